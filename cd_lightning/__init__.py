@@ -1,0 +1,27 @@
+"""At which layer does a language model grasp a concept? Concept Depth on PyTorch Lightning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cd_lightning.base.errors import InputError
+    from cd_lightning.callbacks import ConceptDepth
+    from cd_lightning.datamodule import HiddenStateDataModule
+    from cd_lightning.module import LayerProbes
+
+__version__ = "0.1.0"
+__all__ = ["ConceptDepth", "HiddenStateDataModule", "InputError", "LayerProbes"]
+
+# Lightning takes seconds to import, so each name is loaded when it is first used.
+_HOMES = {
+    "ConceptDepth": "callbacks",
+    "HiddenStateDataModule": "datamodule",
+    "InputError": "base.errors",
+    "LayerProbes": "module",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

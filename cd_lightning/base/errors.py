@@ -1,0 +1,22 @@
+"""The two ways to tell the user that something is wrong."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+
+class InputError(ValueError):
+    """Something that the user can put right. The message names the cause and the cure."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A doubt about a result that does not stop the run, as listed under `warnings`."""
+
+    code: str
+    message: str
+
+
+def check_choice(flag: str, value: object, literal: object) -> None:
+    """The command line checks a `Literal` itself, but a call from Python does not."""
+    if value not in get_args(literal):
+        raise InputError(f"{flag} is {value!r}. Pass one of: {', '.join(get_args(literal))}.")
