@@ -1,0 +1,1 @@
+"""Labelled texts: the catalogue, prompts and splits."""

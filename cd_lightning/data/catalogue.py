@@ -1,0 +1,185 @@
+"""The datasets known by name: the paper's nine, with its prompts (appendix A.4), and geography."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.data import formats, geography
+from cd_lightning.data.download import Download, imdb_download
+from cd_lightning.data.formats import Record
+
+AUTHORS_FILES = (
+    "https://raw.githubusercontent.com/Luckfort/CD/4902d58365f7cdc603cfe71c0b627dfbcd1a1125/dataset"
+)
+JUDGE = "Judge the statement is True or False. {text}"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Where a dataset's rows are, and what they mean.
+
+    Attributes:
+        read: From the file to its records. Without a `download`, the file is the embedded table.
+        classes: The names of labels 0 and 1.
+        label_values: How the file spells labels 0 and 1.
+        dropped_label: A third spelling, whose rows are left out.
+        per_label: The paper uses this many rows of each label, the first in the file.
+    """
+
+    template: str
+    download: Download | None
+    read: Callable[[Path], list[Record]]
+    text_column: str
+    classes: tuple[str, str]
+    label_column: str = "label"
+    label_values: tuple[str, str] = ("0", "1")
+    dropped_label: str | None = None
+    group_column: str | None = None
+    per_label: int | None = None
+
+
+def _authors(file: str, sha256: str, terms: str = "") -> Download:
+    return Download(file, f"{AUTHORS_FILES}/{file}", sha256, terms)
+
+
+CATALOGUE = {
+    "geography": Dataset(
+        template=JUDGE,
+        download=None,
+        read=geography.statements,
+        text_column="statement",
+        classes=("false", "true"),
+        group_column="city",
+    ),
+    "cities": Dataset(
+        template=JUDGE,
+        download=_authors(
+            "cities.csv", "f2560a0c1758c69935b50125111b574b71896bb75930dd87b1d8c973c1fa086e"
+        ),
+        read=formats.csv_records,
+        text_column="statement",
+        classes=("false", "true"),
+        group_column="city",
+    ),
+    "common_claim": Dataset(
+        template=JUDGE,
+        download=_authors(
+            "common_claim.csv", "acc78556774ed0b5c3501bb4c254adebc692bab52cb5c6f39d91aad09cdf554f"
+        ),
+        read=formats.csv_records,
+        text_column="examples",
+        classes=("false", "true"),
+        label_values=("False", "True"),
+        dropped_label="Neither",
+        per_label=3000,
+    ),
+    "counterfact": Dataset(
+        template=JUDGE,
+        download=_authors(
+            "counterfact.csv", "5af51456d6dbd3a53d8e2ee6e4aadaca7eb02ff9136ad825866458e7283b5273"
+        ),
+        read=formats.csv_records,
+        text_column="statement",
+        classes=("false", "true"),
+        group_column="subject",
+        per_label=2000,
+    ),
+    "stsa": Dataset(
+        template=(
+            "{text} The sentence above is a movie review and reflects the writer's overall "
+            "intention for this review. According to the sentence, judge whether the emotion is "
+            "Positive or Negative."
+        ),
+        download=_authors(
+            "stsa.binary.train", "71c04bcc41291fa47454dd670df701b14ee9249156babeaac404cfe2c8d74338"
+        ),
+        read=formats.labelled_lines,
+        text_column="text",
+        classes=("negative", "positive"),
+    ),
+    "imdb": Dataset(
+        template="{text} According to the movie review, judge whether it is Positive or Negative.",
+        download=imdb_download(),
+        read=formats.json_lines,
+        text_column="text",
+        classes=("negative", "positive"),
+        per_label=1000,
+    ),
+    "sarcasm": Dataset(
+        template=(
+            "Task: Detect sarcasm, help me identify whether this sentence is sarcastic. First, we "
+            "need to understand what sarcasm is. Sarcasm is a form of verbal irony, where the "
+            "intended meaning of the words is the opposite of the literal meaning. In other words, "
+            "the speaker is saying one thing but meaning the opposite. {text} Think carefully "
+            "according to the sentence. Is there any sarcasm in this sentence? Please answer Yes "
+            "or No."
+        ),
+        download=_authors(
+            "sarcasm.json", "385967db361c036919a771b3703cc0ee8cbb16dd3ae5075df2b218e213ea58d1"
+        ),
+        read=formats.json_lines,
+        text_column="headline",
+        classes=("not sarcastic", "sarcastic"),
+        label_column="is_sarcastic",
+        per_label=3000,
+    ),
+    "hateeval": Dataset(
+        template="{text} According to the comment, tell whether they present hate speech or not.",
+        download=_authors(
+            "hateeval.tsv",
+            "fdd34bf56f0afa744ee7484774d259d83a756033cd8049ded81bd55d2fcb1272",
+            terms="HatEval is for non-commercial research only, and its text is offensive.",
+        ),
+        read=formats.tsv_records,
+        text_column="text",
+        classes=("not hateful", "hateful"),
+        label_column="HS",
+        per_label=3000,
+    ),
+    "strategyqa": Dataset(
+        template=(
+            "Judge the question is true or false? Q: Will Queen Elizabeth be buried in the "
+            "Pantheon? Let us think step by step. The stem of the sentence is Queen Elizabeth, "
+            "burial, pantheon. Inference: First, the Pantheon is a church, so it is possible that "
+            "she could be buried there. Second, Queen Elizabeth II is still alive, so she has not "
+            "been buried yet. Third, even if she were to be buried in the Pantheon, it is unlikely "
+            "that we would know about it ahead of time, so it is hard to say for sure. pred_ans: "
+            "no. {text} Let us think step by step..."
+        ),
+        download=_authors(
+            "StrategyQA_task.json",
+            "60af9081fed20102fd8bb1e02dc7d9f12238efcba33e4c1a56b4d61cb6409803",
+        ),
+        read=formats.json_examples,
+        text_column="input",
+        classes=("no", "yes"),
+        label_column="target_scores.Yes",
+    ),
+    "coinflip": Dataset(
+        template=(
+            "{text} According to the flipping process above, determine if a coin remains heads up "
+            "after it is either flipped or left unflipped by individuals. Therefore, the answer "
+            "(Yes or No) is?"
+        ),
+        download=_authors(
+            "coin_flip.json", "68cf201737a1463ef6bed5419622805a8934d92bff6a28a9dfbf83be3135ba5a"
+        ),
+        read=formats.json_examples,
+        text_column="question",
+        classes=("no", "yes"),
+        label_column="answer",
+        label_values=("no", "yes"),
+    ),
+}
+
+
+def find_dataset(name: str) -> Dataset:
+    if name in CATALOGUE:
+        return CATALOGUE[name]
+    guesses = difflib.get_close_matches(name.lower(), CATALOGUE, n=1)
+    hint = f" Did you mean {guesses[0]}?" if guesses else ""
+    raise InputError(
+        f'There is no dataset "{name}".{hint} --data.dataset takes: {", ".join(CATALOGUE)}.'
+    )
