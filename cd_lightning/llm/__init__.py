@@ -1,0 +1,1 @@
+"""From prompts to hidden states: loading, sites, batching, extraction and the cache."""

@@ -1,0 +1,115 @@
+"""Three ways to send prompts through the LLM, from the fastest to the plainest."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.base.precision import exact_products
+from cd_lightning.llm.architecture import Sites
+from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.tree import PrefixTree, build_tree
+from cd_lightning.llm.tree_attention import TreeBatch, tree_attention
+
+Pooling = Literal["last", "mean"]
+Pool = Callable[[int, Tensor], Tensor]
+"""From a layer's number and its values, [tokens, width], to its states, [prompts, width]."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The prompts that one forward pass finished. states: [prompts, layers, width], on the CPU."""
+
+    prompts: Sequence[TokenIds]
+    states: Tensor
+    tokens: int
+
+
+class Passes:
+    """Each way yields the states of distinct prompts, in an order of its own."""
+
+    def __init__(self, llm: Any, sites: Sites, pooling: Pooling) -> None:
+        self._llm, self._sites, self._pooling = llm, sites, pooling
+
+    def tree(self, prompts: Sequence[TokenIds], batch_tokens: int) -> Iterator[Batch]:
+        """Every node of the prefix tree goes through the LLM once, and there is no padding."""
+        tree, batch = build_tree(prompts), None
+        for start in range(0, len(tree), batch_tokens):
+            stop = min(start + batch_tokens, len(tree))
+            batch = TreeBatch(tree, start, stop, batch, self._llm)
+            done = slice(*torch.searchsorted(tree.last_nodes, torch.tensor([start, stop])).tolist())
+            with tree_attention(self._llm, batch) as arguments:
+                states = self._forward(
+                    self._tree_pool(tree, batch, tree.last_nodes[done], start),
+                    input_ids=tree.tokens[None, start:stop],
+                    position_ids=tree.depths[None, start:stop],
+                    **arguments,
+                )
+            yield Batch(tree.prompts[done], states, stop - start)
+
+    def padded(self, prompts: Sequence[TokenIds], batch_tokens: int) -> Iterator[Batch]:
+        """Prompts of like length, padded on the right, where a causal model never looks."""
+        rows: list[TokenIds] = []
+        # Shortest first, which also suits dynamic RoPE: it remembers the longest prompt so far.
+        for prompt in sorted(prompts, key=len):
+            if rows and (len(rows) + 1) * len(prompt) > batch_tokens:
+                yield self._padded_batch(rows)
+                rows = []
+            rows.append(prompt)
+        if rows:
+            yield self._padded_batch(rows)
+
+    def plain(self, prompts: Sequence[TokenIds], batch_tokens: int = 0) -> Iterator[Batch]:
+        """One prompt at a time, whatever `batch_tokens` is."""
+        return self.padded(prompts, 0)
+
+    def _tree_pool(self, tree: PrefixTree, batch: TreeBatch, last: Tensor, start: int) -> Pool:
+        if self._pooling == "last":
+            places = (last - start).to(self._llm.device)
+            return lambda _, values: values[places]
+        members = tree.sees(last, batch.nodes).float()
+        shares = (members / members.sum(1, keepdim=True)).to(self._llm.device)
+        return lambda layer, values: shares @ batch.with_ancestors(layer, values).float()
+
+    def _padded_batch(self, rows: list[TokenIds]) -> Batch:
+        ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+        lengths = torch.tensor([len(row) for row in rows], device=self._llm.device)
+        real = torch.arange(ids.shape[1], device=lengths.device) < lengths[:, None]
+
+        def pool(_: int, values: Tensor) -> Tensor:
+            values = values.view(*ids.shape, -1)
+            if self._pooling == "last":
+                return values[torch.arange(len(rows), device=lengths.device), lengths - 1]
+            return values.float().where(real[..., None], 0).sum(1) / lengths[:, None]
+
+        states = self._forward(pool, input_ids=ids, attention_mask=real.long())
+        return Batch(rows, states, ids.numel())
+
+    def _forward(self, pool: Pool, input_ids: Tensor, **arguments: Any) -> Tensor:
+        states: list[Tensor] = []
+
+        def read(layer: int, values: Tensor) -> None:
+            if len(values) != input_ids.numel() or (
+                states and values.shape[1] != states[0].shape[1]
+            ):
+                raise InputError(
+                    "This site does not give one vector of one width per token and layer. "
+                    "Choose another --data.site, such as residual."
+                )
+            states.append(pool(layer, values).to(self._llm.dtype))
+
+        device = self._llm.device
+        arguments = {
+            name: value.to(device) if isinstance(value, Tensor) else value
+            for name, value in arguments.items()
+        }
+        can_autocast = torch.amp.is_autocast_available(device.type)
+        no_autocast = torch.autocast(device.type, enabled=False) if can_autocast else nullcontext()
+        with torch.no_grad(), exact_products(), no_autocast, self._sites.reading(read):
+            self._llm(input_ids=input_ids.to(device), use_cache=False, **arguments)
+        return torch.stack(states, dim=1).cpu()

@@ -1,0 +1,125 @@
+"""Finds an LLM's files, in a folder or on the Hugging Face Hub, and says what is wrong if not."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import errors, hf_hub_download
+
+from cd_lightning.base.errors import InputError
+
+# In the order in which transformers looks for them.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """`folder` holds config.json. `commit` pins every later download, and is None for a folder."""
+
+    name: str
+    folder: Path
+    commit: str | None
+
+    def weight_files(self) -> list[Path]:
+        """The files that transformers will read the weights from, downloaded if need be."""
+        named = json.loads((self.folder / "config.json").read_bytes()).get("transformers_weights")
+        for candidate in [named] if named else _WEIGHT_FILES:
+            path = self._file(candidate)
+            if path is None:
+                continue
+            if not candidate.endswith(".index.json"):
+                return [path]
+            shards = sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
+            if lost := [shard for shard in shards if self._file(shard) is None]:
+                raise InputError(f"{self.name} lacks {', '.join(lost)}. Copy or save it again.")
+            return [self.folder / shard for shard in shards]
+        raise InputError(
+            f"{self.name} has no weights: neither model.safetensors nor pytorch_model.bin. "
+            "--data.llm takes a model in the format of transformers' save_pretrained."
+        )
+
+    def _file(self, file: str) -> Path | None:
+        path = self.folder / file
+        if self.commit is not None and not path.is_file():
+            with _hub_errors(self.name, self.commit):
+                try:
+                    hf_hub_download(self.name, file, revision=self.commit)
+                except errors.RemoteEntryNotFoundError:
+                    return None
+        return path if path.is_file() else None
+
+
+def find_source(name: str, revision: str | None = None) -> Source:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        _check_folder(folder, revision)
+        return Source(name, folder, None)
+    if folder.exists() or folder.is_absolute() or name.startswith(".") or name.count("/") > 1:
+        raise InputError(
+            f"There is no folder {os.path.abspath(folder)}. --data.llm takes the folder that holds "
+            "config.json, or a name on the Hugging Face Hub such as HuggingFaceTB/SmolLM2-135M."
+        )
+    with _hub_errors(name, revision):
+        snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+    return Source(name, snapshot, snapshot.name)
+
+
+def _check_folder(folder: Path, revision: str | None) -> None:
+    if revision is not None:
+        raise InputError(f"{folder} is a folder, which has no revisions. Drop --data.revision.")
+    if (folder / "adapter_config.json").exists():
+        raise InputError(
+            f"{folder} holds an adapter. Merge it into its model with merge_and_unload(), save "
+            "that in a folder of its own, and pass that as --data.llm."
+        )
+    if not (folder / "config.json").is_file():
+        raise InputError(
+            f"The folder {folder} has no config.json. "
+            "--data.llm takes a folder that save_pretrained wrote."
+        )
+
+
+@contextmanager
+def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
+    log_in = "log in with `hf auth login`, or set HF_TOKEN"
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then {log_in}."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f'"{name}" is neither a folder nor a model on the Hugging Face Hub. '
+            f"Check the spelling of --data.llm. If the model is private, {log_in}."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f'{name} has no revision "{revision}". --data.revision takes a branch, tag or commit.'
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise InputError(
+            f"{name} has no config.json. --data.llm takes a model in transformers' format."
+        ) from error
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        status = answer.response.status_code if isinstance(answer, errors.HfHubHTTPError) else None
+        if status in (401, 403):
+            raise InputError(
+                f"The Hugging Face Hub refused {name} (HTTP {status}), and did not say why. Check "
+                f"the spelling of --data.llm. If the model is gated or private, get access at "
+                f"https://huggingface.co/{name}, then {log_in}."
+            ) from error
+        raise InputError(
+            f"{name} is not on this machine, and the Hugging Face Hub "
+            f"{f'answered HTTP {status}' if status else 'cannot be reached'}. Check the connection "
+            "and HF_HUB_OFFLINE, or copy the model here and pass its folder as --data.llm."
+        ) from error
