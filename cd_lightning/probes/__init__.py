@@ -1,0 +1,1 @@
+"""The stack of logistic probes, its objective, its optimizer and its metrics."""

@@ -1,0 +1,84 @@
+"""The paper's objective: mean cross-entropy + λ/(2n)·‖θ‖², with a free intercept."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid, pad
+
+from cd_lightning.probes.features import Features
+
+CONVERGED_GAP = 1e-6
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The objective at one point.
+
+    logits: [fits, layers, classes, rows]; gradient: [fits, layers, classes, width + 1], penalty
+    included; value and gap: [fits, layers]. `gap` bounds (value - optimum) / value.
+    """
+
+    logits: Tensor
+    gradient: Tensor
+    value: Tensor
+    gap: Tensor
+
+    @property
+    def converged(self) -> Tensor:
+        return self.gap <= CONVERGED_GAP
+
+
+class CrossEntropy:
+    """The data's part of the objective. labels and row_weights: [fits, rows].
+
+    A fit's weights of 0 leave rows out, and weights of c act as λ/c.
+    """
+
+    def __init__(self, features: Features, labels: Tensor, row_weights: Tensor) -> None:
+        self.features = features
+        self._signs = (2 * labels.to(features.dtype) - 1)[:, None, None]
+        self._shares = (row_weights.to(features.dtype) / features.n_rows)[:, None, None]
+
+    def evaluate(
+        self, parameters: Tensor, weight_decay: float, logits: Tensor | None = None
+    ) -> Evaluation:
+        """parameters: [fits, layers, classes, width + 1]. Known `logits` save one pass."""
+        if logits is None:
+            logits = self.features.times(parameters)
+        residuals, curvatures = self._derivatives(logits)
+        losses = -self._shares * logsigmoid(self._signs * logits)
+        loss, curvature = self._over_rows(losses, curvatures)
+        weight = penalized(parameters)
+        value = loss + weight_decay / 2 * dot(weight, weight)
+        gradient = self.features.transposed_times(residuals) + weight_decay * weight
+        # The penalty makes the objective strongly convex in the weights, so at most ‖g‖²/(2·decay)
+        # is left to gain. The intercept has no penalty: its share is what a Newton step would gain.
+        in_weights = gradient[..., :-1].square().sum((-2, -1)) / weight_decay
+        in_intercept = gradient[..., -1].square().sum(-1) / curvature
+        return Evaluation(logits, gradient, value, (in_weights + in_intercept) / (2 * value))
+
+    def along(self, logits: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+        """Slope and curvature, [fits, layers], as the logits move by `change`. Reads no states."""
+        residuals, curvatures = self._derivatives(logits)
+        return self._over_rows(residuals * change, curvatures * change.square())
+
+    def _derivatives(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        # The wrong label's probability stays exact where 1 - p would round to 0.
+        wrong = torch.sigmoid(-self._signs * logits)
+        weighted = self._shares * wrong
+        return -self._signs * weighted, weighted * (1 - wrong)
+
+    def _over_rows(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+        totals = self.features.all_reduce(torch.stack([first.sum((-2, -1)), second.sum((-2, -1))]))
+        return totals[0], totals[1]
+
+
+def penalized(parameters: Tensor) -> Tensor:
+    """The parameters with 0 for each intercept."""
+    return pad(parameters[..., :-1], (0, 1))
+
+
+def dot(first: Tensor, second: Tensor) -> Tensor:
+    """Each probe's inner product: two of [fits, layers, classes, width + 1] -> [fits, layers]."""
+    return (first * second).sum((-2, -1))

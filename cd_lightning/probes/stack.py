@@ -1,0 +1,31 @@
+"""Every layer's linear probe, as one module."""
+
+import torch
+from torch import Tensor, nn
+
+
+class ProbeStack(nn.Module):
+    """weight: [fits, layers, classes, width]; bias: [fits, layers, classes].
+
+    Two labels need one logit, so `classes` is 1 for them. The probes act on states minus `centre`,
+    which moves the free intercept and nothing else.
+    """
+
+    centre: Tensor
+
+    def __init__(
+        self, fits: int, layers: int, classes: int, width: int, dtype: torch.dtype = torch.float64
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(fits, layers, classes, width, dtype=dtype))
+        self.bias = nn.Parameter(torch.zeros(fits, layers, classes, dtype=dtype))
+        self.register_buffer("centre", torch.zeros(layers, width, dtype=torch.float32))
+
+    def forward(self, states: Tensor) -> Tensor:
+        """states: [layers, rows, width] -> logits: [fits, layers, classes, rows]."""
+        centred = states.to(self.weight.dtype) - self.centre[:, None]
+        return torch.einsum("flcw,lrw->flcr", self.weight, centred) + self.bias[..., None]
+
+    def flat(self) -> Tensor:
+        """A copy of the parameters: [fits, layers, classes, width + 1], the intercept last."""
+        return torch.cat([self.weight, self.bias[..., None]], dim=-1).detach()
