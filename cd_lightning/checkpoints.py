@@ -1,0 +1,45 @@
+"""What a checkpoint says of its run, and where a run's checkpoint is."""
+
+from pathlib import Path
+from typing import Any
+
+from cd_lightning.base.errors import InputError
+
+FORMAT = 1
+_KEY = "cd_lightning"
+# These only name things. The fingerprints beside them say whether the things are the same.
+_NAMES = ("llm", "revision", "data")
+
+
+def store_settings(checkpoint: dict[str, Any], settings: dict[str, object]) -> None:
+    # Not as hyperparameters, which LightningCLI would let override --model.* without a word.
+    checkpoint[_KEY] = {"format": FORMAT, "settings": settings}
+
+
+def stored_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    if checkpoint.get(_KEY, {}).get("format") != FORMAT:
+        raise InputError(
+            "The checkpoint is not cd_lightning's, or is from a newer version. "
+            "Check --ckpt_path, or upgrade cd_lightning."
+        )
+    settings: dict[str, Any] = checkpoint[_KEY]["settings"]
+    return settings
+
+
+def check_resumable(stored: dict[str, Any], present: dict[str, object]) -> None:
+    if changed := [key for key in present if key not in _NAMES and stored[key] != present[key]]:
+        raise InputError(
+            f"The checkpoint's run differs from this one in: {', '.join(changed)}. To resume it, "
+            "pass its config.yaml as --config too. To start anew, drop --ckpt_path."
+        )
+
+
+def find_checkpoint(path: str | Path) -> Path:
+    """`path` itself, or the newest checkpoint of the run in that folder."""
+    path = Path(path)
+    found = [path] if path.is_file() else [*path.glob("checkpoints/*.ckpt"), *path.glob("*.ckpt")]
+    if not found:
+        raise InputError(
+            f"There is no checkpoint at {path}. --ckpt_path takes a .ckpt file or a run's folder."
+        )
+    return max(found, key=lambda file: file.stat().st_mtime_ns)

@@ -1,0 +1,38 @@
+"""What TensorBoard shows of a run."""
+
+import math
+from dataclasses import asdict, fields
+from typing import Any
+
+from cd_lightning.analysis.points import Point
+from cd_lightning.reporting.plot import curve_figure
+from cd_lightning.reporting.result import Result
+
+
+def training_tag(layer: int) -> str:
+    return f"training_objective/layer_{layer:02d}"
+
+
+def write_curves(writer: Any, result: Result) -> None:
+    """Each metric with the layer as its step, the figure, and one chart of all training curves."""
+    for name, values in result.metrics().items():
+        for layer, value in enumerate(values):
+            if value is not None:
+                writer.add_scalar(f"by_layer/{name}", value, layer)
+    writer.add_figure("curve", curve_figure(result), close=False)
+    tags = [training_tag(layer) for layer in range(result.n_layers)]
+    writer.add_custom_scalars({"Training": {"Objective of every layer": ["Multiline", tags]}})
+
+
+def hparams(result: Result) -> tuple[dict[str, Any], dict[str, float]]:
+    """The settings and the points. A missing point is NaN, so that all runs have all columns."""
+    settings = {
+        name: value if isinstance(value, int | float) and name != "limit" else str(value)
+        for name, value in result.all_settings().items()
+    }
+    points = {
+        f"points/{name}_{field.name}": asdict(point)[field.name] if point else math.nan
+        for name, point in result.points.named()
+        for field in fields(Point)
+    }
+    return settings, points

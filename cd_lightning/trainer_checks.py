@@ -1,0 +1,51 @@
+"""Refuses the Trainer settings that would change the objective without a word."""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.datamodule import HiddenStateDataModule
+
+_FEWER_ROWS = "every iteration needs all training rows. Use --data.limit for a smaller run"
+_NO_CLIPPING = "training follows the exact gradient. Use --model.l2 to keep the weights small"
+
+
+def check_trainer(trainer: Trainer) -> None:
+    if not isinstance(getattr(trainer, "datamodule", None), HiddenStateDataModule):
+        raise InputError("LayerProbes needs its states: pass datamodule=HiddenStateDataModule().")
+    limit, strategy = trainer.limit_train_batches, trainer.strategy
+    refusals = [
+        ("fast_dev_run", getattr(trainer, "fast_dev_run", False), _FEWER_ROWS),
+        ("overfit_batches", getattr(trainer, "overfit_batches", 0), _FEWER_ROWS),
+        ("limit_train_batches", isinstance(limit, int) or limit != 1.0, _FEWER_ROWS),
+        ("gradient_clip_val", trainer.gradient_clip_val, _NO_CLIPPING),
+        (
+            "accumulate_grad_batches",
+            trainer.accumulate_grad_batches != 1,
+            "every iteration already sums over all training rows. Leave it out",
+        ),
+        (
+            "precision",
+            trainer.precision not in ("32-true", "64-true"),
+            "16 bits cannot reach the optimum. Use --data.dtype for the LLM's precision",
+        ),
+        (
+            "strategy",
+            not isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
+            or isinstance(strategy, DeepSpeedStrategy),
+            "the probes are too small to be sharded. Use --trainer.strategy ddp",
+        ),
+        (
+            "callbacks",
+            any(
+                isinstance(callback, StochasticWeightAveraging | WeightAveraging)
+                for callback in trainer.callbacks  # type: ignore[attr-defined]
+            ),
+            "averaged weights are not the optimum. Leave out the averaging callback",
+        ),
+        ("max_epochs", trainer.max_epochs == 0, "untrained probes have no curve. Raise it"),
+    ]
+    for flag, applies, reason in refusals:
+        if applies:
+            raise InputError(f"This --trainer.{flag} is refused: {reason}.")
