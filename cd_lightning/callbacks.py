@@ -15,7 +15,7 @@ from cd_lightning.base.errors import InputError
 from cd_lightning.datamodule import HiddenStateDataModule
 from cd_lightning.probes.metrics import layer_curves
 from cd_lightning.reporting import tensorboard, terminal
-from cd_lightning.reporting.files import TestScores, write_run
+from cd_lightning.reporting.files import PICTURE, Scores, write_run
 from cd_lightning.reporting.result import Result, library_versions
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class ConceptDepth(Callback):
         write_run(folder, result, scores)
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):
-                tensorboard.write_curves(logger.experiment, result)
+                tensorboard.write_curves(logger.experiment, result, folder / PICTURE)
                 # The logger has saved this empty by now, and saves it again only if it is gone.
                 Path(logger.log_dir, logger.NAME_HPARAMS_FILE).unlink(missing_ok=True)
                 logger.log_hyperparams(*tensorboard.hparams(result))
@@ -55,14 +55,14 @@ class ConceptDepth(Callback):
 
 
 @torch.no_grad()
-def _score(probes: "LayerProbes", data: HiddenStateDataModule) -> TestScores:
+def _score(probes: "LayerProbes", data: HiddenStateDataModule) -> Scores:
     rows = data.test_dataloader().rows
     logits = torch.cat([probes(chunk).cpu() for chunk in rows.chunks(probes.device)], dim=1)
-    return TestScores([row.id for row in data.plan.split.test], rows.labels, logits)
+    return Scores([row.id for row in data.plan.split.test], rows.labels, logits)
 
 
 def _result(
-    probes: "LayerProbes", data: HiddenStateDataModule, scores: TestScores, device: str
+    probes: "LayerProbes", data: HiddenStateDataModule, scores: Scores, device: str
 ) -> Result:
     assert probes.outcome is not None
     assert data.extraction is not None

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from cd_lightning.base.errors import InputError
 
 FORMAT = 1
@@ -35,11 +37,19 @@ def check_resumable(stored: dict[str, Any], present: dict[str, object]) -> None:
 
 
 def find_checkpoint(path: str | Path) -> Path:
-    """`path` itself, or the newest checkpoint of the run in that folder."""
+    """`path` itself, or the newest checkpoint of the run in that folder, if it is one of ours."""
     path = Path(path)
     found = [path] if path.is_file() else [*path.glob("checkpoints/*.ckpt"), *path.glob("*.ckpt")]
     if not found:
         raise InputError(
             f"There is no checkpoint at {path}. --ckpt_path takes a .ckpt file or a run's folder."
         )
-    return max(found, key=lambda file: file.stat().st_mtime_ns)
+    newest = max(found, key=lambda file: file.stat().st_mtime_ns)
+    try:
+        checkpoint = dict(torch.load(newest, map_location="cpu", weights_only=True))
+    except Exception as error:  # A damaged pickle fails in every possible way.
+        raise InputError(
+            f"{newest} is not a checkpoint, or is damaged. Check --ckpt_path, or drop it."
+        ) from error
+    stored_settings(checkpoint)
+    return newest

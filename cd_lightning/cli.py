@@ -19,6 +19,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.checkpoints import find_checkpoint
+from cd_lightning.data.split import check_seed
 from cd_lightning.datamodule import DEFAULT_SEED, HiddenStateDataModule
 from cd_lightning.module import LayerProbes
 from cd_lightning.progress import ConvergenceBar
@@ -46,6 +47,10 @@ class ConceptDepthCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(_configs_first(args))
+        config = self.config[self.config.subcommand]
+        if config.ckpt_path is not None:
+            config.ckpt_path = str(find_checkpoint(config.ckpt_path))
+        check_seed("--seed_everything", config.seed_everything)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self._get(self.config_init, "trainer")
@@ -55,13 +60,15 @@ class ConceptDepthCLI(LightningCLI):
             transformers.logging.disable_progress_bar()
         elif not config.barebones and not any(isinstance(each, ProgressBar) for each in callbacks):
             callbacks = [*callbacks, ConvergenceBar()]
-        return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        try:
+            return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+        except (ValueError, ImportError) as error:
+            raise InputError(f"Lightning refuses these --trainer flags: {error}") from error
 
-    def fit(self, ckpt_path: str | Path | None, **kwargs: Any) -> None:
-        checkpoint = None if ckpt_path is None else find_checkpoint(ckpt_path)
+    def fit(self, **kwargs: Any) -> None:
         claimed = self._claim_folder()
         try:
-            self.trainer.fit(ckpt_path=checkpoint, **kwargs)
+            self.trainer.fit(**kwargs)
         finally:
             if claimed is not None:
                 with suppress(OSError):
@@ -131,5 +138,7 @@ def _set_up_logging() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     # Lightning 2.6 uses a name that torch has deprecated, which no user can mend.
     warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)`")
+    # A resumed run gets a new folder on purpose, and has no ranking of checkpoints to lose.
+    warnings.filterwarnings("ignore", message="The dirpath has changed from")
     # The Hub urges a token on every anonymous user. Its failures reach us as exceptions.
     huggingface_hub.logging.set_verbosity_error()

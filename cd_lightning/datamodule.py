@@ -13,7 +13,7 @@ from cd_lightning.base.errors import InputError, Notice, check_choice
 from cd_lightning.data.catalogue import find_dataset
 from cd_lightning.data.examples import Example, check_template, fingerprint, render
 from cd_lightning.data.loading import load_examples
-from cd_lightning.data.split import Split, sample, split
+from cd_lightning.data.split import Split, check_seed, sample, split
 from cd_lightning.llm import loading
 from cd_lightning.llm.cache import StateCache, StateSpec
 from cd_lightning.llm.extraction import Extraction, extract
@@ -157,8 +157,7 @@ class HiddenStateDataModule(LightningDataModule):
             raise InputError(f"--data.test_size is {self._test_size}. Pass a share such as 0.2.")
         if self._limit is not None and self._limit < 1:
             raise InputError(f"--data.limit is {self._limit}. Pass a number of rows, or omit it.")
-        if not 0 <= self._seed < 2**32:
-            raise InputError(f"--data.seed is {self._seed}. Pass one from 0 to {2**32 - 1}.")
+        check_seed("--data.seed", self._seed)
 
     def _make_plan(self) -> Plan:
         """The quick checks come first, so that a mistake does not wait for a download."""

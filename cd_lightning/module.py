@@ -36,8 +36,8 @@ class LayerProbes(LightningModule):
         Args:
             l2: The paper's lambda, in mean cross-entropy + lambda/(2n) * |weights|^2. It equals
                 1/C in scikit-learn.
-            optimizer: A torch optimizer to use in place of the built-in L-BFGS, such as Adam. The
-                objective stays the same, but others take far more epochs to reach its optimum.
+            optimizer: A torch optimizer to use in place of the built-in L-BFGS, such as
+                torch.optim.Adam. The objective stays the same, but may take far more epochs.
         """
         super().__init__()
         if not 0 < l2 < math.inf:

@@ -18,6 +18,11 @@ class Split:
     test: list[Example]
 
 
+def check_seed(flag: str, seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise InputError(f"{flag} is {seed}. Pass a seed from 0 to {2**32 - 1}.")
+
+
 def sample(rows: Sequence[Example], size: int, seed: int) -> list[Example]:
     """`size` rows with the labels' shares kept, in their first order."""
     if size >= len(rows):

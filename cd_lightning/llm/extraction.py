@@ -1,6 +1,7 @@
 """Fills the cache with the states that it lacks."""
 
 import gc
+import logging
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -96,7 +97,17 @@ def _compute(
 
 @contextmanager
 def _without_casting_notes() -> Iterator[None]:
-    """int8 announces its cast to float16 at every product."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="MatMul8bitLt: inputs will be cast")
-        yield
+    """int8 announces its cast to float16 at every product: in a log or a warning, by version."""
+    note = "MatMul8bitLt: inputs will be cast"
+    logger = logging.getLogger("bitsandbytes.autograd._functions")
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith(note)
+
+    logger.addFilter(is_other)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=note)
+            yield
+    finally:
+        logger.removeFilter(is_other)

@@ -118,6 +118,11 @@ def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
                 f"the spelling of --data.llm. If the model is gated or private, get access at "
                 f"https://huggingface.co/{name}, then {log_in}."
             ) from error
+        if status == 404:
+            raise InputError(
+                f"The Hugging Face Hub has no {name} at revision {revision or 'main'}. "
+                "Check the spelling of --data.llm and --data.revision."
+            ) from error
         raise InputError(
             f"{name} is not on this machine, and the Hugging Face Hub "
             f"{f'answered HTTP {status}' if status else 'cannot be reached'}. Check the connection "

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import hardshrink
+from torch.nn.functional import hardshrink, pad
 
 from cd_lightning.probes.rows import AllReduce, Rows, single_rank, widest_float
 
@@ -38,20 +38,24 @@ class Features:
 
     def transposed_times(self, values: Tensor) -> Tensor:
         """Xᵀv. values: [fits, layers, classes, rows] -> [fits, layers, classes, width + 1]."""
-        # Confident rows' residuals would be denormal in float32, which a CPU multiplies slowly.
-        flushed = hardshrink(values, 1e-30).to(self.product_dtype)
-        pieces = flushed.split([chunk.shape[1] for chunk in self._chunks], dim=-1)
+        pieces = self._by_chunk(_flushed(values).to(self.product_dtype))
         total = values.new_zeros(*values.shape[:-1], self.centre.shape[1])
         for piece, chunk in zip(pieces, self._chunks, strict=True):
             total += torch.einsum("flcr,lrw->flcw", piece, chunk.to(piece.dtype))
         return self.all_reduce(torch.cat([total, values.sum(-1, keepdim=True)], dim=-1))
 
-    def gram(self, layer: int) -> Tensor:
-        """One layer's XᵀX without the column of ones: [width, width], float32."""
-        first, *others = (chunk[layer] for chunk in self._chunks)
-        total = first.T @ first
-        for chunk in others:
-            total.addmm_(chunk.T, chunk)
+    def gram(self, layer: int, row_weights: Tensor | None = None) -> Tensor:
+        """One layer's XᵀDX, with `row_weights`, [rows], as D: [width + 1, width + 1], float32."""
+        size = self.centre.shape[1] + 1
+        total = self.centre.new_zeros(size, size)
+        roots = (
+            None if row_weights is None else self._by_chunk(_flushed(row_weights).sqrt().float())
+        )
+        for index, chunk in enumerate(self._chunks):
+            rows = pad(chunk[layer], (0, 1), value=1)
+            if roots is not None:
+                rows *= roots[index][:, None]
+            total.addmm_(rows.T, rows)
         return self.all_reduce(total)
 
     def scale(self) -> Tensor:
@@ -60,8 +64,16 @@ class Features:
         spread = (self._add_up(squares) / self.n_rows / self.centre.shape[1]).sqrt()
         return spread.where(spread > SAME_STATE * self.centre.square().mean(1).sqrt(), 0)
 
+    def _by_chunk(self, per_row: Tensor) -> tuple[Tensor, ...]:
+        return tuple(per_row.split([chunk.shape[1] for chunk in self._chunks], dim=-1))
+
     def _add_up(self, parts: list[Tensor]) -> Tensor:
         return self.all_reduce(torch.stack(parts).sum(0))
+
+
+def _flushed(per_row: Tensor) -> Tensor:
+    """Confident rows' values would be denormal in float32, which a CPU multiplies slowly."""
+    return hardshrink(per_row, 1e-25)
 
 
 def _column_sums(chunk: Tensor, dtype: torch.dtype) -> Tensor:

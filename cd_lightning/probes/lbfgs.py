@@ -10,6 +10,7 @@ from cd_lightning.probes.objective import CrossEntropy, Evaluation, dot, penaliz
 from cd_lightning.probes.preconditioner import Preconditioner
 
 HISTORY = 20
+FIRST_REFIT = 12
 # A probe goes on past convergence, which is cheap, and pins its logits to about 1e-4. With large
 # states float32's rounding hides a gap this small, so a negligible gain ends the work too.
 TARGET_GAP = 1e-9
@@ -37,12 +38,16 @@ class StackedLBFGS(torch.optim.Optimizer):
         self._decay: float = self.param_groups[0]["weight_decay"]
         self._precondition = Preconditioner(loss.features, self._decay)
         self.evaluation = loss.evaluate(self._read(), self._decay)
+        self._steps, self._next_refit = 0, FIRST_REFIT
         self.frozen = self.evaluation.gap <= TARGET_GAP
 
     @torch.no_grad()
     def step(self, closure: Callable[[], object] | None = None) -> None:  # type: ignore[override]
         if closure is not None:
             closure()
+        if self._steps == self._next_refit:
+            self._refit_preconditioner()
+        self._steps += 1
         before, parameters = self.evaluation, self._read()
         # A finished probe's history is 0/0, so it is left where it is.
         direction = torch.where(_each(self.frozen), 0, self._direction(before.gradient))
@@ -64,6 +69,15 @@ class StackedLBFGS(torch.optim.Optimizer):
     def close(self) -> None:
         del self._loss, self._precondition
         self._history = []
+
+    def _refit_preconditioner(self) -> None:
+        """Only for slow layers, and ever more rarely, since it costs as much as many steps."""
+        _, curvatures = self._loss.derivatives(self.evaluation.logits)
+        for layer in (~self.frozen).any(0).nonzero()[:, 0].tolist():
+            unfinished = curvatures[~self.frozen[:, layer], layer]
+            self._precondition.refit(layer, unfinished.mean((0, 1)))
+        self._history = []
+        self._next_refit += max(FIRST_REFIT, self._steps // 2)
 
     def _direction(self, gradient: Tensor) -> Tensor:
         """The two-loop recursion (Nocedal and Wright, algorithm 7.4)."""

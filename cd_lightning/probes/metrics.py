@@ -18,13 +18,12 @@ class Curves:
 def layer_curves(logits: Tensor, labels: Tensor) -> Curves:
     """logits: [layers, rows]; labels: [rows], where 1 is the positive class."""
     logits, labels = logits.cpu(), labels.cpu()
-    # Hard predictions, since torchmetrics takes logits that all lie in [0, 1] for probabilities.
-    # Its counts are divided here, since its own ratios are float32: 0.7 would fall below 0.7.
-    counts = binary_stat_scores(
-        (logits > 0).long(), labels.expand_as(logits), multidim_average="samplewise"
-    )
     accuracy, f1 = [], []
-    for hits, false_alarms, rejections, misses, _ in counts.reshape(-1, 5).tolist():
+    for layer in logits:
+        # Hard predictions, since torchmetrics takes logits all in [0, 1] for probabilities. Its
+        # counts are divided here, since its own ratios are float32: 7 of 10 would be below 0.7.
+        counts = binary_stat_scores((layer > 0).long(), labels)
+        hits, false_alarms, rejections, misses, _ = counts.tolist()
         accuracy.append((hits + rejections) / len(labels))
         f1_divisor = 2 * hits + false_alarms + misses
         f1.append(2 * hits / f1_divisor if f1_divisor else None)

@@ -46,7 +46,7 @@ class CrossEntropy:
         """parameters: [fits, layers, classes, width + 1]. Known `logits` save one pass."""
         if logits is None:
             logits = self.features.times(parameters)
-        residuals, curvatures = self._derivatives(logits)
+        residuals, curvatures = self.derivatives(logits)
         losses = -self._shares * logsigmoid(self._signs * logits)
         loss, curvature = self._over_rows(losses, curvatures)
         weight = penalized(parameters)
@@ -60,10 +60,11 @@ class CrossEntropy:
 
     def along(self, logits: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         """Slope and curvature, [fits, layers], as the logits move by `change`. Reads no states."""
-        residuals, curvatures = self._derivatives(logits)
+        residuals, curvatures = self.derivatives(logits)
         return self._over_rows(residuals * change, curvatures * change.square())
 
-    def _derivatives(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def derivatives(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's first and second derivative by its logit, shaped like the logits."""
         # The wrong label's probability stays exact where 1 - p would round to 0.
         wrong = torch.sigmoid(-self._signs * logits)
         weighted = self._shares * wrong

@@ -15,9 +15,11 @@ from cd_lightning.base.files import write_whole
 from cd_lightning.reporting.plot import curve_png
 from cd_lightning.reporting.result import Result
 
+PICTURE = "curve.png"
+
 
 @dataclass(frozen=True)
-class TestScores:
+class Scores:
     """labels: [rows]; logits: [layers, rows]."""
 
     ids: list[int]
@@ -42,11 +44,11 @@ def claim_version(logs: Path) -> int:
     return version
 
 
-def write_run(folder: Path, result: Result, scores: TestScores) -> None:
+def write_run(folder: Path, result: Result, scores: Scores) -> None:
     """results.json comes last, so a folder that has it has the rest."""
     write_whole(folder / "layers.csv", _csv(_layer_rows(result)))
     write_whole(folder / "test_scores.csv", _csv(_score_rows(scores)))
-    write_whole(folder / "curve.png", curve_png(result))
+    write_whole(folder / PICTURE, curve_png(result))
     write_whole(folder / "results.json", json.dumps(result.to_json(), indent=2).encode() + b"\n")
 
 
@@ -62,7 +64,7 @@ def _layer_rows(result: Result) -> Iterable[list[object]]:
         yield [layer, layer / result.n_layers, *values, " ".join(result.points.at(layer))]
 
 
-def _score_rows(scores: TestScores) -> Iterable[list[object]]:
+def _score_rows(scores: Scores) -> Iterable[list[object]]:
     yield ["id", "label", *(f"layer_{layer}" for layer in range(len(scores.logits)))]
     rows = zip(scores.ids, scores.labels.tolist(), scores.logits.T.tolist(), strict=True)
     for row_id, label, logits in rows:

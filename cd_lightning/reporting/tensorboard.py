@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any
 
+from matplotlib.image import imread
+
 from cd_lightning.analysis.points import Point
-from cd_lightning.reporting.plot import curve_figure
 from cd_lightning.reporting.result import Result
 
 
@@ -13,13 +15,13 @@ def training_tag(layer: int) -> str:
     return f"training_objective/layer_{layer:02d}"
 
 
-def write_curves(writer: Any, result: Result) -> None:
-    """Each metric with the layer as its step, the figure, and one chart of all training curves."""
+def write_curves(writer: Any, result: Result, picture: Path) -> None:
+    """Each metric with the layer as its step, the picture, and one chart of all training curves."""
     for name, values in result.metrics().items():
         for layer, value in enumerate(values):
             if value is not None:
                 writer.add_scalar(f"by_layer/{name}", value, layer)
-    writer.add_figure("curve", curve_figure(result), close=False)
+    writer.add_image("curve", imread(picture)[..., :3], dataformats="HWC")
     tags = [training_tag(layer) for layer in range(result.n_layers)]
     writer.add_custom_scalars({"Training": {"Objective of every layer": ["Multiline", tags]}})
 
