@@ -1,0 +1,93 @@
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+
+from cd_lightning.cli import main
+from cd_lightning.data import geography
+from cd_lightning.data.catalogue import JUDGE
+from tests import oracles, tiny
+
+ROOT = Path(__file__).parent.parent
+PAPER_DATA = Path(os.environ.get("CD_LIGHTNING_DATA", ROOT.parent / "shared/data/paper")).resolve()
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    """No test sees the user's cache, or the seed that another test left in the environment."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CD_LIGHTNING_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("CD_LIGHTNING_DATA", str(tmp_path / "data"))
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def paper_data():
+    if not (PAPER_DATA / "cities.csv").exists():
+        pytest.skip("needs the paper's files: set CD_LIGHTNING_DATA to their folder")
+    return PAPER_DATA
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def llama_truth():
+    """The plain states of `llama` for all of geography, and the labels."""
+    rows = geography.statements(geography.TABLE)
+    prompts = tiny.tokenizer()([JUDGE.format(text=row["statement"]) for row in rows])["input_ids"]
+    return oracles.plain_states(tiny.model(), prompts), [int(row["label"]) for row in rows]
+
+
+@pytest.fixture
+def fit(llama, tmp_path):
+    """Runs the command line in this process, on `llama` by default. Gives the run's folder."""
+
+    def run(*flags, llm=llama):
+        before = set(tmp_path.glob("lightning_logs/*"))
+        model = ["--data.llm", llm] if llm else []
+        main(["fit", "--trainer.accelerator", "cpu", *model, *map(str, flags)])
+        (folder,) = set(tmp_path.glob("lightning_logs/*")) - before
+        return folder
+
+    return run
+
+
+@pytest.fixture
+def server():
+    """A loopback server. Put `(status, headers, body)` in its `routes`, by path."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            httpd.requests.append(self.path)
+            status, headers, body = httpd.routes.get(self.path, httpd.otherwise)
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **headers}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        httpd.routes, httpd.requests, httpd.otherwise = {}, [], (404, {}, b"")
+        httpd.url = f"http://127.0.0.1:{httpd.server_port}"
+        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
+        yield httpd
+        httpd.shutdown()

@@ -1,0 +1,70 @@
+"""Independent answers: the plain forward pass, and scikit-learn. Neither uses the package."""
+
+import warnings
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+from threadpoolctl import threadpool_limits
+
+# Each family's list of layers, and the norm whose output is the feed-forward block's input.
+_PLACES = {
+    "gemma2": ("model.layers", "pre_feedforward_layernorm"),
+    "gpt2": ("transformer.h", "ln_2"),
+    "gpt_neox": ("gpt_neox.layers", "post_attention_layernorm"),
+    "opt": ("model.decoder.layers", "final_layer_norm"),
+    "bloom": ("transformer.h", "post_attention_layernorm"),
+    "lfm2": ("model.layers", "ffn_norm"),
+}
+
+
+@torch.no_grad()
+def plain_states(model, prompts, site="mlp_input", pooling="last"):
+    """[prompts, layers, width], from one prompt at a time through the whole model."""
+    family = model.config.model_type
+    layers, norm = _PLACES.get(family, ("model.layers", "post_attention_layernorm"))
+    seen, hooks = [], []
+
+    def keep(values):
+        values = values[0] if isinstance(values, tuple) else values
+        values = values.reshape(-1, values.shape[-1]).float()
+        seen.append(values[-1] if pooling == "last" else values.mean(0))
+
+    for layer in model.get_submodule(layers):
+        if (family, site) == ("olmo2", "mlp_input"):  # It has no norm there.
+            hooks.append(layer.mlp.up_proj.register_forward_hook(lambda _, i, o: keep(i)))
+        else:
+            module = layer.get_submodule({"mlp_input": norm, "residual": ""}.get(site, site))
+            hooks.append(module.register_forward_hook(lambda _, i, o: keep(o)))
+    for prompt in prompts:
+        model(torch.tensor([prompt], device=model.device))
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(seen).reshape(len(prompts), len(hooks), -1).cpu()
+
+
+def relative_error(found, expected):
+    """The worst over all state vectors."""
+    assert found.shape == expected.shape
+    return float(((found.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def objective(states, labels, weight, logits, l2=1.0, row_weights=1.0):
+    losses = np.logaddexp(0, -(2 * np.asarray(labels) - 1) * np.asarray(logits))
+    return (np.sum(row_weights * losses) + l2 / 2 * np.square(weight).sum()) / len(states)
+
+
+def sklearn_probe(states, labels, l2=1.0, row_weights=None):
+    """One layer, solved tightly in float64: its optimal objective, and its function to logits."""
+    states = np.asarray(states, dtype=np.float64)
+    mean = states.mean(0)  # The intercept is free, so this changes only the conditioning.
+    probe = LogisticRegression(C=1 / l2, solver="newton-cholesky", tol=1e-13, max_iter=500)
+    with threadpool_limits(1), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It complains when it is too near the optimum to move.
+        probe.fit(states - mean, np.asarray(labels), sample_weight=row_weights)
+
+    def logits(rows):
+        return probe.decision_function(np.asarray(rows, dtype=np.float64) - mean)
+
+    shares = 1.0 if row_weights is None else row_weights
+    return objective(states, labels, probe.coef_, logits(states), l2, shares), logits

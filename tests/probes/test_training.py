@@ -1,0 +1,200 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.probes import rows as rows_module
+from cd_lightning.probes.features import Features
+from cd_lightning.probes.lbfgs import StackedLBFGS
+from cd_lightning.probes.objective import CrossEntropy
+from cd_lightning.probes.rows import Rows
+from cd_lightning.probes.stack import ProbeStack
+from cd_lightning.probes.training import Training, build_optimizer
+from tests.oracles import objective, sklearn_probe
+
+CPU = torch.device("cpu")
+TEST_ROWS = 200
+
+
+def problem(rows=300, width=40, signal=1.0, positive=0.5, seed=0):
+    """Correlated, uncentred states, [3, rows + TEST_ROWS, width], whose signal grows by layer."""
+    torch.manual_seed(seed)
+    labels = (torch.rand(rows + TEST_ROWS) < positive).long()
+    mixing = torch.randn(3, width, width) * torch.logspace(0, -2, width)[:, None]
+    states = torch.randn(3, len(labels), width) @ mixing + 3 * torch.randn(3, 1, width)
+    shift = signal * torch.tensor([0, 0.1, 0.3])[:, None, None] * torch.randn(3, 1, width)
+    return states + shift * labels[:, None], labels
+
+
+def start(states, labels, l2=1.0, factory=StackedLBFGS, device=CPU, row_weights=None):
+    """labels: [rows], or [fits, rows]."""
+    labels = labels.reshape(-1, states.shape[1])
+    stack = ProbeStack(len(labels), len(states), 1, states.shape[2]).to(device)
+    row_weights = torch.ones_like(labels) if row_weights is None else row_weights
+    features = Features(Rows(states, labels[0]), device)
+    loss = CrossEntropy(features, labels.to(device), row_weights.to(device))
+    decay = l2 / states.shape[1]
+    return stack, Training(stack, loss, build_optimizer(stack, factory, decay), decay)
+
+
+def finish(training, limit=1000):
+    for iterations in range(limit):
+        if training.finished:
+            return iterations
+        training.iterate()
+    raise AssertionError("training did not finish")
+
+
+def assert_optimal(states, labels, l2=1.0, **options):
+    train = slice(0, -TEST_ROWS)
+    stack, training = start(states[:, train], labels[train], l2, **options)
+    finish(training, 5000 if "factory" in options else 1000)
+    assert training.evaluation.converged.all()
+    stack.cpu().requires_grad_(False)
+    for x, weight, logits in zip(states, stack.weight[0], stack(states)[0, :, 0], strict=True):
+        best, theirs = sklearn_probe(x[train], labels[train], l2)
+        ours = objective(x[train], labels[train], weight.numpy(), logits[train], l2)
+        assert ours == pytest.approx(best, rel=1e-5)
+        assert ((logits[-TEST_ROWS:].numpy() > 0) != (theirs(x[-TEST_ROWS:]) > 0)).sum() <= 1
+
+
+def scaled(factor, columns=slice(None), **options):
+    states, labels = problem(**options)
+    states[..., columns] *= factor
+    return states, labels
+
+
+def with_constants(columns, **options):
+    states, labels = problem(**options)
+    states[..., columns] = 7.3
+    return states, labels
+
+
+HARD = {
+    "usual": problem,
+    "fewer rows than dimensions": partial(problem, rows=30, width=200),
+    "separable": partial(problem, signal=30),
+    "50 times as large": partial(scaled, 50),
+    "50 times as large and separable": partial(scaled, 50, signal=30),
+    "50 times as large with few rows": partial(scaled, 50, rows=30, width=200),
+    "tiny": partial(scaled, 1e-3),
+    "a few huge features": partial(scaled, 1e5, slice(2)),
+    "some constant features": partial(with_constants, slice(10)),
+    "only constant features": partial(with_constants, slice(None), positive=0.3),
+    "imbalanced": partial(problem, positive=0.05),
+    "one feature": partial(problem, width=1),
+}
+
+
+@pytest.mark.parametrize("case", HARD)
+def test_every_layer_reaches_scikit_learns_optimum(case, device):
+    for seed in range(3):
+        assert_optimal(*HARD[case](seed=seed), device=device)
+
+
+@pytest.mark.parametrize("l2", [1e-3, 100.0])
+def test_l2_is_the_inverse_of_scikit_learns_c(l2):
+    assert_optimal(*problem(), l2)
+
+
+def test_chunks_add_up_to_the_same_optimum(monkeypatch):
+    monkeypatch.setattr(rows_module, "CHUNK_VALUES", 3 * 40 * 47)
+    states, labels = problem()
+    assert len(list(Rows(states, labels).chunks(CPU))) > 5
+    assert_optimal(states, labels)
+
+
+def test_sixteen_bit_states_are_trained_on_as_they_are():
+    states, labels = problem()
+    stacks = []
+    for each in (states.bfloat16(), states.bfloat16().float()):
+        stack, training = start(each, labels)
+        finish(training)
+        stacks.append(stack.flat())
+    assert torch.equal(*stacks)
+
+
+def test_folds_other_labels_and_other_penalties_are_more_fits():
+    states, labels = problem()
+    fit_labels = torch.stack([labels, labels.flip(0), labels])
+    row_weights = torch.ones(3, len(labels))
+    row_weights[0, :100] = 0
+    row_weights[2] = 10
+    _, training = start(states, fit_labels, row_weights=row_weights)
+    finish(training)
+    expected = [
+        [sklearn_probe(x, y, row_weights=w.double().numpy())[0] for x in states]
+        for y, w in zip(fit_labels, row_weights, strict=True)
+    ]
+    np.testing.assert_allclose(training.evaluation.value, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("case", ["usual", "separable", "50 times as large", "imbalanced"])
+def test_the_gap_never_understates_the_distance_to_the_optimum(case):
+    states, labels = HARD[case]()
+    best = torch.tensor([sklearn_probe(x, labels)[0] for x in states])
+    _, training = start(states, labels)
+    assert not training.evaluation.converged.any()
+    while not training.finished:
+        training.iterate()
+        now = training.evaluation
+        assert (1 - best / now.value[0] <= now.gap[0] + 1e-7).all()
+
+
+def test_a_finished_layer_stays_as_it_is():
+    states, labels = problem()
+    states[0] *= 1e-3
+    stack, training = start(states, labels)
+    for _ in range(5):
+        training.iterate()
+    early = stack.flat()
+    assert finish(training) > 0
+    for _ in range(30):
+        training.iterate()
+    assert torch.equal(stack.flat()[:, 0], early[:, 0])
+    assert training.evaluation.converged.all()
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        partial(torch.optim.SGD, lr=1.0, momentum=0.9),
+        partial(torch.optim.Adam, lr=0.05),
+        partial(torch.optim.Adam, lr=0.05, decoupled_weight_decay=True),
+        partial(torch.optim.AdamW, lr=0.05),
+        partial(torch.optim.LBFGS, line_search_fn="strong_wolfe"),
+        torch.optim.Rprop,
+    ],
+)
+def test_other_optimizers_reach_the_same_optimum(factory):
+    assert_optimal(*scaled(0.2, positive=0.3), l2=3.0, factory=factory)
+
+
+@pytest.mark.parametrize("factory", [StackedLBFGS, torch.optim.Adam])
+def test_the_penalty_is_the_weight_decay_of_the_weights_alone(factory):
+    stack = ProbeStack(1, 2, 1, 3)
+    weights, intercepts = build_optimizer(stack, factory, 0.25).param_groups
+    assert weights["params"][0] is stack.weight
+    assert (weights["weight_decay"], intercepts["weight_decay"]) == (0.25, 0)
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.AdamW])
+def test_an_optimizers_own_weight_decay_is_refused(optimizer):
+    with pytest.raises(InputError, match=r"--model\.l2"):
+        build_optimizer(ProbeStack(1, 1, 1, 1), partial(optimizer, weight_decay=0.5), 0.1)
+
+
+def test_divergence_is_an_error():
+    _, training = start(*problem(), factory=partial(torch.optim.SGD, lr=1e9))
+    with pytest.raises(InputError, match="diverged with SGD"):
+        finish(training)
+
+
+def test_the_scale_is_the_spread_and_zero_for_mere_rounding():
+    states, labels = problem()
+    states[0] = states[0, 0] * (1 + 1e-7 * torch.randn_like(states[0]))
+    expected = states.var(1, correction=0).mean(1).sqrt()
+    scale = Features(Rows(states, labels), CPU).scale()
+    assert scale.tolist() == pytest.approx([0, *expected[1:].tolist()], rel=1e-5)

@@ -1,0 +1,42 @@
+"""Reads a run's folder, and checks it against the oracles."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
+
+from tests.oracles import sklearn_probe
+
+
+def results(folder):
+    def refuse(constant):
+        raise AssertionError(f"results.json holds {constant}")
+
+    return json.loads((folder / "results.json").read_text(), parse_constant=refuse)
+
+
+def scores(folder):
+    """The test rows' ids, labels, and logits: [layers, rows]."""
+    with (folder / "test_scores.csv").open() as file:
+        table = np.array(list(csv.reader(file))[1:], dtype=float)
+    return table[:, 0].astype(int), table[:, 1].astype(int), table[:, 2:].T
+
+
+def assert_equals_sklearn(folder, states, labels, l2=1.0):
+    """states: [rows, layers, width] and labels: [rows], of all rows in the order of their ids."""
+    run, (test, test_labels, logits) = results(folder), scores(folder)
+    labels = np.asarray(labels)
+    train = np.setdiff1d(np.arange(len(labels)), test)
+    assert (run["n_train"], run["n_test"]) == (len(train), len(test))
+    assert (test_labels == labels[test]).all()
+    assert run["n_layers"] == states.shape[1]
+    for layer, ours in enumerate(logits):
+        best, theirs = sklearn_probe(states[train, layer], labels[train], l2)
+        assert run["training"]["objective"][layer] == pytest.approx(best, rel=1e-5)
+        expected = accuracy_score(test_labels, theirs(states[test, layer]) > 0)
+        assert run["accuracy"][layer] == pytest.approx(expected, abs=1.001 / len(test))
+        assert run["accuracy"][layer] == pytest.approx(accuracy_score(test_labels, ours > 0))
+        assert run["f1"][layer] == pytest.approx(f1_score(test_labels, ours > 0))
+        assert run["auc"][layer] == pytest.approx(roc_auc_score(test_labels, ours), abs=1e-6)
