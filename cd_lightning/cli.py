@@ -8,7 +8,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import transformers
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
@@ -140,5 +139,9 @@ def _set_up_logging() -> None:
     warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)`")
     # A resumed run gets a new folder on purpose, and has no ranking of checkpoints to lose.
     warnings.filterwarnings("ignore", message="The dirpath has changed from")
-    # The Hub urges a token on every anonymous user. Its failures reach us as exceptions.
-    huggingface_hub.logging.set_verbosity_error()
+    logging.getLogger("huggingface_hub.utils._http").addFilter(_is_not_about_tokens)
+
+
+def _is_not_about_tokens(record: logging.LogRecord) -> bool:
+    """The Hub urges a token on every anonymous user, who needs none for an open model."""
+    return "unauthenticated requests" not in record.getMessage()

@@ -46,7 +46,8 @@ def plain_states(model, prompts, site="mlp_input", pooling="last"):
 def relative_error(found, expected):
     """The worst over all state vectors."""
     assert found.shape == expected.shape
-    return float(((found.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    sizes = expected.norm(dim=-1).clamp(min=1e-30)  # The pad token's embedding is 0.
+    return float(((found.float() - expected).norm(dim=-1) / sizes).max())
 
 
 def objective(states, labels, weight, logits, l2=1.0, row_weights=1.0):

@@ -1,12 +1,12 @@
 """Loads an LLM's configuration, tokenizer and weights."""
 
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from torch import nn
 
 from cd_lightning.base.errors import InputError
@@ -92,8 +92,13 @@ def _reading(source: Source, part: str) -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     try:
         yield
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        cause = str(error).strip().split("\n")[0].rstrip(". ")
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise InputError(
+            f"{source.name} does not fit in memory. "
+            "Try --data.dtype bfloat16, or --data.quantization nf4."
+        ) from error
+    except Exception as error:  # A damaged file fails in every possible way.
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", 300).rstrip(".")
         raise InputError(
             f"Cannot load the {part} of {source.name}: {cause}. "
             "Check that --data.llm is a whole model, of a type that transformers knows."

@@ -31,7 +31,9 @@ class Source:
     def weight_files(self) -> list[Path]:
         """The files that transformers will read the weights from, downloaded if need be."""
         named = json.loads((self.folder / "config.json").read_bytes()).get("transformers_weights")
-        for candidate in [named] if named else _WEIGHT_FILES:
+        candidates = [named] if named else _WEIGHT_FILES
+        # Those that are here come first, so that a downloaded model needs no connection.
+        for candidate in sorted(candidates, key=lambda file: not (self.folder / file).is_file()):
             path = self._file(candidate)
             if path is None:
                 continue

@@ -24,7 +24,12 @@ _L2_DECAY = (StackedLBFGS, torch.optim.SGD, torch.optim.Adam, torch.optim.RMSpro
 
 def build_optimizer(stack: ProbeStack, factory: OptimizerFactory, weight_decay: float) -> Optimizer:
     """An optimizer that decays the weights by `weight_decay` if it can do so rightly, else by 0."""
-    trial = factory([stack.weight, stack.bias])
+    try:
+        trial = factory([stack.weight, stack.bias])
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot build --model.optimizer: {error}. Check its arguments."
+        ) from error
     usual = inspect.signature(type(trial)).parameters.get("weight_decay")
     if trial.defaults.get("weight_decay", 0) not in (0, usual and usual.default):
         raise InputError(

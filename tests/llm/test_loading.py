@@ -1,0 +1,138 @@
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import constants
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.llm import loading
+from cd_lightning.llm.prompts import check_tokens
+from cd_lightning.llm.source import find_source
+from tests import tiny
+
+CPU = torch.device("cpu")
+COMMIT = "a" * 40
+
+
+@pytest.fixture
+def hub(server, monkeypatch, tmp_path):
+    """Points the Hub's client at the loopback server."""
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    return server
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message"),
+    [
+        (401, "GatedRepo", "acme/llm is gated. Accept its terms .*hf auth login"),
+        (401, "RepoNotFound", "neither a folder nor a model .* Check the spelling"),
+        (404, "RevisionNotFound", 'no revision "v2"'),
+        (404, "EntryNotFound", "has no config.json"),
+        (403, "", r"refused acme/llm \(HTTP 403\)"),
+        (404, "", "has no acme/llm at revision v2"),
+    ],
+)
+def test_the_hubs_refusals_are_told_apart(hub, status, code, message):
+    hub.otherwise = (status, {"X-Error-Code": code}, b"")
+    with pytest.raises(InputError, match=message):
+        find_source("acme/llm", "v2")
+
+
+def test_a_sharded_model_is_downloaded_at_one_commit_and_then_works_offline(
+    hub, tmp_path, monkeypatch
+):
+    tiny.model().save_pretrained(tmp_path / "llm", max_shard_size="50KB")
+    hub.otherwise = (404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b"")
+    for path in (tmp_path / "llm").iterdir():
+        body = path.read_bytes()
+        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(body).hexdigest()}
+        revision = "main" if path.name == "config.json" else COMMIT
+        hub.routes[f"/acme/llm/resolve/{revision}/{path.name}"] = (200, headers, body)
+    files = find_source("acme/llm").weight_files()
+    assert len(files) > 1
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    source = find_source("acme/llm")
+    assert (source.commit, source.weight_files()) == (COMMIT, files)
+    llm = loading.load_llm(source, "float32", None, CPU)
+    assert torch.equal(
+        llm.layers[2].mlp.up_proj.weight, tiny.model().model.layers[2].mlp.up_proj.weight
+    )
+    with pytest.raises(InputError, match=r"not on this machine, and .* cannot be reached"):
+        find_source("acme/other")
+
+
+@pytest.mark.parametrize("name", ["./llm", "models/acme/llm", "~/no such llm"])
+def test_a_missing_folder_is_not_looked_for_on_the_hub(name, hub):
+    with pytest.raises(InputError, match="There is no folder"):
+        find_source(name)
+    assert not hub.requests
+
+
+def set_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda f: (f / "config.json").unlink(), "has no config.json"),
+        (lambda f: (f / "config.json").write_text("{"), "Cannot load the configuration"),
+        (lambda f: set_config(f, model_type="unheard_of"), "Cannot load the configuration"),
+        (lambda f: set_config(f, hidden_size="wide"), "Cannot load the configuration"),
+        (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
+        (lambda f: (f / "model.safetensors").write_text("pointer"), "Cannot load the weights"),
+        (lambda f: [path.unlink() for path in f.glob("tokenizer*")], "tokenizer"),
+        (lambda f: (f / "tokenizer.json").write_text("{}"), "Cannot load the tokenizer"),
+        (lambda f: set_config(f, num_hidden_layers=4), "do not fit its config.json"),
+        (lambda f: set_config(f, intermediate_size=64), "do not fit its config.json"),
+        (lambda f: (f / "adapter_config.json").write_text("{}"), "holds an adapter"),
+        (lambda f: transformers.T5Config().save_pretrained(f), "encoder-decoder"),
+    ],
+)
+def test_a_faulty_folder_is_refused(spoil, message, llama, tmp_path):
+    def load(folder):
+        source = find_source(str(folder))
+        loading.load_config(source)
+        loading.load_tokenizer(source)
+        source.weight_files()
+        loading.load_llm(source, "float32", None, CPU)
+
+    folder = Path(shutil.copytree(llama, tmp_path / "llm"))
+    spoil(folder)
+    with pytest.raises(InputError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize("family", ["gemma", "gpt2", "qwen2"])
+def test_the_empty_tokenizer_that_transformers_makes_up_is_refused(family, tmp_path):
+    tiny.model(family).save_pretrained(tmp_path / "llm")
+    with pytest.raises(InputError, match="tokenizer"):
+        loading.load_tokenizer(find_source(str(tmp_path / "llm")))
+
+
+def test_auto_is_float32_on_a_cpu_and_16_bits_on_a_gpu(device):
+    expected = ["float32"] if device.type == "cpu" else ["bfloat16", "float16"]
+    assert loading.resolve_dtype("auto", device) in expected
+
+
+def test_prompts_past_the_context_are_refused_or_flagged():
+    prompts = [(1,) * 8, (1,) * 9]
+    with pytest.raises(InputError, match="1 of 2 prompts are longer than the LLM's context of 8"):
+        check_tokens(prompts, transformers.GPT2Config(n_positions=8))
+    (notice,) = check_tokens(prompts, transformers.LlamaConfig(max_position_embeddings=8))
+    assert notice.code == "beyond_context"
+
+
+def test_another_models_tokenizer_is_refused():
+    with pytest.raises(InputError, match="does not belong to the model"):
+        check_tokens([(1, 100)], transformers.LlamaConfig(vocab_size=100))

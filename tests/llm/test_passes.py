@@ -1,0 +1,114 @@
+import random
+
+import pytest
+import torch
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.llm import tree_attention
+from cd_lightning.llm.architecture import Sites
+from cd_lightning.llm.passes import Passes
+from tests import tiny
+from tests.oracles import plain_states, relative_error
+
+ATTENTION_ONLY = [family for family in tiny.FAMILIES if family not in ("bloom", "lfm2")]
+
+
+def branching_prompts(seed, count=30):
+    """They fork at every depth, some are prefixes of others, and they hold the pad token, 0."""
+    rng = random.Random(seed)
+    prompts = [()]
+    for _ in range(count):
+        stem = rng.choice(prompts)
+        stem = stem[: rng.choice([len(stem), rng.randint(0, len(stem))])]
+        prompts.append(stem + tuple(rng.randrange(6) for _ in range(rng.randint(1, 9))))
+    return list(dict.fromkeys(prompts[1:]))
+
+
+def run(model, way, prompts, batch_tokens, site="mlp_input", pooling="last", layers=3):
+    llm = model.base_model
+    batches = list(
+        getattr(Passes(llm, Sites(llm, site, layers), pooling), way)(prompts, batch_tokens)
+    )
+    found = {
+        p: state for each in batches for p, state in zip(each.prompts, each.states, strict=True)
+    }
+    assert sum(len(each.prompts) for each in batches) == len(prompts)
+    return torch.stack([found[prompt] for prompt in prompts])
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(tree_attention, "CPU_BLOCK", 8)
+    monkeypatch.setattr(tree_attention, "GPU_BLOCK", 8)
+
+
+@pytest.mark.parametrize("family", ATTENTION_ONLY)
+@pytest.mark.parametrize("way", ["tree", "padded", "plain"])
+def test_states_equal_the_plain_forward_pass(family, way, device):
+    model, prompts = tiny.model(family).to(device), branching_prompts(0)
+    assert relative_error(run(model, way, prompts, 50), plain_states(model, prompts)) < 1e-4
+
+
+@pytest.mark.parametrize("way", ["tree", "padded"])
+@pytest.mark.parametrize("pooling", ["last", "mean"])
+@pytest.mark.parametrize("site", ["mlp_input", "residual", "self_attn", "input_layernorm"])
+def test_every_site_and_pooling_equals_the_plain_forward_pass(site, pooling, way):
+    model, prompts = tiny.model(), branching_prompts(1)
+    found = run(model, way, prompts, 20, site, pooling)
+    assert relative_error(found, plain_states(model, prompts, site, pooling)) < 1e-4
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 2, 7, 8, 33, 10_000])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_each_prefix_goes_through_once_wherever_the_batches_are_cut(batch_tokens, attention):
+    model, prompts = tiny.model(), branching_prompts(batch_tokens)
+    model.set_attn_implementation(attention)
+    expected = plain_states(model, prompts)
+    sizes = []
+    model.model.embed_tokens.register_forward_hook(lambda _, i, o: sizes.append(i[0].numel()))
+    assert relative_error(run(model, "tree", prompts, batch_tokens), expected) < 1e-4
+    assert sum(sizes) == len({p[: end + 1] for p in prompts for end in range(len(p))})
+    assert max(sizes) <= batch_tokens
+    assert model.config._attn_implementation == attention
+
+
+def test_the_comparison_would_notice_a_leak_between_branches(monkeypatch):
+    monkeypatch.setattr(
+        "cd_lightning.llm.tree.PrefixTree.sees", lambda _, nodes, others: others <= nodes[:, None]
+    )
+    model, prompts = tiny.model(), branching_prompts(0)
+    assert relative_error(run(model, "tree", prompts, 50), plain_states(model, prompts)) > 0.1
+
+
+def test_nothing_after_the_last_site_runs():
+    model, ran = tiny.model(), set()
+    for name, module in model.named_modules():
+        module.register_forward_hook(lambda *_, name=name: ran.add(name))
+    run(model, "tree", branching_prompts(0), 50)
+    assert {"model.layers.1.mlp.up_proj", "model.layers.2.self_attn"} <= ran
+    assert not {"model.layers.2.mlp.up_proj", "model.norm", "lm_head"} & ran
+
+
+def test_a_users_shortcuts_in_precision_do_not_reach_the_states(device):
+    model, prompts = tiny.model().to(device), branching_prompts(0)
+    expected = plain_states(model, prompts)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device.type):
+            found = run(model, "tree", prompts, 50)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "site", "message"),
+    [
+        ("llama", "ffn_out", 'no site "ffn_out".*self_attn.q_proj'),
+        ("gpt2", "attn.attn_dropout", "does not run once in every layer"),
+    ],
+)
+def test_an_unusable_site_is_refused(family, site, message):
+    with pytest.raises(InputError, match=message):
+        run(tiny.model(family), "plain", [(1, 2, 3)], 50, site)

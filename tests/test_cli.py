@@ -1,0 +1,192 @@
+import inspect
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from cd_lightning import HiddenStateDataModule, LayerProbes
+from cd_lightning.cli import main
+from cd_lightning.data.catalogue import CATALOGUE
+from cd_lightning.data.loading import load_examples
+from tests import tiny
+from tests.conftest import ROOT
+from tests.oracles import plain_states
+from tests.runs import assert_equals_sklearn, results, scores
+
+SMALL = ("--data.limit", 60)
+
+
+def test_fit_equals_the_plain_pass_and_scikit_learn(fit, llama_truth, device):
+    folder = fit("--model.l2", 2, "--trainer.accelerator", device.type, "--data.dtype", "float32")
+    assert_equals_sklearn(folder, *llama_truth, l2=2)
+    run = results(folder)
+    assert run["training"]["converged"] == [True] * 3
+    assert run["warnings"] == []
+
+
+def test_the_same_command_again_computes_nothing_and_gives_the_same_numbers(fit):
+    cold, warm = fit(*SMALL), fit(*SMALL)
+    assert [results(each)["extraction"]["computed"] for each in (cold, warm)] == [60, 0]
+    for file in ("layers.csv", "test_scores.csv"):
+        assert (cold / file).read_bytes() == (warm / file).read_bytes()
+
+
+def test_the_saved_config_repeats_the_run(fit):
+    first = fit(*SMALL, "--seed_everything", 5, "--data.template", "Q: {text}", "--model.l2", 3)
+    again = fit("--config", first / "config.yaml", llm=None)
+    assert results(again)["settings"] == results(first)["settings"]
+    assert (again / "test_scores.csv").read_bytes() == (first / "test_scores.csv").read_bytes()
+
+
+def test_another_seed_or_penalty_gives_another_split_from_the_same_states(fit):
+    first, second = fit(), fit("--seed_everything", 1, "--model.l2", 5, "--data.dtype", "float32")
+    assert results(second)["extraction"]["computed"] == 0
+    assert set(scores(first)[0]) != set(scores(second)[0])
+    assert set(scores(fit("--seed_everything", 7, "--data.seed", 1))[0]) == set(scores(second)[0])
+
+
+def test_twins_stay_together_unless_the_split_is_by_row(fit):
+    def has_both_twins(folder):
+        ids = set(scores(folder)[0])
+        return all(row ^ 1 in ids for row in ids)
+
+    assert has_both_twins(fit())
+    assert not has_both_twins(fit("--data.group_column", "none"))
+
+
+@pytest.mark.parametrize("template", ["{text}", "{text}: true", "[{text}]", '{"a": "{text}"} # b'])
+def test_a_template_that_looks_like_yaml_stays_text(template, fit):
+    folder = fit(*SMALL, "--data.template", template)
+    assert results(folder)["settings"]["template"] == template
+    assert yaml.safe_load((folder / "config.yaml").read_text())["data"]["template"] == template
+
+
+def test_the_shipped_config_runs_on_an_18_layer_gemma(fit, paper_data, tmp_path):
+    gemma = tiny.save(tmp_path / "gemma", "gemma", num_hidden_layers=18)
+    config = ROOT / "configs/gemma2b_stsa.yaml"
+    assert "fit --config configs/gemma2b_stsa.yaml" in (ROOT / "README.md").read_text()
+    assert yaml.safe_load(config.read_text())["data"]["llm"] == "google/gemma-2b"
+    # The fixture puts --data.llm ahead of --config, where Lightning alone would let it lose.
+    run = results(
+        fit("--config", config, "--data.data_dir", paper_data, "--data.limit", 200, llm=gemma)
+    )
+    assert (run["llm"], run["dataset"], run["n_layers"]) == (gemma, "stsa", 18)
+    assert all(run["training"]["converged"])
+
+
+def test_a_papers_dataset_is_probed_with_its_prompt(fit, paper_data, monkeypatch):
+    monkeypatch.setenv("CD_LIGHTNING_DATA", str(paper_data))
+    rows = load_examples(CATALOGUE["coinflip"], paper_data, None)
+    texts = [CATALOGUE["coinflip"].template.format(text=row.text) for row in rows]
+    states = plain_states(tiny.model(), tiny.tokenizer()(texts)["input_ids"])
+    assert_equals_sklearn(fit("--data.dataset", "coinflip"), states, [row.label for row in rows])
+
+
+def test_concept_depth_is_there_whatever_callbacks_a_config_lists(fit, tmp_path):
+    callbacks = [{"class_path": "EarlyStopping", "init_args": {"monitor": "objective"}}]
+    (tmp_path / "mine.yaml").write_text(json.dumps({"trainer": {"callbacks": callbacks}}))
+    assert results(fit(*SMALL, "--config", "mine.yaml"))["peak"] is not None
+
+
+def test_a_run_that_stops_short_says_so_and_can_be_resumed(fit, llama_truth, capsys):
+    short = fit("--trainer.max_epochs", 1)
+    assert not any(results(short)["training"]["converged"])
+    assert [warning["code"] for warning in results(short)["warnings"]] == ["not_converged"]
+    assert "stopped short of the optimum at layers 0-2" in capsys.readouterr().out
+    assert_equals_sklearn(fit("--ckpt_path", short), *llama_truth)
+    assert list(short.glob("checkpoints/*.ckpt"))
+    with pytest.raises(SystemExit, match="differs from this one in: l2"):
+        fit("--ckpt_path", short, "--model.l2", 2)
+    with pytest.raises(SystemExit, match="No iteration was left"):
+        fit("--ckpt_path", short, "--trainer.max_epochs", 1)
+
+
+def test_an_injected_optimizer_reaches_the_same_optimum(fit, llama_truth):
+    optimizer = ["--model.optimizer", "torch.optim.Adam", "--model.optimizer.lr", 0.05]
+    folder = fit(*optimizer, "--model.l2", 30, "--trainer.enable_checkpointing", "false")
+    assert results(folder)["settings"]["optimizer"] == "Adam"
+    assert_equals_sklearn(folder, *llama_truth, l2=30)
+
+
+def test_a_layer_that_sees_only_the_last_token_is_flagged(fit, tmp_path):
+    run = results(fit(*SMALL, llm=tiny.save(tmp_path / "pythia", "gpt_neox")))
+    assert [warning["code"] for warning in run["warnings"]] == ["constant_layer"]
+    assert run["state_scale"][0] == 0 < run["state_scale"][1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--trainer.limit_train_batches 0.5", "limit_train_batches .* --data.limit"),
+        ("--trainer.limit_train_batches 1", "limit_train_batches .* --data.limit"),
+        ("--trainer.overfit_batches 2", "overfit_batches .* --data.limit"),
+        ("--trainer.fast_dev_run true", "fast_dev_run .* --data.limit"),
+        ("--trainer.gradient_clip_val 1", "gradient_clip_val .* --model.l2"),
+        ("--trainer.accumulate_grad_batches 2", "accumulate_grad_batches"),
+        ("--trainer.precision bf16-mixed", "precision .* --data.dtype"),
+        ("--trainer.precision bf16-true", "precision .* --data.dtype"),
+        ("--trainer.callbacks WeightAveraging", "averaging callback"),
+        ("--trainer.max_epochs 0", "max_epochs"),
+        ("--trainer.strategy fsdp", "Lightning refuses"),
+        ("--model.l2 0", "--model.l2 is 0"),
+        ("--model.l2 -1", "--model.l2 is -1"),
+        ("--model.optimizer torch.optim.SGD --model.optimizer.weight_decay 1", "--model.l2"),
+        ("--model.optimizer torch.optim.SGD --model.optimizer.lr -1", "--model.optimizer"),
+        ("--data.template none", "has no {text}"),
+        ("--data.test_size 20", "--data.test_size is 20"),
+        ("--data.limit 0", "--data.limit is 0"),
+        ("--data.limit 3", "without both labels"),
+        ("--data.seed -1", "--data.seed is -1"),
+        ("--seed_everything -1", "--seed_everything is -1"),
+        ("--data.dataset reviews.csv", "no dataset"),
+        ("--data.revision v2", "no revisions"),
+        ("--ckpt_path nowhere", "no checkpoint at"),
+        (f"--ckpt_path {os.devnull}", "no checkpoint at"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_llm_runs(flags, message, fit, tmp_path):
+    with pytest.raises(SystemExit, match=f"^error: .*{message}"):
+        fit(*flags.split())
+    assert not list(tmp_path.glob("cache/states"))
+    assert not list(tmp_path.glob("lightning_logs/*"))
+
+
+def test_help_explains_every_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    reference = (ROOT / "docs/command-line.md").read_text()
+    for prefix, kind in (("data", HiddenStateDataModule), ("model", LayerProbes)):
+        for name in inspect.signature(kind).parameters:
+            explanation = text.split(f" --{prefix}.{name} ")[1].split("(type:")[0]
+            assert len(explanation.split()) > 5, name
+            assert f"`--{prefix}.{name}`" in reference
+
+
+def command(llama, *flags):
+    arguments = ["fit", "--data.llm", llama, "--trainer.accelerator", "cpu", *flags]
+    return subprocess.run(
+        [sys.executable, "-m", "cd_lightning", *arguments],
+        capture_output=True,
+        text=True,
+        check=True,
+        timeout=300,
+    )
+
+
+def test_a_run_prints_its_table_and_nothing_from_libraries(llama, tmp_path):
+    done = command(llama, "--trainer.enable_progress_bar", "false")
+    assert done.stderr == ""
+    assert done.stdout.strip().endswith(f"Saved in {tmp_path / 'lightning_logs/version_0'}")
+
+
+def test_two_ranks_with_uneven_shares_reach_the_same_optimum(llama, llama_truth, tmp_path):
+    flags = "--trainer.devices 2 --trainer.strategy ddp --data.group_column none"
+    done = command(llama, *flags.split())
+    (folder,) = tmp_path.glob("lightning_logs/*")
+    assert results(folder)["n_train"] % 2 == 1
+    assert done.stdout.count("Saved in") == 1
+    assert_equals_sklearn(folder, *llama_truth)

@@ -1,0 +1,70 @@
+import re
+
+import pytest
+import torch
+from lightning.pytorch import Trainer
+
+from cd_lightning import ConceptDepth, HiddenStateDataModule, InputError, LayerProbes
+from tests.conftest import ROOT
+from tests.runs import assert_equals_sklearn, results, scores
+
+
+def train(data, **options):
+    probes = LayerProbes()
+    trainer = Trainer(accelerator="cpu", max_epochs=200, **options)
+    trainer.fit(probes, datamodule=data)
+    return probes, trainer
+
+
+def test_the_docs_example_runs(llama, llama_truth, tmp_path):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    names = {}
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M", llama), names)
+    folder = tmp_path / "lightning_logs/version_0"
+    assert_equals_sklearn(folder, *llama_truth)
+    assert names["depth"].points.peak.layer == results(folder)["peak"]["layer"]
+    assert sum(isinstance(each, ConceptDepth) for each in names["trainer"].callbacks) == 1
+
+
+def test_64_bit_precision_gives_the_same_optimum(llama, llama_truth, tmp_path):
+    train(HiddenStateDataModule(llm=llama), precision="64-true")
+    assert_equals_sklearn(tmp_path / "lightning_logs/version_0", *llama_truth)
+
+
+def test_the_test_rows_never_influence_training_or_its_stopping(llama):
+    data = HiddenStateDataModule(llm=llama, limit=100)
+    first, first_trainer = train(data)
+    plan = data.plan
+    training, testing = (
+        [plan.prompts[row.id] for row in part] for part in vars(plan.split).values()
+    )
+    kept = plan.cache.read(training).transpose(0, 1).contiguous()
+    for shard in plan.cache.folder.glob("*.safetensors"):
+        shard.unlink()
+    with plan.cache.writing() as add:
+        add(training, kept)
+        add(testing, 1000 * torch.randn(len(testing), *kept.shape[1:]))
+    second, second_trainer = train(data)
+    assert data.extraction.computed == 0
+    assert first_trainer.global_step == second_trainer.global_step
+    for name, value in first.state_dict().items():
+        assert torch.equal(value, second.state_dict()[name])
+
+
+def test_a_checkpoint_holds_the_final_probes_and_their_settings(llama, tmp_path):
+    data = HiddenStateDataModule(llm=llama, limit=100, site="residual")
+    _, trainer = train(data)
+    path = trainer.checkpoint_callback.best_model_path
+    settings = torch.load(path, weights_only=True)["cd_lightning"]["settings"]
+    assert (settings["llm"], settings["site"]) == (llama, "residual")
+    assert settings["classes"] == ["false", "true"]
+    probes = LayerProbes.load_from_checkpoint(path, map_location="cpu")
+    logits = probes(data.test_dataloader().rows.states).detach().numpy()
+    assert logits == pytest.approx(scores(tmp_path / "lightning_logs/version_0")[2])
+
+
+def test_arguments_are_checked_in_python_too():
+    with pytest.raises(InputError, match="Pass one of: last, mean"):
+        HiddenStateDataModule(pooling="max")
+    with pytest.raises(InputError, match="datamodule=HiddenStateDataModule"):
+        train(None)

@@ -1,0 +1,59 @@
+"""SmolLM2-135M on the paper's data."""
+
+import random
+
+import pytest
+import torch
+import transformers
+
+from cd_lightning import HiddenStateDataModule
+from cd_lightning.llm.tree import build_tree
+from tests.oracles import plain_states, relative_error
+from tests.runs import assert_equals_sklearn, results
+
+pytestmark = pytest.mark.real
+
+LLM = "HuggingFaceTB/SmolLM2-135M"
+
+
+def test_cities(fit, paper_data):
+    folder = fit("--data.dataset", "cities", "--data.data_dir", paper_data, llm=None)
+    run = results(folder)
+    accuracy = run["accuracy"]
+    assert (run["n_layers"], run["n_train"], run["n_test"]) == (30, 1196, 300)
+    assert max(accuracy[:9]) < 0.65
+    assert accuracy[9] - accuracy[8] > 0.1
+    assert accuracy[11] - accuracy[10] > 0.05
+    assert 0.87 <= max(accuracy) <= 0.92
+    assert run["warnings"] == []
+
+    plan = HiddenStateDataModule(dataset="cities", data_dir=paper_data).plan
+    rows = sorted(plan.split.train + plan.split.test, key=lambda row: row.id)
+    texts = [f"Judge the statement is True or False. {row.text}" for row in rows]
+    prompts = transformers.AutoTokenizer.from_pretrained(LLM)(texts)["input_ids"]
+    spent = run["extraction"]["tokens"] + run["extraction"]["check_tokens"]
+    assert spent <= 0.3 * sum(map(len, prompts))
+
+    states = plan.cache.read([tuple(prompt) for prompt in prompts]).transpose(0, 1)
+    model = transformers.AutoModelForCausalLM.from_pretrained(LLM, dtype=torch.float32)
+    some = random.Random(0).sample(range(len(rows)), 40)
+    assert relative_error(states[some], plain_states(model, [prompts[i] for i in some])) < 1e-4
+    assert_equals_sklearn(folder, states, [row.label for row in rows])
+
+
+def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):
+    data = HiddenStateDataModule(dataset="strategyqa", data_dir=paper_data)
+    prompts = list(data.plan.prompts.values())
+    assert len(build_tree(prompts)) <= 0.2 * sum(map(len, prompts))
+    # The whole set takes over a minute. A sample shares less, so it is the harder case.
+    data = HiddenStateDataModule(dataset="strategyqa", data_dir=paper_data, limit=150)
+    data.prepare_data()
+    spent = data.extraction.tokens + data.extraction.check_tokens
+    assert spent <= 0.2 * sum(map(len, data.plan.prompts.values()))
+
+
+def test_the_demos_curve_rises_clearly(fit):
+    run = results(fit(llm=None))
+    assert (run["llm"], run["dataset"]) == (LLM, "geography")
+    assert max(run["accuracy"][:5]) < 0.6
+    assert min(run["accuracy"][12:]) > 0.85
