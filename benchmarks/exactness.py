@@ -51,9 +51,8 @@ def main() -> None:
     objectives, accuracies = oracle(states, labels, np.setdiff1d(range(len(rows)), test), test)
     error = np.abs(run["training"]["objective"] / objectives - 1).max()
     print(f"worst objective, relative error: {error:.1e}")
-    print(
-        f"worst accuracy, in test rows: {np.abs(run['accuracy'] - accuracies).max() * len(test):.0f}"
-    )
+    error = np.abs(run["accuracy"] - accuracies).max() * len(test)
+    print(f"worst accuracy, in test rows: {error:.0f}")
 
     splitter = GroupShuffleSplit(SPLITS, test_size=0.2, random_state=0)
     splits = splitter.split(labels, groups=[row.group for row in rows])

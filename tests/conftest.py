@@ -67,12 +67,15 @@ def fit(llama, tmp_path):
 
 @pytest.fixture
 def server():
-    """A loopback server. Put `(status, headers, body)` in its `routes`, by path."""
+    """A loopback server. Put `(status, headers, body)` in its `routes`, by path. None hangs up."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             httpd.requests.append(self.path)
-            status, headers, body = httpd.routes.get(self.path, httpd.otherwise)
+            answer = httpd.routes.get(self.path, httpd.otherwise)
+            if answer is None:
+                return b""
+            status, headers, body = answer
             self.send_response(status)
             for name, value in {"Content-Length": len(body), **headers}.items():
                 self.send_header(name, str(value))

@@ -41,6 +41,7 @@ def load_tokenizer(source: Source) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             source.name if source.commit else source.folder,
             revision=source.commit,
+            local_files_only=source.offline,
             trust_remote_code=False,
         )
     # Without its files, transformers makes up an empty tokenizer that maps all text to one token.

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from cd_lightning.base.errors import InputError
 
@@ -27,6 +27,7 @@ class Source:
     name: str
     folder: Path
     commit: str | None
+    offline: bool
 
     def weight_files(self) -> list[Path]:
         """The files that transformers will read the weights from, downloaded if need be."""
@@ -53,7 +54,9 @@ class Source:
         if self.commit is not None and not path.is_file():
             with _hub_errors(self.name, self.commit):
                 try:
-                    hf_hub_download(self.name, file, revision=self.commit)
+                    hf_hub_download(
+                        self.name, file, revision=self.commit, local_files_only=self.offline
+                    )
                 except errors.RemoteEntryNotFoundError:
                     return None
         return path if path.is_file() else None
@@ -63,15 +66,26 @@ def find_source(name: str, revision: str | None = None) -> Source:
     folder = Path(name).expanduser()
     if folder.is_dir():
         _check_folder(folder, revision)
-        return Source(name, folder, None)
+        return Source(name, folder, None, offline=True)
     if folder.exists() or folder.is_absolute() or name.startswith(".") or name.count("/") > 1:
         raise InputError(
             f"There is no folder {os.path.abspath(folder)}. --data.llm takes the folder that holds "
             "config.json, or a name on the Hugging Face Hub such as HuggingFaceTB/SmolLM2-135M."
         )
     with _hub_errors(name, revision):
-        snapshot = Path(hf_hub_download(name, "config.json", revision=revision)).parent
-    return Source(name, snapshot, snapshot.name)
+        offline = not _answers(hf_hub_url(name, "config.json", revision=revision))
+        config = hf_hub_download(name, "config.json", revision=revision, local_files_only=offline)
+    snapshot = Path(config).parent
+    return Source(name, snapshot, snapshot.name, offline)
+
+
+def _answers(url: str) -> bool:
+    """Asked once, since without a connection the Hub's client retries each file for 20 seconds."""
+    try:
+        get_hf_file_metadata(url, timeout=10)
+    except Exception as error:  # The client's versions differ in their HTTP library.
+        return isinstance(error, errors.HfHubHTTPError)
+    return True
 
 
 def _check_folder(folder: Path, revision: str | None) -> None:

@@ -10,7 +10,7 @@ CURVATURE = 0.05  # A typical p(1 - p) near the optimum.
 
 
 class Preconditioner:
-    """(XᵀDX + decay·I)⁻¹ for each layer. At first every row's curvature D is taken to be typical."""
+    """(XᵀDX + decay·I)⁻¹ for each layer. At first each row's curvature, D, is a typical one."""
 
     def __init__(self, features: Features, weight_decay: float) -> None:
         self._features, self._decay = features, weight_decay

@@ -70,6 +70,13 @@ def test_a_sharded_model_is_downloaded_at_one_commit_and_then_works_offline(
         find_source("acme/other")
 
 
+def test_a_hub_that_does_not_answer_is_asked_only_once(hub):
+    hub.otherwise = None
+    with pytest.raises(InputError, match="cannot be reached"):
+        find_source("acme/llm")
+    assert hub.requests.count("/acme/llm/resolve/main/config.json") == 1
+
+
 @pytest.mark.parametrize("name", ["./llm", "models/acme/llm", "~/no such llm"])
 def test_a_missing_folder_is_not_looked_for_on_the_hub(name, hub):
     with pytest.raises(InputError, match="There is no folder"):
