@@ -30,6 +30,11 @@ TRAINER_DEFAULTS = {
     "enable_model_summary": False,
     "enable_autolog_hparams": False,
 }
+_STRAY_WARNINGS = (
+    r"`isinstance\(treespec, LeafSpec\)`",  # Lightning 2.6 uses a name that torch has deprecated.
+    "The dirpath has changed from",  # A resumed run gets a new folder on purpose.
+    "GPU available but not used",  # Only ever because the user asked for the CPU.
+)
 
 
 class ConceptDepthCLI(LightningCLI):
@@ -129,16 +134,14 @@ def _configs_first(args: list[str]) -> list[str]:
 
 
 def _set_up_logging() -> None:
-    """Our messages, and of the libraries' only their warnings."""
+    """Our messages, and of the libraries' only the warnings that a user can act on."""
     ours = logging.getLogger("cd_lightning")
     ours.setLevel(logging.INFO)
     ours.handlers = [logging.StreamHandler()]
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    # Lightning 2.6 uses a name that torch has deprecated, which no user can mend.
-    warnings.filterwarnings("ignore", message=r"`isinstance\(treespec, LeafSpec\)`")
-    # A resumed run gets a new folder on purpose, and has no ranking of checkpoints to lose.
-    warnings.filterwarnings("ignore", message="The dirpath has changed from")
+    for message in _STRAY_WARNINGS:
+        warnings.filterwarnings("ignore", message=message)
     logging.getLogger("huggingface_hub.utils._http").addFilter(_is_not_about_tokens)
 
 

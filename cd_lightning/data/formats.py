@@ -61,6 +61,8 @@ def _flat(item: object, prefix: str = "") -> Record:
     for key, value in item.items():
         if isinstance(value, dict):
             record |= _flat(value, f"{prefix}{key}.")
+        elif isinstance(value, float) and value.is_integer():
+            record[prefix + key] = str(int(value))  # pandas often saves the label 1 as 1.0.
         elif value is not None:
             record[prefix + key] = str(value)
     return record

@@ -63,7 +63,7 @@ def extract(
         del llm
         gc.collect()
         if device.type != "cpu":
-            torch.accelerator.empty_cache()
+            torch.get_device_module(device).empty_cache()
     seconds = time.perf_counter() - started
     return Extraction(len(prompts), len(missing), tokens, check_tokens, seconds), notices
 

@@ -11,10 +11,10 @@ from cd_lightning.probes.preconditioner import Preconditioner
 
 HISTORY = 20
 FIRST_REFIT = 12
-# A probe goes on past convergence, which is cheap, and pins its logits to about 1e-4. With large
-# states float32's rounding hides a gap this small, so a negligible gain ends the work too.
-TARGET_GAP = 1e-9
-NEGLIGIBLE_GAIN = 1e-11
+# A probe goes on past convergence, since at an early layer test rows lie within 1e-4 of the
+# boundary. With large states rounding hides a gap this small, so a negligible gain ends it too.
+TARGET_GAP = 1e-13
+NEGLIGIBLE_GAIN = 1e-13
 LINE_SEARCH_STEPS = 40
 LINE_SEARCH_SLOPE = 0.01
 
@@ -65,6 +65,7 @@ class StackedLBFGS(torch.optim.Optimizer):
             # Rounding keeps a probe from converging, so slower and finer products take over.
             features.product_dtype = features.dtype
             self.evaluation = self._loss.evaluate(parameters, self._decay)
+            self.frozen &= self.evaluation.converged
 
     def close(self) -> None:
         del self._loss, self._precondition

@@ -31,10 +31,11 @@ def hparams(result: Result) -> tuple[dict[str, Any], dict[str, float]]:
     settings = {
         name: value if isinstance(value, int | float) and name != "limit" else str(value)
         for name, value in result.all_settings().items()
+        if name != "classes"
     }
     points = {
         f"points/{name}_{field.name}": asdict(point)[field.name] if point else math.nan
+        for field in fields(Point)  # The five layers first: TensorBoard shows five columns.
         for name, point in result.points.named()
-        for field in fields(Point)
     }
     return settings, points

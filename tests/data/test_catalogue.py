@@ -77,7 +77,7 @@ class TestImdbFile:
 
     dataset = replace(CATALOGUE["imdb"], per_label=2)
     texts = ("one\x85line\u2028only", "NA", "007", "a third no", "é")
-    labels = (0, 1, 0, 0, 1)
+    labels = (0, 1, 0, 0, 1.0)
 
     def load(self, folder, content):
         (folder / "imdb.jsonl").write_bytes(content)

@@ -81,6 +81,7 @@ HARD = {
     "50 times as large with few rows": partial(scaled, 50, rows=30, width=200),
     "tiny": partial(scaled, 1e-3),
     "a few huge features": partial(scaled, 1e5, slice(2)),
+    "many huge features": partial(scaled, 1e6, slice(20)),
     "some constant features": partial(with_constants, slice(10)),
     "only constant features": partial(with_constants, slice(None), positive=0.3),
     "imbalanced": partial(problem, positive=0.05),
@@ -97,6 +98,14 @@ def test_every_layer_reaches_scikit_learns_optimum(case, device):
 @pytest.mark.parametrize("l2", [1e-3, 100.0])
 def test_l2_is_the_inverse_of_scikit_learns_c(l2):
     assert_optimal(*problem(), l2)
+
+
+def test_the_logits_of_a_layer_near_chance_are_exact_too():
+    states, labels = scaled(0.02, signal=0)
+    stack, training = start(states, labels)
+    finish(training)
+    for x, logits in zip(states, stack(states)[0, :, 0].detach(), strict=True):
+        np.testing.assert_allclose(logits, sklearn_probe(x, labels)[1](x), atol=3e-6)
 
 
 def test_chunks_add_up_to_the_same_optimum(monkeypatch):
