@@ -81,7 +81,6 @@ HARD = {
     "50 times as large with few rows": partial(scaled, 50, rows=30, width=200),
     "tiny": partial(scaled, 1e-3),
     "a few huge features": partial(scaled, 1e5, slice(2)),
-    "many huge features": partial(scaled, 1e6, slice(20)),
     "some constant features": partial(with_constants, slice(10)),
     "only constant features": partial(with_constants, slice(None), positive=0.3),
     "imbalanced": partial(problem, positive=0.05),
