@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from cd_lightning.probes.objective import CrossEntropy, Evaluation, dot, penalized
 from cd_lightning.probes.preconditioner import Preconditioner
+from cd_lightning.probes.stack import joined, parted
 
 HISTORY = 20
 FIRST_REFIT = 12
@@ -37,7 +38,7 @@ class StackedLBFGS(torch.optim.Optimizer):
         self._loss = loss
         self._decay: float = self.param_groups[0]["weight_decay"]
         self._precondition = Preconditioner(loss.features, self._decay)
-        self.evaluation = loss.evaluate(self._read(), self._decay)
+        self.evaluation = loss.evaluate(joined(*self._weight_and_bias()), self._decay)
         self._steps, self._next_refit = 0, FIRST_REFIT
         self.frozen = self.evaluation.gap <= TARGET_GAP
 
@@ -48,13 +49,14 @@ class StackedLBFGS(torch.optim.Optimizer):
         if self._steps == self._next_refit:
             self._refit_preconditioner()
         self._steps += 1
-        before, parameters = self.evaluation, self._read()
+        before, parameters = self.evaluation, joined(*self._weight_and_bias())
         # A finished probe's history is 0/0, so it is left where it is.
         direction = torch.where(_each(self.frozen), 0, self._direction(before.gradient))
         change = self._loss.features.times(direction)
         length = _each(self._search_line(parameters, direction, change))
         parameters = parameters + length * direction
-        self._write(parameters)
+        for parameter, values in zip(self._weight_and_bias(), parted(parameters), strict=True):
+            parameter.copy_(values)
         after = self._loss.evaluate(parameters, self._decay, before.logits + length * change)
         self._remember(length * direction, after.gradient - before.gradient)
         self.evaluation = after
@@ -126,14 +128,8 @@ class StackedLBFGS(torch.optim.Optimizer):
         inverse = torch.where(curvature > 0, 1 / curvature, 0)
         self._history = [*self._history, (move, turn, inverse)][-HISTORY:]
 
-    def _read(self) -> Tensor:
-        weight, bias = (group["params"][0] for group in self.param_groups)
-        return torch.cat([weight, bias[..., None]], dim=-1)
-
-    def _write(self, parameters: Tensor) -> None:
-        weight, bias = (group["params"][0] for group in self.param_groups)
-        weight.copy_(parameters[..., :-1])
-        bias.copy_(parameters[..., -1])
+    def _weight_and_bias(self) -> list[Tensor]:
+        return [group["params"][0] for group in self.param_groups]
 
 
 def _each(per_probe: Tensor) -> Tensor:

@@ -27,5 +27,14 @@ class ProbeStack(nn.Module):
         return torch.einsum("flcw,lrw->flcr", self.weight, centred) + self.bias[..., None]
 
     def flat(self) -> Tensor:
-        """A copy of the parameters: [fits, layers, classes, width + 1], the intercept last."""
-        return torch.cat([self.weight, self.bias[..., None]], dim=-1).detach()
+        return joined(self.weight, self.bias)
+
+
+def joined(weight: Tensor, bias: Tensor) -> Tensor:
+    """A copy of both as one: [fits, layers, classes, width + 1], the intercept last."""
+    return torch.cat([weight, bias[..., None]], dim=-1).detach()
+
+
+def parted(flat: Tensor) -> tuple[Tensor, Tensor]:
+    """The inverse of `joined`: views of the weight's part and of the bias's."""
+    return flat[..., :-1], flat[..., -1]

@@ -13,9 +13,10 @@ from cd_lightning.base.errors import InputError
 from cd_lightning.base.precision import exact_products
 from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.objective import CrossEntropy, Evaluation, penalized
-from cd_lightning.probes.stack import ProbeStack
+from cd_lightning.probes.stack import ProbeStack, parted
 
 OptimizerFactory = Callable[[Any], Optimizer]
+Step = Callable[..., object]
 
 # Their `weight_decay` is known to add decay·θ to the gradient. In others it shrinks the weights
 # beside the gradient (AdamW), which has another optimum, or does not exist (LBFGS).
@@ -62,35 +63,30 @@ class Outcome:
 class Training:
     """Moves `stack` towards the optimum. `evaluation` always describes its present parameters."""
 
-    evaluation: Evaluation
-
     @exact_products()
     def __init__(
         self, stack: ProbeStack, loss: CrossEntropy, optimizer: Optimizer, weight_decay: float
     ) -> None:
-        self._stack, self._loss, self._optimizer = stack, loss, optimizer
-        self._decay = weight_decay
-        self._evaluated_at: Tensor | None = None
         stack.centre.copy_(loss.features.centre)
-        if isinstance(optimizer, StackedLBFGS):
-            optimizer.start(loss)
-        self._evaluate()
+        self._optimizer = optimizer
+        self._solver = (
+            _BuiltIn(optimizer, loss)
+            if isinstance(optimizer, StackedLBFGS)
+            else _Injected(optimizer, loss, stack, weight_decay)
+        )
+
+    @property
+    def evaluation(self) -> Evaluation:
+        return self._solver.evaluation
 
     @property
     def finished(self) -> bool:
-        if isinstance(self._optimizer, StackedLBFGS):
-            return bool(self._optimizer.frozen.all())
-        return bool(self.evaluation.converged.all())
+        return bool(self._solver.finished().all())
 
     @exact_products()
-    def iterate(self, step: Callable[..., object] | None = None) -> None:
+    def iterate(self, step: Step | None = None) -> None:
         """One pass of the optimizer. `step` stands in for its own, where a trainer wraps it."""
-        take_step: Callable[..., object] = step or self._optimizer.step
-        if isinstance(self._optimizer, StackedLBFGS):
-            take_step()
-        else:
-            take_step(closure=self._set_gradients)
-        self._evaluate()
+        self._solver.advance(step or self._optimizer.step)
         if not self.evaluation.value.isfinite().all():
             raise InputError(
                 f"Training diverged with {type(self._optimizer).__name__}. "
@@ -109,22 +105,61 @@ class Training:
 
     def close(self) -> None:
         """A trainer keeps its optimizer, which must not keep the states in memory."""
-        if isinstance(self._optimizer, StackedLBFGS):
-            self._optimizer.close()
+        self._solver.close()
+
+
+class _BuiltIn:
+    """Our L-BFGS, which evaluates the objective and freezes its layers itself."""
+
+    def __init__(self, optimizer: StackedLBFGS, loss: CrossEntropy) -> None:
+        self._optimizer = optimizer
+        optimizer.start(loss)
+
+    @property
+    def evaluation(self) -> Evaluation:
+        return self._optimizer.evaluation
+
+    def finished(self) -> Tensor:
+        return self._optimizer.frozen
+
+    def advance(self, step: Step) -> None:
+        step()
+
+    def close(self) -> None:
+        self._optimizer.close()
+
+
+class _Injected:
+    """Any other optimizer, which is handed the objective's gradient through a closure."""
+
+    def __init__(
+        self, optimizer: Optimizer, loss: CrossEntropy, stack: ProbeStack, weight_decay: float
+    ) -> None:
+        self._optimizer, self._loss, self._stack = optimizer, loss, stack
+        self._decay = weight_decay
+        self._evaluated_at = stack.flat()
+        self.evaluation = loss.evaluate(self._evaluated_at, weight_decay)
+
+    def finished(self) -> Tensor:
+        return self.evaluation.converged
+
+    def advance(self, step: Step) -> None:
+        step(closure=self._set_gradients)
+        self._evaluate()
+
+    def close(self) -> None:
+        """The optimizer was never given the states."""
 
     def _evaluate(self) -> None:
-        if isinstance(self._optimizer, StackedLBFGS):
-            self.evaluation = self._optimizer.evaluation
-            return
         parameters = self._stack.flat()
-        if self._evaluated_at is None or not torch.equal(parameters, self._evaluated_at):
+        if not torch.equal(parameters, self._evaluated_at):
             self.evaluation = self._loss.evaluate(parameters, self._decay)
             self._evaluated_at = parameters
 
     def _set_gradients(self) -> Tensor:
         self._evaluate()
         its_own_part = self._optimizer.param_groups[0]["weight_decay"]
-        gradient = self.evaluation.gradient - its_own_part * penalized(self._stack.flat())
-        self._stack.weight.grad = gradient[..., :-1].contiguous()
-        self._stack.bias.grad = gradient[..., -1].contiguous()
+        gradient = self.evaluation.gradient - its_own_part * penalized(self._evaluated_at)
+        weight, bias = parted(gradient)
+        self._stack.weight.grad, self._stack.bias.grad = weight.contiguous(), bias.contiguous()
         return self.evaluation.value.sum()
