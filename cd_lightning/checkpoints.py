@@ -9,8 +9,8 @@ from cd_lightning.base.errors import InputError
 
 FORMAT = 1
 _KEY = "cd_lightning"
-# These only name things. The fingerprints beside them say whether the things are the same.
-_NAMES = ("llm", "revision", "data")
+# Not compared: the fingerprint of the weights covers the first two, and the split's the third.
+_COVERED = ("llm", "revision", "data")
 
 
 def store_settings(checkpoint: dict[str, Any], settings: dict[str, object]) -> None:
@@ -29,7 +29,7 @@ def stored_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_resumable(stored: dict[str, Any], present: dict[str, object]) -> None:
-    if changed := [key for key in present if key not in _NAMES and stored[key] != present[key]]:
+    if changed := [key for key in present if key not in _COVERED and stored[key] != present[key]]:
         raise InputError(
             f"The checkpoint's run differs from this one in: {', '.join(changed)}. To resume it, "
             "pass its config.yaml as --config too. To start anew, drop --ckpt_path."
