@@ -12,10 +12,9 @@ import torch
 import transformers
 from sklearn.model_selection import GroupShuffleSplit
 
-from cd_lightning import HiddenStateDataModule
 from cd_lightning.cli import main as fit
 from tests.oracles import plain_states, relative_error, sklearn_probe
-from tests.runs import results, scores
+from tests.runs import plan_of, results, scores
 
 SPLITS = 20
 
@@ -39,13 +38,13 @@ def main() -> None:
         folder = Path(root, "lightning_logs", "version_0")
         run, (test, _, _) = results(folder), scores(folder)
 
-    plan = HiddenStateDataModule(dataset="cities", dtype="float32").plan
+    plan = plan_of(dataset="cities", dtype="float32")
     rows = sorted(plan.split.train + plan.split.test, key=lambda row: row.id)
     labels = np.array([row.label for row in rows])
     prompts = [plan.prompts[row.id] for row in rows]
     model = transformers.AutoModelForCausalLM.from_pretrained(run["llm"], dtype=torch.float32)
     states = plain_states(model, prompts)
-    error = relative_error(plan.cache.read(prompts).transpose(0, 1), states)
+    error = relative_error(plan.cache.states(prompts)[:, :].transpose(0, 1), states)
     print(f"worst state, relative error: {error:.1e}")
 
     objectives, accuracies = oracle(states, labels, np.setdiff1d(range(len(rows)), test), test)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch import Tensor
 
 from cd_lightning import __version__
 from cd_lightning.analysis.notices import curve_notices
@@ -14,9 +15,10 @@ from cd_lightning.analysis.points import Points, depth_points
 from cd_lightning.base.errors import InputError
 from cd_lightning.datamodule import HiddenStateDataModule
 from cd_lightning.probes.metrics import layer_curves
+from cd_lightning.probes.rows import ALL
 from cd_lightning.reporting import tensorboard, terminal
 from cd_lightning.reporting.files import PICTURE, Scores, write_run
-from cd_lightning.reporting.result import Result, library_versions
+from cd_lightning.reporting.result import Rank, Result, library_versions
 
 if TYPE_CHECKING:
     from cd_lightning.module import LayerProbes
@@ -38,12 +40,12 @@ class ConceptDepth(Callback):
             raise InputError(
                 "No iteration was left to run. Raise --trainer.max_epochs or --trainer.max_steps."
             )
-        if not trainer.is_global_zero:
-            return
         data: HiddenStateDataModule = trainer.datamodule  # type: ignore[attr-defined]
         scores = _score(probes, data)
-        result = _result(probes, data, scores, str(trainer.strategy.root_device))
+        result = _result(probes, data, scores, _ranks(data, str(trainer.strategy.root_device)))
         self.points = result.points
+        if not trainer.is_global_zero:
+            return
         write_run(folder, result, scores)
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):
@@ -54,18 +56,32 @@ class ConceptDepth(Callback):
         terminal.show(result, folder)
 
 
-@torch.no_grad()
 def _score(probes: "LayerProbes", data: HiddenStateDataModule) -> Scores:
-    rows = data.test_dataloader().rows
-    logits = torch.cat([probes(chunk).cpu() for chunk in rows.chunks(probes.device)], dim=1)
-    return Scores([row.id for row in data.plan.split.test], rows.labels, logits)
+    """Each rank scores its own test rows, and all get the whole, in the order of the ids."""
+
+    @torch.no_grad()
+    def own_logits() -> list[Tensor]:
+        rows = data.test_dataloader().rows
+        return [probes(rows.states[ALL, block].to(probes.device)).cpu() for block in rows.blocks()]
+
+    logits = torch.cat([block for own in data.team.gather(own_logits) for block in own], dim=1)
+    rows = [row for share in data.shares(data.plan.split.test) for row in share]
+    ids, order = torch.tensor([row.id for row in rows]).sort()
+    labels = torch.tensor([row.label for row in rows])
+    return Scores(ids.tolist(), labels[order], logits[:, order])
+
+
+def _ranks(data: HiddenStateDataModule, device: str) -> list[Rank]:
+    train, test = (
+        map(len, data.shares(part)) for part in (data.plan.split.train, data.plan.split.test)
+    )
+    return list(map(Rank, data.team.gather(lambda: device), data.supply.computed, train, test))
 
 
 def _result(
-    probes: "LayerProbes", data: HiddenStateDataModule, scores: Scores, device: str
+    probes: "LayerProbes", data: HiddenStateDataModule, scores: Scores, ranks: list[Rank]
 ) -> Result:
     assert probes.outcome is not None
-    assert data.extraction is not None
     curves = layer_curves(scores.logits, scores.labels)
     blind = [layer for layer, scale in enumerate(probes.state_scale) if scale == 0]
     return Result(
@@ -74,13 +90,14 @@ def _result(
         optimizer=probes.optimizer_name,
         n_train=len(data.plan.split.train),
         n_test=len(data.plan.split.test),
+        n_truncated=data.plan.n_truncated,
         **asdict(curves),
         points=depth_points(curves.accuracy, blind),
         state_scale=probes.state_scale,
-        extraction=data.extraction,
+        extraction=data.supply.extraction,
         training=probes.outcome,
         notices=[*data.notices, *curve_notices(probes.outcome.converged, blind)],
         fingerprints=data.plan.fingerprints,
         versions={"cd_lightning": __version__, **library_versions()},
-        device=device,
+        ranks=ranks,
     )

@@ -1,11 +1,13 @@
 """What a checkpoint says of its run, and where a run's checkpoint is."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from cd_lightning.base.errors import InputError
+from cd_lightning.reporting.result import Settings
 
 FORMAT = 1
 _KEY = "cd_lightning"
@@ -29,15 +31,24 @@ def stored_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_resumable(stored: dict[str, Any], present: dict[str, object]) -> None:
-    if changed := [key for key in present if key not in _COVERED and stored[key] != present[key]]:
+    if changed := [
+        key for key in present if key not in _COVERED and stored.get(key) != present[key]
+    ]:
         raise InputError(
             f"The checkpoint's run differs from this one in: {', '.join(changed)}. To resume it, "
-            "pass its config.yaml as --config too. To start anew, drop --ckpt_path."
+            "use its settings, model and data. To start anew, drop --ckpt_path."
         )
 
 
-def find_checkpoint(path: str | Path) -> Path:
-    """`path` itself, or the newest checkpoint of the run in that folder, if it is one of ours."""
+def as_flags(stored: dict[str, Any]) -> dict[str, object]:
+    """The run's settings as flags' defaults. Consent to remote code is never passed on."""
+    data = {field.name: stored[field.name] for field in fields(Settings) if field.name != "classes"}
+    data["group_column"] = data["group_column"] or "none"
+    return {**{f"data.{name}": value for name, value in data.items()}, "model.l2": stored["l2"]}
+
+
+def find_checkpoint(path: str | Path) -> tuple[Path, dict[str, Any]]:
+    """`path` itself, or the newest checkpoint of the run in that folder, and its settings."""
     path = Path(path)
     found = [path] if path.is_file() else [*path.glob("checkpoints/*.ckpt"), *path.glob("*.ckpt")]
     if not found:
@@ -51,5 +62,4 @@ def find_checkpoint(path: str | Path) -> Path:
         raise InputError(
             f"{newest} is not a checkpoint, or is damaged. Check --ckpt_path, or drop it."
         ) from error
-    stored_settings(checkpoint)
-    return newest
+    return newest, stored_settings(checkpoint)

@@ -1,49 +1,38 @@
 """The DataModule: streams prompts through the frozen LLM, and serves the cached states."""
 
+import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-import platformdirs
 import torch
 from lightning.pytorch import LightningDataModule
 
-from cd_lightning.base.errors import InputError, Notice, check_choice
+from cd_lightning import checkpoints
+from cd_lightning.base.errors import Notice
+from cd_lightning.base.team import Team
 from cd_lightning.data.catalogue import find_dataset
-from cd_lightning.data.examples import Example, check_template, fingerprint, render
-from cd_lightning.data.loading import load_examples
-from cd_lightning.data.split import Split, check_seed, sample, split
-from cd_lightning.llm import loading
-from cd_lightning.llm.cache import StateCache, StateSpec
-from cd_lightning.llm.extraction import Extraction, extract
-from cd_lightning.llm.fingerprint import weights_fingerprint
-from cd_lightning.llm.loading import Dtype, Quantization
+from cd_lightning.data.examples import Example
+from cd_lightning.llm import inventory
+from cd_lightning.llm.division import readers
+from cd_lightning.llm.extraction import Extractor
+from cd_lightning.llm.loading import DeviceMap, Dtype, Quantization
 from cd_lightning.llm.passes import Pooling
-from cd_lightning.llm.prompts import TokenIds, check_tokens, tokenize
-from cd_lightning.llm.source import Source, find_source
+from cd_lightning.llm.supply import Supply, supply_states
+from cd_lightning.planning import Plan, Request, make_plan
+from cd_lightning.probes.budget import Allowance, allot, budget_bytes
 from cd_lightning.probes.rows import Rows, WholeBatch
-from cd_lightning.reporting.result import Fingerprints, Settings
 
 DEFAULT_SEED = 0
 
 
-@dataclass(frozen=True)
-class Plan:
-    """All that is settled before the weights load. `prompts` are by the rows' ids."""
-
-    source: Source
-    spec: StateSpec
-    cache: StateCache
-    split: Split
-    prompts: dict[int, TokenIds]
-    settings: Settings
-    fingerprints: Fingerprints
-    notices: list[Notice]
-
-
 class HiddenStateDataModule(LightningDataModule):
     """The LLM, the dataset, and which hidden states are read."""
+
+    plan: Plan
+    supply: Supply
 
     def __init__(
         self,
@@ -54,8 +43,13 @@ class HiddenStateDataModule(LightningDataModule):
         dtype: Dtype = "auto",
         quantization: Quantization | None = None,
         site: str = "mlp_input",
-        pooling: Pooling = "last",
+        pooling: Pooling | None = None,
         template: str | None = None,
+        chat_template: bool = False,
+        max_tokens: int | None = None,
+        trust_remote_code: bool = False,
+        device_map: DeviceMap | None = None,
+        memory_gb: float | None = None,
         limit: int | None = None,
         test_size: float = 0.2,
         group_column: str | None = None,
@@ -74,8 +68,17 @@ class HiddenStateDataModule(LightningDataModule):
             quantization: Quantize the LLM's weights with bitsandbytes.
             site: Where each layer is read: mlp_input (the input of its feed-forward block, as in
                 the paper), residual (its output), or a submodule's name, for that one's output.
-            pooling: Take the last token's state, as in the paper, or the mean over the prompt.
+            pooling: Take the last token's state, or the mean over the prompt. By default the last,
+                as in the paper, and for an encoder the mean.
             template: The prompt, with {text} where a row's text goes. By default the dataset's own.
+            chat_template: Send the prompt as a user's turn in the model's chat template.
+            max_tokens: Cut texts so that a prompt has at most this many tokens. By default the
+                LLM's context.
+            trust_remote_code: Run the Python code that comes with the model. Read it first.
+            device_map: Spread a large LLM over several GPUs, the CPU and the disk: auto, another of
+                transformers' ways, or a mapping from modules to devices.
+            memory_gb: The memory that each rank may use for states and training, beside the LLM.
+                What does not fit streams from disk. By default 4, or half of a GPU's free memory.
             limit: Use a seeded, stratified sample of this many rows.
             test_size: The share of the rows that is kept for testing.
             group_column: Rows with the same value in this column stay on one side of the split. By
@@ -87,124 +90,118 @@ class HiddenStateDataModule(LightningDataModule):
                 your cache folder.
         """
         super().__init__()
-        self._llm, self._revision, self._dtype = str(llm), revision, dtype
-        self._quantization, self._site, self._pooling = quantization, site, pooling
-        self._dataset_name, self._dataset = dataset, find_dataset(dataset)
-        self._template = self._dataset.template if template is None else template
-        self._limit, self._test_size = limit, test_size
-        self._group_column = self._dataset.group_column if group_column is None else group_column
-        if self._group_column in ("none", "None"):
-            self._group_column = None
-        self._seed = int(os.environ.get("PL_GLOBAL_SEED", DEFAULT_SEED)) if seed is None else seed
-        home = platformdirs.user_cache_path("cd_lightning")
-        self._data_dir = _folder(data_dir, "CD_LIGHTNING_DATA", home / "data")
-        self._cache_dir = _folder(cache_dir, "CD_LIGHTNING_CACHE", home)
-        self._check_arguments()
-        self._plan: Plan | None = None
-        self.extraction: Extraction | None = None
-        self.notices: list[Notice] = []
-
-    @property
-    def plan(self) -> Plan:
-        if self._plan is None:
-            self._plan = self._make_plan()
-        return self._plan
-
-    def prepare_data(self) -> None:
-        """Fills the cache. Lightning runs this once per machine, and lets it take any time."""
-        self._plan = None  # The weights or the device may have changed since the last fit.
-        plan = self.plan
-        progress = self.trainer is None or self.trainer.progress_bar_callback is not None
-        self.extraction, notices = extract(
-            plan.source, plan.spec, plan.cache, list(plan.prompts.values()), self._device, progress
+        known = find_dataset(dataset)
+        group_column = known.group_column if group_column is None else group_column
+        data_dir = (
+            data_dir or os.environ.get("CD_LIGHTNING_DATA") or inventory.user_folder() / "data"
         )
-        self.notices = [*plan.notices, *notices]
+        self.request = Request(
+            llm=str(llm),
+            dataset=dataset,
+            revision=revision,
+            dtype=dtype,
+            quantization=quantization,
+            site=site,
+            pooling=pooling,
+            template=known.template if template is None else template,
+            chat_template=chat_template,
+            max_tokens=max_tokens,
+            trust_remote_code=trust_remote_code,
+            device_map=device_map,
+            memory_gb=memory_gb,
+            limit=limit,
+            test_size=test_size,
+            group_column=None if group_column in ("none", "None") else group_column,
+            seed=int(os.environ.get("PL_GLOBAL_SEED", DEFAULT_SEED)) if seed is None else seed,
+            data_dir=Path(data_dir).expanduser(),
+            cache_dir=inventory.cache_root(cache_dir),
+        )
+        # A checkpoint's settings. Lightning reads one only after `setup`, too late for a refusal.
+        self.resumes: dict[str, Any] | None = None
+
+    def setup(self, stage: str) -> None:
+        """Fills the cache. Not in `prepare_data`, which Lightning runs on one rank per machine."""
+        team = self.team
+        # One rank of each machine downloads and hashes, and the others then find that done.
+        team.gather(lambda: self._plan_if(team.leads_machine))
+        team.gather(lambda: self._plan_if(not team.leads_machine))
+        plan, request = self.plan, self.request
+        team.check_same({k: v for k, v in self.settings.items() if k not in ("llm", "revision")})
+        memory = budget_bytes(request.memory_gb, torch.device("cpu"))
+        share = math.ceil(len(plan.split.train) / team.size)
+        self.supply = supply_states(
+            Extractor(
+                plan.source, plan.config, plan.cache, self._device, request.device_map, memory
+            ),
+            list(plan.prompts.values()),
+            team,
+            plan.width,
+            lambda width: self._allowance(share, width).spill_bytes,
+            progress=self.trainer is None or self.trainer.progress_bar_callback is not None,
+        )
 
     def train_dataloader(self) -> WholeBatch:
-        """This rank's share of the training rows. Every row goes to exactly one rank."""
-        rank, ranks = (
-            (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        )
-        return self._loader(self.plan.split.train[rank::ranks])
+        """This rank's share of the training rows."""
+        return self._loader(self.shares(self.plan.split.train)[self.team.rank])
 
     def test_dataloader(self) -> WholeBatch:
-        """All of the test rows, on any rank."""
-        return self._loader(self.plan.split.test)
+        """This rank's share of the test rows."""
+        return self._loader(self.shares(self.plan.split.test)[self.team.rank])
+
+    def shares(self, rows: Sequence[Example]) -> list[list[Example]]:
+        """Each rank's rows. Every row goes to exactly one, in the order of the cache's shards."""
+        rows = sorted(rows, key=lambda row: self.plan.prompts[row.id])
+        places = {row_id: place for place, row_id in enumerate(self.plan.prompts)}
+        ranks = readers(self.supply.held[:, [places[row.id] for row in rows]])
+        shares: list[list[Example]] = [[] for _ in self.supply.held]
+        for row, rank in zip(rows, ranks, strict=True):
+            shares[rank].append(row)
+        return shares
 
     @property
-    def state_shape(self) -> tuple[int, int]:
-        """(layers, width)."""
-        layers, _, width = self._loader([]).rows.states.shape
-        return layers, width
+    def team(self) -> Team:
+        if self.trainer is None:
+            return Team()
+        return Team(self.trainer.global_rank, self.trainer.world_size, self.trainer.local_rank == 0)
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """All that decides the states and the split."""
+        return {**asdict(self.plan.settings), **asdict(self.plan.fingerprints)}
+
+    @property
+    def notices(self) -> list[Notice]:
+        notices = [*self.plan.notices, *self.supply.notices]
+        rows = max(map(len, self.shares(self.plan.split.train)))
+        least = self._allowance(rows, self.supply.width).least_bytes / 1e9
+        if (given := self.request.memory_gb) is not None and given < least:
+            message = (
+                f"--data.memory_gb is {given:g}, but these states need at least {least:.2g}, "
+                "which is what the run used."
+            )
+            notices.append(Notice("over_budget", message))
+        return notices
 
     @property
     def _device(self) -> torch.device:
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
+    def _plan_if(self, wanted: bool) -> None:
+        if wanted:
+            self.plan = make_plan(self.request, self._device)
+            if self.resumes is not None:
+                checkpoints.check_resumable(self.resumes, self.settings)
+
+    def _allowance(self, rows: int, width: int) -> Allowance:
+        return allot(
+            budget_bytes(self.request.memory_gb, self._device),
+            (self.plan.cache.spec.layers, rows, width),
+            self.team.size,
+            self.request.cache_dir / inventory.SCRATCH,
+        )
+
     def _loader(self, rows: Sequence[Example]) -> WholeBatch:
-        # Without rows, any one is read for the sake of its shape.
-        prompts = [self.plan.prompts[row.id] for row in rows or self.plan.split.train[:1]]
-        states = self.plan.cache.read(prompts)[:, : len(rows)]
-        return WholeBatch(Rows(states, torch.tensor([row.label for row in rows], dtype=torch.long)))
-
-    def _check_arguments(self) -> None:
-        check_template(self._template)
-        check_choice("--data.dtype", self._dtype, Dtype)
-        check_choice("--data.pooling", self._pooling, Pooling)
-        if self._quantization is not None:
-            check_choice("--data.quantization", self._quantization, Quantization)
-        if not 0 < self._test_size < 1:
-            raise InputError(f"--data.test_size is {self._test_size}. Pass a share such as 0.2.")
-        if self._limit is not None and self._limit < 1:
-            raise InputError(f"--data.limit is {self._limit}. Pass a number of rows, or omit it.")
-        check_seed("--data.seed", self._seed)
-
-    def _make_plan(self) -> Plan:
-        """The quick checks come first, so that a mistake does not wait for a download."""
-        rows = load_examples(self._dataset, self._data_dir, self._group_column)
-        rows = sample(rows, self._limit or len(rows), self._seed)
-        parts = split(rows, self._test_size, self._seed)
-        source = find_source(self._llm, self._revision)
-        config = loading.load_config(source)
-        texts = [render(self._template, row.text) for row in rows]
-        prompts = tokenize(loading.load_tokenizer(source), texts)
-        notices = check_tokens(prompts, config)
-        spec = StateSpec(
-            weights=weights_fingerprint(source, self._cache_dir / "hashes"),
-            dtype=loading.resolve_dtype(self._dtype, self._device),
-            quantization=self._quantization,
-            site=self._site,
-            pooling=self._pooling,
-            layers=config.num_hidden_layers,
-        )
-        settings = Settings(
-            llm=self._llm,
-            revision=source.commit,
-            dataset=self._dataset_name,
-            classes=list(self._dataset.classes),
-            template=self._template,
-            site=spec.site,
-            pooling=spec.pooling,
-            dtype=spec.dtype,
-            quantization=spec.quantization,
-            limit=self._limit,
-            test_size=self._test_size,
-            group_column=self._group_column,
-            seed=self._seed,
-        )
-        return Plan(
-            source=source,
-            spec=spec,
-            cache=StateCache(self._cache_dir, spec),
-            split=parts,
-            prompts={row.id: ids for row, ids in zip(rows, prompts, strict=True)},
-            settings=settings,
-            fingerprints=Fingerprints(
-                spec.weights, fingerprint(rows), fingerprint(parts.train, parts.test)
-            ),
-            notices=notices,
-        )
-
-
-def _folder(given: str | Path | None, variable: str, default: Path) -> Path:
-    return Path(given or os.environ.get(variable) or default).expanduser()
+        width = self.supply.width
+        states = self.plan.cache.states([self.plan.prompts[row.id] for row in rows], width)
+        labels = torch.tensor([row.label for row in rows], dtype=torch.long)
+        return WholeBatch(Rows(states, labels, self._allowance(len(rows), width)))

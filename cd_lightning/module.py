@@ -2,7 +2,6 @@
 
 import math
 import time
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from cd_lightning.datamodule import HiddenStateDataModule
 from cd_lightning.probes.features import Features
 from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.objective import CrossEntropy
-from cd_lightning.probes.rows import Rows, widest_float
+from cd_lightning.probes.rows import Ranks, Rows, widest_float
 from cd_lightning.probes.stack import ProbeStack
 from cd_lightning.probes.training import Outcome, Training, build_optimizer
 from cd_lightning.reporting.tensorboard import training_tag
@@ -55,31 +54,32 @@ class LayerProbes(LightningModule):
         self._settings: dict[str, object] = {}
         self.outcome: Outcome | None = None
         self.state_scale: list[float] = []
+        self.register_load_state_dict_pre_hook(_shape_like_stored)  # type: ignore[no-untyped-call]
 
     def forward(self, states: Tensor) -> Tensor:
         """states: [layers, rows, width] -> the positive class's logits: [layers, rows]."""
         logits: Tensor = self.stack(states)
         return logits[0, :, 0]
 
+    @property
+    def settings(self) -> dict[str, object]:
+        return {"l2": self.l2, "optimizer": self.optimizer_name}
+
     def configure_callbacks(self) -> list[Callback]:
         # The one hook that precedes extraction, which nobody should sit through to be refused.
-        check_trainer(self.trainer)
+        check_trainer(self.trainer, getattr(self.trainer, "datamodule", None))
         listed = self.trainer.callbacks  # type: ignore[attr-defined]
         return [] if any(isinstance(each, ConceptDepth) for each in listed) else [ConceptDepth()]
 
     def setup(self, stage: str) -> None:
         data: HiddenStateDataModule = self.trainer.datamodule  # type: ignore[attr-defined]
-        layers, width = data.state_shape
+        layers, width = data.plan.cache.spec.layers, data.supply.width
         self.stack = ProbeStack(
             1, layers, 1, width, widest_float(self.trainer.strategy.root_device)
         )
         self._weight_decay = self.l2 / len(data.plan.split.train)
-        self._settings = {
-            **asdict(data.plan.settings),
-            **asdict(data.plan.fingerprints),
-            "l2": self.l2,
-            "optimizer": self.optimizer_name,
-        }
+        data.team.check_same(self.settings)
+        self._settings = {**data.settings, **self.settings}
         self._training = self.outcome = None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -113,19 +113,17 @@ class LayerProbes(LightningModule):
         stored = checkpoints.stored_settings(checkpoint)
         if self._trainer is not None:
             checkpoints.check_resumable(stored, self._settings)
-            return
-        weight = checkpoint["state_dict"]["stack.weight"]
-        fits, layers, classes, width = weight.shape
-        self.stack = ProbeStack(fits, layers, classes, width, weight.dtype)
-        self.l2, self._settings = stored["l2"], stored
+        else:
+            self.l2, self._settings = stored["l2"], stored
 
     def _start(self, rows: Rows, optimizer: torch.optim.Optimizer) -> Training:
-        def all_reduce(total: Tensor) -> Tensor:
+        def add_up(total: Tensor) -> Tensor:
             result: Tensor = self.trainer.strategy.reduce(total, reduce_op="sum")
             return result
 
-        features = Features(rows, self.device, all_reduce)
-        self.state_scale = features.scale().tolist()
+        ranks = Ranks(self.global_rank, self.trainer.world_size, add_up)
+        features = Features(rows, self.device, ranks)
+        self.state_scale = features.scale.tolist()
         labels = rows.labels[None].to(self.device)
         loss = CrossEntropy(features, labels, row_weights=torch.ones_like(labels))
         return Training(self.stack, loss, optimizer, self._weight_decay)
@@ -138,3 +136,13 @@ class LayerProbes(LightningModule):
         by_layer = {training_tag(layer): value for layer, value in enumerate(values.tolist())}
         for logger in self.loggers:
             logger.log_metrics(by_layer, step=self.global_step)
+
+
+def _shape_like_stored(probes: LayerProbes, stored: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Outside `fit`, and in the process that ddp_spawn starts from, `setup` has made no stack."""
+    weight = stored.get(f"{prefix}stack.weight")
+    if weight is not None and (
+        not hasattr(probes, "stack") or probes.stack.weight.shape != weight.shape
+    ):
+        fits, layers, classes, width = weight.shape
+        probes.stack = ProbeStack(fits, layers, classes, width, weight.dtype)

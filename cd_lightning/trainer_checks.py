@@ -8,11 +8,15 @@ from cd_lightning.base.errors import InputError
 from cd_lightning.datamodule import HiddenStateDataModule
 
 _FEWER_ROWS = "every iteration needs all training rows. Use --data.limit for a smaller run"
+NO_SHARDING = (
+    "it would shard the probes, which are small, and not the LLM. Spread a large LLM with "
+    "--data.device_map auto, or divide the rows with --trainer.strategy ddp"
+)
 _NO_CLIPPING = "training follows the exact gradient. Use --model.l2 to keep the weights small"
 
 
-def check_trainer(trainer: Trainer) -> None:
-    if not isinstance(getattr(trainer, "datamodule", None), HiddenStateDataModule):
+def check_trainer(trainer: Trainer, data: object) -> None:
+    if not isinstance(data, HiddenStateDataModule):
         raise InputError("LayerProbes needs its states: pass datamodule=HiddenStateDataModule().")
     limit, strategy = trainer.limit_train_batches, trainer.strategy
     refusals = [
@@ -34,7 +38,13 @@ def check_trainer(trainer: Trainer) -> None:
             "strategy",
             not isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
             or isinstance(strategy, DeepSpeedStrategy),
-            "the probes are too small to be sharded. Use --trainer.strategy ddp",
+            NO_SHARDING,
+        ),
+        (
+            "devices",
+            data.request.device_map is not None and trainer.num_devices > 1,
+            "--data.device_map spreads one LLM over all of a machine's GPUs, so a machine has "
+            "room for one rank. Pass --trainer.devices 1",
         ),
         (
             "callbacks",

@@ -15,6 +15,14 @@ _PLACES = {
     "opt": ("model.decoder.layers", "final_layer_norm"),
     "bloom": ("transformer.h", "post_attention_layernorm"),
     "lfm2": ("model.layers", "ffn_norm"),
+    "mamba": ("backbone.layers", None),
+    "bert": ("bert.encoder.layer", "attention.output.LayerNorm"),
+    "roberta": ("roberta.encoder.layer", "attention.output.LayerNorm"),
+    "t5": ("encoder.block", "layer.1.layer_norm"),
+    "gemma3_text": ("model.layers", "pre_feedforward_layernorm"),
+    "gemma3": ("model.language_model.layers", "pre_feedforward_layernorm"),
+    "llava": ("model.language_model.layers", "post_attention_layernorm"),
+    "mistral3": ("model.language_model.layers", "post_attention_layernorm"),
 }
 
 
@@ -37,7 +45,8 @@ def plain_states(model, prompts, site="mlp_input", pooling="last"):
             module = layer.get_submodule({"mlp_input": norm, "residual": ""}.get(site, site))
             hooks.append(module.register_forward_hook(lambda _, i, o: keep(o)))
     for prompt in prompts:
-        model(torch.tensor([prompt], device=model.device))
+        ids = torch.tensor([prompt], device=model.device)
+        model(input_ids=ids, **({"decoder_input_ids": ids[:, :1]} if family == "t5" else {}))
     for hook in hooks:
         hook.remove()
     return torch.stack(seen).reshape(len(prompts), len(hooks), -1).cpu()

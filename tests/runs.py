@@ -5,9 +5,16 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
+from cd_lightning import HiddenStateDataModule
+from cd_lightning.planning import make_plan
 from tests.oracles import sklearn_probe
+
+
+def plan_of(**flags):
+    return make_plan(HiddenStateDataModule(**flags).request, torch.device("cpu"))
 
 
 def results(folder):

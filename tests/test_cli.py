@@ -1,20 +1,19 @@
 import inspect
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 import yaml
 
 from cd_lightning import HiddenStateDataModule, LayerProbes
 from cd_lightning.cli import main
-from cd_lightning.data.catalogue import CATALOGUE
+from cd_lightning.data.catalogue import CATALOGUE, JUDGE
 from cd_lightning.data.loading import load_examples
 from tests import tiny
 from tests.conftest import ROOT
 from tests.oracles import plain_states
-from tests.runs import assert_equals_sklearn, results, scores
+from tests.processes import finished, start
+from tests.runs import assert_equals_sklearn, plan_of, results, scores
 
 SMALL = ("--data.limit", 60)
 
@@ -91,19 +90,6 @@ def test_concept_depth_is_there_whatever_callbacks_a_config_lists(fit, tmp_path)
     assert results(fit(*SMALL, "--config", "mine.yaml"))["peak"] is not None
 
 
-def test_a_run_that_stops_short_says_so_and_can_be_resumed(fit, llama_truth, capsys):
-    short = fit("--trainer.max_epochs", 1)
-    assert not any(results(short)["training"]["converged"])
-    assert [warning["code"] for warning in results(short)["warnings"]] == ["not_converged"]
-    assert "stopped short of the optimum at layers 0-2" in capsys.readouterr().out
-    assert_equals_sklearn(fit("--ckpt_path", short), *llama_truth)
-    assert list(short.glob("checkpoints/*.ckpt"))
-    with pytest.raises(SystemExit, match="differs from this one in: l2"):
-        fit("--ckpt_path", short, "--model.l2", 2)
-    with pytest.raises(SystemExit, match="No iteration was left"):
-        fit("--ckpt_path", short, "--trainer.max_epochs", 1)
-
-
 def test_an_injected_optimizer_reaches_the_same_optimum(fit, llama_truth):
     optimizer = ["--model.optimizer", "torch.optim.Adam", "--model.optimizer.lr", 0.05]
     folder = fit(*optimizer, "--model.l2", 30, "--trainer.enable_checkpointing", "false")
@@ -117,11 +103,45 @@ def test_a_layer_that_sees_only_the_last_token_is_flagged(fit, tmp_path):
     assert run["state_scale"][0] == 0 < run["state_scale"][1]
 
 
+def test_an_encoder_is_pooled_by_the_mean_unless_told_otherwise(fit, tmp_path):
+    bert = tiny.save(tmp_path / "bert", "bert")
+    rows = load_examples(CATALOGUE["geography"], tmp_path, None)
+    prompts = tiny.tokenizer()([JUDGE.format(text=row.text) for row in rows])["input_ids"]
+    states = plain_states(tiny.model("bert"), prompts, pooling="mean")
+    assert_equals_sklearn(fit(llm=bert), states, [row.label for row in rows])
+    run = results(fit(*SMALL, "--data.pooling", "last", llm=bert))
+    assert (run["settings"]["pooling"], run["extraction"]["computed"]) == ("last", 60)
+
+
+def test_cut_texts_are_counted_and_those_cut_alike_stay_on_one_side(fit, llama, tmp_path, capsys):
+    flags = {"template": "{text}?", "group_column": "none", "max_tokens": 9}
+    folder = fit(*(f"--data.{name}={value}" for name, value in flags.items()))
+    rows = load_examples(CATALOGUE["geography"], tmp_path, None)
+    long = sum(len(ids) > 9 for ids in tiny.tokenizer()([f"{row.text}?" for row in rows]).input_ids)
+    assert results(folder)["n_truncated"] == long > 0
+    assert f"{long} of {len(rows)} texts were cut" in capsys.readouterr().out
+    prompts, test = plan_of(llm=llama, **flags).prompts, set(scores(folder)[0])
+    assert len(set(prompts.values())) < len(rows)
+    assert not {prompts[row] for row in test} & {prompts[row] for row in prompts.keys() - test}
+
+
+@pytest.mark.parametrize(("gigabytes", "warnings"), [(1.4e-3, []), (1e-5, ["over_budget"])])
+def test_states_beyond_the_budget_stream_to_the_same_result(gigabytes, warnings, fit, llama_truth):
+    folder = fit("--data.memory_gb", gigabytes)
+    assert_equals_sklearn(folder, *llama_truth)
+    assert [warning["code"] for warning in results(folder)["warnings"]] == warnings
+
+
+@pytest.mark.parametrize("device_map", ["auto", '{"": "cpu"}'])
+def test_a_device_map_is_a_name_or_a_mapping(device_map, fit, llama_truth):
+    assert_equals_sklearn(fit("--data.device_map", device_map), *llama_truth)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--trainer.limit_train_batches 0.5", "limit_train_batches .* --data.limit"),
-        ("--trainer.limit_train_batches 1", "limit_train_batches .* --data.limit"),
+        ("--trainer.limit_train_batches 3", "limit_train_batches .* --data.limit"),
         ("--trainer.overfit_batches 2", "overfit_batches .* --data.limit"),
         ("--trainer.fast_dev_run true", "fast_dev_run .* --data.limit"),
         ("--trainer.gradient_clip_val 1", "gradient_clip_val .* --model.l2"),
@@ -130,7 +150,17 @@ def test_a_layer_that_sees_only_the_last_token_is_flagged(fit, tmp_path):
         ("--trainer.precision bf16-true", "precision .* --data.dtype"),
         ("--trainer.callbacks WeightAveraging", "averaging callback"),
         ("--trainer.max_epochs 0", "max_epochs"),
-        ("--trainer.strategy fsdp", "Lightning refuses"),
+        ("--trainer.strategy fsdp", "strategy .* --data.device_map"),
+        ("--trainer.strategy FSDPStrategy", "strategy .* --data.device_map"),
+        ("--trainer.strategy deepspeed_stage_3", "strategy .* --data.device_map"),
+        ("--trainer.strategy.class_path DeepSpeedStrategy", "strategy .* --data.device_map"),
+        ("--trainer.strategy nonsense", "Lightning refuses"),
+        ("--data.device_map auto --trainer.devices 2", "room for one rank"),
+        ("--data.site mpl", "no site 'mpl'"),
+        ("--data.chat_template true", "no chat template"),
+        ("--data.max_tokens 0", "--data.max_tokens is 0"),
+        ("--data.max_tokens 3", "no room for the text"),
+        ("--data.memory_gb -1", "--data.memory_gb is -1"),
         ("--model.l2 0", "--model.l2 is 0"),
         ("--model.l2 -1", "--model.l2 is -1"),
         ("--model.optimizer torch.optim.SGD --model.optimizer.weight_decay 1", "--model.l2"),
@@ -166,27 +196,7 @@ def test_help_explains_every_flag(capsys):
             assert f"`--{prefix}.{name}`" in reference
 
 
-def command(llama, *flags):
-    arguments = ["fit", "--data.llm", llama, "--trainer.accelerator", "cpu", *flags]
-    return subprocess.run(
-        [sys.executable, "-m", "cd_lightning", *arguments],
-        capture_output=True,
-        text=True,
-        check=True,
-        timeout=300,
-    )
-
-
 def test_a_run_prints_its_table_and_nothing_from_libraries(llama, tmp_path):
-    done = command(llama, "--trainer.enable_progress_bar", "false")
+    done = finished(start(llama))
     assert done.stderr == ""
     assert done.stdout.strip().endswith(f"Saved in {tmp_path / 'lightning_logs/version_0'}")
-
-
-def test_two_ranks_with_uneven_shares_reach_the_same_optimum(llama, llama_truth, tmp_path):
-    flags = "--trainer.devices 2 --trainer.strategy ddp --data.group_column none"
-    done = command(llama, *flags.split())
-    (folder,) = tmp_path.glob("lightning_logs/*")
-    assert results(folder)["n_train"] % 2 == 1
-    assert done.stdout.count("Saved in") == 1
-    assert_equals_sklearn(folder, *llama_truth)

@@ -5,6 +5,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from cd_lightning import ConceptDepth, HiddenStateDataModule, InputError, LayerProbes
+from cd_lightning.llm.cache import StateCache
 from tests.conftest import ROOT
 from tests.runs import assert_equals_sklearn, results, scores
 
@@ -38,14 +39,14 @@ def test_the_test_rows_never_influence_training_or_its_stopping(llama):
     training, testing = (
         [plan.prompts[row.id] for row in part] for part in vars(plan.split).values()
     )
-    kept = plan.cache.read(training).transpose(0, 1).contiguous()
+    kept = plan.cache.states(training)[:, :].transpose(0, 1).contiguous()
     for shard in plan.cache.folder.glob("*.safetensors"):
         shard.unlink()
-    with plan.cache.writing() as add:
+    with StateCache(plan.cache.root, plan.cache.spec).writing() as add:
         add(training, kept)
         add(testing, 1000 * torch.randn(len(testing), *kept.shape[1:]))
     second, second_trainer = train(data)
-    assert data.extraction.computed == 0
+    assert data.supply.extraction.computed == 0
     assert first_trainer.global_step == second_trainer.global_step
     for name, value in first.state_dict().items():
         assert torch.equal(value, second.state_dict()[name])
@@ -58,13 +59,16 @@ def test_a_checkpoint_holds_the_final_probes_and_their_settings(llama, tmp_path)
     settings = torch.load(path, weights_only=True)["cd_lightning"]["settings"]
     assert (settings["llm"], settings["site"]) == (llama, "residual")
     assert settings["classes"] == ["false", "true"]
+    testing = [data.plan.prompts[row.id] for row in data.plan.split.test]
     probes = LayerProbes.load_from_checkpoint(path, map_location="cpu")
-    logits = probes(data.test_dataloader().rows.states).detach().numpy()
+    logits = probes(data.plan.cache.states(testing)[:, :]).detach().numpy()
     assert logits == pytest.approx(scores(tmp_path / "lightning_logs/version_0")[2])
 
 
 def test_arguments_are_checked_in_python_too():
     with pytest.raises(InputError, match="Pass one of: last, mean"):
         HiddenStateDataModule(pooling="max")
+    with pytest.raises(InputError, match="Pass True or False"):
+        HiddenStateDataModule(trust_remote_code="false")
     with pytest.raises(InputError, match="datamodule=HiddenStateDataModule"):
         train(None)

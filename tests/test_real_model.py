@@ -9,7 +9,7 @@ import transformers
 from cd_lightning import HiddenStateDataModule
 from cd_lightning.llm.tree import build_tree
 from tests.oracles import plain_states, relative_error
-from tests.runs import assert_equals_sklearn, results
+from tests.runs import assert_equals_sklearn, plan_of, results
 
 pytestmark = pytest.mark.real
 
@@ -27,14 +27,14 @@ def test_cities(fit, paper_data):
     assert 0.87 <= max(accuracy) <= 0.92
     assert run["warnings"] == []
 
-    plan = HiddenStateDataModule(dataset="cities", data_dir=paper_data).plan
+    plan = plan_of(dataset="cities", data_dir=paper_data)
     rows = sorted(plan.split.train + plan.split.test, key=lambda row: row.id)
     texts = [f"Judge the statement is True or False. {row.text}" for row in rows]
     prompts = transformers.AutoTokenizer.from_pretrained(LLM)(texts)["input_ids"]
     spent = run["extraction"]["tokens"] + run["extraction"]["check_tokens"]
     assert spent <= 0.3 * sum(map(len, prompts))
 
-    states = plan.cache.read([tuple(prompt) for prompt in prompts]).transpose(0, 1)
+    states = plan.cache.states([tuple(prompt) for prompt in prompts])[:, :].transpose(0, 1)
     model = transformers.AutoModelForCausalLM.from_pretrained(LLM, dtype=torch.float32)
     some = random.Random(0).sample(range(len(rows)), 40)
     assert relative_error(states[some], plain_states(model, [prompts[i] for i in some])) < 1e-4
@@ -42,13 +42,12 @@ def test_cities(fit, paper_data):
 
 
 def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):
-    data = HiddenStateDataModule(dataset="strategyqa", data_dir=paper_data)
-    prompts = list(data.plan.prompts.values())
+    prompts = list(plan_of(dataset="strategyqa", data_dir=paper_data).prompts.values())
     assert len(build_tree(prompts)) <= 0.2 * sum(map(len, prompts))
     # The whole set takes over a minute. A sample shares less, so it is the harder case.
     data = HiddenStateDataModule(dataset="strategyqa", data_dir=paper_data, limit=150)
-    data.prepare_data()
-    spent = data.extraction.tokens + data.extraction.check_tokens
+    data.setup("fit")
+    spent = data.supply.extraction.tokens + data.supply.extraction.check_tokens
     assert spent <= 0.2 * sum(map(len, data.plan.prompts.values()))
 
 

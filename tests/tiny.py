@@ -1,5 +1,6 @@
 """Tiny random models of real architectures, and a tokenizer for them."""
 
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -21,19 +22,60 @@ _SIZES = {
     "initializer_range": 0.15,  # Large enough that attention matters to the states.
 }
 _GATED = {"intermediate_size": 48, "num_key_value_heads": 2}
+WINDOW = 12
+_WINDOWED = {**_GATED, "head_dim": 8, "sliding_window": WINDOW}
+_MIXED = ["sliding_attention", "full_attention", "sliding_attention"]
+_LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
 FAMILIES = {
     "llama": _GATED,
+    "llama3": {**_GATED, "rope_parameters": _LLAMA_3_ROPE},
     "gemma": {**_GATED, "head_dim": 8},
-    "gemma2": {**_GATED, "head_dim": 8, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
-    "qwen2": _GATED,
-    "mistral": _GATED,
+    "gemma2": {**_WINDOWED, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 4},
+    "gemma3_text": {**_WINDOWED, "layer_types": _MIXED, "query_pre_attn_scalar": 8},
+    "qwen2": _GATED,  # Qwen 1.5 too.
+    "qwen3": {**_WINDOWED, "use_sliding_window": True, "layer_types": _MIXED},
+    "mistral": _WINDOWED,
+    "mixtral": {**_WINDOWED, "num_local_experts": 4},
     "olmo2": _GATED,
-    "phi3": _GATED,
+    "phi3": {**_GATED, "sliding_window": WINDOW},
     "gpt2": {},
     "gpt_neox": {"intermediate_size": 48},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.15},
     "bloom": {},
     "lfm2": {**_GATED, "layer_types": ["conv", "full_attention", "conv"]},
+    "mamba": {"state_size": 4},
+    "bert": {"intermediate_size": 48},
+    "roberta": {"intermediate_size": 48, "pad_token_id": 1, "bos_token_id": 0},
+    "t5": {"d_ff": 48, "d_kv": 8, "num_decoder_layers": 3, "decoder_start_token_id": 0},
+}
+ENCODERS = ("bert", "roberta", "t5")
+# Each multimodal checkpoint's text tower, and the type of its vision tower.
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", "siglip_vision_model"),
+    "llava": ("llama", "clip_vision_model"),
+    "mistral3": ("mistral", "pixtral"),
+}
+# As deep as the text tower, so that counting layers cannot tell the two apart.
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "image_size": 16,
+    "patch_size": 4,
+}
+_HEADS = {
+    "bert": "AutoModelForMaskedLM",
+    "roberta": "AutoModelForMaskedLM",
+    "t5": "AutoModelForSeq2SeqLM",
+    **dict.fromkeys(MULTIMODAL, "AutoModelForImageTextToText"),
 }
 
 
@@ -57,10 +99,23 @@ def tokenizer():
     )
 
 
+def config(family="llama", **changes):
+    make = transformers.AutoConfig.for_model
+    if family in MULTIMODAL:
+        text, vision = MULTIMODAL[family]
+        towers = {"text_config": config(text, **changes), "vision_config": make(vision, **_VISION)}
+        return make(family, **towers, mm_tokens_per_image=4)
+    kind = "llama" if family == "llama3" else family
+    return make(kind, **deepcopy({**_SIZES, **FAMILIES[family], **changes}))
+
+
+def auto_class(family):
+    return getattr(transformers, _HEADS.get(family, "AutoModelForCausalLM"))
+
+
 def model(family="llama", seed=0, **changes):
-    config = transformers.AutoConfig.for_model(family, **{**_SIZES, **FAMILIES[family], **changes})
     torch.manual_seed(seed)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
+    return auto_class(family).from_config(config(family, **changes)).eval()
 
 
 def save(folder, family="llama", seed=0, **changes):

@@ -1,1 +1,1 @@
-"""What every other folder stands on: errors, notices, whole-file writes and exact products."""
+"""What every other folder stands on: errors, whole-file writes, exact products and ranks."""

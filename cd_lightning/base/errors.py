@@ -1,5 +1,6 @@
 """The two ways to tell the user that something is wrong."""
 
+import textwrap
 from dataclasses import dataclass
 from typing import get_args
 
@@ -8,12 +9,21 @@ class InputError(ValueError):
     """Something that the user can put right. The message names the cause and the cure."""
 
 
+class EchoedError(InputError):
+    """One that another rank on this machine raises too, and that need not be printed twice."""
+
+
 @dataclass(frozen=True)
 class Notice:
     """A doubt about a result that does not stop the run, as listed under `warnings`."""
 
     code: str
     message: str
+
+
+def described(error: BaseException) -> str:
+    """A library's error, short enough to stand inside a sentence of ours."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300).rstrip(".")
 
 
 def check_choice(flag: str, value: object, literal: object) -> None:

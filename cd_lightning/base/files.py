@@ -1,28 +1,80 @@
-"""Files that appear whole or not at all, and their checksums."""
+"""Files that appear whole or not at all, their checksums, and the room that they need."""
 
 import hashlib
 import os
+import shutil
+import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cd_lightning.base.errors import InputError
 
+ABANDONED_SECONDS = 600
 
-def write_whole(path: Path, content: bytes) -> None:
+
+def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
     """Write beside `path` and rename, so that no reader ever meets half a file."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    write_together(path.parent, {path.name: content}, durable)
+
+
+def write_together(folder: Path, files: dict[str, bytes], durable: bool = True) -> None:
+    """Renames none until all are written. While the last file is there, the rest belong to it.
+
+    `durable` files are whole after a power cut too.
+    """
+    partials = {name: folder / f".{uuid.uuid4().hex}.partial" for name in files}
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_bytes(content)
-            os.replace(partial, path)
+            for name, content in files.items():
+                with partials[name].open("wb") as file:
+                    file.write(content)
+                    if durable:
+                        file.flush()
+                        os.fsync(file.fileno())
+            if len(files) > 1:
+                (folder / list(files)[-1]).unlink(missing_ok=True)
+            for name, partial in partials.items():
+                os.replace(partial, folder / name)
         finally:
-            partial.unlink(missing_ok=True)
+            for partial in partials.values():
+                partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(
-            f"Cannot write {path}: {error.strerror}. "
-            "Make room there, or choose a folder that you can write to."
+            f"Cannot write to {folder}: {error.strerror}. Make room there, or choose a folder "
+            "that you can write to, and run the same command again."
         ) from error
+
+
+def remove_abandoned(folder: Path) -> None:
+    """The half-written files of killed runs. Younger ones may belong to a run that is alive."""
+    for partial in folder.glob(".*.partial"):
+        with suppress(OSError):
+            if time.time() - partial.stat().st_mtime > ABANDONED_SECONDS:
+                partial.unlink()
+
+
+def disk_of(folder: Path) -> tuple[int, int]:
+    """The device number and the free bytes of the disk where `folder` is, or will be."""
+    folder = folder.absolute()
+    existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
+    return existing.stat().st_dev, shutil.disk_usage(existing).free
+
+
+def size_in_words(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
 
 
 def file_sha256(path: Path) -> str:

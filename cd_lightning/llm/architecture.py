@@ -1,104 +1,133 @@
-"""All that depends on the architecture: its layers, the sites in them, and its length limits."""
+"""All that depends on the architecture: its text tower, layers and sites, and its length limits."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+import transformers
+from torch import nn
+from transformers.models.auto import modeling_auto
 
 from cd_lightning.base.errors import InputError
 
 # The norm before this block has no one name, and `post_attention_layernorm` is another norm in
 # Gemma 2 and OLMo 2. So the site is the block's input, whatever made it.
-_FEED_FORWARD = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "fc1")
+_FEED_FORWARD = (
+    *("mlp", "feed_forward", "block_sparse_moe", "ffn"),
+    *("intermediate", "DenseReluDense", "fc1"),
+)
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
-
-Reader = Callable[[int, Tensor], None]
-"""Takes a layer's number and its site's values: [tokens, width]."""
-
-
-class _LastSiteReachedError(Exception):
-    """Ends a forward pass early."""
+# These number their positions from the pad token's id on, and so lose the first few.
+_LATE_POSITIONS = ("roberta", "camembert", "mpnet", "longformer", "data2vec-text")
 
 
-class Sites:
-    """The place where each of the first `n_layers` layers is read."""
-
-    def __init__(self, llm: nn.Module, site: str, n_layers: int) -> None:
-        self._name = site
-        self._modules = [_site_in(layer, site) for layer in _layers(llm)[:n_layers]]
-
-    @contextmanager
-    def reading(self, read: Reader) -> Iterator[None]:
-        """Feeds `read` during one forward pass, which it ends at the last site."""
-        seen = []
-
-        def hook_for(layer: int) -> Callable[..., None]:
-            def hook(_: nn.Module, *passing: Any) -> None:
-                values = passing[-1]  # A pre-hook's inputs, or a hook's outputs.
-                values = values[0] if isinstance(values, tuple | list) else values
-                seen.append(layer)
-                read(layer, values.reshape(-1, values.shape[-1]))
-                if layer == len(self._modules) - 1:
-                    raise _LastSiteReachedError
-
-            return hook
-
-        with ExitStack() as hooks, suppress(_LastSiteReachedError):
-            for layer, module in enumerate(self._modules):
-                if self._name == "mlp_input":
-                    hooks.enter_context(module.register_forward_pre_hook(hook_for(layer)))
-                else:
-                    hooks.enter_context(module.register_forward_hook(hook_for(layer)))
-            yield
-        if seen != list(range(len(self._modules))):
-            raise InputError(
-                f"The site {self._name} does not run once in every layer. "
-                "Choose another --data.site, such as residual."
-            )
+def text_config(config: Any) -> Any:
+    """The configuration of the part that is probed: a text tower, or of two halves the encoder."""
+    encoder = getattr(config, "encoder", None)
+    if isinstance(encoder, transformers.PreTrainedConfig):
+        config = encoder
+    return config.get_text_config()
 
 
-def _layers(llm: Any) -> list[nn.Module]:
-    count = llm.config.get_text_config().num_hidden_layers
-    for module in getattr(llm, "language_model", llm).modules():
+def has_decoder_half(config: Any) -> bool:
+    """By its type too, since T5's encoder, saved alone, denies it."""
+    text = text_config(config)
+    return bool(
+        config.is_encoder_decoder or text.is_encoder_decoder or type(text).is_encoder_decoder
+    )
+
+
+def is_encoder(config: Any) -> bool:
+    """Whether a token sees those after it."""
+    text = text_config(config)
+    masked = text.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return (
+        has_decoder_half(config)
+        or (masked and not getattr(text, "is_decoder", False))
+        or getattr(text, "use_bidirectional_attention", None) in (True, "all")
+        or getattr(text, "is_causal", None) is False
+    )
+
+
+def text_tower(model: Any, config: Any) -> Any:
+    """The part of `model` that takes token ids through the layers, without any head."""
+    wanted = type(text_config(config))
+    parts = (each for each in model.modules() if isinstance(each, transformers.PreTrainedModel))
+    tower: Any = next((each for each in parts if type(each.config) is wanted), model).base_model
+    if has_decoder_half(config):
+        tower = getattr(tower, "encoder", tower)
+    if getattr(tower, "main_input_name", None) != "input_ids":
+        raise InputError(f"{type(tower).__name__} does not read text. Choose another --data.llm.")
+    return tower
+
+
+def input_device(llm: nn.Module) -> torch.device:
+    """Weights that a device map has offloaded are on `meta`, and are fetched when they are used."""
+    devices = (each.device for each in llm.parameters() if not each.is_meta)
+    return next(devices, torch.device("cpu"))
+
+
+def site_modules(llm: Any, site: str) -> list[nn.Module]:
+    """For each layer, the module whose input (`mlp_input`) or else output is read."""
+    count = text_config(llm.config).num_hidden_layers
+    for module in llm.modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
-            return list(module)
+            return [_site_in(layer, number, site) for number, layer in enumerate(module)]
     raise InputError(
         f"{type(llm).__name__} has no list of {count} layers to read. Choose another --data.llm."
     )
 
 
-def _site_in(layer: nn.Module, site: str) -> nn.Module:
+def _site_in(layer: nn.Module, number: int, site: str) -> nn.Module:
     if site == "residual":
         return layer
     inside: dict[str, nn.Module] = {name: module for name, module in layer.named_modules() if name}
     for name in _FEED_FORWARD if site == "mlp_input" else (site,):
-        if name in inside:
-            return inside[name]
+        found = [name] if name in inside else [path for path in inside if path.endswith(f".{name}")]
+        if len(found) == 1:
+            return inside[found[0]]
+        if found and site != "mlp_input":
+            raise InputError(f'The site "{site}" is ambiguous. Pass one of: {", ".join(found)}.')
+    lacking = "feed-forward block, whose input is the default site" if site == "mlp_input" else None
     raise InputError(
-        f'{type(layer).__name__} has no site "{site}". --data.site takes residual, mlp_input '
-        f"where the layer has an mlp, or one of: {', '.join(inside)}."
+        f"Layer {number}, a {type(layer).__name__}, has no {lacking or f'site {site!r}'}. "
+        f"Pass --data.site residual, or one of: {', '.join(inside)}."
     )
 
 
-def batching_horizon(config: Any) -> float:
+def batching_horizon(text: Any) -> float:
     """The longest prompt whose states cannot depend on how it is batched.
 
     Past it a window hides early tokens, or RoPE is rescaled by the longest prompt of the batch.
     """
-    limits = [getattr(config, name, None) for name in _WINDOWS]
-    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [getattr(text, name, None) for name in _WINDOWS]
+    rope = getattr(text, "rope_parameters", None) or {}
     for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if each.get("rope_type") in ("dynamic", "longrope"):
-            limits += [each.get("original_max_position_embeddings"), context_length(config)]
-    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=1e99)
+            limits += [each.get("original_max_position_embeddings"), _positions(text)]
+    return _least(limits) or float("inf")
 
 
-def context_length(config: Any) -> int | None:
-    length: int | None = getattr(config, "max_position_embeddings", None)
-    return length
+def context_length(text: Any, tokenizer: Any) -> int | None:
+    """The length that the model was trained for. T5 states it only in its tokenizer."""
+    return _positions(text) or _least([tokenizer.model_max_length])
 
 
-def extrapolates(config: Any) -> bool:
+def extrapolates(text: Any) -> bool:
     """Whether the model runs at all past its context. A table of positions does not."""
-    return bool(getattr(config, "rope_parameters", None))
+    return bool(getattr(text, "rope_parameters", None)) or _positions(text) is None
+
+
+def _positions(text: Any) -> int | None:
+    count = _least(
+        [getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len")]
+    )
+    if count and any(name in text.model_type for name in _LATE_POSITIONS):
+        return count - int(text.pad_token_id) - 1
+    return count
+
+
+def _least(limits: list[Any]) -> int | None:
+    """Of those that are set. "No limit" is also written as -1, or as a huge number."""
+    return min(
+        (each for each in limits if isinstance(each, int) and 0 < each < 10**9), default=None
+    )

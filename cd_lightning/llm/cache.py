@@ -4,26 +4,29 @@ import hashlib
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
-import xxhash
+from filelock import FileLock
 from torch import Tensor
 
 from cd_lightning.base.errors import InputError
-from cd_lightning.base.files import write_whole
+from cd_lightning.base.files import remove_abandoned, write_whole
+from cd_lightning.llm import inventory, shards
 from cd_lightning.llm.loading import Quantization
 from cd_lightning.llm.passes import Pooling
 from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.stored import Place, StoredStates
 
 FORMAT = 1
 SHARD_SECONDS = 5.0
-SHARD_BYTES = 2**28
+SHARD_BYTES = 2**26
+LOCK_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -39,61 +42,71 @@ class StateSpec:
     pooling: Pooling
     layers: int
 
+    def bytes_per_prompt(self, width: int) -> int:
+        return self.layers * width * int(getattr(torch, self.dtype).itemsize) + shards.KEY_BYTES
+
 
 class StateCache:
-    """The states of one `StateSpec`. Shards never change, so runs can share them without locks."""
+    """One run's view of one `StateSpec`'s states. It verifies each shard that it needs, once.
+
+    Shards never change, so any number of runs can read and add at the same time.
+    """
 
     def __init__(self, root: Path, spec: StateSpec) -> None:
+        self.root, self.spec = root, spec
         self._description = json.dumps({"format": FORMAT, **asdict(spec)}, sort_keys=True).encode()
         name = hashlib.sha256(self._description).hexdigest()[:32]
-        self.folder = root / "states" / f"v{FORMAT}" / name
+        self.folder = root / inventory.STATES / f"v{FORMAT}" / name
+        self._wanted: set[bytes] = set()
+        self._seen: set[Path] = set()
+        self._places: dict[bytes, Place] = {}
 
-    def missing(self, prompts: Sequence[TokenIds]) -> list[TokenIds]:
-        """The distinct prompts that no sound shard holds."""
-        wanted = {_key(prompt): prompt for prompt in prompts}
-        for keys, _ in self._shards_with(set(wanted)):
-            for key in keys:
-                wanted.pop(key, None)
-        return list(wanted.values())
+    @property
+    def width(self) -> int | None:
+        """Known once any state has been found."""
+        return next((shard.width for shard, _ in self._places.values()), None)
 
-    def read(self, prompts: Sequence[TokenIds]) -> Tensor:
-        """[layers, prompts, width], in the dtype that the LLM ran in."""
-        rows_of: dict[bytes, list[int]] = {}
-        for row, prompt in enumerate(prompts):
-            rows_of.setdefault(_key(prompt), []).append(row)
-        result = None
-        for keys, content in self._shards_with(set(rows_of)):
-            states = safetensors.torch.load(content)["states"]
-            if result is None:
-                result = states.new_empty(states.shape[1], len(prompts), states.shape[2])
-            for place, key in enumerate(keys):
-                for row in rows_of.pop(key, ()):
-                    result[:, row] = states[place]
-        if rows_of or result is None:
+    def holds(self, prompts: Iterable[TokenIds]) -> list[bool]:
+        """For each prompt, whether a sound shard has its states."""
+        keys = [_key(prompt) for prompt in prompts]
+        self._look_for(keys)
+        return [key in self._places for key in keys]
+
+    def states(self, prompts: Sequence[TokenIds], width: int | None = None) -> StoredStates:
+        """[layers, prompts, width], in the LLM's dtype. An empty cache must be told the width."""
+        keys = [_key(prompt) for prompt in prompts]
+        self._look_for(keys)
+        width = width or self.width
+        if width is None or not all(key in self._places for key in keys):
             raise InputError(
-                f"The states of {len(rows_of)} prompts are not in {self.folder}. If it was cleared "
-                "during the run, run the same command again."
+                f"The states of some prompts are not in {self.folder}. If it was cleared during "
+                "the run, run the same command again."
             )
-        return result
+        places = [self._places[key] for key in keys]
+        return StoredStates(places, self.spec.layers, width, getattr(torch, self.spec.dtype))
 
     @contextmanager
-    def writing(self) -> Iterator[Callable[[Sequence[TokenIds], Tensor], None]]:
+    def writing(
+        self, buffer_bytes: float = SHARD_BYTES
+    ) -> Iterator[Callable[[Sequence[TokenIds], Tensor], None]]:
         """Gives `add(prompts, states: [prompts, layers, width])`. An interrupt loses nothing."""
-        write_whole(self.folder / "spec.json", self._description)
-        waiting: list[tuple[Sequence[TokenIds], Tensor]] = []
+        remove_abandoned(self.folder)
+        write_whole(self.folder / inventory.SPEC, self._description)
+        waiting: dict[bytes, Tensor] = {}
         last_write = time.monotonic()
 
         def flush() -> None:
-            nonlocal last_write
-            batches, waiting[:] = waiting[:], []
-            if prompts := [prompt for batch, _ in batches for prompt in batch]:
-                self._write(prompts, torch.cat([states for _, states in batches]))
+            nonlocal last_write, waiting
+            full, waiting = waiting, {}
+            self._write(full)
             last_write = time.monotonic()
 
         def add(prompts: Sequence[TokenIds], states: Tensor) -> None:
-            waiting.append((prompts, states))
-            full = sum(states.nbytes for _, states in waiting) >= SHARD_BYTES
-            if full or time.monotonic() - last_write >= SHARD_SECONDS:
+            for prompt, state in zip(prompts, states, strict=True):
+                waiting[_key(prompt)] = state
+                if len(waiting) * state.nbytes >= min(buffer_bytes, SHARD_BYTES):
+                    flush()
+            if time.monotonic() - last_write >= SHARD_SECONDS:
                 flush()
 
         try:
@@ -101,34 +114,57 @@ class StateCache:
         finally:
             flush()
 
-    def _write(self, prompts: Sequence[TokenIds], states: Tensor) -> None:
-        keys = torch.tensor([list(_key(prompt)) for prompt in prompts], dtype=torch.uint8)
-        content = safetensors.torch.save({"keys": keys, "states": states})
-        write_whole(self.folder / f"{xxhash.xxh3_128_hexdigest(content)}.safetensors", content)
+    def _write(self, states: dict[bytes, Tensor]) -> None:
+        """Leaves out what another run has stored meanwhile."""
+        if not states:
+            return
+        self._look_for(states)  # The slow part, which must not keep others waiting.
+        with ExitStack() as held:
+            # The lock only keeps states from being stored twice, so a run goes on without it.
+            with suppress(OSError, NotImplementedError):
+                held.enter_context(FileLock(self.folder / ".lock", timeout=LOCK_SECONDS))
+            self._look_for(states)
+            if new := [key for key in states if key not in self._places]:
+                keys = torch.frombuffer(bytearray(b"".join(new)), dtype=torch.uint8)
+                content = safetensors.torch.save(
+                    {
+                        "keys": keys.view(len(new), -1),
+                        "states": torch.stack([states[key] for key in new]),
+                    }
+                )
+                path = self.folder / shards.shard_name(content)
+                write_whole(path, content)
+                self._adopt(path, verified=True)
 
-    def _shards_with(self, wanted: set[bytes]) -> Iterator[tuple[list[bytes], bytes]]:
-        """The keys and bytes of sound shards that add to `wanted`. Damaged ones are removed."""
-        for path in sorted(self.folder.glob("*.safetensors")):
-            if not wanted:
-                return
-            try:
-                with safetensors.safe_open(path, "numpy") as shard:
-                    keys = [row.tobytes() for row in shard.get_tensor("keys")]
-                if wanted.isdisjoint(keys):
-                    continue
-                content = path.read_bytes()
-                sound = xxhash.xxh3_128_hexdigest(content) == path.stem
-            except FileNotFoundError:
-                continue
-            except (safetensors.SafetensorError, TypeError, ValueError):
-                sound = False
-            if sound:
-                wanted = wanted.difference(keys)
-                yield keys, content
-            else:
-                log.warning("%s was damaged, and is removed from the cache.", path)
-                path.unlink(missing_ok=True)
+    def _look_for(self, keys: Iterable[bytes]) -> None:
+        lacking = {key for key in keys if key not in self._places}
+        if not lacking <= self._wanted:
+            self._wanted |= lacking
+            self._seen.clear()
+        if lacking:
+            for path in sorted(set(self.folder.glob(shards.PATTERN)) - self._seen):
+                self._adopt(path)
+
+    def _adopt(self, path: Path, verified: bool = False) -> None:
+        try:
+            shard = shards.open_shard(path)
+            rows = {key: row for row, key in enumerate(shard.keys()) if key in self._wanted}
+            news = {key: (shard, row) for key, row in rows.items() if key not in self._places}
+            if news and not verified:
+                shard.verify()
+        except FileNotFoundError:
+            return
+        except PermissionError:
+            log.warning("%s may not be read, and is passed over.", path)
+        except (shards.DamagedError, OSError):
+            log.warning("%s was damaged, and is removed from the cache.", path)
+            with suppress(OSError):
+                path.unlink()
+                return  # Not as seen: another run may write it again, under the same name.
+        else:
+            self._places.update(news)
+        self._seen.add(path)
 
 
 def _key(prompt: TokenIds) -> bytes:
-    return hashlib.sha256(np.array(prompt, dtype="<u4").tobytes()).digest()[:16]
+    return hashlib.sha256(np.array(prompt, dtype="<u4").tobytes()).digest()[: shards.KEY_BYTES]

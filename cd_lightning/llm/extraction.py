@@ -1,98 +1,111 @@
-"""Fills the cache with the states that it lacks."""
+"""Computes prompts' states on one rank, and stores them as it goes."""
 
-import gc
 import logging
-import time
+import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
+from torch import Tensor
 
 from cd_lightning.base.errors import InputError, Notice
-from cd_lightning.llm import loading
-from cd_lightning.llm.architecture import Sites, batching_horizon
-from cd_lightning.llm.cache import StateCache, StateSpec
+from cd_lightning.base.files import writing_to
+from cd_lightning.base.memory import release_memory
+from cd_lightning.llm import inventory, loading
+from cd_lightning.llm.architecture import is_encoder
+from cd_lightning.llm.batching import Batcher
+from cd_lightning.llm.cache import StateCache
+from cd_lightning.llm.fingerprint import weights_fingerprint
 from cd_lightning.llm.passes import Passes
 from cd_lightning.llm.prompts import TokenIds
-from cd_lightning.llm.self_check import choose_pass
+from cd_lightning.llm.sites import Sites
 from cd_lightning.llm.source import Source
 
-CPU_BATCH_TOKENS = 1024
-GPU_BATCH_TOKENS = 8192
+SHARD_SHARE = 1 / 8  # Of the memory budget. Writing a shard takes four times its size.
 
 
 @dataclass(frozen=True)
-class Extraction:
-    """What a run had to compute.
+class Work:
+    """What one rank sent through the LLM."""
 
-    Attributes:
-        computed: The distinct prompts that the cache lacked.
-        tokens: Those that went through the LLM for them, padding included.
-        check_tokens: Those that went through it besides, in the self-check.
-    """
-
-    prompts: int
-    computed: int
-    tokens: int
-    check_tokens: int
-    seconds: float
+    computed: int = 0
+    tokens: int = 0
+    check_tokens: int = 0
+    notices: list[Notice] = field(default_factory=list)
 
 
-def extract(
-    source: Source,
-    spec: StateSpec,
-    cache: StateCache,
-    prompts: Sequence[TokenIds],
-    device: torch.device,
-    progress: bool = True,
-) -> tuple[Extraction, list[Notice]]:
-    """Loads the LLM only if a state is missing, and frees it afterwards."""
-    started = time.perf_counter()
-    missing = cache.missing(prompts)
-    tokens = check_tokens = 0
-    notices: list[Notice] = []
-    if missing:
-        with _without_casting_notes():
-            llm = loading.load_llm(source, spec.dtype, spec.quantization, device)
-            tokens, check_tokens, notices = _compute(llm, spec, cache, missing, progress)
-        del llm
-        gc.collect()
-        if device.type != "cpu":
-            torch.get_device_module(device).empty_cache()
-    seconds = time.perf_counter() - started
-    return Extraction(len(prompts), len(missing), tokens, check_tokens, seconds), notices
+@dataclass(frozen=True)
+class Extractor:
+    """`config` is the whole model's. `memory` is the budget for states, in bytes."""
+
+    source: Source
+    config: Any
+    cache: StateCache
+    device: torch.device
+    device_map: loading.DeviceMap | None = None
+    memory: float = float("inf")
+
+    def compute(self, prompts: Sequence[TokenIds], advance: Callable[[int], None]) -> Work:
+        """Loads the LLM only if there are prompts, and frees it afterwards.
+
+        `advance` is told how many prompts each batch has finished.
+        """
+        if not prompts:
+            return Work()
+        with self._placement() as placement, _without_casting_notes():
+            work = self._store(self._batcher(placement), prompts, advance)
+        release_memory()
+        return work
+
+    @contextmanager
+    def _placement(self) -> Iterator[loading.Placement]:
+        if self.device_map is None:
+            yield loading.Placement(self.device)
+            return
+        scratch = self.cache.root / inventory.SCRATCH
+        with writing_to(scratch):
+            scratch.mkdir(parents=True, exist_ok=True)
+            folder = tempfile.TemporaryDirectory(prefix=inventory.OFFLOAD, dir=scratch)
+        with folder as path:
+            yield loading.Placement(self.device, self.device_map, Path(path))
+
+    def _batcher(self, placement: loading.Placement) -> Batcher:
+        spec = self.cache.spec
+        llm = loading.load_llm(self.source, spec.dtype, spec.quantization, placement)
+        if weights_fingerprint(self.source, self.config, self.cache.root) != spec.weights:
+            raise InputError(
+                f"The files of {self.source.name} changed while the run started. "
+                "Wait until they are written, and run the same command again."
+            )
+        passes = Passes(llm, Sites(llm, spec.site, spec.layers), spec.pooling)
+        return Batcher(llm, passes, causal=not is_encoder(self.config))
+
+    def _store(
+        self, batcher: Batcher, prompts: Sequence[TokenIds], advance: Callable[[int], None]
+    ) -> Work:
+        tokens = 0
+        with self.cache.writing(SHARD_SHARE * self.memory) as add:
+            inventory.note_use(self.cache.folder, self.source.name)
+            for batch in batcher.batches(prompts):
+                states = batch.states.to(getattr(torch, self.cache.spec.dtype))
+                _check_finite(states, self.cache.spec.dtype)
+                add(batch.prompts, states)
+                tokens += batch.tokens
+                advance(len(batch.prompts))
+        return Work(len(prompts), tokens, batcher.check_tokens, batcher.notices)
 
 
-def _compute(
-    llm: Any, spec: StateSpec, cache: StateCache, prompts: Sequence[TokenIds], progress: bool
-) -> tuple[int, int, list[Notice]]:
-    passes = Passes(llm, Sites(llm, spec.site, spec.layers), spec.pooling)
-    # int8 picks its outliers per batch, so a prompt's state would depend on its neighbours.
-    int8 = getattr(llm, "is_loaded_in_8bit", False)
-    horizon = 0 if int8 else batching_horizon(llm.config.get_text_config())
-    batched = [prompt for prompt in prompts if len(prompt) <= horizon]
-    alone = [prompt for prompt in prompts if len(prompt) > horizon]
-    batch_tokens = CPU_BATCH_TOKENS if llm.device.type == "cpu" else GPU_BATCH_TOKENS
-    tokens = 0
-    bar = tqdm(total=len(prompts), desc="Hidden states", unit=" prompts", disable=not progress)
-    with bar, cache.writing() as add:
-        choice = choose_pass(passes, batched, batch_tokens)
-        for batch in chain(choice.run(batched, batch_tokens), passes.plain(alone)):
-            if not batch.states.isfinite().all():
-                cure = "Pass --data.dtype bfloat16 or float32"
-                raise InputError(
-                    f"Some hidden states are not finite in {spec.dtype}. "
-                    f"{cure if spec.dtype == 'float16' else 'Check the weights of --data.llm'}."
-                )
-            add(batch.prompts, batch.states)
-            tokens += batch.tokens
-            bar.update(len(batch.prompts))
-    return tokens, choice.tokens, list(choice.notices)
+def _check_finite(states: Tensor, dtype: str) -> None:
+    if not states.isfinite().all():
+        cure = "Pass --data.dtype bfloat16 or float32"
+        raise InputError(
+            f"Some hidden states are not finite in {dtype}. "
+            f"{cure if dtype == 'float16' else 'Check the weights of --data.llm'}."
+        )
 
 
 @contextmanager

@@ -4,21 +4,26 @@ import hashlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from cd_lightning.base.errors import InputError
 from cd_lightning.base.files import file_sha256, write_whole
+from cd_lightning.llm import inventory, loading
 from cd_lightning.llm.source import Source
 
 # Entries of config.json that describe the saving or text generation. Any other may change a state.
 _NO_EFFECT = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 
 
-def weights_fingerprint(source: Source, memo_dir: Path) -> str:
-    """SHA-256 over the weight files and the configuration, wherever they lie."""
-    config = json.loads((source.folder / "config.json").read_bytes())
+def weights_fingerprint(source: Source, config: Any, cache_root: Path) -> str:
+    """SHA-256 over the weights, the configuration and any code of the model's own that runs."""
+    memo_dir = cache_root / inventory.HASHES
     with ThreadPoolExecutor() as pool:
         hashes = list(pool.map(lambda path: _hash(path, memo_dir), source.weight_files()))
-    relevant = {key: value for key, value in config.items() if key not in _NO_EFFECT}
+    hashes += map(file_sha256, loading.own_code(source, config))
+    relevant = {key: value for key, value in source.config().items() if key not in _NO_EFFECT}
     return hashlib.sha256(json.dumps([relevant, hashes], sort_keys=True).encode()).hexdigest()
 
 
@@ -30,5 +35,6 @@ def _hash(path: Path, memo_dir: Path) -> str:
     if memo.is_file() and re.fullmatch(b"[0-9a-f]{64}", known := memo.read_bytes()):
         return known.decode()
     digest = file_sha256(path)
-    write_whole(memo, digest.encode())
+    with suppress(InputError):  # A full or read-only cache still serves what it has.
+        write_whole(memo, digest.encode())
     return digest

@@ -1,19 +1,39 @@
 """Loads an LLM's configuration, tokenizer and weights."""
 
-import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import transformers
-from torch import nn
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.base.errors import InputError, described
+from cd_lightning.base.memory import is_out_of_memory
+from cd_lightning.llm import remote_code
+from cd_lightning.llm.architecture import has_decoder_half, site_modules, text_config, text_tower
 from cd_lightning.llm.source import Source
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Quantization = Literal["int8", "nf4"]
+Spread = Literal["auto", "balanced", "balanced_low_0", "sequential"]
+DeviceMap = Spread | dict[str, int | str]
+
+SMALLER = (
+    "Spread the LLM with --data.device_map auto, or shrink it with --data.dtype bfloat16 or "
+    "--data.quantization nf4"
+)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the weights go: all to `device`, unless there is a map. It may offload to `folder`."""
+
+    device: torch.device
+    device_map: DeviceMap | None = None
+    folder: Path | None = None
 
 
 def resolve_dtype(dtype: Dtype, device: torch.device) -> str:
@@ -26,24 +46,17 @@ def resolve_dtype(dtype: Dtype, device: torch.device) -> str:
 
 
 def load_config(source: Source) -> Any:
-    """The configuration of the model's text part."""
     with _reading(source, "configuration"):
-        config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
-    if config.is_encoder_decoder:
-        raise InputError(
-            f"{source.name} is an encoder-decoder model. Pass a decoder-only one as --data.llm."
-        )
-    return config.get_text_config()
+        config = transformers.AutoConfig.from_pretrained(source.address, **source.options)
+        text = text_config(config)
+    if not all(hasattr(text, name) for name in ("num_hidden_layers", "vocab_size")):
+        raise InputError(f"{source.name} has no layers that read text. Choose another --data.llm.")
+    return config
 
 
 def load_tokenizer(source: Source) -> Any:
     with _reading(source, "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source.name if source.commit else source.folder,
-            revision=source.commit,
-            local_files_only=source.offline,
-            trust_remote_code=False,
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.address, **source.options)
     # Without its files, transformers makes up an empty tokenizer that maps all text to one token.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise InputError(
@@ -53,10 +66,34 @@ def load_tokenizer(source: Source) -> Any:
     return tokenizer
 
 
+def own_code(source: Source, config: Any) -> list[Path]:
+    """The model's own Python files, if they are what will run."""
+    with _reading(source, "code"):
+        own = remote_code.own_class(source)
+        remote = [each for each in (own, type(config)) if "transformers_modules" in f"{each}"]
+        return remote_code.code_files(*remote)
+
+
+def site_width(source: Source, site: str) -> int:
+    """The width that a site's states are expected to have. It refuses a site that is not there.
+
+    A submodule is looked up in a model without weights, so that a typo does not wait for them.
+    """
+    config = load_config(source)
+    usual = int(getattr(text_config(config), "hidden_size", 0))
+    if site in ("mlp_input", "residual"):
+        return usual
+    with _reading(source, "architecture"), torch.device("meta"):
+        kind = _model_class(source, config)
+        skeleton = kind.from_config(config) if hasattr(kind, "from_config") else kind(config)
+    module = site_modules(text_tower(skeleton, config), site)[0]
+    return int(getattr(module, "out_features", getattr(module, "nf", usual)))
+
+
 def load_llm(
-    source: Source, dtype: str, quantization: Quantization | None, device: torch.device
-) -> nn.Module:
-    """The frozen model without its LM head."""
+    source: Source, dtype: str, quantization: Quantization | None, placement: Placement
+) -> Any:
+    """The frozen text tower. Heads, other towers and a decoder half are dropped, or never read."""
     options: dict[str, Any] = {}
     if quantization is not None:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -65,25 +102,46 @@ def load_llm(
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=getattr(torch, dtype),
         )
+    config = load_config(source)
     with _reading(source, "weights"):
-        llm, report = transformers.AutoModel.from_pretrained(
+        model, report = _model_class(source, config).from_pretrained(
             source.folder,
+            config=config,
             dtype=getattr(torch, dtype),
-            device_map={"": device},
+            device_map=placement.device_map or {"": str(placement.device)},
+            offload_folder=placement.folder,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
-            trust_remote_code=False,
             **options,
         )
-    # transformers fills these with random numbers. A pooler comes after every site.
+    llm = text_tower(model, config)
+    _check_whole(source, model, llm, report)
+    return llm.eval().requires_grad_(False)
+
+
+def _model_class(source: Source, config: Any) -> Any:
+    if own := remote_code.own_class(source):
+        return own
+    if has_decoder_half(config) and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+        return transformers.AutoModelForTextEncoding
+    return transformers.AutoModel
+
+
+def _check_whole(source: Source, model: Any, llm: Any, report: dict[str, Any]) -> None:
+    """transformers fills what a checkpoint lacks with random numbers."""
+    used = {id(each) for each in chain(llm.parameters(), llm.buffers())}
+    tensors = model.state_dict(keep_vars=True)
     unusable = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
-    if random := sorted(name for name in unusable if not name.startswith("pooler.")):
+    if random := sorted(
+        name
+        for name in unusable
+        # A pooler comes after every site.
+        if (name not in tensors or id(tensors[name]) in used) and "pooler" not in name.split(".")
+    ):
         raise InputError(
             f"The weights of {source.name} do not fit its config.json: {len(random)} are missing "
             f"or of another shape, such as {random[0]}. Download or save the model again."
         )
-    frozen: nn.Module = llm.eval().requires_grad_(False)
-    return frozen
 
 
 @contextmanager
@@ -93,16 +151,23 @@ def _reading(source: Source, part: str) -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     try:
         yield
-    except (MemoryError, torch.OutOfMemoryError) as error:
-        raise InputError(
-            f"{source.name} does not fit in memory. "
-            "Try --data.dtype bfloat16, or --data.quantization nf4."
-        ) from error
+    except InputError:
+        raise
     except Exception as error:  # A damaged file fails in every possible way.
-        cause = textwrap.shorten(f"{type(error).__name__}: {error}", 300).rstrip(".")
+        if is_out_of_memory(error):
+            raise InputError(f"{source.name} does not fit in memory. {SMALLER}.") from error
+        if "trust_remote_code=True" in str(error):
+            raise InputError(
+                f"The {part} of {source.name} needs Python code of its own. If you have read it "
+                "and trust it, pass --data.trust_remote_code true."
+            ) from error
+        cure = (
+            "Check --data.device_map"
+            if "device" in str(error) or "dispatched" in str(error)
+            else "Check that --data.llm is a whole model, of a type that transformers knows"
+        )
         raise InputError(
-            f"Cannot load the {part} of {source.name}: {cause}. "
-            "Check that --data.llm is a whole model, of a type that transformers knows."
+            f"Cannot load the {part} of {source.name}: {described(error)}. {cure}."
         ) from error
     finally:
         transformers.logging.set_verbosity(verbosity)

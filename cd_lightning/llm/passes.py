@@ -1,5 +1,6 @@
 """Three ways to send prompts through the LLM, from the fastest to the plainest."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.precision import exact_products
-from cd_lightning.llm.architecture import Sites
+from cd_lightning.llm.architecture import input_device
 from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.sites import Sites
 from cd_lightning.llm.tree import PrefixTree, build_tree
 from cd_lightning.llm.tree_attention import TreeBatch, tree_attention
 
@@ -28,6 +30,7 @@ class Batch:
     prompts: Sequence[TokenIds]
     states: Tensor
     tokens: int
+    seconds: float
 
 
 class Passes:
@@ -35,25 +38,27 @@ class Passes:
 
     def __init__(self, llm: Any, sites: Sites, pooling: Pooling) -> None:
         self._llm, self._sites, self._pooling = llm, sites, pooling
+        self._device = input_device(llm)
 
     def tree(self, prompts: Sequence[TokenIds], batch_tokens: int) -> Iterator[Batch]:
         """Every node of the prefix tree goes through the LLM once, and there is no padding."""
         tree, batch = build_tree(prompts), None
         for start in range(0, len(tree), batch_tokens):
             stop = min(start + batch_tokens, len(tree))
-            batch = TreeBatch(tree, start, stop, batch, self._llm)
+            batch = TreeBatch(tree, start, stop, batch, self._device, self._llm.dtype)
             done = slice(*torch.searchsorted(tree.last_nodes, torch.tensor([start, stop])).tolist())
             with tree_attention(self._llm, batch) as arguments:
-                states = self._forward(
+                finished = self._forward(
+                    tree.prompts[done],
                     self._tree_pool(tree, batch, tree.last_nodes[done], start),
                     input_ids=tree.tokens[None, start:stop],
                     position_ids=tree.depths[None, start:stop],
                     **arguments,
                 )
-            yield Batch(tree.prompts[done], states, stop - start)
+            yield finished
 
     def padded(self, prompts: Sequence[TokenIds], batch_tokens: int) -> Iterator[Batch]:
-        """Prompts of like length, padded on the right, where a causal model never looks."""
+        """Prompts of like length, padded on the right, which leaves every position as it was."""
         rows: list[TokenIds] = []
         # Shortest first, which also suits dynamic RoPE: it remembers the longest prompt so far.
         for prompt in sorted(prompts, key=len):
@@ -70,27 +75,33 @@ class Passes:
 
     def _tree_pool(self, tree: PrefixTree, batch: TreeBatch, last: Tensor, start: int) -> Pool:
         if self._pooling == "last":
-            places = (last - start).to(self._llm.device)
-            return lambda _, values: values[places]
+            places = (last - start).to(self._device)
+            return lambda _, values: values[places.to(values.device)]
         members = tree.sees(last, batch.nodes).float()
-        shares = (members / members.sum(1, keepdim=True)).to(self._llm.device)
-        return lambda layer, values: shares @ batch.with_ancestors(layer, values).float()
+        shares = (members / members.sum(1, keepdim=True)).to(self._device)
+        return lambda layer, values: (
+            shares.to(values.device) @ batch.with_ancestors(layer, values).float()
+        )
 
     def _padded_batch(self, rows: list[TokenIds]) -> Batch:
         ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
-        lengths = torch.tensor([len(row) for row in rows], device=self._llm.device)
+        lengths = torch.tensor([len(row) for row in rows], device=self._device)
         real = torch.arange(ids.shape[1], device=lengths.device) < lengths[:, None]
 
         def pool(_: int, values: Tensor) -> Tensor:
-            values = values.view(*ids.shape, -1)
+            values, counts = values.view(*ids.shape, -1), lengths.to(values.device)
             if self._pooling == "last":
-                return values[torch.arange(len(rows), device=lengths.device), lengths - 1]
-            return values.float().where(real[..., None], 0).sum(1) / lengths[:, None]
+                return values[torch.arange(len(rows), device=values.device), counts - 1]
+            own = real.to(values.device)[..., None]
+            return values.float().where(own, 0).sum(1) / counts[:, None]
 
-        states = self._forward(pool, input_ids=ids, attention_mask=real.long())
-        return Batch(rows, states, ids.numel())
+        return self._forward(rows, pool, input_ids=ids, attention_mask=real.long())
 
-    def _forward(self, pool: Pool, input_ids: Tensor, **arguments: Any) -> Tensor:
+    def _forward(
+        self, prompts: Sequence[TokenIds], pool: Pool, input_ids: Tensor, **arguments: Any
+    ) -> Batch:
+        """Under a device map, each layer's values come on a device of their own."""
+        started, device, dtype = time.monotonic(), self._device, self._llm.dtype
         states: list[Tensor] = []
 
         def read(layer: int, values: Tensor) -> None:
@@ -101,9 +112,8 @@ class Passes:
                     "This site does not give one vector of one width per token and layer. "
                     "Choose another --data.site, such as residual."
                 )
-            states.append(pool(layer, values).to(self._llm.dtype))
+            states.append(pool(layer, values).to(device, dtype))
 
-        device = self._llm.device
         arguments = {
             name: value.to(device) if isinstance(value, Tensor) else value
             for name, value in arguments.items()
@@ -112,4 +122,5 @@ class Passes:
         no_autocast = torch.autocast(device.type, enabled=False) if can_autocast else nullcontext()
         with torch.no_grad(), exact_products(), no_autocast, self._sites.reading(read):
             self._llm(input_ids=input_ids.to(device), use_cache=False, **arguments)
-        return torch.stack(states, dim=1).cpu()
+        stacked = torch.stack(states, dim=1).cpu()
+        return Batch(prompts, stacked, input_ids.numel(), time.monotonic() - started)

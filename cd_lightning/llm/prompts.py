@@ -1,34 +1,158 @@
-"""From prompts to token ids, with the checks that need no weights."""
+"""From texts to token ids: the template, the chat template, and cuts to fit the context."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
-from cd_lightning.base.errors import InputError, Notice
+from cd_lightning.base.errors import InputError, Notice, described
+from cd_lightning.data.examples import TEXT_FIELD, render
 from cd_lightning.llm.architecture import context_length, extrapolates
 
 TokenIds = tuple[int, ...]
 
+TEXTS_AT_ONCE = 256  # The tokenizer keeps about 100 bytes per token while it works.
+# Some chat templates print today's date, which would change the states every day. This is the date
+# that Llama 3's templates fall back on.
+CHAT_DATE = datetime(2024, 7, 26)
+# As a macro, since transformers passes no function into a template.
+_FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format | replace('%-', '%')"
+_FIXED_CLOCK += "".join(f" | replace('%{c}', '{CHAT_DATE:%{c}}')" for c in "aAbBdDeFHImMpSTyY")
+_FIXED_CLOCK += " }}{% endmacro %}\n"
 
-def tokenize(tokenizer: Any, prompts: Sequence[str]) -> list[TokenIds]:
-    """Whole prompts, since tokens merge across the seam between template and text."""
-    encoded = tokenizer(list(prompts), return_attention_mask=False, verbose=False)
-    return [tuple(ids) for ids in encoded["input_ids"]]
+
+@dataclass(frozen=True)
+class Prompts:
+    """A text and its prompt's ids per row. `texts` are as they went in, so `n_cut` are shorter."""
+
+    texts: list[str]
+    ids: list[TokenIds]
+    n_cut: int
+    max_tokens: int | None
+    notices: list[Notice]
 
 
-def check_tokens(prompts: Sequence[TokenIds], config: Any) -> list[Notice]:
-    if not all(prompts) or max(map(max, prompts)) >= config.vocab_size:
-        raise InputError(
-            "The tokenizer does not belong to the model: it gives a prompt no tokens, or ids past "
-            "the model's vocabulary. Save the model's own tokenizer beside its weights."
+class Prompter:
+    """`config` is the text tower's. Without `max_tokens`, the limit is the LLM's context."""
+
+    def __init__(
+        self, tokenizer: Any, config: Any, template: str, chat: bool, max_tokens: int | None
+    ) -> None:
+        self._tokenizer, self._config, self._template, self._chat = (
+            tokenizer,
+            config,
+            template,
+            chat,
         )
-    context = context_length(config)
-    too_long = [len(ids) for ids in prompts if context is not None and len(ids) > context]
-    if not too_long:
-        return []
-    fact = (
-        f"{len(too_long)} of {len(prompts)} prompts are longer than the LLM's context of "
-        f"{context} tokens (the longest has {max(too_long)})."
-    )
-    if not extrapolates(config):
-        raise InputError(f"{fact} Pass a --data.llm with a longer context.")
-    return [Notice("beyond_context", f"{fact} It was not trained at such lengths.")]
+        self._context = context_length(config, tokenizer)
+        self._limit = max_tokens or self._context
+        self._shared: dict[int, int] = {}
+        if chat and not tokenizer.chat_template:
+            raise InputError(
+                "The LLM's tokenizer has no chat template. Leave out --data.chat_template, or "
+                "pass an instruction-tuned --data.llm."
+            )
+        if self._beyond_context(self._limit or 0) and not extrapolates(config):
+            raise InputError(
+                f"--data.max_tokens is {max_tokens}, but the LLM has only {self._context} "
+                "positions. Pass that many or fewer."
+            )
+
+    def __call__(self, texts: Sequence[str]) -> Prompts:
+        kept: list[str] = []
+        ids: list[TokenIds] = []
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            some_texts, some_ids = self._fitted(texts[start : start + TEXTS_AT_ONCE])
+            kept += some_texts
+            ids += some_ids
+        if not all(ids) or max(self._shared) >= self._config.vocab_size:
+            raise InputError(
+                "The tokenizer does not belong to the model: it gives a prompt no tokens, or ids "
+                "past the model's vocabulary. Save the model's own tokenizer beside its weights."
+            )
+        n_cut = sum(short != whole for short, whole in zip(kept, texts, strict=True))
+        return Prompts(kept, ids, n_cut, self._limit, self._notices(ids, n_cut))
+
+    def _tokenize(self, texts: Sequence[str]) -> list[TokenIds]:
+        """Whole prompts, since tokens merge across the seam between template and text."""
+        prompts = [render(self._template, text) for text in texts]
+        encoded = self._tokenizer(
+            self._as_chats(prompts) if self._chat else prompts,
+            add_special_tokens=not self._chat,  # A chat template writes its own BOS.
+            return_attention_mask=False,
+            verbose=False,
+        )
+        # One object per id, and not per token, takes a fifth of the memory.
+        return [tuple(map(self._shared.setdefault, ids, ids)) for ids in encoded["input_ids"]]
+
+    def _as_chats(self, prompts: Sequence[str]) -> list[str]:
+        try:
+            chats: list[str] = self._tokenizer.apply_chat_template(
+                [[{"role": "user", "content": prompt}] for prompt in prompts],
+                add_generation_prompt=True,
+                tokenize=False,
+                chat_template=_FIXED_CLOCK + self._tokenizer.get_chat_template(),
+            )
+        except Exception as error:  # A template may raise whatever it likes.
+            raise InputError(
+                f"The LLM's chat template failed: {described(error)}. Leave out "
+                "--data.chat_template, and write the chat's markers into --data.template."
+            ) from error
+        # A template for images and text may expect a list of parts, and drop a plain string.
+        if any(prompt.strip() not in chat for prompt, chat in zip(prompts, chats, strict=True)):
+            raise InputError(
+                "The LLM's chat template drops or changes the prompt. Leave out "
+                "--data.chat_template, and write the chat's markers into --data.template."
+            )
+        return chats
+
+    def _fitted(self, texts: Sequence[str]) -> tuple[list[str], list[TokenIds]]:
+        """Drops the texts' last tokens, and looks again, since the seam may now merge otherwise."""
+        kept, ids, limit = list(texts), self._tokenize(texts), self._limit or math.inf
+        while long := [row for row, each in enumerate(ids) if len(each) > limit]:
+            for row, ends in zip(long, self._token_ends([kept[row] for row in long]), strict=True):
+                excess = math.ceil((len(ids[row]) - limit) / self._template.count(TEXT_FIELD))
+                # Several tokens may make up one character, and then end in the same place.
+                shorter = [end for end in ends if 0 < end < len(kept[row])]
+                if not shorter:
+                    raise InputError(
+                        f"In {limit} tokens the template leaves no room for the text. "
+                        "Raise --data.max_tokens, or shorten --data.template."
+                    )
+                kept[row] = kept[row][: shorter[max(0, min(len(ends) - excess, len(shorter)) - 1)]]
+            for row, each in zip(long, self._tokenize([kept[row] for row in long]), strict=True):
+                ids[row] = each
+        return kept, ids
+
+    def _token_ends(self, texts: list[str]) -> list[list[int]]:
+        """In characters. If the tokenizer does not say, its tokens count as equally long."""
+        fast = getattr(self._tokenizer, "is_fast", False)
+        encoded = self._tokenizer(
+            texts, add_special_tokens=False, return_offsets_mapping=fast, verbose=False
+        )
+        if fast:
+            return [[end for _, end in spans] for spans in encoded["offset_mapping"]]
+        return [
+            [math.ceil(len(text) * (place + 1) / len(ids)) for place in range(len(ids))]
+            for text, ids in zip(texts, encoded["input_ids"], strict=True)
+        ]
+
+    def _beyond_context(self, length: int) -> bool:
+        return self._context is not None and length > self._context
+
+    def _notices(self, ids: Sequence[TokenIds], n_cut: int) -> list[Notice]:
+        notices = []
+        if n_cut:
+            message = (
+                f"{n_cut:,} of {len(ids):,} texts were cut at their end, to fit their prompts into "
+                f"{self._limit:,} tokens. The template is whole."
+            )
+            notices.append(Notice("truncated", message))
+        if beyond := sum(self._beyond_context(len(each)) for each in ids):
+            message = (
+                f"{beyond:,} of {len(ids):,} prompts are longer than the {self._context:,} tokens "
+                "that the LLM was trained for. Leave out --data.max_tokens to cut them there."
+            )
+            notices.append(Notice("beyond_context", message))
+        return notices

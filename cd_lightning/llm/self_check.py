@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cd_lightning.base.errors import Notice
+from cd_lightning.base.memory import is_out_of_memory
 from cd_lightning.llm.passes import Batch, Passes
 from cd_lightning.llm.prompts import TokenIds
 from cd_lightning.llm.tree import build_tree
@@ -26,7 +27,10 @@ class Choice:
     notices: tuple[Notice, ...] = ()
 
 
-def choose_pass(passes: Passes, prompts: Sequence[TokenIds], batch_tokens: int) -> Choice:
+def choose_pass(
+    passes: Passes, prompts: Sequence[TokenIds], batch_tokens: int, causal: bool
+) -> Choice:
+    """Only a `causal` model can share prefixes. So few prompts as the check takes go plainly."""
     if len(prompts) <= PROMPTS:
         return Choice(passes.plain)
     by_length = sorted(prompts, key=len)
@@ -48,21 +52,24 @@ def choose_pass(passes: Passes, prompts: Sequence[TokenIds], batch_tokens: int) 
         try:
             found = states(run(trial, size)).float()
         except Exception as error:  # Models reject what they cannot do in every possible way.
+            if is_out_of_memory(error) and size <= batch_tokens:
+                raise  # No fault of the pass: the caller tries smaller batches.
             return f"raised {type(error).__name__}"
         sizes = expected.float().norm(dim=-1).clamp(min=1e-30)
         worst = float(((found - expected).norm(dim=-1) / sizes).max())
         return None if worst <= TOLERANCE[expected.dtype] else f"was off by {worst:.1e}"
 
     expected = states(passes.plain(trial))
-    # At least two batches, so that the keys handed from one to the next are tried too.
-    tree_fault = fault(passes.tree, min(batch_tokens, len(build_tree(trial)) * 2 // 3))
-    if tree_fault is None:
-        return Choice(passes.tree, tokens)
-    padded_fault = fault(passes.padded, len(trial) * len(by_length[-1]))
-    message = f"Checked against the plain forward pass, prefix sharing {tree_fault}"
-    if padded_fault is None:
-        run, message = passes.padded, f"{message}. Slower padded batches were used instead."
-    else:
-        run = passes.plain
-        message += f", and padding {padded_fault}. Prompts went one at a time instead."
-    return Choice(run, tokens, (Notice("slow_path", message),))
+    faults = []
+    if causal:
+        # At least two batches, so that the keys handed from one to the next are tried too.
+        tree_fault = fault(passes.tree, min(batch_tokens, len(build_tree(trial)) * 2 // 3))
+        if tree_fault is None:
+            return Choice(passes.tree, tokens)
+        faults.append(f"prefix sharing {tree_fault}")
+    run, instead = passes.padded, "Slower padded batches were used"
+    if padded_fault := fault(passes.padded, len(trial) * len(by_length[-1])):
+        faults.append(f"padding {padded_fault}")
+        run, instead = passes.plain, "Prompts went one at a time"
+    message = f"Checked against the plain forward pass, {', and '.join(faults)}. {instead} instead."
+    return Choice(run, tokens, (Notice("slow_path", message),) if faults else ())

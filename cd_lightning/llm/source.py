@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.base.errors import InputError, described
 
 # In the order in which transformers looks for them.
 _WEIGHT_FILES = (
@@ -28,10 +29,34 @@ class Source:
     folder: Path
     commit: str | None
     offline: bool
+    trust_remote_code: bool = False
+
+    @property
+    def address(self) -> str:
+        """With `options`, what transformers needs to fetch any file that is not here yet."""
+        return self.name if self.commit else str(self.folder)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {
+            "revision": self.commit,
+            "local_files_only": self.offline and self.commit is not None,
+            "trust_remote_code": self.trust_remote_code,
+        }
+
+    def config(self) -> dict[str, Any]:
+        """config.json as it is written, which runs no code."""
+        try:
+            return dict(json.loads((self.folder / "config.json").read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(
+                f"Cannot load the configuration of {self.name}: {described(error)}. "
+                "Download or save the model again."
+            ) from error
 
     def weight_files(self) -> list[Path]:
         """The files that transformers will read the weights from, downloaded if need be."""
-        named = json.loads((self.folder / "config.json").read_bytes()).get("transformers_weights")
+        named = self.config().get("transformers_weights")
         candidates = [named] if named else _WEIGHT_FILES
         # Those that are here come first, so that a downloaded model needs no connection.
         for candidate in sorted(candidates, key=lambda file: not (self.folder / file).is_file()):
@@ -62,11 +87,11 @@ class Source:
         return path if path.is_file() else None
 
 
-def find_source(name: str, revision: str | None = None) -> Source:
+def find_source(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Source:
     folder = Path(name).expanduser()
     if folder.is_dir():
         _check_folder(folder, revision)
-        return Source(name, folder, None, offline=True)
+        return Source(name, folder, None, True, trust_remote_code)
     if folder.exists() or folder.is_absolute() or name.startswith(".") or name.count("/") > 1:
         raise InputError(
             f"There is no folder {os.path.abspath(folder)}. --data.llm takes the folder that holds "
@@ -76,7 +101,7 @@ def find_source(name: str, revision: str | None = None) -> Source:
         offline = not _answers(hf_hub_url(name, "config.json", revision=revision))
         config = hf_hub_download(name, "config.json", revision=revision, local_files_only=offline)
     snapshot = Path(config).parent
-    return Source(name, snapshot, snapshot.name, offline)
+    return Source(name, snapshot, snapshot.name, offline, trust_remote_code)
 
 
 def _answers(url: str) -> bool:
@@ -143,4 +168,9 @@ def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
             f"{name} is not on this machine, and the Hugging Face Hub "
             f"{f'answered HTTP {status}' if status else 'cannot be reached'}. Check the connection "
             "and HF_HUB_OFFLINE, or copy the model here and pass its folder as --data.llm."
+        ) from error
+    except OSError as error:
+        raise InputError(
+            f"Cannot download {name}: {described(error)}. Check the connection, and the room in "
+            "the Hub's cache (HF_HOME), and run the same command again."
         ) from error

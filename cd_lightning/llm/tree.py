@@ -41,7 +41,7 @@ def build_tree(prompts: Sequence[TokenIds]) -> PrefixTree:
     path: list[int] = []
     previous: TokenIds = ()
     for prompt in ordered:
-        shared = _shared_length(previous, prompt)
+        shared = shared_length(previous, prompt)
         ends[path[shared:]] = len(tokens)
         path[shared:] = range(len(tokens), len(tokens) + len(prompt) - shared)
         tokens += prompt[shared:]
@@ -58,6 +58,6 @@ def build_tree(prompts: Sequence[TokenIds]) -> PrefixTree:
     )
 
 
-def _shared_length(first: TokenIds, second: TokenIds) -> int:
+def shared_length(first: TokenIds, second: TokenIds) -> int:
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

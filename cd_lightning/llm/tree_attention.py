@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from cd_lightning.llm.architecture import text_config
 from cd_lightning.llm.tree import PrefixTree
 
 _NAME = "cd_lightning_tree"
@@ -36,36 +37,43 @@ class TreeBatch:
     """
 
     def __init__(
-        self, tree: PrefixTree, start: int, stop: int, before: "TreeBatch | None", llm: Any
+        self,
+        tree: PrefixTree,
+        start: int,
+        stop: int,
+        before: "TreeBatch | None",
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
+        self._device, self._dtype = device, dtype
         own = torch.arange(start, stop)
         self.nodes: Tensor = own if before is None else torch.cat([before._open_nodes, own])
         still_open = (tree.ends[self.nodes] > stop).nonzero()[:, 0]
         self._open_nodes: Tensor = self.nodes[still_open]
-        self._open = still_open.to(llm.device)
+        self._open = still_open.to(device)
         self._inherited: dict[Hashable, Tensor] = {} if before is None else before._bequeathed
         self._bequeathed: dict[Hashable, Tensor] = {}
         self._calls = 0
-        size = CPU_BLOCK if llm.device.type == "cpu" else GPU_BLOCK
-        self._blocks = [self._block(tree, queries, start, llm) for queries in own.split(size)]
+        size = CPU_BLOCK if device.type == "cpu" else GPU_BLOCK
+        self._blocks = [self._block(tree, queries, start) for queries in own.split(size)]
 
-    def _block(self, tree: PrefixTree, queries: Tensor, start: int, llm: Any) -> _Block:
+    def _block(self, tree: PrefixTree, queries: Tensor, start: int) -> _Block:
         first, last = int(queries[0]), int(queries[-1])
         keys = ((self.nodes <= last) & (tree.ends[self.nodes] > first)).nonzero()[:, 0]
         # A boolean mask is silently misread by eager attention.
-        mask = torch.zeros(len(queries), len(keys), dtype=llm.dtype)
-        mask.masked_fill_(~tree.sees(queries, self.nodes[keys]), torch.finfo(llm.dtype).min)
+        mask = torch.zeros(len(queries), len(keys), dtype=self._dtype)
+        mask.masked_fill_(~tree.sees(queries, self.nodes[keys]), torch.finfo(self._dtype).min)
         return _Block(
             slice(first - start, last + 1 - start),
-            keys.to(llm.device),
-            mask[None, None].to(llm.device),
+            keys.to(self._device),
+            mask[None, None].to(self._device),
         )
 
     def with_ancestors(self, name: Hashable, values: Tensor) -> Tensor:
         """[..., own nodes, width] -> [..., nodes, width]. Keeps what the next batch will need."""
         if len(self.nodes) > values.shape[-2]:
             values = torch.cat([self._inherited.pop(name), values], dim=-2)
-        self._bequeathed[name] = values.index_select(-2, self._open)
+        self._bequeathed[name] = values.index_select(-2, self._open.to(values.device))
         return values
 
     def attend(
@@ -78,9 +86,9 @@ class TreeBatch:
         outputs = [
             attention(
                 query[:, :, block.queries],
-                key.index_select(2, block.keys),
-                value.index_select(2, block.keys),
-                block.mask,
+                key.index_select(2, block.keys.to(key.device)),
+                value.index_select(2, block.keys.to(key.device)),
+                block.mask.to(key.device),
             )
             for block in self._blocks
         ]
@@ -91,7 +99,7 @@ class TreeBatch:
 def tree_attention(llm: Any, batch: TreeBatch) -> Iterator[dict[str, Any]]:
     """Gives the arguments that make one forward pass attend along the tree."""
     transformers.AttentionInterface.register(_NAME, _attention)
-    config = llm.config.get_text_config()
+    config = text_config(llm.config)
     own = config._attn_implementation
     config._attn_implementation = _NAME
     try:

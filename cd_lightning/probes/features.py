@@ -1,81 +1,110 @@
 """The training rows as a matrix per layer, and the sums over them that training needs."""
 
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+
 import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink, pad
 
-from cd_lightning.probes.rows import AllReduce, Rows, single_rank, widest_float
+from cd_lightning.probes.rows import ALL, Ranks, Rows, widest_float
 
-SAME_STATE = 1e-5  # Relative differences below this are the LLM's rounding.
+SAME_STATE = 1e-5  # Relative differences below this are the LLM's rounding, even in float32.
 
 
 class Features:
-    """Centred states X, in chunks on one device, with an implied last column of ones.
+    """Centred states X, with an implied last column of ones.
 
-    The large products run in `product_dtype`, and their results are added up in the widest float.
+    As many rows as allowed stay on the device, and the rest are read again for every product. The
+    large products run in `product_dtype`, and their results are added up in the widest float.
+
+    `scale`, [layers], is the root mean square of X. Where all rows are the same but for rounding,
+    it is 0 and so is X, since a probe would otherwise learn how the rows were batched.
     """
 
-    def __init__(
-        self, rows: Rows, device: torch.device, all_reduce: AllReduce = single_rank
-    ) -> None:
-        self.all_reduce = all_reduce
+    def __init__(self, rows: Rows, device: torch.device, ranks: Ranks | None = None) -> None:
+        self.ranks, self.allowance = ranks or Ranks(), rows.allowance
         self.dtype = widest_float(device)
         self.product_dtype = torch.float32
-        self.n_rows = int(all_reduce(torch.tensor(len(rows.labels), device=device)))
-        totals = [_column_sums(chunk, self.dtype) for chunk in rows.chunks(device)]
-        self.centre = (self._add_up(totals) / self.n_rows).float()
-        self._chunks = [
-            (chunk - self.centre[:, None]).contiguous() for chunk in rows.chunks(device)
-        ]
+        self._rows = rows
+        layers, count, width = rows.states.shape
+        self.n_rows = int(self.ranks.add_up(torch.tensor(count, device=device)))
+        self.centre = torch.zeros(layers, width, dtype=torch.float32, device=device)
+        self._constant: list[int] = []
+        self._held = self.centre.new_empty(layers, min(count, self.allowance.held_rows), width)
+        for block in rows.blocks(stop=self._held.shape[1]):
+            self._held[:, block] = rows.states[ALL, block]
+        self.centre = self._mean().float()
+        self._held -= self.centre[:, None]
+        self.scale = self._spread()
+        self._constant = (self.scale == 0).nonzero()[:, 0].tolist()
+        for layer in self._constant:
+            self._held[layer] = 0
 
     def times(self, parameters: Tensor) -> Tensor:
         """Xθ. parameters: [fits, layers, classes, width + 1] -> [fits, layers, classes, rows]."""
         weight = parameters[..., :-1].to(self.product_dtype)
-        products = [
-            torch.einsum("flcw,lrw->flcr", weight, chunk.to(weight.dtype)) for chunk in self._chunks
-        ]
-        return torch.cat(products, dim=-1) + parameters[..., -1:]
+        products = parameters.new_empty(*parameters.shape[:-1], len(self._rows.labels))
+        for rows, block in self._blocks():
+            products[..., rows] = torch.einsum("flcw,lrw->flcr", weight, block.to(weight.dtype))
+        return products.add_(parameters[..., -1:])
 
     def transposed_times(self, values: Tensor) -> Tensor:
         """Xᵀv. values: [fits, layers, classes, rows] -> [fits, layers, classes, width + 1]."""
-        pieces = self._by_chunk(_flushed(values).to(self.product_dtype))
+        narrow = _flushed(values).to(self.product_dtype)
         total = values.new_zeros(*values.shape[:-1], self.centre.shape[1])
-        for piece, chunk in zip(pieces, self._chunks, strict=True):
-            total += torch.einsum("flcr,lrw->flcw", piece, chunk.to(piece.dtype))
-        return self.all_reduce(torch.cat([total, values.sum(-1, keepdim=True)], dim=-1))
+        for rows, block in self._blocks():
+            total += torch.einsum("flcr,lrw->flcw", narrow[..., rows], block.to(narrow.dtype))
+        return self.ranks.add_up(torch.cat([total, values.sum(-1, keepdim=True)], dim=-1))
 
-    def gram(self, layer: int, row_weights: Tensor | None = None) -> Tensor:
-        """One layer's XᵀDX, with `row_weights`, [rows], as D: [width + 1, width + 1], float32."""
+    def grams(self, row_weights: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor]]:
+        """Each given layer's XᵀDX, with its weights, [rows], as D: [width + 1, width + 1]."""
         size = self.centre.shape[1] + 1
-        total = self.centre.new_zeros(size, size)
-        roots = (
-            None if row_weights is None else self._by_chunk(_flushed(row_weights).sqrt().float())
-        )
-        for index, chunk in enumerate(self._chunks):
-            rows = pad(chunk[layer], (0, 1), value=1)
-            if roots is not None:
-                rows *= roots[index][:, None]
-            total.addmm_(rows.T, rows)
-        return self.all_reduce(total)
+        for _, group in groupby(
+            sorted(row_weights), lambda layer: layer // self.allowance.hessians
+        ):
+            roots = {layer: _flushed(row_weights[layer]).sqrt().float() for layer in group}
+            totals = {layer: self.centre.new_zeros(size, size) for layer in roots}
+            first = min(roots)
+            for rows, block in self._blocks(slice(first, max(roots) + 1)):
+                for layer, root in roots.items():
+                    weighted = pad(block[layer - first], (0, 1), value=1).mul_(root[rows, None])
+                    totals[layer].addmm_(weighted.T, weighted)
+            for layer in roots:
+                yield layer, self.ranks.add_up(totals.pop(layer))
 
-    def scale(self) -> Tensor:
-        """Root mean square of the centred states: [layers]. It is 0 where all rows are the same."""
-        squares = [torch.stack([layer.square().sum() for layer in chunk]) for chunk in self._chunks]
-        spread = (self._add_up(squares) / self.n_rows / self.centre.shape[1]).sqrt()
-        return spread.where(spread > SAME_STATE * self.centre.square().mean(1).sqrt(), 0)
+    def _blocks(self, layers: slice = ALL) -> Iterator[tuple[slice, Tensor]]:
+        """Some rows, and their X: [layers, those rows, width], float32."""
+        held = self._held.shape[1]
+        for rows in self._rows.blocks(stop=held, layers=layers):
+            yield rows, self._held[layers, rows]
+        numbers = range(len(self.centre))[layers]
+        for rows in self._rows.blocks(start=held, layers=layers):
+            block = (
+                self._rows.states[layers, rows].to(self.centre.device) - self.centre[layers, None]
+            )
+            for layer in self._constant:
+                if layer in numbers:
+                    block[layer - numbers.start] = 0
+            yield rows, block
 
-    def _by_chunk(self, per_row: Tensor) -> tuple[Tensor, ...]:
-        return tuple(per_row.split([chunk.shape[1] for chunk in self._chunks], dim=-1))
+    def _mean(self) -> Tensor:
+        total = torch.zeros_like(self.centre, dtype=self.dtype)
+        for _, block in self._blocks():
+            total += block.sum(1, dtype=self.dtype)
+        return self.ranks.add_up(total) / self.n_rows
 
-    def _add_up(self, parts: list[Tensor]) -> Tensor:
-        return self.all_reduce(torch.stack(parts).sum(0))
+    def _spread(self) -> Tensor:
+        total = self.centre.new_zeros(len(self.centre), dtype=self.dtype)
+        for _, block in self._blocks():
+            total += block.square().sum((1, 2))
+        spread = (self.ranks.add_up(total) / self.n_rows / self.centre.shape[1]).sqrt()
+        # By the median, since in 16 bits a few huge features would hide what the others show.
+        last_bit = torch.finfo(self._rows.states.dtype).eps / 2 * self.centre.abs().median(1).values
+        rounding = torch.maximum(SAME_STATE * self.centre.square().mean(1).sqrt(), last_bit)
+        return spread.where(self.ranks.any(spread > rounding), 0)
 
 
 def _flushed(per_row: Tensor) -> Tensor:
     """Confident rows' values would be denormal in float32, which a CPU multiplies slowly."""
     return hardshrink(per_row, 1e-25)
-
-
-def _column_sums(chunk: Tensor, dtype: torch.dtype) -> Tensor:
-    # Layer by layer, since a sum in another dtype first copies its whole input.
-    return torch.stack([layer.sum(0, dtype=dtype) for layer in chunk])

@@ -35,12 +35,12 @@ class StackedLBFGS(torch.optim.Optimizer):
 
     @torch.no_grad()
     def start(self, loss: CrossEntropy) -> None:
-        self._loss = loss
+        self._loss, self._any = loss, loss.features.ranks.any
         self._decay: float = self.param_groups[0]["weight_decay"]
         self._precondition = Preconditioner(loss.features, self._decay)
         self.evaluation = loss.evaluate(joined(*self._weight_and_bias()), self._decay)
         self._steps, self._next_refit = 0, FIRST_REFIT
-        self.frozen = self.evaluation.gap <= TARGET_GAP
+        self.frozen = self._any(self.evaluation.gap <= TARGET_GAP)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], object] | None = None) -> None:  # type: ignore[override]
@@ -60,38 +60,42 @@ class StackedLBFGS(torch.optim.Optimizer):
         after = self._loss.evaluate(parameters, self._decay, before.logits + length * change)
         self._remember(length * direction, after.gradient - before.gradient)
         self.evaluation = after
-        stalled = before.value - after.value <= NEGLIGIBLE_GAIN * after.value
-        self.frozen |= (after.gap <= TARGET_GAP) | (after.converged & stalled)
+        stalled = self._any(before.value - after.value <= NEGLIGIBLE_GAIN * after.value)
+        self.frozen |= self._any((after.gap <= TARGET_GAP) | (after.converged & stalled))
         features = self._loss.features
         if features.product_dtype != features.dtype and (stalled & ~self.frozen).any():
             # Rounding keeps a probe from converging, so slower and finer products take over.
             features.product_dtype = features.dtype
             self.evaluation = self._loss.evaluate(parameters, self._decay)
-            self.frozen &= self.evaluation.converged
+            self.frozen &= self._any(self.evaluation.converged)
 
     def close(self) -> None:
-        del self._loss, self._precondition
+        del self._loss, self._any, self._precondition
         self._history = []
 
     def _refit_preconditioner(self) -> None:
         """Only for slow layers, and ever more rarely, since it costs as much as many steps."""
         _, curvatures = self._loss.derivatives(self.evaluation.logits)
-        for layer in (~self.frozen).any(0).nonzero()[:, 0].tolist():
-            unfinished = curvatures[~self.frozen[:, layer], layer]
-            self._precondition.refit(layer, unfinished.mean((0, 1)))
+        slow = (~self.frozen).any(0).nonzero()[:, 0].tolist()
+        self._precondition.refit(
+            {layer: curvatures[~self.frozen[:, layer], layer].mean((0, 1)) for layer in slow}
+        )
         self._history = []
         self._next_refit += max(FIRST_REFIT, self._steps // 2)
 
     def _direction(self, gradient: Tensor) -> Tensor:
         """The two-loop recursion (Nocedal and Wright, algorithm 7.4)."""
+        unfinished = (~self.frozen).any(0)
         if not self._history:
-            return -self._precondition(gradient)
+            return -self._precondition(gradient, unfinished)
         shares = []
         for move, turn, inverse in reversed(self._history):
             shares.append(inverse * dot(move, gradient))
             gradient = gradient - _each(shares[-1]) * turn
         move, turn, inverse = self._history[-1]
-        direction, solved_turn = self._precondition(torch.cat([gradient, turn])).chunk(2)
+        direction, solved_turn = self._precondition(torch.cat([gradient, turn]), unfinished).chunk(
+            2
+        )
         scale = torch.where(inverse > 0, dot(move, turn) / dot(turn, solved_turn), 1)
         direction = _each(scale) * direction
         for (move, turn, inverse), share in zip(self._history, reversed(shares), strict=True):
@@ -112,7 +116,7 @@ class StackedLBFGS(torch.optim.Optimizer):
             slope, curvature = self._loss.along(logits, change)
             slope = slope + penalty_slope + length * penalty_curvature
             done |= slope.abs() <= LINE_SEARCH_SLOPE * first_slope.abs()
-            if done.all():
+            if self._any(done.all()):
                 break
             low = torch.where(slope < 0, length, low)
             high = torch.where(slope < 0, high, length)

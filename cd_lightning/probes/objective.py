@@ -71,7 +71,9 @@ class CrossEntropy:
         return -self._signs * weighted, weighted * (1 - wrong)
 
     def _over_rows(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        totals = self.features.all_reduce(torch.stack([first.sum((-2, -1)), second.sum((-2, -1))]))
+        totals = self.features.ranks.add_up(
+            torch.stack([first.sum((-2, -1)), second.sum((-2, -1))])
+        )
         return totals[0], totals[1]
 
 

@@ -1,18 +1,40 @@
-"""Labelled hidden states, handed out chunk by chunk."""
+"""Labelled hidden states, handed out block by block, and the ranks that share them."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-CHUNK_VALUES = 2**26
+from cd_lightning.probes.budget import Allowance
 
-AllReduce = Callable[[Tensor], Tensor]
-"""Adds a tensor up across the ranks that share the rows."""
+ALL = slice(None)
 
 
-def single_rank(total: Tensor) -> Tensor:
-    return total
+@dataclass(frozen=True)
+class Ranks:
+    """This rank among those that share the rows. `add_up` sums a tensor over all of them."""
+
+    index: int = 0
+    count: int = 1
+    add_up: Callable[[Tensor], Tensor] = lambda total: total
+
+    def any(self, flags: Tensor) -> Tensor:
+        """For whatever steers a loop: ranks on unlike machines round unlike, and must not part."""
+        return flags if self.count == 1 else self.add_up(flags.float()) > 0
+
+
+class States(Protocol):
+    """A tensor [layers, rows, width], or something that reads slices of one from a disk."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __getitem__(self, layers_and_rows: tuple[slice, slice], /) -> Tensor: ...
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -21,20 +43,22 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 class Rows:
-    """One rank's rows. states: [layers, rows, width]; labels: [rows], each 0 or 1.
+    """One rank's rows, which may be none. states: [layers, rows, width]; labels: [rows], 0 or 1.
 
     Not a dataclass, which Lightning would take apart and copy in every epoch.
     """
 
-    def __init__(self, states: Tensor, labels: Tensor) -> None:
-        self.states = states
-        self.labels = labels
+    def __init__(self, states: States, labels: Tensor, allowance: Allowance | None = None) -> None:
+        self.states, self.labels, self.allowance = states, labels, allowance or Allowance()
 
-    def chunks(self, device: torch.device) -> Iterator[Tensor]:
-        """The states in row order, as float32 [layers, some rows, width]. There is at least one."""
-        layers, _, width = self.states.shape
-        for chunk in self.states.split(max(1, CHUNK_VALUES // (layers * width)), dim=1):
-            yield chunk.to(device, torch.float32)
+    def blocks(
+        self, start: int = 0, stop: int | None = None, layers: slice = ALL
+    ) -> Iterator[slice]:
+        """The rows from `start` to `stop`, cut so that each block of these layers fits."""
+        count, rows, width = self.states.shape
+        size = max(1, self.allowance.block_bytes // (4 * width * len(range(count)[layers])))
+        stop = rows if stop is None else stop
+        return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
 class WholeBatch:

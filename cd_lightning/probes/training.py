@@ -141,7 +141,7 @@ class _Injected:
         self.evaluation = loss.evaluate(self._evaluated_at, weight_decay)
 
     def finished(self) -> Tensor:
-        return self.evaluation.converged
+        return self._loss.features.ranks.any(self.evaluation.converged)
 
     def advance(self, step: Step) -> None:
         step(closure=self._set_gradients)

@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import Tensor
 
 from cd_lightning.base.errors import InputError
-from cd_lightning.base.files import write_whole
+from cd_lightning.base.files import write_together
 from cd_lightning.reporting.plot import curve_png
 from cd_lightning.reporting.result import Result
 
@@ -46,10 +46,13 @@ def claim_version(logs: Path) -> int:
 
 def write_run(folder: Path, result: Result, scores: Scores) -> None:
     """results.json comes last, so a folder that has it has the rest."""
-    write_whole(folder / "layers.csv", _csv(_layer_rows(result)))
-    write_whole(folder / "test_scores.csv", _csv(_score_rows(scores)))
-    write_whole(folder / PICTURE, curve_png(result))
-    write_whole(folder / "results.json", json.dumps(result.to_json(), indent=2).encode() + b"\n")
+    files = {
+        "layers.csv": _csv(_layer_rows(result)),
+        "test_scores.csv": _csv(_score_rows(scores)),
+        PICTURE: curve_png(result),
+        "results.json": json.dumps(result.to_json(), indent=2).encode() + b"\n",
+    }
+    write_together(folder, files)
 
 
 def _layer_rows(result: Result) -> Iterable[list[object]]:
@@ -66,9 +69,9 @@ def _layer_rows(result: Result) -> Iterable[list[object]]:
 
 def _score_rows(scores: Scores) -> Iterable[list[object]]:
     yield ["id", "label", *(f"layer_{layer}" for layer in range(len(scores.logits)))]
-    rows = zip(scores.ids, scores.labels.tolist(), scores.logits.T.tolist(), strict=True)
+    rows = zip(scores.ids, scores.labels.tolist(), scores.logits.T, strict=True)
     for row_id, label, logits in rows:
-        yield [row_id, label, *logits]
+        yield [row_id, label, *logits.tolist()]
 
 
 def _csv(rows: Iterable[list[object]]) -> bytes:

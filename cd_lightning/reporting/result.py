@@ -10,7 +10,7 @@ from cd_lightning.analysis.points import Points
 from cd_lightning.base.errors import Notice
 
 if TYPE_CHECKING:
-    from cd_lightning.llm.extraction import Extraction
+    from cd_lightning.llm.supply import Extraction
     from cd_lightning.probes.training import Outcome
 
 FORMAT = 1
@@ -26,6 +26,8 @@ class Settings:
     dataset: str
     classes: list[str]
     template: str
+    chat_template: bool
+    max_tokens: int | None
     site: str
     pooling: str
     dtype: str
@@ -41,6 +43,17 @@ class Fingerprints:
     weights: str
     data: str
     split: str
+    prompts: str
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One process's device, the prompts that it computed, and its rows."""
+
+    device: str
+    computed: int
+    n_train: int
+    n_test: int
 
 
 @dataclass(frozen=True)
@@ -52,6 +65,7 @@ class Result:
     optimizer: str
     n_train: int
     n_test: int
+    n_truncated: int
     accuracy: list[float]
     f1: list[float | None]
     auc: list[float | None]
@@ -62,7 +76,7 @@ class Result:
     notices: list[Notice]
     fingerprints: Fingerprints
     versions: dict[str, str]
-    device: str
+    ranks: list[Rank]
 
     @property
     def n_layers(self) -> int:
@@ -87,6 +101,7 @@ class Result:
                 "n_layers": self.n_layers,
                 "n_train": self.n_train,
                 "n_test": self.n_test,
+                "n_truncated": self.n_truncated,
                 **asdict(self.points),
                 **self.metrics(),
                 "classes": self.settings.classes,
@@ -98,7 +113,7 @@ class Result:
                 "warnings": [asdict(notice) for notice in self.notices],
                 "provenance": {
                     "versions": self.versions,
-                    "device": self.device,
+                    "ranks": [asdict(rank) for rank in self.ranks],
                     "fingerprints": asdict(self.fingerprints),
                 },
             }

@@ -10,6 +10,8 @@ from matplotlib.image import imread
 from cd_lightning.analysis.points import Point
 from cd_lightning.reporting.result import Result
 
+_OPTIONAL = ("limit", "max_tokens")  # As text, since a column must have one type in all runs.
+
 
 def training_tag(layer: int) -> str:
     return f"training_objective/layer_{layer:02d}"
@@ -29,7 +31,7 @@ def write_curves(writer: Any, result: Result, picture: Path) -> None:
 def hparams(result: Result) -> tuple[dict[str, Any], dict[str, float]]:
     """The settings and the points. A missing point is NaN, so that all runs have all columns."""
     settings = {
-        name: value if isinstance(value, int | float) and name != "limit" else str(value)
+        name: value if isinstance(value, int | float) and name not in _OPTIONAL else str(value)
         for name, value in result.all_settings().items()
         if name != "classes"
     }

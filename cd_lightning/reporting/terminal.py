@@ -18,6 +18,7 @@ def show(result: Result, folder: Path) -> None:
 
 def summary(result: Result, folder: Path, block: str) -> str:
     extraction = result.extraction
+    ranks = f" on {len(result.ranks)} ranks" if len(result.ranks) > 1 else ""
     lines = [
         "",
         f"{result.title}: {result.n_train:,} training rows, {result.n_test:,} test rows",
@@ -30,7 +31,7 @@ def summary(result: Result, folder: Path, block: str) -> str:
         lines.append(f"This curve has no {' or '.join(absent)} point.")
     lines += [
         f"States: {extraction.computed:,} of {extraction.prompts:,} prompts computed "
-        f"({extraction.tokens:,} tokens), in {extraction.seconds:.1f} s",
+        f"({extraction.tokens:,} tokens){ranks}, in {extraction.seconds:.1f} s",
         f"Probes: {sum(result.training.converged)} of {result.n_layers} at the optimum after "
         f"{result.training.iterations:,} iterations, in {result.training.seconds:.1f} s",
         *(

@@ -1,20 +1,27 @@
 import os
-import shutil
+import random
+import threading
 from dataclasses import replace
 
 import pytest
+import safetensors.torch
 import torch
+from filelock import FileLock
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.llm import cache as cache_module
-from cd_lightning.llm import fingerprint
+from cd_lightning.llm import shards
 from cd_lightning.llm.cache import StateCache, StateSpec
-from cd_lightning.llm.source import find_source
-from tests import tiny
 
 SPEC = StateSpec("weights", "float32", None, "mlp_input", "last", 2)
 PROMPTS = [(1, 2), (1, 2, 0), (12,), (70_000, 3)]
 STATES = torch.arange(4 * 2 * 3.0).reshape(4, 2, 3)
+
+
+def missing(root, prompts=PROMPTS, spec=SPEC):
+    """As a new run finds it."""
+    held = StateCache(root, spec).holds(prompts)
+    return [prompt for prompt, found in zip(prompts, held, strict=True) if not found]
 
 
 @pytest.fixture
@@ -28,10 +35,12 @@ def cache(tmp_path):
 
 def test_states_come_back_in_the_asked_order(cache):
     order = [3, 0, 2, 0]
-    assert torch.equal(cache.read([PROMPTS[i] for i in order]), STATES[order].transpose(0, 1))
-    assert cache.missing([(1,), *PROMPTS, (1,)]) == [(1,)]
+    assert torch.equal(
+        cache.states([PROMPTS[i] for i in order])[:, :], STATES[order].transpose(0, 1)
+    )
+    assert cache.holds([(1,), *PROMPTS]) == [False, True, True, True, True]
     with pytest.raises(InputError, match="are not in"):
-        cache.read([PROMPTS[0], (1,)])
+        cache.states([PROMPTS[0], (1,)])
 
 
 @pytest.mark.parametrize(
@@ -46,7 +55,7 @@ def test_states_come_back_in_the_asked_order(cache):
     ],
 )
 def test_whatever_changes_a_state_misses_the_cache(change, cache, tmp_path):
-    assert StateCache(tmp_path, replace(SPEC, **change)).missing(PROMPTS) == PROMPTS
+    assert missing(tmp_path, spec=replace(SPEC, **change)) == PROMPTS
 
 
 def test_format_1_has_not_moved(cache, tmp_path):
@@ -61,7 +70,7 @@ def test_shards_are_written_as_the_work_goes(limit, tmp_path, monkeypatch):
     cache = StateCache(tmp_path, SPEC)
     with cache.writing() as add:
         add(PROMPTS[:1], STATES[:1])
-        assert cache.missing(PROMPTS) == PROMPTS[1:]
+        assert missing(cache.root) == PROMPTS[1:]
 
 
 def test_damage_to_any_byte_of_a_shard_is_found(cache):
@@ -70,41 +79,78 @@ def test_damage_to_any_byte_of_a_shard_is_found(cache):
     flipped = (sound[:i] + bytes([sound[i] ^ 1]) + sound[i + 1 :] for i in range(len(sound)))
     for content in (*flipped, *(sound[:i] for i in range(len(sound)))):
         shard.write_bytes(content)
-        assert cache.missing(PROMPTS) in (PROMPTS[:2], PROMPTS[2:])
+        assert missing(cache.root) in (PROMPTS[:2], PROMPTS[2:])
         assert not shard.exists()
 
 
-class TestFingerprint:
-    @pytest.fixture
-    def name(self, tmp_path):
-        return lambda folder: fingerprint.weights_fingerprint(
-            find_source(str(folder)), tmp_path / "hashes"
-        )
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_any_slice_of_stored_states_equals_the_tensors(dtype, tmp_path):
+    rng, prompts = random.Random(0), [(number,) for number in range(40)]
+    states = torch.randn(40, 5, 3).to(getattr(torch, dtype))
+    cache = StateCache(tmp_path, replace(SPEC, dtype=dtype, layers=5))
+    with cache.writing(buffer_bytes=7 * states[0].nbytes) as add:
+        add(prompts, states)
+    assert len(list(cache.folder.glob("*.safetensors"))) == 6
+    for order in (range(40), rng.choices(range(40), k=60), []):
+        stored = cache.states([prompts[row] for row in order])
+        expected = states[list(order)].transpose(0, 1)
+        assert stored.shape == expected.shape
+        for _ in range(100):
+            layers = slice(*sorted(rng.sample(range(6), 2)))
+            rows = slice(*sorted(rng.choices(range(61), k=2)))
+            assert torch.equal(stored[layers, rows], expected[layers, rows])
 
-    def test_a_copy_elsewhere_is_the_same_model(self, name, llama, tmp_path):
-        assert name(shutil.copytree(llama, tmp_path / "copy")) == name(llama)
 
-    def test_another_config_is_another_model(self, name, llama, tmp_path):
-        assert name(tiny.save(tmp_path / "a", rms_norm_eps=0.1)) != name(llama)
-        assert name(tiny.save(tmp_path / "b", use_cache=False)) == name(llama)
+@pytest.mark.parametrize("spoil", [os.unlink, lambda path: os.truncate(path, 150)])
+def test_a_shard_that_goes_during_a_run_is_an_error_and_not_garbage(spoil, cache):
+    stored = cache.states(PROMPTS)
+    spoil(next(cache.folder.glob("*.safetensors")))
+    with pytest.raises(InputError, match="removed or damaged during the run"):
+        stored[:, :]
 
-    def test_new_weights_with_the_old_size_and_date_are_noticed(self, name, tmp_path):
-        folder = tiny.save(tmp_path / "llm")
-        weights = tmp_path / "llm/model.safetensors"
-        before, status = name(folder), weights.stat()
-        tiny.save(folder, seed=1)
-        os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
-        assert weights.stat().st_size == status.st_size
-        assert name(folder) != before
 
-    def test_every_shard_of_the_weights_counts(self, name, tmp_path):
-        model = tiny.model()
-        model.save_pretrained(tmp_path / "a", max_shard_size="20KB")
-        model.model.layers[2].self_attn.v_proj.weight.data[0, 0] += 1
-        model.save_pretrained(tmp_path / "b", max_shard_size="20KB")
-        assert name(tmp_path / "a") != name(tmp_path / "b")
+def test_a_run_checks_each_shard_once(cache, monkeypatch):
+    checked = []
+    monkeypatch.setattr(shards.Shard, "verify", lambda shard: checked.append(shard.path))
+    fresh = StateCache(cache.root, SPEC)
+    fresh.holds([*PROMPTS, (9,)])
+    fresh.holds([*PROMPTS, (9,), (8,)])
+    fresh.states(PROMPTS)[:, :]
+    assert sorted(checked) == sorted(cache.folder.glob("*.safetensors"))
 
-    def test_a_warm_run_does_not_hash_the_weights_again(self, name, llama, monkeypatch):
-        cold = name(llama)
-        monkeypatch.delattr(fingerprint, "file_sha256")
-        assert name(llama) == cold
+
+def test_writers_that_work_at_once_store_each_state_once(tmp_path):
+    prompts, states = [(number,) for number in range(200)], torch.randn(200, 2, 3)
+    together = threading.Barrier(3)
+
+    def write(rows_per_shard):
+        cache = StateCache(tmp_path, SPEC)
+        cache.holds(prompts)
+        together.wait()
+        with cache.writing(rows_per_shard * states[0].nbytes) as add:
+            add(prompts, states)
+
+    writers = [threading.Thread(target=write, args=(size,)) for size in (7, 11, 13)]
+    for action in ("start", "join"):
+        for writer in writers:
+            getattr(writer, action)()
+    cache = StateCache(tmp_path, SPEC)
+    assert torch.equal(cache.states(prompts)[:, :], states.transpose(0, 1))
+    files = cache.folder.glob("*.safetensors")
+    assert sum(len(safetensors.torch.load_file(file)["keys"]) for file in files) == 200
+
+
+def test_a_lock_that_is_never_released_does_not_stop_a_run(cache, monkeypatch):
+    monkeypatch.setattr(cache_module, "LOCK_SECONDS", 0.01)
+    with FileLock(cache.folder / ".lock"), cache.writing() as add:
+        add([(9,)], STATES[:1])
+    assert missing(cache.root, [(9,)]) == []
+
+
+def test_a_killed_runs_half_written_shard_is_cleared_away_but_not_a_live_ones(cache):
+    old, young = cache.folder / ".old.partial", cache.folder / ".young.partial"
+    old.touch()
+    young.touch()
+    os.utime(old, (0, 0))
+    with cache.writing():
+        assert (old.exists(), young.exists()) == (False, True)

@@ -5,48 +5,10 @@ import torch
 import transformers
 
 from cd_lightning.base.errors import InputError
-from cd_lightning.llm import extraction, loading
-from cd_lightning.llm.cache import StateCache, StateSpec
-from cd_lightning.llm.passes import Passes
-from cd_lightning.llm.source import find_source
+from cd_lightning.llm import batching, loading
 from tests import tiny
-from tests.llm.test_passes import branching_prompts
+from tests.llm.conftest import PROMPTS
 from tests.oracles import plain_states, relative_error
-
-PROMPTS = branching_prompts(0)
-
-
-@pytest.fixture
-def extract(tmp_path):
-    def run(folder, prompts=PROMPTS, dtype="float32", quantization=None, device="cpu"):
-        spec = StateSpec("any", dtype, quantization, "mlp_input", "last", 3)
-        cache = StateCache(tmp_path / "cache", spec)
-        source = find_source(str(folder))
-        done, notices = extraction.extract(
-            source, spec, cache, prompts, torch.device(device), False
-        )
-        return cache.read(prompts).transpose(0, 1), done, [notice.code for notice in notices]
-
-    return run
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_self_check_falls_back_only_where_sharing_breaks(family, extract, tmp_path, device):
-    states, _, notices = extract(tiny.save(tmp_path / "llm", family), device=device)
-    assert relative_error(states, plain_states(tiny.model(family), PROMPTS)) < 1e-4
-    assert notices == (["slow_path"] if family in ("bloom", "lfm2") else [])
-
-
-@pytest.mark.parametrize(("family", "expected"), [("llama", []), ("lfm2", ["slow_path"])])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_in_16_bits_the_self_check_tells_rounding_from_a_leak(
-    family, expected, dtype, extract, tmp_path
-):
-    states, _, notices = extract(tiny.save(tmp_path / "llm", family), dtype=dtype)
-    assert notices == expected
-    assert states.dtype == getattr(torch, dtype)
-    assert 1e-4 < relative_error(states, plain_states(tiny.model(family), PROMPTS)) < 0.1
-
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -58,27 +20,21 @@ LONGROPE = {
 }
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [
-        ("mistral", {"sliding_window": 12}),
-        ("gemma2", {"sliding_window": 12}),
-        ("llama", {"rope_parameters": LONGROPE, "max_position_embeddings": 48}),
-    ],
-)
-def test_prompts_past_a_window_or_a_rope_switch_stay_exact(family, changes, extract, tmp_path):
-    assert min(map(len, PROMPTS)) < 12 < max(map(len, PROMPTS))
-    states, _, notices = extract(tiny.save(tmp_path / "llm", family, **changes))
-    assert relative_error(states, plain_states(tiny.model(family, **changes), PROMPTS)) < 1e-4
-    assert notices == []
+def test_prompts_past_a_rope_switch_stay_exact(extract, tmp_path):
+    changes = {"rope_parameters": LONGROPE, "max_position_embeddings": 48}
+    found = extract(tiny.save(tmp_path / "llm", **changes))
+    assert relative_error(found.states, plain_states(tiny.model(**changes), PROMPTS)) < 1e-4
+    assert found.notices == []
 
 
 @pytest.mark.parametrize("quantization", ["int8", "nf4"])
-def test_quantized_states_equal_the_quantized_plain_pass(quantization, extract, tmp_path, caplog):
+def test_quantized_states_equal_the_quantized_plain_pass(
+    quantization, extract, tmp_path, caplog, device
+):
     folder = tiny.save(
         tmp_path / "llm", hidden_size=64, intermediate_size=128, initializer_range=0.5
     )
-    states, _, _ = extract(folder, quantization=quantization)
+    states = extract(folder, quantization=quantization, device=device).states
     assert "will be cast" not in caplog.text
     config = transformers.BitsAndBytesConfig(
         load_in_8bit=quantization == "int8",
@@ -86,7 +42,7 @@ def test_quantized_states_equal_the_quantized_plain_pass(quantization, extract, 
         bnb_4bit_quant_type="nf4",
     )
     load = transformers.AutoModelForCausalLM.from_pretrained
-    quantized = load(folder, quantization_config=config, device_map="cpu")
+    quantized = load(folder, quantization_config=config, device_map={"": device})
     # On some CPUs nf4's products are in bfloat16, whatever the dtype.
     tolerance = 1e-4 if quantization == "int8" else 0.05
     assert relative_error(states, plain_states(quantized, PROMPTS)) < tolerance
@@ -95,43 +51,36 @@ def test_quantized_states_equal_the_quantized_plain_pass(quantization, extract, 
 
 def test_only_missing_prompts_are_computed_and_each_once(extract, llama):
     extract(llama, PROMPTS[:-10])
-    states, done, _ = extract(llama, PROMPTS + PROMPTS)
-    assert (done.prompts, done.computed) == (2 * len(PROMPTS), 10)
-    assert relative_error(states, plain_states(tiny.model(), PROMPTS + PROMPTS)) < 1e-4
+    found = extract(llama, PROMPTS + PROMPTS)
+    assert (found.done.prompts, found.done.computed) == (2 * len(PROMPTS), 10)
+    assert relative_error(found.states, plain_states(tiny.model(), PROMPTS + PROMPTS)) < 1e-4
 
 
-def test_the_llm_is_freed_and_a_warm_run_does_not_load_it(extract, llama, monkeypatch):
-    loaded, load = [], loading.load_llm
-
-    def watched(*arguments):
-        llm = load(*arguments)
-        loaded.append([weakref.ref(parameter) for parameter in llm.parameters()])
-        return llm
-
-    monkeypatch.setattr(loading, "load_llm", watched)
-    cold, _, _ = extract(llama)
+def test_the_llm_is_freed_and_a_warm_run_does_not_load_it(extract, llama, on_load):
+    loaded = []
+    on_load(lambda llm: loaded.append([weakref.ref(each) for each in llm.parameters()]))
+    cold = extract(llama)
     assert not any(parameter() is not None for parameter in loaded[0])
-    warm, done, _ = extract(llama)
-    assert (len(loaded), done.computed, done.tokens) == (1, 0, 0)
-    assert torch.equal(cold, warm)
+    warm = extract(llama)
+    assert (len(loaded), warm.done.computed, warm.done.tokens) == (1, 0, 0)
+    assert torch.equal(cold.states, warm.states)
 
 
 def test_an_interrupted_run_keeps_what_it_computed(extract, llama, monkeypatch):
-    tree, finished = Passes.tree, []
+    batches, finished = batching.Batcher.batches, []
 
-    def interrupted(self, prompts, batch_tokens):
-        for batch in tree(self, prompts, batch_tokens):
-            yield batch
-            if len(prompts) == len(PROMPTS):
-                finished.extend(batch.prompts)
-                raise KeyboardInterrupt
+    def interrupted(self, prompts):
+        first = next(batches(self, prompts))
+        finished.extend(first.prompts)
+        yield first
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(extraction, "CPU_BATCH_TOKENS", 50)
-        patch.setattr(Passes, "tree", interrupted)
+        patch.setattr(batching, "CPU_BATCH_TOKENS", 50)
+        patch.setattr(batching.Batcher, "batches", interrupted)
         with pytest.raises(KeyboardInterrupt):
             extract(llama)
-    assert 0 < extract(llama)[1].computed == len(PROMPTS) - len(finished) < len(PROMPTS)
+    assert 0 < extract(llama).done.computed == len(PROMPTS) - len(finished) < len(PROMPTS)
 
 
 def test_an_overflow_names_the_dtype_and_is_not_cached(extract, tmp_path):
@@ -141,3 +90,49 @@ def test_an_overflow_names_the_dtype_and_is_not_cached(extract, tmp_path):
     with pytest.raises(InputError, match=r"not finite in float16. Pass --data.dtype bfloat16"):
         extract(tmp_path / "llm", dtype="float16")
     assert not list(tmp_path.glob("cache/**/*.safetensors"))
+
+
+def test_weights_that_change_as_they_load_are_not_cached_as_the_old_ones(
+    extract, tmp_path, monkeypatch
+):
+    folder, load = tiny.save(tmp_path / "llm"), loading.load_llm
+    monkeypatch.setattr(
+        loading, "load_llm", lambda *given: tiny.save(folder, seed=1) and load(*given)
+    )
+    with pytest.raises(InputError, match="changed while the run started"):
+        extract(folder)
+    assert not list(tmp_path.glob("cache/**/*.safetensors"))
+
+
+def spread(*places):
+    """A device map of a Llama: its embeddings, and then each layer."""
+    layers = {f"layers.{number}": place for number, place in enumerate(places[1:])}
+    return {"embed_tokens": places[0], "rotary_emb": places[0], **layers, "norm": places[-1]}
+
+
+@pytest.mark.parametrize("pooling", ["last", "mean"])
+@pytest.mark.parametrize(
+    "places",
+    [
+        ("cpu", "cpu", "disk", "disk"),
+        ("disk", "disk", "cpu", "disk"),
+        pytest.param((0, 0, "cpu", "disk"), marks=pytest.mark.gpu),
+        pytest.param((0, 0, 1, 1), marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_a_device_map_spreads_the_llm_and_keeps_its_states(
+    family, places, pooling, extract, on_load, tmp_path
+):
+    if any(isinstance(each, int) and each >= torch.cuda.device_count() for each in places):
+        pytest.skip("needs more CUDA devices")
+    device_map, devices = spread(*places), set()
+    if family == "lfm2":
+        device_map["embedding_norm"] = device_map.pop("norm")
+    on_load(lambda llm: devices.update(each.device for each in llm.parameters()))
+    found = extract(tiny.save(tmp_path / "llm", family), device_map=device_map, pooling=pooling)
+    assert len(devices) == 2
+    expected = plain_states(tiny.model(family), PROMPTS, pooling=pooling)
+    assert relative_error(found.states, expected) < 1e-4
+    assert found.notices == ([] if family == "llama" else ["slow_path"])
+    assert not list(tmp_path.glob("cache/scratch/*"))

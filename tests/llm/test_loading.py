@@ -10,11 +10,10 @@ from huggingface_hub import constants
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.llm import loading
-from cd_lightning.llm.prompts import check_tokens
 from cd_lightning.llm.source import find_source
 from tests import tiny
 
-CPU = torch.device("cpu")
+CPU = loading.Placement(torch.device("cpu"))
 COMMIT = "a" * 40
 
 
@@ -103,7 +102,7 @@ def set_config(folder, **changes):
         (lambda f: set_config(f, num_hidden_layers=4), "do not fit its config.json"),
         (lambda f: set_config(f, intermediate_size=64), "do not fit its config.json"),
         (lambda f: (f / "adapter_config.json").write_text("{}"), "holds an adapter"),
-        (lambda f: transformers.T5Config().save_pretrained(f), "encoder-decoder"),
+        (lambda f: transformers.ViTConfig().save_pretrained(f), "no layers that read text"),
     ],
 )
 def test_a_faulty_folder_is_refused(spoil, message, llama, tmp_path):
@@ -130,16 +129,3 @@ def test_the_empty_tokenizer_that_transformers_makes_up_is_refused(family, tmp_p
 def test_auto_is_float32_on_a_cpu_and_16_bits_on_a_gpu(device):
     expected = ["float32"] if device.type == "cpu" else ["bfloat16", "float16"]
     assert loading.resolve_dtype("auto", device) in expected
-
-
-def test_prompts_past_the_context_are_refused_or_flagged():
-    prompts = [(1,) * 8, (1,) * 9]
-    with pytest.raises(InputError, match="1 of 2 prompts are longer than the LLM's context of 8"):
-        check_tokens(prompts, transformers.GPT2Config(n_positions=8))
-    (notice,) = check_tokens(prompts, transformers.LlamaConfig(max_position_embeddings=8))
-    assert notice.code == "beyond_context"
-
-
-def test_another_models_tokenizer_is_refused():
-    with pytest.raises(InputError, match="does not belong to the model"):
-        check_tokens([(1, 100)], transformers.LlamaConfig(vocab_size=100))

@@ -5,12 +5,10 @@ import torch
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.llm import tree_attention
-from cd_lightning.llm.architecture import Sites
 from cd_lightning.llm.passes import Passes
+from cd_lightning.llm.sites import Sites
 from tests import tiny
 from tests.oracles import plain_states, relative_error
-
-ATTENTION_ONLY = [family for family in tiny.FAMILIES if family not in ("bloom", "lfm2")]
 
 
 def branching_prompts(seed, count=30):
@@ -42,11 +40,22 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(tree_attention, "GPU_BLOCK", 8)
 
 
-@pytest.mark.parametrize("family", ATTENTION_ONLY)
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "opt"])
 @pytest.mark.parametrize("way", ["tree", "padded", "plain"])
 def test_states_equal_the_plain_forward_pass(family, way, device):
-    model, prompts = tiny.model(family).to(device), branching_prompts(0)
+    model, prompts = tiny.model(family, sliding_window=99).to(device), branching_prompts(0)
     assert relative_error(run(model, way, prompts, 50), plain_states(model, prompts)) < 1e-4
+
+
+def test_sharing_prefixes_is_silently_wrong_on_lfm2():
+    model, prompts = tiny.model("lfm2"), branching_prompts(0)
+    assert relative_error(run(model, "tree", prompts, 50), plain_states(model, prompts)) > 0.1
+
+
+def test_a_site_may_be_named_by_the_end_of_its_path():
+    model, prompts = tiny.model(), branching_prompts(0)
+    expected = plain_states(model, prompts, "mlp.up_proj")
+    assert relative_error(run(model, "tree", prompts, 50, "up_proj"), expected) < 1e-4
 
 
 @pytest.mark.parametrize("way", ["tree", "padded"])
@@ -105,7 +114,9 @@ def test_a_users_shortcuts_in_precision_do_not_reach_the_states(device):
 @pytest.mark.parametrize(
     ("family", "site", "message"),
     [
-        ("llama", "ffn_out", 'no site "ffn_out".*self_attn.q_proj'),
+        ("llama", "ffn_out", "no site 'ffn_out'.*self_attn.q_proj"),
+        ("mamba", "mlp_input", "no feed-forward block.* --data.site residual"),
+        ("gpt2", "c_proj", "ambiguous. Pass one of: attn.c_proj, mlp.c_proj"),
         ("gpt2", "attn.attn_dropout", "does not run once in every layer"),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cd_lightning.base.errors import InputError
-from cd_lightning.probes import rows as rows_module
+from cd_lightning.probes.budget import Allowance
 from cd_lightning.probes.features import Features
 from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.objective import CrossEntropy
@@ -28,12 +28,14 @@ def problem(rows=300, width=40, signal=1.0, positive=0.5, seed=0):
     return states + shift * labels[:, None], labels
 
 
-def start(states, labels, l2=1.0, factory=StackedLBFGS, device=CPU, row_weights=None):
+def start(
+    states, labels, l2=1.0, factory=StackedLBFGS, device=CPU, row_weights=None, allowance=None
+):
     """labels: [rows], or [fits, rows]."""
     labels = labels.reshape(-1, states.shape[1])
     stack = ProbeStack(len(labels), len(states), 1, states.shape[2]).to(device)
     row_weights = torch.ones_like(labels) if row_weights is None else row_weights
-    features = Features(Rows(states, labels[0]), device)
+    features = Features(Rows(states, labels[0], allowance), device)
     loss = CrossEntropy(features, labels.to(device), row_weights.to(device))
     decay = l2 / states.shape[1]
     return stack, Training(stack, loss, build_optimizer(stack, factory, decay), decay)
@@ -107,11 +109,18 @@ def test_the_logits_of_a_layer_near_chance_are_exact_too():
         np.testing.assert_allclose(logits, sklearn_probe(x, labels)[1](x), atol=3e-6)
 
 
-def test_chunks_add_up_to_the_same_optimum(monkeypatch):
-    monkeypatch.setattr(rows_module, "CHUNK_VALUES", 3 * 40 * 47)
-    states, labels = problem()
-    assert len(list(Rows(states, labels).chunks(CPU))) > 5
-    assert_optimal(states, labels)
+@pytest.mark.parametrize("held_rows", [0, 20, 1000])
+@pytest.mark.parametrize("case", ["usual", "50 times as large with few rows"])
+def test_streamed_states_and_spilled_factors_reach_the_same_optimum(
+    case, held_rows, tmp_path, device
+):
+    states, labels = HARD[case]()
+    before = states.clone()
+    allowance = Allowance(4 * 3 * states.shape[2] * 13, held_rows, 2, tmp_path / "scratch")
+    assert len(list(Rows(states[:, :30], labels, allowance).blocks())) == 3
+    assert_optimal(states, labels, allowance=allowance, device=device)
+    assert torch.equal(states, before)
+    assert not list((tmp_path / "scratch").iterdir())
 
 
 def test_sixteen_bit_states_are_trained_on_as_they_are():
@@ -204,5 +213,18 @@ def test_the_scale_is_the_spread_and_zero_for_mere_rounding():
     states, labels = problem()
     states[0] = states[0, 0] * (1 + 1e-7 * torch.randn_like(states[0]))
     expected = states.var(1, correction=0).mean(1).sqrt()
-    scale = Features(Rows(states, labels), CPU).scale()
+    scale = Features(Rows(states, labels), CPU).scale
     assert scale.tolist() == pytest.approx([0, *expected[1:].tolist()], rel=1e-5)
+
+
+@pytest.mark.parametrize("held_rows", [0, 1000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_probe_learns_nothing_from_rounding_that_follows_the_labels(dtype, held_rows):
+    states, labels = problem()
+    states = states.to(dtype)
+    states[1] = states[1, 0].clone()
+    states[1, labels == 1, :4] *= 1 + torch.finfo(dtype).eps
+    assert len(states[1].unique(dim=0)) == 2
+    stack, training = start(states, labels, 1e-3, allowance=Allowance(held_rows=held_rows))
+    finish(training)
+    assert [bool(layer.any()) for layer in stack.weight[0]] == [True, False, True]

@@ -10,12 +10,12 @@ from matplotlib.image import imread
 
 from cd_lightning.analysis.points import depth_points
 from cd_lightning.base.errors import InputError, Notice
-from cd_lightning.llm.extraction import Extraction
+from cd_lightning.llm.supply import Extraction
 from cd_lightning.probes.training import Outcome
 from cd_lightning.reporting import terminal
 from cd_lightning.reporting.files import Scores, claim_version, write_run
 from cd_lightning.reporting.plot import curve_figure
-from cd_lightning.reporting.result import Fingerprints, Result, Settings
+from cd_lightning.reporting.result import Fingerprints, Rank, Result, Settings
 from tests.runs import results, scores
 
 ACCURACY = [0.45, 0.6, 0.68, 0.6]
@@ -27,6 +27,8 @@ RESULT = Result(
         dataset="cities",
         classes=["false", "true"],
         template="{text}",
+        chat_template=False,
+        max_tokens=None,
         site="mlp_input",
         pooling="last",
         dtype="float32",
@@ -48,9 +50,10 @@ RESULT = Result(
     extraction=Extraction(10, 9, 50, 12, 0.5),
     training=Outcome([True, True, True, False], [0.6] * 4, [0, 0, 0, math.inf], 5, 0.1),
     notices=[Notice("not_converged", "Short of the optimum.")],
-    fingerprints=Fingerprints("w", "d", "s"),
+    fingerprints=Fingerprints("w", "d", "s", "p"),
     versions={"torch": "2"},
-    device="cpu",
+    ranks=[Rank("cpu", 9, 8, 2)],
+    n_truncated=0,
 )
 
 
@@ -81,7 +84,12 @@ def test_a_runs_files_hold_its_result(tmp_path):
     assert run["extraction"].items() >= {"prompts": 10, "computed": 9, "tokens": 50}.items()
     assert run["training"]["gap"][3] is None
     assert run["settings"].items() >= {"l2": 1.0, "site": "mlp_input", "seed": 0}.items()
-    assert run["provenance"]["fingerprints"] == {"weights": "w", "data": "d", "split": "s"}
+    assert run["provenance"]["fingerprints"] == {
+        "weights": "w",
+        "data": "d",
+        "split": "s",
+        "prompts": "p",
+    }
 
     with (tmp_path / "layers.csv").open() as file:
         layers = list(csv.DictReader(file))

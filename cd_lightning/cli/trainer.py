@@ -1,28 +1,32 @@
-"""The command line: LightningCLI over the three classes."""
+"""The Trainer's subcommands: LightningCLI over the three classes."""
 
-import logging
-import sys
-import warnings
-from contextlib import suppress
+import re
+import shutil
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import transformers
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_only
+from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
+from cd_lightning import checkpoints
 from cd_lightning.base.errors import InputError
-from cd_lightning.checkpoints import find_checkpoint
+from cd_lightning.base.team import LOST
+from cd_lightning.cli import cache
+from cd_lightning.cli.quiet import QuietLibraries, set_up_logging
+from cd_lightning.cli.saving import WholeCheckpoints, WholeConfig
 from cd_lightning.data.split import check_seed
 from cd_lightning.datamodule import DEFAULT_SEED, HiddenStateDataModule
 from cd_lightning.module import LayerProbes
 from cd_lightning.progress import ConvergenceBar
 from cd_lightning.reporting.files import claim_version
+from cd_lightning.trainer_checks import NO_SHARDING, check_trainer
 
 TRAINER_DEFAULTS = {
     "devices": 1,
@@ -30,11 +34,6 @@ TRAINER_DEFAULTS = {
     "enable_model_summary": False,
     "enable_autolog_hparams": False,
 }
-_STRAY_WARNINGS = (
-    r"`isinstance\(treespec, LeafSpec\)`",  # Lightning 2.6 uses a name that torch has deprecated.
-    "The dirpath has changed from",  # A resumed run gets a new folder on purpose.
-    "GPU available but not used",  # Only ever because the user asked for the CPU.
-)
 
 
 class ConceptDepthCLI(LightningCLI):
@@ -49,37 +48,63 @@ class ConceptDepthCLI(LightningCLI):
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
 
+    def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
+        super()._add_subcommands(parser, **kwargs)
+        # Only for --help: `main` has handed it on by now.
+        listed: Any = parser._subcommands_action
+        listed.add_subcommand("cache", LightningArgumentParser(), help=cache.SUMMARY)
+
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(_configs_first(args))
-        config = self.config[self.config.subcommand]
-        if config.ckpt_path is not None:
-            config.ckpt_path = str(find_checkpoint(config.ckpt_path))
+        name, self._resumes = self.config.subcommand, None
+        if self.config[name].ckpt_path is not None:
+            path, self._resumes = checkpoints.find_checkpoint(self.config[name].ckpt_path)
+            self._parser(name).set_defaults(checkpoints.as_flags(self._resumes))
+            self.config = parser.parse_args(_configs_first(args))
+            self.config[name].ckpt_path = str(path)
+            data = self.config[name].data
+            if data.llm != self._resumes["llm"] and data.revision == self._resumes["revision"]:
+                data.revision = None  # A copy of the model, which its fingerprint will confirm.
+        config = self.config[name]
         check_seed("--seed_everything", config.seed_everything)
+        # By name, since on most machines Lightning cannot even build these, and gives other advice.
+        strategy = getattr(config.trainer.strategy, "class_path", config.trainer.strategy)
+        if re.search("fsdp|deepspeed|modelparallel", str(strategy).lower()):
+            raise InputError(f"This --trainer.strategy is refused: {NO_SHARDING}.")
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self._get(self.config_init, "trainer")
         callbacks = config.callbacks or []
         callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
-        if config.enable_progress_bar is False:
-            transformers.logging.disable_progress_bar()
-        elif not config.barebones and not any(isinstance(each, ProgressBar) for each in callbacks):
+        bars = config.enable_progress_bar is not False and not config.barebones
+        if bars and not any(isinstance(each, ProgressBar) for each in callbacks):
             callbacks = [*callbacks, ConvergenceBar()]
         try:
-            return super().instantiate_trainer(callbacks=callbacks, **kwargs)
+            trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
         except (ValueError, ImportError) as error:
             raise InputError(f"Lightning refuses these --trainer flags: {error}") from error
+        # Several ranks would draw their bars for loading the weights over each other.
+        quiet = QuietLibraries(loading_bar=bars and trainer.num_devices == 1)
+        trainer.callbacks.append(quiet)  # type: ignore[attr-defined]
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = WholeCheckpoints()
+        return trainer
 
     def fit(self, **kwargs: Any) -> None:
+        check_trainer(self.trainer, self.datamodule)  # Now, before there are ranks to start.
+        if self._resumes is not None:
+            checkpoints.check_resumable(self._resumes, self.model.settings)
+            self.datamodule.resumes = self._resumes
         claimed = self._claim_folder()
         try:
             self.trainer.fit(**kwargs)
         finally:
-            if claimed is not None:
-                with suppress(OSError):
-                    claimed.rmdir()  # Only if the run was refused, and left it empty.
+            # The config is saved once the states are there. Until then the folder holds no result.
+            if claimed is not None and not (claimed / "config.yaml").exists():
+                shutil.rmtree(claimed, ignore_errors=True)
 
     def _claim_folder(self) -> Path | None:
-        """Lightning numbers a run before extraction and makes its folder after, so runs collide."""
+        """Lightning numbers a run first and makes its folder later, so runs may collide."""
         if self._get(self.config, "trainer").logger not in (None, True) or _rank() != 0:
             return None
         root = self.trainer.default_root_dir
@@ -88,17 +113,17 @@ class ConceptDepthCLI(LightningCLI):
         return Path(self.trainer.logger.log_dir)
 
 
-def main(args: list[str] | None = None) -> None:
-    _set_up_logging()
+def run(args: list[str]) -> None:
+    set_up_logging()
     try:
         ConceptDepthCLI(
             LayerProbes,
             HiddenStateDataModule,
-            args=sys.argv[1:] if args is None else args,
+            args=args,
             seed_everything_default=DEFAULT_SEED,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
-            save_config_kwargs={"overwrite": True},
+            save_config_callback=WholeConfig,
             parser_kwargs={
                 "prog": "cd-lightning",
                 "description": "Find the layer at which a language model grasps a concept.",
@@ -108,8 +133,18 @@ def main(args: list[str] | None = None) -> None:
                 },
             },
         )
-    except (InputError, MisconfigurationException) as error:
-        sys.exit(f"error: {error}")
+    except MisconfigurationException as error:
+        raise InputError(str(error)) from error
+    except ProcessRaisedException as error:  # ddp_spawn hands on only the text of a traceback.
+        if ours := re.findall(r"^cd_lightning\.base\.errors\.\w+: (.*)", str(error), re.MULTILINE):
+            raise InputError(ours[-1]) from error
+        raise
+    except ProcessExitedException as error:
+        raise InputError(LOST) from error
+    except RuntimeError as error:
+        if re.search("Connection (closed|reset) by peer", str(error)):
+            raise InputError(LOST) from error
+        raise
 
 
 def _rank() -> int:
@@ -131,20 +166,3 @@ def _configs_first(args: list[str]) -> list[str]:
         else:
             flags.append(arg)
     return [args[0], *configs, *flags]
-
-
-def _set_up_logging() -> None:
-    """Our messages, and of the libraries' only the warnings that a user can act on."""
-    ours = logging.getLogger("cd_lightning")
-    ours.setLevel(logging.INFO)
-    ours.handlers = [logging.StreamHandler()]
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    for message in _STRAY_WARNINGS:
-        warnings.filterwarnings("ignore", message=message)
-    logging.getLogger("huggingface_hub.utils._http").addFilter(_is_not_about_tokens)
-
-
-def _is_not_about_tokens(record: logging.LogRecord) -> bool:
-    """The Hub urges a token on every anonymous user, who needs none for an open model."""
-    return "unauthenticated requests" not in record.getMessage()

@@ -1,0 +1,126 @@
+"""Time and memory of whole runs on many rows, on wide states, and on a large model.
+
+From the repository's root, on Linux: python -m benchmarks.scale [rows] [widest] [gemma]
+The models are random, and each row says that one number is above another.
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+
+from tests import tiny
+from tests.oracles import plain_states, relative_error
+from tests.runs import plan_of, results
+
+GEMMA_2B = {
+    "vocab_size": 256_000,
+    "hidden_size": 2048,
+    "intermediate_size": 16_384,
+    "num_hidden_layers": 18,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "initializer_range": 0.02,
+}
+
+
+def data_flags(root: Path, rows: int) -> dict[str, str]:
+    """The rows take the place of IMDb's file, and get a cache of their own."""
+    folder = root / f"{rows}_rows"
+    folder.mkdir(exist_ok=True)
+    pairs = [divmod(number, 1000) for number in random.Random(0).sample(range(10**6), rows)]
+    lines = [json.dumps({"text": f"{a} > {b}", "label": int(a > b)}) for a, b in pairs]
+    (folder / "imdb.jsonl").write_text("\n".join(lines))
+    return {
+        "llm": str(root / "llm"),
+        "dataset": "imdb",
+        "template": "{text}?",
+        "data_dir": str(folder),
+        "cache_dir": str(folder / "cache"),
+        "dtype": "float32",
+    }
+
+
+def run(root: Path, rows: int, memory_gb: float = 4) -> float:
+    """Prints one line on a run in a process of its own, and gives its seconds."""
+    flags = data_flags(root, rows) | {"memory_gb": str(memory_gb)}
+    command = [sys.executable, "-m", "cd_lightning", "fit", "--trainer.enable_progress_bar=false"]
+    command += [f"--data.{name}={value}" for name, value in flags.items()]
+    # VmHWM, since a child's ru_maxrss starts from its parent's.
+    peak, started = 0, time.perf_counter()
+    with subprocess.Popen(command, cwd=root, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2]
+            peak = max(peak, 1024 * int((status.split() or ["0"])[0]))
+            time.sleep(0.05)
+    seconds = time.perf_counter() - started
+    assert process.returncode == 0
+    done = results(max(root.glob("lightning_logs/*"), key=os.path.getmtime))
+    training, hidden = done["training"], json.loads((root / "llm/config.json").read_text())
+    raw = 4 * rows * done["n_layers"] * hidden["hidden_size"]
+    stored = sum(path.stat().st_size for path in Path(flags["cache_dir"]).rglob("*"))
+    print(
+        f"{rows:6,} rows, budget {memory_gb} GB: {seconds:.0f} s "
+        f"(states {done['extraction']['seconds']:.1f} s, {done['extraction']['computed']:,} computed; "
+        f"probes {training['seconds']:.1f} s, {training['iterations']} iterations, "
+        f"{sum(training['converged'])} of {done['n_layers']} converged), peak {peak / 1e9:.2f} GB, "
+        f"{raw / 1e9:.3f} GB of states, cache {stored / raw - 1:+.2%}",
+        flush=True,
+    )
+    return seconds
+
+
+def many_rows(root: Path) -> None:
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 8}
+    tiny.save(root / "llm", **sizes, initializer_range=0.02)
+    run(root, 40, 0.25)
+    for cache in ("empty", "full"):
+        few, many = (run(root, rows, 0.25) for rows in (7_000, 70_000))
+        print(f"cache {cache}: ten times the rows take {many / few:.1f} times as long")
+
+
+def widest(root: Path) -> None:
+    """Llama-2-13B's states on STSA's number of rows, from a model that is thin inside."""
+    inside = {"intermediate_size": 16, "head_dim": 8, "initializer_range": 0.02}
+    tiny.save(root / "llm", hidden_size=5120, num_hidden_layers=40, **inside)
+    run(root, 6920, 4)
+    run(root, 6920, 1)
+
+
+def gemma(root: Path) -> None:
+    config = tiny.config("gemma", **GEMMA_2B)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    print(f"{model.num_parameters():,} parameters")
+    model.save_pretrained(root / "llm")
+    tiny.tokenizer().save_pretrained(root / "llm")
+    del model
+    run(root, 200)
+    plan = plan_of(**data_flags(root, 200))
+    writes = sorted(path.stat().st_mtime for path in plan.cache.folder.glob("*.safetensors"))
+    print(f"longest time between two shards: {np.diff(writes).max():.1f} s")
+    prompts = list(plan.prompts.values())[:8]
+    model = transformers.AutoModelForCausalLM.from_pretrained(root / "llm", dtype=torch.float32)
+    states = plan.cache.states(prompts)[:, :].transpose(0, 1)
+    print(f"worst state of 8 prompts: {relative_error(states, plain_states(model, prompts)):.1e}")
+
+
+def main() -> None:
+    transformers.logging.disable_progress_bar()
+    cases = {"rows": many_rows, "widest": widest, "gemma": gemma}
+    for name in sys.argv[1:] or cases:
+        print(f"{name}:", flush=True)
+        with tempfile.TemporaryDirectory() as root:
+            cases[name](Path(root))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+"""A device's memory: whether it ran out, and giving it back."""
+
+import gc
+
+import torch
+
+# Only CUDA's allocator raises an error of its own kind.
+_SIGNS = ("can't allocate memory", "cannot allocate memory", "out of memory", "alloc_failed")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _SIGNS)
+
+
+def release_memory() -> None:
+    gc.collect()
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        torch.get_device_module(accelerator).empty_cache()

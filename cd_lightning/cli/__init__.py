@@ -1,0 +1,26 @@
+"""The command line. Lightning takes seconds to import, so only its own subcommands load it."""
+
+import errno
+import sys
+
+from cd_lightning.base.errors import EchoedError, InputError
+from cd_lightning.cli import cache
+
+
+def main(args: list[str] | None = None) -> None:
+    args = sys.argv[1:] if args is None else args
+    try:
+        if args[:1] == ["cache"]:
+            cache.run(args[1:])
+        else:
+            from cd_lightning.cli import trainer
+
+            trainer.run(args)
+    except EchoedError:
+        sys.exit(1)
+    except InputError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:  # From a library that writes into the run's folder.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        sys.exit(f"error: The disk is full ({error}). Make room, and run the same command again.")

@@ -1,0 +1,71 @@
+"""Shares out a memory budget among the states, the preconditioner and the work on them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+DEFAULT_BYTES = 4e9
+BLOCK_BYTES = 2**24
+LEAST_BLOCK_BYTES = 2**17  # Smaller ones would spend their time in Python.
+BLOCK_COPIES = 8  # A block is read, widened and centred, in float64 at worst, beside the last one.
+ROW_VECTORS = 16  # Logits and their derivatives, in float64, a value per layer and row.
+PARAMETER_VECTORS = 56  # L-BFGS's history of 20 pairs, and its work.
+HESSIAN_COPIES = 3  # Beside those being summed: a factor being made or read, and the one before.
+HESSIAN_ROWS = 256  # With fewer rows to a block, summing Hessians is bound by memory.
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What one rank may keep on its device.
+
+    Attributes:
+        block_bytes: The float32 states that one product takes.
+        held_rows: The rows that stay in memory. The rest are read again in every pass.
+        hessians: The layers whose Hessians are summed in one pass.
+        spill: The folder for the preconditioner, if it does not stay in memory.
+        spill_bytes: What it takes there.
+        least_bytes: The smallest budget that could be kept.
+    """
+
+    block_bytes: int = BLOCK_BYTES
+    held_rows: int = 2**62
+    hessians: int = 1
+    spill: Path | None = None
+    spill_bytes: int = 0
+    least_bytes: int = 0
+
+
+def budget_bytes(gigabytes: float | None, device: torch.device) -> float:
+    """A CPU's default is fixed, since a job's limit may lie far below its machine's free memory."""
+    if device.type != "cuda":
+        return DEFAULT_BYTES if gigabytes is None else gigabytes * 1e9
+    free, _ = torch.cuda.mem_get_info(device)
+    return free / 2 if gigabytes is None else min(gigabytes * 1e9, 0.8 * free)
+
+
+def allot(budget: float, shape: tuple[int, int, int], ranks: int, scratch: Path) -> Allowance:
+    """shape: [layers, this rank's rows, width]. The preconditioner comes before the states."""
+    layers, rows, width = shape
+    row, hessian = 4 * layers * width, 4 * (width + 1) ** 2
+    factors = -(-layers // ranks) * hessian
+    vectors = 8 * layers * (ROW_VECTORS * rows + PARAMETER_VECTORS * (width + 1))
+    fixed = vectors + (HESSIAN_COPIES + 1) * hessian
+    least_block = max(row, LEAST_BLOCK_BYTES)
+    block = int(max(least_block, min(BLOCK_BYTES, (budget - fixed) / (4 * BLOCK_COPIES))))
+    left = budget - fixed - BLOCK_COPIES * block
+    spilled = factors > left
+    left = max(0, left if spilled else left - factors)
+    more = 0
+    if left < rows * row:  # Each pass reads the disk, so it should serve as many layers as it can.
+        more = int(
+            max(0, min(layers - 1, left // hessian, block // (4 * width * HESSIAN_ROWS) - 1))
+        )
+    return Allowance(
+        block_bytes=block,
+        held_rows=int(min(rows, (left - more * hessian) // row)),
+        hessians=1 + more,
+        spill=scratch if spilled else None,
+        spill_bytes=factors if spilled else 0,
+        least_bytes=fixed + BLOCK_COPIES * least_block,
+    )

@@ -1,0 +1,44 @@
+import os
+import resource
+
+import pytest
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.base.files import size_in_words, write_together
+
+OLD = {"curve": b"old", "results": b"old"}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_files_that_do_not_all_fit_leave_the_old_ones_as_they_were(tmp_path):
+    write_together(tmp_path, OLD)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**7, limits[1]))
+    try:
+        with pytest.raises(InputError, match="Make room there"):
+            write_together(tmp_path, {"curve": b"new", "results": bytes(10**7 + 1)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path) == OLD
+
+
+def test_the_last_file_never_stands_beside_another_runs(tmp_path, monkeypatch):
+    write_together(tmp_path, OLD)
+    replace, seen = os.replace, []
+
+    def watched(*paths):
+        replace(*paths)
+        seen.append({name: text for name, text in contents(tmp_path).items() if name in OLD})
+
+    monkeypatch.setattr(os, "replace", watched)
+    write_together(tmp_path, dict.fromkeys(OLD, b"new"))
+    assert seen == [{"curve": b"new"}, {"curve": b"new", "results": b"new"}]
+
+
+def test_sizes_have_three_digits():
+    sizes = [0, 999, 999_499, 999_500, 4.54e9, 2e12]
+    words = ["0 bytes", "999 bytes", "999 kB", "1 MB", "4.54 GB", "2 TB"]
+    assert [size_in_words(size) for size in sizes] == words
