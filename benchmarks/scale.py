@@ -1,12 +1,11 @@
 """Time and memory of whole runs on many rows, on wide states, and on a large model.
 
 From the repository's root, on Linux: python -m benchmarks.scale [rows] [widest] [gemma]
-The models are random, and each row says that one number is above another.
+The models are random, and run on the CPU.
 """
 
 import json
 import os
-import random
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 import transformers
 
+import benchmarks.comparisons  # noqa: F401
 from tests import tiny
 from tests.oracles import plain_states, relative_error
 from tests.runs import plan_of, results
@@ -34,30 +34,21 @@ GEMMA_2B = {
 
 
 def data_flags(root: Path, rows: int) -> dict[str, str]:
-    """The rows take the place of IMDb's file, and get a cache of their own."""
-    folder = root / f"{rows}_rows"
-    folder.mkdir(exist_ok=True)
-    pairs = [divmod(number, 1000) for number in random.Random(0).sample(range(10**6), rows)]
-    lines = [json.dumps({"text": f"{a} > {b}", "label": int(a > b)}) for a, b in pairs]
-    (folder / "imdb.jsonl").write_text("\n".join(lines))
-    return {
-        "llm": str(root / "llm"),
-        "dataset": "imdb",
-        "template": "{text}?",
-        "data_dir": str(folder),
-        "cache_dir": str(folder / "cache"),
-        "dtype": "float32",
-    }
+    """Each number of rows has a cache of its own."""
+    cache = str(root / f"cache_{rows}")
+    return {"llm": str(root / "llm"), "dataset": "comparisons", "cache_dir": cache}
 
 
 def run(root: Path, rows: int, memory_gb: float = 4) -> float:
     """Prints one line on a run in a process of its own, and gives its seconds."""
     flags = data_flags(root, rows) | {"memory_gb": str(memory_gb)}
-    command = [sys.executable, "-m", "cd_lightning", "fit", "--trainer.enable_progress_bar=false"]
+    command = [sys.executable, "-m", "benchmarks.comparisons", "fit", "--trainer.accelerator=cpu"]
+    command += [f"--trainer.default_root_dir={root}", "--trainer.enable_progress_bar=false"]
+    os.environ["ROWS"] = str(rows)
     command += [f"--data.{name}={value}" for name, value in flags.items()]
     # VmHWM, since a child's ru_maxrss starts from its parent's.
     peak, started = 0, time.perf_counter()
-    with subprocess.Popen(command, cwd=root, stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2]
             peak = max(peak, 1024 * int((status.split() or ["0"])[0]))
@@ -68,9 +59,10 @@ def run(root: Path, rows: int, memory_gb: float = 4) -> float:
     training, hidden = done["training"], json.loads((root / "llm/config.json").read_text())
     raw = 4 * rows * done["n_layers"] * hidden["hidden_size"]
     stored = sum(path.stat().st_size for path in Path(flags["cache_dir"]).rglob("*"))
+    extraction = done["extraction"]
     print(
         f"{rows:6,} rows, budget {memory_gb} GB: {seconds:.0f} s "
-        f"(states {done['extraction']['seconds']:.1f} s, {done['extraction']['computed']:,} computed; "
+        f"(states {extraction['seconds']:.1f} s, {extraction['computed']:,} computed; "
         f"probes {training['seconds']:.1f} s, {training['iterations']} iterations, "
         f"{sum(training['converged'])} of {done['n_layers']} converged), peak {peak / 1e9:.2f} GB, "
         f"{raw / 1e9:.3f} GB of states, cache {stored / raw - 1:+.2%}",

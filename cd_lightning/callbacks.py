@@ -60,11 +60,15 @@ def _score(probes: "LayerProbes", data: HiddenStateDataModule) -> Scores:
     """Each rank scores its own test rows, and all get the whole, in the order of the ids."""
 
     @torch.no_grad()
-    def own_logits() -> list[Tensor]:
+    def own_logits() -> Tensor:
         rows = data.test_dataloader().rows
-        return [probes(rows.states[ALL, block].to(probes.device)).cpu() for block in rows.blocks()]
+        # Made beforehand, since small tensors kept between the blocks stop memory being reused.
+        logits = torch.empty(rows.states.shape[:2], dtype=probes.stack.weight.dtype)
+        for block in rows.blocks():
+            logits[:, block] = probes(rows.states[ALL, block].to(probes.device))
+        return logits
 
-    logits = torch.cat([block for own in data.team.gather(own_logits) for block in own], dim=1)
+    logits = torch.cat(data.team.gather(own_logits), dim=1)
     rows = [row for share in data.shares(data.plan.split.test) for row in share]
     ids, order = torch.tensor([row.id for row in rows]).sort()
     labels = torch.tensor([row.label for row in rows])

@@ -131,11 +131,16 @@ class HiddenStateDataModule(LightningDataModule):
         share = math.ceil(len(plan.split.train) / team.size)
         self.supply = supply_states(
             Extractor(
-                plan.source, plan.config, plan.cache, self._device, request.device_map, memory
+                plan.source,
+                plan.config,
+                plan.cache,
+                plan.width,
+                self._device,
+                request.device_map,
+                memory,
             ),
             list(plan.prompts.values()),
             team,
-            plan.width,
             lambda width: self._allowance(share, width).spill_bytes,
             progress=self.trainer is None or self.trainer.progress_bar_callback is not None,
         )

@@ -1,7 +1,6 @@
 """Runs the command line in real processes, and as a script lets faults happen to its LLM.
 
-FAULT is "<kind> <rank> <number>": after that many forward passes on that rank, the process is
-killed (`die`), or every pass sleeps for that many seconds (`slow`).
+FAULT lists, with commas, "die <rank> <forward passes before>" or "slow <rank> <seconds per pass>".
 """
 
 import os
@@ -25,7 +24,7 @@ class Finished:
     stderr: str
 
 
-def start(llm, *flags, launcher=(), fault=None, before=None, **variables):
+def start(llm, *flags, launcher=(), fault=None, **variables):
     module = "tests.processes" if fault else "cd_lightning"
     variables = {"PYTHONPATH": ROOT, "FAULT": fault, **variables}
     flags = ["--data.llm", llm, "--trainer.accelerator", "cpu", *QUIET, *flags]
@@ -36,7 +35,6 @@ def start(llm, *flags, launcher=(), fault=None, before=None, **variables):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=before,
     )
 
 

@@ -1,6 +1,8 @@
 """A device's memory: whether it ran out, and giving it back."""
 
+import ctypes
 import gc
+import sys
 
 import torch
 
@@ -16,5 +18,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def release_memory() -> None:
     gc.collect()
+    # glibc keeps what was freed, and the next phase's large tensors would come on top of that.
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         torch.get_device_module(accelerator).empty_cache()

@@ -19,6 +19,8 @@ def set_up_logging() -> None:
     ours.handlers = [logging.StreamHandler()]
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    # It kills all ranks when one has died, and says so only at this level.
+    logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script").setLevel("INFO")
     for message in _STRAY_WARNINGS:
         warnings.filterwarnings("ignore", message=message)
     logging.getLogger("huggingface_hub.utils._http").addFilter(_is_not_about_tokens)

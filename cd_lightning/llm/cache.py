@@ -16,7 +16,7 @@ from filelock import FileLock
 from torch import Tensor
 
 from cd_lightning.base.errors import InputError
-from cd_lightning.base.files import remove_abandoned, write_whole
+from cd_lightning.base.files import write_whole
 from cd_lightning.llm import inventory, shards
 from cd_lightning.llm.loading import Quantization
 from cd_lightning.llm.passes import Pooling
@@ -90,7 +90,6 @@ class StateCache:
         self, buffer_bytes: float = SHARD_BYTES
     ) -> Iterator[Callable[[Sequence[TokenIds], Tensor], None]]:
         """Gives `add(prompts, states: [prompts, layers, width])`. An interrupt loses nothing."""
-        remove_abandoned(self.folder)
         write_whole(self.folder / inventory.SPEC, self._description)
         waiting: dict[bytes, Tensor] = {}
         last_write = time.monotonic()

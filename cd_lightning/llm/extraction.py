@@ -25,7 +25,8 @@ from cd_lightning.llm.prompts import TokenIds
 from cd_lightning.llm.sites import Sites
 from cd_lightning.llm.source import Source
 
-SHARD_SHARE = 1 / 8  # Of the memory budget. Writing a shard takes four times its size.
+# Of the memory budget, for one batch's states and for one shard. Each exists four times at worst.
+BUFFER_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,17 @@ class Work:
 
 @dataclass(frozen=True)
 class Extractor:
-    """`config` is the whole model's. `memory` is the budget for states, in bytes."""
+    """`config` is the whole model's. `width` is the one that the states are expected to have, and
+    `memory` the budget for them, in bytes.
+    """
 
     source: Source
     config: Any
     cache: StateCache
+    width: int
     device: torch.device
     device_map: loading.DeviceMap | None = None
-    memory: float = float("inf")
+    memory: float = 1e12
 
     def compute(self, prompts: Sequence[TokenIds], advance: Callable[[int], None]) -> Work:
         """Loads the LLM only if there are prompts, and frees it afterwards.
@@ -81,14 +85,15 @@ class Extractor:
                 f"The files of {self.source.name} changed while the run started. "
                 "Wait until they are written, and run the same command again."
             )
-        passes = Passes(llm, Sites(llm, spec.site, spec.layers), spec.pooling)
+        most_prompts = max(2, int(BUFFER_SHARE * self.memory / spec.bytes_per_prompt(self.width)))
+        passes = Passes(llm, Sites(llm, spec.site, spec.layers), spec.pooling, most_prompts)
         return Batcher(llm, passes, causal=not is_encoder(self.config))
 
     def _store(
         self, batcher: Batcher, prompts: Sequence[TokenIds], advance: Callable[[int], None]
     ) -> Work:
         tokens = 0
-        with self.cache.writing(SHARD_SHARE * self.memory) as add:
+        with self.cache.writing(BUFFER_SHARE * self.memory) as add:
             inventory.note_use(self.cache.folder, self.source.name)
             for batch in batcher.batches(prompts):
                 states = batch.states.to(getattr(torch, self.cache.spec.dtype))
@@ -100,7 +105,7 @@ class Extractor:
 
 
 def _check_finite(states: Tensor, dtype: str) -> None:
-    if not states.isfinite().all():
+    if len(states) and not torch.stack(states.aminmax()).isfinite().all():
         cure = "Pass --data.dtype bfloat16 or float32"
         raise InputError(
             f"Some hidden states are not finite in {dtype}. "

@@ -12,7 +12,7 @@ from typing import Any
 import platformdirs
 
 from cd_lightning.base.errors import InputError
-from cd_lightning.base.files import write_whole, writing_to
+from cd_lightning.base.files import remove_abandoned, write_whole, writing_to
 from cd_lightning.llm import shards
 
 STATES, HASHES, SCRATCH = "states", "hashes", "scratch"
@@ -41,6 +41,8 @@ def cache_root(given: str | Path | None) -> Path:
 
 
 def note_use(folder: Path, llm: str) -> None:
+    """Records the LLM's name for the listing, and tidies up after killed runs."""
+    remove_abandoned(folder)
     with suppress(InputError):  # A full or read-only cache still serves what it has.
         write_whole(folder / USE, json.dumps({"llm": llm}).encode())
 

@@ -21,6 +21,7 @@ Quantization = Literal["int8", "nf4"]
 Spread = Literal["auto", "balanced", "balanced_low_0", "sequential"]
 DeviceMap = Spread | dict[str, int | str]
 
+_WHOLE = "Check that --data.llm is a whole model, of a type that transformers knows"
 SMALLER = (
     "Spread the LLM with --data.device_map auto, or shrink it with --data.dtype bfloat16 or "
     "--data.quantization nf4"
@@ -80,12 +81,16 @@ def site_width(source: Source, site: str) -> int:
     A submodule is looked up in a model without weights, so that a typo does not wait for them.
     """
     config = load_config(source)
-    usual = int(getattr(text_config(config), "hidden_size", 0))
+    usual = int(getattr(text_config(config), "hidden_size", 1))
     if site in ("mlp_input", "residual"):
         return usual
     with _reading(source, "architecture"), torch.device("meta"):
         kind = _model_class(source, config)
-        skeleton = kind.from_config(config) if hasattr(kind, "from_config") else kind(config)
+        skeleton = (
+            kind(config)
+            if issubclass(kind, torch.nn.Module)
+            else kind.from_config(config, trust_remote_code=False)
+        )
     module = site_modules(text_tower(skeleton, config), site)[0]
     return int(getattr(module, "out_features", getattr(module, "nf", usual)))
 
@@ -103,13 +108,18 @@ def load_llm(
             bnb_4bit_compute_dtype=getattr(torch, dtype),
         )
     config = load_config(source)
-    with _reading(source, "weights"):
+    with _reading(
+        source,
+        "weights",
+        f"{_WHOLE}, and that --data.device_map suits it" if placement.device_map else _WHOLE,
+    ):
         model, report = _model_class(source, config).from_pretrained(
             source.folder,
             config=config,
             dtype=getattr(torch, dtype),
             device_map=placement.device_map or {"": str(placement.device)},
             offload_folder=placement.folder,
+            trust_remote_code=source.trust_remote_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **options,
@@ -145,7 +155,7 @@ def _check_whole(source: Source, model: Any, llm: Any, report: dict[str, Any]) -
 
 
 @contextmanager
-def _reading(source: Source, part: str) -> Iterator[None]:
+def _reading(source: Source, part: str, cure: str = _WHOLE) -> Iterator[None]:
     """Silences transformers' report on the unused LM head, and words its failures."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -161,11 +171,6 @@ def _reading(source: Source, part: str) -> Iterator[None]:
                 f"The {part} of {source.name} needs Python code of its own. If you have read it "
                 "and trust it, pass --data.trust_remote_code true."
             ) from error
-        cure = (
-            "Check --data.device_map"
-            if "device" in str(error) or "dispatched" in str(error)
-            else "Check that --data.llm is a whole model, of a type that transformers knows"
-        )
         raise InputError(
             f"Cannot load the {part} of {source.name}: {described(error)}. {cure}."
         ) from error

@@ -34,17 +34,23 @@ class Batch:
 
 
 class Passes:
-    """Each way yields the states of distinct prompts, in an order of its own."""
+    """Each way yields the states of distinct prompts, in an order of its own.
 
-    def __init__(self, llm: Any, sites: Sites, pooling: Pooling) -> None:
+    No batch finishes more than `most_prompts`, which bounds the memory that its states take.
+    """
+
+    def __init__(self, llm: Any, sites: Sites, pooling: Pooling, most_prompts: int = 2**31) -> None:
+        self._most_prompts = most_prompts
         self._llm, self._sites, self._pooling = llm, sites, pooling
         self._device = input_device(llm)
 
     def tree(self, prompts: Sequence[TokenIds], batch_tokens: int) -> Iterator[Batch]:
         """Every node of the prefix tree goes through the LLM once, and there is no padding."""
         tree, batch = build_tree(prompts), None
-        for start in range(0, len(tree), batch_tokens):
-            stop = min(start + batch_tokens, len(tree))
+        stop, done = 0, slice(0, 0)
+        while (start := stop) < len(tree):
+            last = min(done.stop + self._most_prompts, len(tree.prompts)) - 1
+            stop = min(start + batch_tokens, int(tree.last_nodes[last]) + 1)
             batch = TreeBatch(tree, start, stop, batch, self._device, self._llm.dtype)
             done = slice(*torch.searchsorted(tree.last_nodes, torch.tensor([start, stop])).tolist())
             with tree_attention(self._llm, batch) as arguments:
@@ -62,7 +68,8 @@ class Passes:
         rows: list[TokenIds] = []
         # Shortest first, which also suits dynamic RoPE: it remembers the longest prompt so far.
         for prompt in sorted(prompts, key=len):
-            if rows and (len(rows) + 1) * len(prompt) > batch_tokens:
+            full = len(rows) == self._most_prompts or (len(rows) + 1) * len(prompt) > batch_tokens
+            if rows and full:
                 yield self._padded_batch(rows)
                 rows = []
             rows.append(prompt)

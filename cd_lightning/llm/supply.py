@@ -51,7 +51,6 @@ def supply_states(
     extractor: Extractor,
     prompts: Sequence[TokenIds],
     team: Team,
-    expected_width: int,
     scratch_bytes: Callable[[int], int] = lambda _: 0,
     progress: bool = False,
 ) -> Supply:
@@ -61,7 +60,7 @@ def supply_states(
     missing = {prompt for prompt, found in zip(prompts, held.sum(0), strict=True) if not found}
     mine = shares_to_compute(list(missing), team.size)[team.rank]
 
-    expected = width or expected_width
+    expected = width or extractor.width
     _check_room(
         cache, len(mine) * cache.spec.bytes_per_prompt(expected) + scratch_bytes(expected), team
     )

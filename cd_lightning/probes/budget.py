@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 DEFAULT_BYTES = 4e9
+USABLE = 0.9  # The allocator loses some memory between tensors.
 BLOCK_BYTES = 2**24
 LEAST_BLOCK_BYTES = 2**17  # Smaller ones would spend their time in Python.
 BLOCK_COPIES = 8  # A block is read, widened and centred, in float64 at worst, beside the last one.
@@ -47,6 +48,7 @@ def budget_bytes(gigabytes: float | None, device: torch.device) -> float:
 def allot(budget: float, shape: tuple[int, int, int], ranks: int, scratch: Path) -> Allowance:
     """shape: [layers, this rank's rows, width]. The preconditioner comes before the states."""
     layers, rows, width = shape
+    budget *= USABLE
     row, hessian = 4 * layers * width, 4 * (width + 1) ** 2
     factors = -(-layers // ranks) * hessian
     vectors = 8 * layers * (ROW_VECTORS * rows + PARAMETER_VECTORS * (width + 1))
@@ -67,5 +69,5 @@ def allot(budget: float, shape: tuple[int, int, int], ranks: int, scratch: Path)
         hessians=1 + more,
         spill=scratch if spilled else None,
         spill_bytes=factors if spilled else 0,
-        least_bytes=fixed + BLOCK_COPIES * least_block,
+        least_bytes=int((fixed + BLOCK_COPIES * least_block) / USABLE),
     )

@@ -27,8 +27,8 @@ class Extracted:
 def extract(tmp_path):
     """Takes a model's folder through the cache. Gives states as [prompts, layers, width]."""
 
-    def run(folder, prompts=PROMPTS, device="cpu", device_map=None, trust=False, **settings):
-        root, source = tmp_path / "cache", find_source(str(folder), None, trust)
+    def run(folder, prompts=PROMPTS, device="cpu", device_map=None, memory=1e9, **settings):
+        root, source = tmp_path / "cache", find_source(str(folder))
         config = loading.load_config(source)
         usual = {"dtype": "float32", "quantization": None, "site": "mlp_input", "pooling": "last"}
         spec = StateSpec(
@@ -36,9 +36,11 @@ def extract(tmp_path):
             layers=text_config(config).num_hidden_layers,
             **usual | settings,
         )
-        cache = StateCache(root, spec)
-        extractor = Extractor(source, config, cache, torch.device(device), device_map)
-        supply = supply_states(extractor, prompts, Team(), loading.site_width(source, spec.site))
+        cache, width = StateCache(root, spec), loading.site_width(source, spec.site)
+        extractor = Extractor(
+            source, config, cache, width, torch.device(device), device_map, memory
+        )
+        supply = supply_states(extractor, prompts, Team())
         states = cache.states(prompts)[:, :].transpose(0, 1)
         return Extracted(states, supply.extraction, [notice.code for notice in supply.notices])
 

@@ -92,3 +92,23 @@ def test_a_model_that_is_large_for_its_cpu_starts_with_small_batches(
     on_batch(sizes.append)
     extract(llama, MANY)
     assert max(sizes) == 128
+
+
+@pytest.mark.parametrize("pooling", ["last", "mean"])
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_a_batchs_states_and_a_shard_take_a_small_part_of_the_budget(
+    family, pooling, extract, tmp_path, monkeypatch
+):
+    batches, sizes = batching.Batcher.batches, []
+
+    def watched(self, prompts):
+        for batch in batches(self, prompts):
+            sizes.append(batch.states.nbytes)
+            yield batch
+
+    monkeypatch.setattr(batching.Batcher, "batches", watched)
+    found = extract(tiny.save(tmp_path / "llm", family), MANY, memory=64_000, pooling=pooling)
+    expected = plain_states(tiny.model(family), MANY, pooling=pooling)
+    assert relative_error(found.states, expected) < 1e-4
+    assert 3000 < max(sizes) <= 4000
+    assert max(path.stat().st_size for path in tmp_path.glob("cache/states/*/*/*")) < 5000

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.llm import cache as cache_module
-from cd_lightning.llm import shards
+from cd_lightning.llm import inventory, shards
 from cd_lightning.llm.cache import StateCache, StateSpec
 
 SPEC = StateSpec("weights", "float32", None, "mlp_input", "last", 2)
@@ -152,5 +152,5 @@ def test_a_killed_runs_half_written_shard_is_cleared_away_but_not_a_live_ones(ca
     old.touch()
     young.touch()
     os.utime(old, (0, 0))
-    with cache.writing():
-        assert (old.exists(), young.exists()) == (False, True)
+    inventory.note_use(cache.folder, "llm")
+    assert (old.exists(), young.exists()) == (False, True)

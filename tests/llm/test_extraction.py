@@ -136,3 +136,14 @@ def test_a_device_map_spreads_the_llm_and_keeps_its_states(
     assert relative_error(found.states, expected) < 1e-4
     assert found.notices == ([] if family == "llama" else ["slow_path"])
     assert not list(tmp_path.glob("cache/scratch/*"))
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_one_value_that_is_not_finite_stops_the_run(value, dtype, extract, llama, on_load):
+    def spoil(_, __, output):
+        output[..., 17] = value
+
+    on_load(lambda llm: llm.layers[2].post_attention_layernorm.register_forward_hook(spoil))
+    with pytest.raises(InputError, match=f"not finite in {dtype}"):
+        extract(llama, dtype=dtype)
