@@ -14,7 +14,7 @@ from cd_lightning.data.catalogue import find_dataset
 from cd_lightning.data.examples import check_template, fingerprint
 from cd_lightning.data.loading import load_examples
 from cd_lightning.data.split import Split, check_seed, sample, split
-from cd_lightning.llm import architecture, loading, remote_code
+from cd_lightning.llm import architecture, loading, preflight, remote_code
 from cd_lightning.llm.cache import StateCache, StateSpec
 from cd_lightning.llm.fingerprint import weights_fingerprint
 from cd_lightning.llm.loading import DeviceMap, Dtype, Quantization, Spread
@@ -105,7 +105,8 @@ def make_plan(request: Request, device: torch.device) -> Plan:
     if prompts.n_cut:  # Texts that have become the same must stay on one side.
         cut = [replace(row, text=kept) for row, kept in zip(rows, prompts.texts, strict=True)]
         parts = split(cut, request.test_size, request.seed)
-    width = loading.site_width(source, request.site)
+    width = preflight.site_width(source, config, request.site)
+    preflight.check_device_map(source, config, request.device_map)
 
     spec = StateSpec(
         weights=weights_fingerprint(source, config, request.cache_dir),

@@ -132,7 +132,9 @@ def test_states_beyond_the_budget_stream_to_the_same_result(gigabytes, warnings,
     assert [warning["code"] for warning in results(folder)["warnings"]] == warnings
 
 
-@pytest.mark.parametrize("device_map", ["auto", '{"": "cpu"}'])
+@pytest.mark.parametrize(
+    "device_map", ["auto", '{"embed_tokens": "cpu", "layers": "disk", "norm": "cpu"}']
+)
 def test_a_device_map_is_a_name_or_a_mapping(device_map, fit, llama_truth):
     assert_equals_sklearn(fit("--data.device_map", device_map), *llama_truth)
 
@@ -156,6 +158,7 @@ def test_a_device_map_is_a_name_or_a_mapping(device_map, fit, llama_truth):
         ("--trainer.strategy.class_path DeepSpeedStrategy", "strategy .* --data.device_map"),
         ("--trainer.strategy nonsense", "Lightning refuses"),
         ("--data.device_map auto --trainer.devices 2", "room for one rank"),
+        ('--data.device_map {"model.layers":"cpu"}', "no device to embed_tokens.* layers, norm"),
         ("--data.site mpl", "no site 'mpl'"),
         ("--data.chat_template true", "no chat template"),
         ("--data.max_tokens 0", "--data.max_tokens is 0"),

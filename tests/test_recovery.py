@@ -29,6 +29,14 @@ def computed(folder):
     return results(folder)["extraction"]["computed"]
 
 
+def leave_room(monkeypatch, folder, free):
+    """As if this folder were on a disk of its own."""
+    os.makedirs(folder, exist_ok=True)
+    usage = shutil.disk_usage(folder)
+    small = usage._replace(free=free)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: small if path.name == folder else usage)
+
+
 def test_after_kill_9_the_same_command_goes_on(llama, llama_truth, fit, tmp_path):
     assert finished(start(llama, fault="die 0 30"), succeeds=False).status == -signal.SIGKILL
     assert not list(tmp_path.glob("lightning_logs/*/results.json"))
@@ -62,17 +70,22 @@ def test_after_a_write_that_fails_the_same_command_goes_on(llama_truth, fit, tmp
     ],
 )
 def test_a_run_that_cannot_fit_says_so_before_the_llm_loads(flags, needed, fit, monkeypatch):
-    usage = shutil.disk_usage(".")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=20_000))
+    leave_room(monkeypatch, "cache", 20_000)
     monkeypatch.delattr("cd_lightning.llm.loading.load_llm")
     with pytest.raises(SystemExit, match=f"needs {needed} more in .*, but 20 kB are free"):
         fit(*SMALL, *flags)
 
 
+def test_a_full_disk_for_the_runs_own_files_is_refused_at_once(fit, monkeypatch, tmp_path):
+    leave_room(monkeypatch, "lightning_logs", 5000)
+    with pytest.raises(SystemExit, match=r"Only 5 kB are free .* --trainer.default_root_dir"):
+        fit()
+    assert not shards(tmp_path)
+
+
 def test_what_is_cached_needs_no_room(fit, monkeypatch):
     fit(*SMALL)
-    usage = shutil.disk_usage(".")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0))
+    leave_room(monkeypatch, "cache", 0)
     assert computed(fit(*SMALL)) == 0
 
 

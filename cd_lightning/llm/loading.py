@@ -13,7 +13,7 @@ import transformers
 from cd_lightning.base.errors import InputError, described
 from cd_lightning.base.memory import is_out_of_memory
 from cd_lightning.llm import remote_code
-from cd_lightning.llm.architecture import has_decoder_half, site_modules, text_config, text_tower
+from cd_lightning.llm.architecture import has_decoder_half, text_config, text_tower
 from cd_lightning.llm.source import Source
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -75,24 +75,13 @@ def own_code(source: Source, config: Any) -> list[Path]:
         return remote_code.code_files(*remote)
 
 
-def site_width(source: Source, site: str) -> int:
-    """The width that a site's states are expected to have. It refuses a site that is not there.
-
-    A submodule is looked up in a model without weights, so that a typo does not wait for them.
-    """
-    config = load_config(source)
-    usual = int(getattr(text_config(config), "hidden_size", 1))
-    if site in ("mlp_input", "residual"):
-        return usual
+def load_skeleton(source: Source, config: Any) -> Any:
+    """The model without weights, in which names can be looked up at once."""
     with _reading(source, "architecture"), torch.device("meta"):
         kind = _model_class(source, config)
-        skeleton = (
-            kind(config)
-            if issubclass(kind, torch.nn.Module)
-            else kind.from_config(config, trust_remote_code=False)
-        )
-    module = site_modules(text_tower(skeleton, config), site)[0]
-    return int(getattr(module, "out_features", getattr(module, "nf", usual)))
+        if issubclass(kind, torch.nn.Module):
+            return kind(config)
+        return kind.from_config(config, trust_remote_code=False)
 
 
 def load_llm(
@@ -132,7 +121,9 @@ def load_llm(
 def _model_class(source: Source, config: Any) -> Any:
     if own := remote_code.own_class(source):
         return own
-    if has_decoder_half(config) and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
+    # T5 and its kin have a class for the encoder alone, which spares reading the decoder.
+    flat = has_decoder_half(config) and text_config(config) is config
+    if flat and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
         return transformers.AutoModelForTextEncoding
     return transformers.AutoModel
 

@@ -11,11 +11,12 @@ from pathlib import Path
 from torch import Tensor
 
 from cd_lightning.base.errors import InputError
-from cd_lightning.base.files import write_together
+from cd_lightning.base.files import disk_of, size_in_words, write_together
 from cd_lightning.reporting.plot import curve_png
 from cd_lightning.reporting.result import Result
 
 PICTURE = "curve.png"
+LEAST_ROOM = 10**6  # About what a small run writes.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Scores:
 
 def claim_version(logs: Path) -> int:
     """Makes the next `version_N`. Making it is the claim, so runs that start together differ."""
+    if (free := disk_of(logs)[1]) < LEAST_ROOM:
+        raise InputError(
+            f"Only {size_in_words(free)} are free in {logs}. "
+            "Make room, or pass another --trainer.default_root_dir."
+        )
     taken = [path.name.removeprefix("version_") for path in logs.glob("version_*")]
     for version in count(max((int(name) for name in taken if name.isdecimal()), default=-1) + 1):
         try:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cd_lightning.base.team import Team
-from cd_lightning.llm import loading
+from cd_lightning.llm import loading, preflight
 from cd_lightning.llm.architecture import text_config
 from cd_lightning.llm.cache import StateCache, StateSpec
 from cd_lightning.llm.extraction import Extractor
@@ -36,7 +36,7 @@ def extract(tmp_path):
             layers=text_config(config).num_hidden_layers,
             **usual | settings,
         )
-        cache, width = StateCache(root, spec), loading.site_width(source, spec.site)
+        cache, width = StateCache(root, spec), preflight.site_width(source, config, spec.site)
         extractor = Extractor(
             source, config, cache, width, torch.device(device), device_map, memory
         )

@@ -1,0 +1,31 @@
+"""Checks names against a model without weights, so that a typo does not wait for them."""
+
+from typing import Any
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.llm.architecture import site_modules, text_config, text_tower
+from cd_lightning.llm.loading import DeviceMap, load_skeleton
+from cd_lightning.llm.source import Source
+
+
+def site_width(source: Source, config: Any, site: str) -> int:
+    """The width that a site's states are expected to have. A wrong name is refused."""
+    usual = int(getattr(text_config(config), "hidden_size", 1))
+    if site in ("mlp_input", "residual"):
+        return usual
+    module = site_modules(text_tower(load_skeleton(source, config), config), site)[0]
+    return int(getattr(module, "out_features", getattr(module, "nf", usual)))
+
+
+def check_device_map(source: Source, config: Any, device_map: DeviceMap | None) -> None:
+    """transformers passes over a name that it does not know, and leaves the rest on the CPU."""
+    if not isinstance(device_map, dict) or "" in device_map:
+        return
+    skeleton = load_skeleton(source, config)
+    prefixes = tuple(f"{name}." for name in device_map)
+    weights = (name for name, _ in skeleton.named_parameters())
+    if left_out := next((name for name in weights if not f"{name}.".startswith(prefixes)), None):
+        raise InputError(
+            f"--data.device_map gives no device to {left_out}. Name the modules of the model "
+            f"without its head: {', '.join(name for name, _ in skeleton.named_children())}."
+        )
