@@ -84,8 +84,8 @@ def widest(root: Path) -> None:
     """Llama-2-13B's states on STSA's number of rows, from a model that is thin inside."""
     inside = {"intermediate_size": 16, "head_dim": 8, "initializer_range": 0.02}
     tiny.save(root / "llm", hidden_size=5120, num_hidden_layers=40, **inside)
-    run(root, 6920, 4)
     run(root, 6920, 1)
+    run(root, 6920, 4)
 
 
 def gemma(root: Path) -> None:

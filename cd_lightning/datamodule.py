@@ -180,8 +180,8 @@ class HiddenStateDataModule(LightningDataModule):
         rows = max(map(len, self.shares(self.plan.split.train)))
         least = self._allowance(rows, self.supply.width).least_bytes / 1e9
         if (given := self.request.memory_gb) is not None and given < least:
-            message = (
-                f"--data.memory_gb is {given:g}, but these states need at least {least:.2g}, "
+            message = (  # Rounded up, so that the figure can be passed as it stands.
+                f"--data.memory_gb is {given:g}, but these states need at least {1.005 * least:.3g}, "
                 "which is what the run used."
             )
             notices.append(Notice("over_budget", message))

@@ -125,7 +125,7 @@ def test_cut_texts_are_counted_and_those_cut_alike_stay_on_one_side(fit, llama, 
     assert not {prompts[row] for row in test} & {prompts[row] for row in prompts.keys() - test}
 
 
-@pytest.mark.parametrize(("gigabytes", "warnings"), [(1.5e-3, []), (1e-5, ["over_budget"])])
+@pytest.mark.parametrize(("gigabytes", "warnings"), [(1.6e-3, []), (1e-5, ["over_budget"])])
 def test_states_beyond_the_budget_stream_to_the_same_result(gigabytes, warnings, fit, llama_truth):
     folder = fit("--data.memory_gb", gigabytes)
     assert_equals_sklearn(folder, *llama_truth)

@@ -26,6 +26,8 @@ def hub(server, monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    # transformers keeps one client, with the address that held when it was made.
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)
     return server
 
 
