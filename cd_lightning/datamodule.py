@@ -181,8 +181,8 @@ class HiddenStateDataModule(LightningDataModule):
         least = self._allowance(rows, self.supply.width).least_bytes / 1e9
         if (given := self.request.memory_gb) is not None and given < least:
             message = (  # Rounded up, so that the figure can be passed as it stands.
-                f"--data.memory_gb is {given:g}, but these states need at least {1.005 * least:.3g}, "
-                "which is what the run used."
+                f"--data.memory_gb is {given:g}, but these states need at least "
+                f"{1.005 * least:.3g}, which is what the run used."
             )
             notices.append(Notice("over_budget", message))
         return notices
