@@ -5,19 +5,21 @@ ROWS in the environment says how many. Each claims that one number is above anot
 
 import os
 import random
-from pathlib import Path
 
 from cd_lightning.cli import main
 from cd_lightning.data.catalogue import CATALOGUE, Dataset
+from cd_lightning.data.readers.records import from_records
+from cd_lightning.data.table import Table
 
 
-def records(_: Path) -> list[dict[str, str]]:
+def table() -> Table:
     numbers = random.Random(0).sample(range(10**6), int(os.environ["ROWS"]))
     pairs = (divmod(number, 1000) for number in numbers)
-    return [{"text": f"{a} > {b}", "label": str(int(a > b))} for a, b in pairs]
+    rows = [{"text": f"{a} > {b}", "label": int(a > b)} for a, b in pairs]
+    return from_records(rows, "comparisons")
 
 
-CATALOGUE["comparisons"] = Dataset("{text}?", None, records, "text", ("false", "true"))
+CATALOGUE["comparisons"] = Dataset("{text}?", table, "text", ("false", "true"))
 
 if __name__ == "__main__":
     main()

@@ -43,7 +43,9 @@ def measure(flags: dict[str, object], root: str) -> str:
     run, plan = results(Path(root, "lightning_logs/version_0")), plan_of(**flags)
     prompts = random.Random(0).sample(list(plan.prompts.values()), COMPARED)
     states = plan.cache.states(prompts)[:, :].transpose(0, 1)
-    model = tiny.auto_class(plan.config.model_type).from_pretrained(run["llm"], dtype=torch.float32)
+    model = tiny.auto_class(plan.states.origin.config.model_type).from_pretrained(
+        run["llm"], dtype=torch.float32
+    )
     expected = plain_states(model, prompts, pooling=run["settings"]["pooling"])
     typical = ((states - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
     return (

@@ -4,13 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from cd_lightning.api import hidden_states, probe
     from cd_lightning.base.errors import InputError
     from cd_lightning.callbacks import ConceptDepth
     from cd_lightning.datamodule import HiddenStateDataModule
     from cd_lightning.module import LayerProbes
+    from cd_lightning.reporting.result import Result
+    from cd_lightning.reporting.stored import load
 
 __version__ = "0.1.0"
-__all__ = ["ConceptDepth", "HiddenStateDataModule", "InputError", "LayerProbes"]
+__all__ = [
+    "ConceptDepth",
+    "HiddenStateDataModule",
+    "InputError",
+    "LayerProbes",
+    "Result",
+    "hidden_states",
+    "load",
+    "probe",
+]
 
 # Lightning takes seconds to import, so each name is loaded when it is first used.
 _HOMES = {
@@ -18,6 +30,10 @@ _HOMES = {
     "HiddenStateDataModule": "datamodule",
     "InputError": "base.errors",
     "LayerProbes": "module",
+    "Result": "reporting.result",
+    "hidden_states": "api",
+    "load": "reporting.stored",
+    "probe": "api",
 }
 
 
@@ -25,3 +41,7 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,43 +1,48 @@
 """The DataModule: streams prompts through the frozen LLM, and serves the cached states."""
 
-import math
 import os
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from lightning.pytorch import LightningDataModule
 
-from cd_lightning import checkpoints
-from cd_lightning.base.errors import Notice
+from cd_lightning.base.errors import InputError
 from cd_lightning.base.team import Team
-from cd_lightning.data.catalogue import find_dataset
-from cd_lightning.data.examples import Example
+from cd_lightning.checkpoints import NAMES, Trained, find_checkpoint
+from cd_lightning.data.options import DataOptions
 from cd_lightning.llm import inventory
-from cd_lightning.llm.division import readers
-from cd_lightning.llm.extraction import Extractor
-from cd_lightning.llm.loading import DeviceMap, Dtype, Quantization
-from cd_lightning.llm.passes import Pooling
-from cd_lightning.llm.supply import Supply, supply_states
-from cd_lightning.planning import Plan, Request, make_plan
-from cd_lightning.probes.budget import Allowance, allot, budget_bytes
-from cd_lightning.probes.rows import Rows, WholeBatch
+from cd_lightning.llm.options import (
+    DEFAULT_LLM,
+    DeviceMap,
+    Dtype,
+    LlmOptions,
+    Pooling,
+    Quantization,
+)
+from cd_lightning.probes.rows import WholeBatch
+from cd_lightning.reporting import terminal
+
+if TYPE_CHECKING:  # The others are imported when they are used, so that `--help` is quick.
+    from cd_lightning.module import LayerProbes
+    from cd_lightning.planning import Plan
+    from cd_lightning.serving import Server
 
 DEFAULT_SEED = 0
+Label = str | int | float | bool  # YAML reads 1 and true as a number and a truth.
 
 
 class HiddenStateDataModule(LightningDataModule):
     """The LLM, the dataset, and which hidden states are read."""
 
-    plan: Plan
-    supply: Supply
+    server: "Server"
 
     def __init__(
         self,
         *,
-        llm: str = "HuggingFaceTB/SmolLM2-135M",
+        llm: str = DEFAULT_LLM,
         dataset: str = "geography",
         revision: str | None = None,
         dtype: Dtype = "auto",
@@ -50,9 +55,16 @@ class HiddenStateDataModule(LightningDataModule):
         trust_remote_code: bool = False,
         device_map: DeviceMap | None = None,
         memory_gb: float | None = None,
+        text_column: str | None = None,
+        label_column: str | None = None,
+        positive_label: Label | None = None,
+        classes: list[Label] | None = None,
+        subset: str | None = None,
+        encoding: str | None = None,
         limit: int | None = None,
         test_size: float = 0.2,
         group_column: str | None = None,
+        split_column: str | None = None,
         seed: int | None = None,
         data_dir: str | Path | None = None,
         cache_dir: str | Path | None = None,
@@ -61,8 +73,10 @@ class HiddenStateDataModule(LightningDataModule):
 
         Args:
             llm: A model's name on the Hugging Face Hub, or its folder.
-            dataset: geography (embedded), or one of the paper's: cities, common_claim,
-                counterfact, stsa, imdb, sarcasm, hateeval, strategyqa, coinflip.
+            dataset: Your file (CSV, TSV, JSON, JSON Lines, Parquet, xlsx, or lines of a label and a
+                text), a saved dataset's folder, an owner/name on the Hub, geography (embedded), or
+                one of the paper's: cities, common_claim, counterfact, stsa, imdb, sarcasm,
+                hateeval, strategyqa, coinflip.
             revision: The model's branch, tag or commit on the Hub.
             dtype: What the LLM computes in. auto is float32 on a CPU, and 16 bits on a GPU.
             quantization: Quantize the LLM's weights with bitsandbytes.
@@ -70,7 +84,8 @@ class HiddenStateDataModule(LightningDataModule):
                 the paper), residual (its output), or a submodule's name, for that one's output.
             pooling: Take the last token's state, or the mean over the prompt. By default the last,
                 as in the paper, and for an encoder the mean.
-            template: The prompt, with {text} where a row's text goes. By default the dataset's own.
+            template: The prompt, with {text} where a row's text goes, and other columns' names in
+                braces. By default the dataset's own, and for a file the text alone.
             chat_template: Send the prompt as a user's turn in the model's chat template.
             max_tokens: Cut texts so that a prompt has at most this many tokens. By default the
                 LLM's context.
@@ -79,10 +94,19 @@ class HiddenStateDataModule(LightningDataModule):
                 transformers' ways, or a mapping from modules to devices.
             memory_gb: The memory that each rank may use for states and training, beside the LLM.
                 What does not fit streams from disk. By default 4, or half of a GPU's free memory.
+            text_column: The column of the texts. By default text, or another usual name.
+            label_column: The column of the labels. By default label, or another usual name.
+            positive_label: Of two labels, the one that F1 and the probabilities are of. By default
+                the one that says yes, or else the later one.
+            classes: Use only the rows with these labels, such as [cat,dog]. By default all.
+            subset: A workbook's sheet, a JSON file's list of rows, or a dataset's configuration,
+                split, or configuration/split.
+            encoding: A text file's encoding. By default Unicode, or else Windows-1252.
             limit: Use a seeded, stratified sample of this many rows.
             test_size: The share of the rows that is kept for testing.
             group_column: Rows with the same value in this column stay on one side of the split. By
                 default the dataset's own groups; none splits by row, as the paper does.
+            split_column: A column of train and test, to use as the split in place of a random one.
             seed: Seeds the sample and the split. By default the seed of seed_everything.
             data_dir: The folder of the datasets' files, which are downloaded there if absent. By
                 default CD_LIGHTNING_DATA, or else a folder in your cache folder.
@@ -90,123 +114,134 @@ class HiddenStateDataModule(LightningDataModule):
                 your cache folder.
         """
         super().__init__()
-        known = find_dataset(dataset)
-        group_column = known.group_column if group_column is None else group_column
-        data_dir = (
-            data_dir or os.environ.get("CD_LIGHTNING_DATA") or inventory.user_folder() / "data"
-        )
-        self.request = Request(
+        self.llm_options = LlmOptions(
             llm=str(llm),
-            dataset=dataset,
             revision=revision,
             dtype=dtype,
             quantization=quantization,
             site=site,
             pooling=pooling,
-            template=known.template if template is None else template,
             chat_template=chat_template,
             max_tokens=max_tokens,
             trust_remote_code=trust_remote_code,
             device_map=device_map,
             memory_gb=memory_gb,
-            limit=limit,
-            test_size=test_size,
-            group_column=None if group_column in ("none", "None") else group_column,
-            seed=int(os.environ.get("PL_GLOBAL_SEED", DEFAULT_SEED)) if seed is None else seed,
-            data_dir=Path(data_dir).expanduser(),
             cache_dir=inventory.cache_root(cache_dir),
         )
-        # A checkpoint's settings. Lightning reads one only after `setup`, too late for a refusal.
-        self.resumes: dict[str, Any] | None = None
+        data_dir = data_dir or os.environ.get("CD_LIGHTNING_DATA")
+        if isinstance(classes, str):
+            raise InputError(f"--data.classes is {classes!r}. Pass a list, such as [cat,dog].")
+        self.data_options = DataOptions(
+            dataset=os.fspath(dataset),
+            data_dir=Path(data_dir or inventory.user_folder() / "data").expanduser(),
+            subset=subset,
+            encoding=encoding,
+            text_column=text_column,
+            label_column=label_column,
+            group_column=group_column,
+            split_column=split_column,
+            classes=None if classes is None else list(map(str, classes)),
+            positive_label=None if positive_label is None else str(positive_label),
+            template=template,
+            limit=None if limit is None else int(limit),
+            test_size=float(test_size),
+            seed=int(os.environ.get("PL_GLOBAL_SEED", DEFAULT_SEED) if seed is None else seed),
+        )
+        # A checkpoint's run. Lightning reads one only after `setup`, too late for a refusal.
+        self.resumes: Trained | None = None
+        # Each is shown the plan on rank 0, before the LLM runs, and may refuse it.
+        self.reviewers: list[Callable[[Plan], None]] = [_show_account]
+
+    @classmethod
+    def from_run(cls, run: str | os.PathLike[str], **options: Any) -> Self:
+        """With the LLM and template of a run, and unless `dataset` is another, with its rows."""
+        _, trained = find_checkpoint(run)
+        return cls(**trained.flags_for(options.get("dataset"), options.get("subset")) | options)
+
+    @property
+    def plan(self) -> "Plan":
+        return self.server.plan
 
     def setup(self, stage: str) -> None:
-        """Fills the cache. Not in `prepare_data`, which Lightning runs on one rank per machine."""
-        team = self.team
-        # One rank of each machine downloads and hashes, and the others then find that done.
-        team.gather(lambda: self._plan_if(team.leads_machine))
-        team.gather(lambda: self._plan_if(not team.leads_machine))
-        plan, request = self.plan, self.request
-        team.check_same({k: v for k, v in self.settings.items() if k not in ("llm", "revision")})
-        memory = budget_bytes(request.memory_gb, torch.device("cpu"))
-        share = math.ceil(len(plan.split.train) / team.size)
-        self.supply = supply_states(
-            Extractor(
-                plan.source,
-                plan.config,
-                plan.cache,
-                plan.width,
-                self._device,
-                request.device_map,
-                memory,
-            ),
-            list(plan.prompts.values()),
-            team,
-            lambda width: self._allowance(share, width).spill_bytes,
-            progress=self.trainer is None or self.trainer.progress_bar_callback is not None,
-        )
+        """Fills the cache. Not in `prepare_data`, which Lightning runs on one rank per machine.
+
+        `test` and `predict` do it later, when Lightning has restored the probes.
+        """
+        if stage == "fit":
+            from cd_lightning.planning import plan_fit
+
+            self._serve(self._agreed(plan_fit))
 
     def train_dataloader(self) -> WholeBatch:
         """This rank's share of the training rows."""
-        return self._loader(self.shares(self.plan.split.train)[self.team.rank])
+        return WholeBatch(self.server.own_rows(self.plan.split.train))
 
     def test_dataloader(self) -> WholeBatch:
-        """This rank's share of the test rows."""
-        return self._loader(self.shares(self.plan.split.test)[self.team.rank])
+        """This rank's share of the run's test rows, or of all rows of another dataset."""
+        from cd_lightning.reuse import plan_test
 
-    def shares(self, rows: Sequence[Example]) -> list[list[Example]]:
-        """Each rank's rows. Every row goes to exactly one, in the order of the cache's shards."""
-        rows = sorted(rows, key=lambda row: self.plan.prompts[row.id])
-        places = {row_id: place for place, row_id in enumerate(self.plan.prompts)}
-        ranks = readers(self.supply.held[:, [places[row.id] for row in rows]])
-        shares: list[list[Example]] = [[] for _ in self.supply.held]
-        for row, rank in zip(rows, ranks, strict=True):
-            shares[rank].append(row)
-        return shares
+        self._serve(self._agreed(plan_test, self._trained()))
+        return WholeBatch(self.server.own_rows(self.plan.split.test))
+
+    def predict_dataloader(self) -> WholeBatch:
+        """This rank's share of all rows, whose states reach only as deep as they must."""
+        from cd_lightning.reuse import plan_predict
+
+        trained, layer = self._trained(), self._probes.chosen_layer()
+        plan = self._agreed(plan_predict, trained)
+        if not all(self._team.gather(lambda: all(plan.cache.holds(plan.prompts.values())))):
+            plan = replace(plan, states=plan.states.down_to(layer))
+        self._serve(plan)
+        return WholeBatch(self.server.own_rows(self.plan.split.test))
 
     @property
-    def team(self) -> Team:
+    def _team(self) -> Team:
         if self.trainer is None:
             return Team()
         return Team(self.trainer.global_rank, self.trainer.world_size, self.trainer.local_rank == 0)
 
     @property
-    def settings(self) -> dict[str, object]:
-        """All that decides the states and the split."""
-        return {**asdict(self.plan.settings), **asdict(self.plan.fingerprints)}
-
-    @property
-    def notices(self) -> list[Notice]:
-        notices = [*self.plan.notices, *self.supply.notices]
-        rows = max(map(len, self.shares(self.plan.split.train)))
-        least = self._allowance(rows, self.supply.width).least_bytes / 1e9
-        if (given := self.request.memory_gb) is not None and given < least:
-            message = (  # Rounded up, so that the figure can be passed as it stands.
-                f"--data.memory_gb is {given:g}, but these states need at least "
-                f"{1.005 * least:.3g}, which is what the run used."
-            )
-            notices.append(Notice("over_budget", message))
-        return notices
-
-    @property
     def _device(self) -> torch.device:
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
-    def _plan_if(self, wanted: bool) -> None:
-        if wanted:
-            self.plan = make_plan(self.request, self._device)
-            if self.resumes is not None:
-                checkpoints.check_resumable(self.resumes, self.settings)
+    @property
+    def _probes(self) -> "LayerProbes":
+        return cast("LayerProbes", self.trainer and self.trainer.lightning_module)
 
-    def _allowance(self, rows: int, width: int) -> Allowance:
-        return allot(
-            budget_bytes(self.request.memory_gb, self._device),
-            (self.plan.cache.spec.layers, rows, width),
-            self.team.size,
-            self.request.cache_dir / inventory.SCRATCH,
-        )
+    def _trained(self) -> Trained:
+        if not hasattr(self._probes, "trained"):
+            raise InputError(
+                "There are no trained probes. Pass --ckpt_path, or in Python take them from "
+                "LayerProbes.from_run."
+            )
+        return self._probes.trained
 
-    def _loader(self, rows: Sequence[Example]) -> WholeBatch:
-        width = self.supply.width
-        states = self.plan.cache.states([self.plan.prompts[row.id] for row in rows], width)
-        labels = torch.tensor([row.label for row in rows], dtype=torch.long)
-        return WholeBatch(Rows(states, labels, self._allowance(len(rows), width)))
+    def _agreed(self, make: Callable[..., "Plan"], *more: object) -> "Plan":
+        """The plan, which is the same on all ranks."""
+        team, made = self._team, []
+
+        def plan_if(wanted: bool) -> None:
+            if wanted:
+                made.append(plan := make(self.llm_options, self.data_options, self._device, *more))
+                if self.resumes is not None:
+                    self.resumes.check_resumable(plan.facts)
+
+        # One rank of each machine downloads and hashes, and the others then find that done.
+        team.gather(lambda: plan_if(team.leads_machine))
+        team.gather(lambda: plan_if(not team.leads_machine))
+        (plan,) = made
+        team.check_same({k: v for k, v in plan.facts.items() if k not in NAMES})
+        return plan
+
+    def _serve(self, plan: "Plan") -> None:
+        from cd_lightning.serving import Server
+
+        team = self._team
+        logits = self._probes.logits_for(plan) if self.trainer and plan.split.train else 1
+        team.gather(lambda: [review(plan) for review in self.reviewers if team.rank == 0])
+        progress = self.trainer is None or self.trainer.progress_bar_callback is not None
+        self.server = Server(plan, team, self._device, self.llm_options.memory_gb, logits, progress)
+
+
+def _show_account(plan: "Plan") -> None:
+    terminal.show(terminal.wrapped(terminal.account(plan.settings, plan.reading)))

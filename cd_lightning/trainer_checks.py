@@ -1,4 +1,6 @@
-"""Refuses the Trainer settings that would change the objective without a word."""
+"""The Trainer's settings: our defaults, and the refusal of those that change the objective."""
+
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
@@ -7,7 +9,14 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleD
 from cd_lightning.base.errors import InputError
 from cd_lightning.datamodule import HiddenStateDataModule
 
+TRAINER_DEFAULTS: dict[str, Any] = {
+    "devices": 1,
+    "max_epochs": 1000,
+    "enable_model_summary": False,
+    "enable_autolog_hparams": False,
+}
 _FEWER_ROWS = "every iteration needs all training rows. Use --data.limit for a smaller run"
+_ALL_ROWS = "all rows are one batch. Use --data.limit for a smaller run"
 NO_SHARDING = (
     "it would shard the probes, which are small, and not the LLM. Spread a large LLM with "
     "--data.device_map auto, or divide the rows with --trainer.strategy ddp"
@@ -23,6 +32,10 @@ def check_trainer(trainer: Trainer, data: object) -> None:
         ("fast_dev_run", getattr(trainer, "fast_dev_run", False), _FEWER_ROWS),
         ("overfit_batches", getattr(trainer, "overfit_batches", 0), _FEWER_ROWS),
         ("limit_train_batches", isinstance(limit, int) or limit != 1.0, _FEWER_ROWS),
+        *(
+            (flag, isinstance(value := getattr(trainer, flag), int) or value != 1.0, _ALL_ROWS)
+            for flag in ("limit_test_batches", "limit_predict_batches")
+        ),
         ("gradient_clip_val", trainer.gradient_clip_val, _NO_CLIPPING),
         (
             "accumulate_grad_batches",
@@ -42,7 +55,7 @@ def check_trainer(trainer: Trainer, data: object) -> None:
         ),
         (
             "devices",
-            data.request.device_map is not None and trainer.num_devices > 1,
+            data.llm_options.device_map is not None and trainer.num_devices > 1,
             "--data.device_map spreads one LLM over all of a machine's GPUs, so a machine has "
             "room for one rank. Pass --trainer.devices 1",
         ),

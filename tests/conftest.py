@@ -9,7 +9,7 @@ import torch
 from cd_lightning.cli import main
 from cd_lightning.data import geography
 from cd_lightning.data.catalogue import JUDGE
-from tests import oracles, tiny
+from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 PAPER_DATA = Path(os.environ.get("CD_LIGHTNING_DATA", ROOT.parent / "shared/data/paper")).resolve()
@@ -39,6 +39,13 @@ def paper_data():
 
 
 @pytest.fixture(scope="session")
+def extra_data(paper_data):
+    if not (paper_data.parent / "extra/neg_cities.csv").exists():
+        pytest.skip("needs the folder extra beside the paper's files")
+    return paper_data.parent / "extra"
+
+
+@pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("llama"))
 
@@ -46,23 +53,27 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def llama_truth():
     """The plain states of `llama` for all of geography, and the labels."""
-    rows = geography.statements(geography.TABLE)
-    prompts = tiny.tokenizer()([JUDGE.format(text=row["statement"]) for row in rows])["input_ids"]
-    return oracles.plain_states(tiny.model(), prompts), [int(row["label"]) for row in rows]
+    rows = geography.statements()
+    states = tiny.states([JUDGE.format(text=text) for text in rows.texts("statement")])
+    return states, list(map(int, rows.texts("label")))
 
 
 @pytest.fixture
-def fit(llama, tmp_path):
-    """Runs the command line in this process, on `llama` by default. Gives the run's folder."""
+def command(tmp_path):
+    """Runs the command line in this process. Gives the run's folder, if it has made one."""
 
-    def run(*flags, llm=llama):
+    def run(subcommand, *flags):
         before = set(tmp_path.glob("lightning_logs/*"))
-        model = ["--data.llm", llm] if llm else []
-        main(["fit", "--trainer.accelerator", "cpu", *model, *map(str, flags)])
-        (folder,) = set(tmp_path.glob("lightning_logs/*")) - before
-        return folder
+        main([subcommand, "--trainer.accelerator", "cpu", *map(str, flags)])
+        return next(iter(set(tmp_path.glob("lightning_logs/*")) - before), None)
 
     return run
+
+
+@pytest.fixture
+def fit(llama, command):
+    """On `llama` by default."""
+    return lambda *flags, llm=llama: command("fit", *(["--data.llm", llm] if llm else []), *flags)
 
 
 @pytest.fixture

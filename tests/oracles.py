@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import torch
+from scipy.special import logsumexp
 from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 
@@ -60,7 +61,11 @@ def relative_error(found, expected):
 
 
 def objective(states, labels, weight, logits, l2=1.0, row_weights=1.0):
-    losses = np.logaddexp(0, -(2 * np.asarray(labels) - 1) * np.asarray(logits))
+    labels, logits = np.asarray(labels), np.asarray(logits)
+    if logits.ndim == 1:
+        losses = np.logaddexp(0, -(2 * labels - 1) * logits)
+    else:
+        losses = logsumexp(logits - logits[np.arange(len(labels)), labels][:, None], axis=1)
     return (np.sum(row_weights * losses) + l2 / 2 * np.square(weight).sum()) / len(states)
 
 

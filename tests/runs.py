@@ -9,12 +9,22 @@ import torch
 from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
 from cd_lightning import HiddenStateDataModule
-from cd_lightning.planning import make_plan
+from cd_lightning.data.loading import load_rows
+from cd_lightning.planning import plan_fit
 from tests.oracles import sklearn_probe
 
 
 def plan_of(**flags):
-    return make_plan(HiddenStateDataModule(**flags).request, torch.device("cpu"))
+    data = HiddenStateDataModule(**flags)
+    return plan_fit(data.llm_options, data.data_options, torch.device("cpu"))
+
+
+def loaded(dataset, **flags):
+    return load_rows(HiddenStateDataModule(dataset=dataset, **flags).data_options)
+
+
+def rows_of(dataset, **flags):
+    return loaded(dataset, **flags).rows
 
 
 def results(folder):
@@ -24,11 +34,17 @@ def results(folder):
     return json.loads((folder / "results.json").read_text(), parse_constant=refuse)
 
 
+def table(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
 def scores(folder):
-    """The test rows' ids, labels, and logits: [layers, rows]."""
-    with (folder / "test_scores.csv").open() as file:
-        table = np.array(list(csv.reader(file))[1:], dtype=float)
-    return table[:, 0].astype(int), table[:, 1].astype(int), table[:, 2:].T
+    """The test rows' ids, labels, and logits: [layers, rows], or [layers × classes, rows]."""
+    rows = table(folder / "test_scores.csv")
+    ids, labels = (np.array([int(row[key]) for row in rows]) for key in ("id", "label"))
+    logits = [[float(row[key]) for row in rows] for key in rows[0] if key.startswith("layer_")]
+    return ids, labels, np.array(logits)
 
 
 def assert_equals_sklearn(folder, states, labels, l2=1.0):

@@ -48,11 +48,11 @@ def test_it_lists_what_runs_stored_and_removes_only_what_is_asked(cache, fit, ll
 
 def test_removing_all_spares_every_file_that_is_not_a_state(cache, fit, tmp_path):
     fit("--data.limit", 20, "--data.cache_dir", "mine")
-    files = ["data/cities.csv", "states/v1/notes/a", "scratch/a", "scratch/offloaded-weights-x/a"]
+    files = ["data/cities.csv", "states/v1/notes/a", "scratch/a", "scratch/run-x/a"]
     for name in files:
         (tmp_path / "mine" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "mine" / name).write_text("12345")
-    assert "5 bytes of offloaded weights" in cache("--data.cache_dir", "mine")
+    assert "5 bytes of temporary files" in cache("--data.cache_dir", "mine")
     cache("--data.cache_dir", "mine", "remove", "--all")
     assert [(tmp_path / "mine" / name).exists() for name in files] == [True, True, True, False]
     assert not list(tmp_path.glob("mine/**/*.safetensors"))

@@ -8,12 +8,11 @@ import yaml
 from cd_lightning import HiddenStateDataModule, LayerProbes
 from cd_lightning.cli import main
 from cd_lightning.data.catalogue import CATALOGUE, JUDGE
-from cd_lightning.data.loading import load_examples
 from tests import tiny
 from tests.conftest import ROOT
 from tests.oracles import plain_states
 from tests.processes import finished, start
-from tests.runs import assert_equals_sklearn, plan_of, results, scores
+from tests.runs import assert_equals_sklearn, plan_of, results, rows_of, scores
 
 SMALL = ("--data.limit", 60)
 
@@ -78,7 +77,7 @@ def test_the_shipped_config_runs_on_an_18_layer_gemma(fit, paper_data, tmp_path)
 
 def test_a_papers_dataset_is_probed_with_its_prompt(fit, paper_data, monkeypatch):
     monkeypatch.setenv("CD_LIGHTNING_DATA", str(paper_data))
-    rows = load_examples(CATALOGUE["coinflip"], paper_data, None)
+    rows = rows_of("coinflip", data_dir=paper_data)
     texts = [CATALOGUE["coinflip"].template.format(text=row.text) for row in rows]
     states = plain_states(tiny.model(), tiny.tokenizer()(texts)["input_ids"])
     assert_equals_sklearn(fit("--data.dataset", "coinflip"), states, [row.label for row in rows])
@@ -105,7 +104,7 @@ def test_a_layer_that_sees_only_the_last_token_is_flagged(fit, tmp_path):
 
 def test_an_encoder_is_pooled_by_the_mean_unless_told_otherwise(fit, tmp_path):
     bert = tiny.save(tmp_path / "bert", "bert")
-    rows = load_examples(CATALOGUE["geography"], tmp_path, None)
+    rows = rows_of("geography")
     prompts = tiny.tokenizer()([JUDGE.format(text=row.text) for row in rows])["input_ids"]
     states = plain_states(tiny.model("bert"), prompts, pooling="mean")
     assert_equals_sklearn(fit(llm=bert), states, [row.label for row in rows])
@@ -116,7 +115,7 @@ def test_an_encoder_is_pooled_by_the_mean_unless_told_otherwise(fit, tmp_path):
 def test_cut_texts_are_counted_and_those_cut_alike_stay_on_one_side(fit, llama, tmp_path, capsys):
     flags = {"template": "{text}?", "group_column": "none", "max_tokens": 9}
     folder = fit(*(f"--data.{name}={value}" for name, value in flags.items()))
-    rows = load_examples(CATALOGUE["geography"], tmp_path, None)
+    rows = rows_of("geography")
     long = sum(len(ids) > 9 for ids in tiny.tokenizer()([f"{row.text}?" for row in rows]).input_ids)
     assert results(folder)["n_truncated"] == long > 0
     assert f"{long} of {len(rows)} texts were cut" in capsys.readouterr().out
@@ -174,7 +173,7 @@ def test_a_device_map_is_a_name_or_a_mapping(device_map, fit, llama_truth):
         ("--data.limit 3", "without both labels"),
         ("--data.seed -1", "--data.seed is -1"),
         ("--seed_everything -1", "--seed_everything is -1"),
-        ("--data.dataset reviews.csv", "no dataset"),
+        ("--data.dataset reviews.csv", "no file .*reviews.csv"),
         ("--data.revision v2", "no revisions"),
         ("--ckpt_path nowhere", "no checkpoint at"),
         (f"--ckpt_path {os.devnull}", "no checkpoint at"),

@@ -10,7 +10,7 @@ FOLDERS = ["base", "data", "llm", "probes", "analysis", "reporting"]
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_a_folder_imports_neither_lightning_nor_the_files_above_it(folder):
     imported = set()
-    for path in (ROOT / "cd_lightning" / folder).glob("*.py"):
+    for path in (ROOT / "cd_lightning" / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name for alias in node.names}

@@ -46,7 +46,7 @@ def test_the_test_rows_never_influence_training_or_its_stopping(llama):
         add(training, kept)
         add(testing, 1000 * torch.randn(len(testing), *kept.shape[1:]))
     second, second_trainer = train(data)
-    assert data.supply.extraction.computed == 0
+    assert data.server.supply.extraction.computed == 0
     assert first_trainer.global_step == second_trainer.global_step
     for name, value in first.state_dict().items():
         assert torch.equal(value, second.state_dict()[name])

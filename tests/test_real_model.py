@@ -47,7 +47,7 @@ def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):
     # The whole set takes over a minute. A sample shares less, so it is the harder case.
     data = HiddenStateDataModule(dataset="strategyqa", data_dir=paper_data, limit=150)
     data.setup("fit")
-    spent = data.supply.extraction.tokens + data.supply.extraction.check_tokens
+    spent = data.server.supply.extraction.tokens + data.server.supply.extraction.check_tokens
     assert spent <= 0.2 * sum(map(len, data.plan.prompts.values()))
 
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from cd_lightning.data import geography
 from cd_lightning.data.catalogue import CATALOGUE
+from tests.oracles import plain_states
 
 VOCABULARY = 600
 _SIZES = {
@@ -85,7 +86,7 @@ def tokenizer():
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
-    texts = [row["statement"] for row in geography.statements(geography.TABLE)]
+    texts = geography.statements().texts("statement")
     trainer = trainers.BpeTrainer(
         vocab_size=VOCABULARY,
         special_tokens=["<eos>", "<bos>"],
@@ -116,6 +117,11 @@ def auto_class(family):
 def model(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
     return auto_class(family).from_config(config(family, **changes)).eval()
+
+
+def states(prompts, **options):
+    """The plain states of the default model, for prompts as text."""
+    return plain_states(model(), tokenizer()(list(prompts))["input_ids"], **options)
 
 
 def save(folder, family="llama", seed=0, **changes):

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from cd_lightning.base.errors import Notice
+from cd_lightning.base.words import listed
+
+IMBALANCE = 1.45  # The commonest label's rows over the rarest's, from about 60:40 on.
 
 
 def curve_notices(converged: Sequence[bool], blind_layers: Sequence[int]) -> list[Notice]:
@@ -25,6 +28,23 @@ def curve_notices(converged: Sequence[bool], blind_layers: Sequence[int]) -> lis
                 "is not counted as a jump. Try --data.site residual.",
             )
         )
+    return notices
+
+
+def label_notices(names: Sequence[str], counts: Sequence[int], majority: float) -> list[Notice]:
+    """`counts` are each class's test rows, and `majority` is that baseline's accuracy on them."""
+    notices = []
+    if absent := [name for name, count in zip(names, counts, strict=True) if not count]:
+        message = f"No test row has the label {listed(absent)}, so the scores say little of it."
+        notices.append(Notice("label_untested", message))
+    # By more than a row, which a split of balanced labels may be off by.
+    if max(counts) - 1 > IMBALANCE * min(filter(None, counts)):
+        message = (
+            f"The labels are imbalanced: always answering the commonest scores {majority:.3f}. "
+            "The points use plain accuracy, so read the balanced accuracy too. "
+            "--model.class_weight balanced trains for that."
+        )
+        notices.append(Notice("imbalanced", message))
     return notices
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 
 JUMP_RATE = 1.1
 CONVERGE_BAND = 0.03
-COMPREHENSION = 0.7
+COMPREHENSION = 0.4  # Of the way from chance to 1, which for two labels is the paper's 0.7.
 SATURATION = 0.97
 # Accuracies are ratios of counts, so they do land on a threshold: 0.55 / 0.5 is exactly 1.1.
 _ROUNDING = 1e-12
@@ -38,7 +38,9 @@ class Points:
         return [name for name, point in self.named() if point and point.layer == layer]
 
 
-def depth_points(accuracy: Sequence[float], blind_layers: Collection[int] = ()) -> Points:
+def depth_points(
+    accuracy: Sequence[float], blind_layers: Collection[int] = (), classes: int = 2
+) -> Points:
     """Jump and converge are definitions 2 and 3 of Jin et al. 2025.
 
     A rise from one of `blind_layers`, whose states say nothing of the prompt, is no jump.
@@ -58,7 +60,7 @@ def depth_points(accuracy: Sequence[float], blind_layers: Collection[int] = ()) 
             i for i in reversed(rates) if not _reaches(abs(rates[i] - 1), CONVERGE_BAND)
         ),
         peak=first_to_reach(max(accuracy)),
-        comprehension=first_to_reach(COMPREHENSION),
+        comprehension=first_to_reach(1 / classes + COMPREHENSION * (1 - 1 / classes)),
         saturation=first_to_reach(SATURATION * max(accuracy)),
     )
 

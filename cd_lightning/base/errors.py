@@ -1,5 +1,6 @@
 """The two ways to tell the user that something is wrong."""
 
+import math
 import textwrap
 from dataclasses import dataclass
 from typing import get_args
@@ -24,6 +25,11 @@ class Notice:
 def described(error: BaseException) -> str:
     """A library's error, short enough to stand inside a sentence of ours."""
     return textwrap.shorten(f"{type(error).__name__}: {error}", 300).rstrip(".")
+
+
+def check_positive(flag: str, value: float | None, unit: str) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise InputError(f"{flag} is {value}. Pass a number of {unit}, or omit it.")
 
 
 def check_choice(flag: str, value: object, literal: object) -> None:

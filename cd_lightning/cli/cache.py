@@ -82,7 +82,7 @@ def _listing(root: Path, stored: list[Entry]) -> str:
         ]
         lines = [*table, "", *lines]
     if scratch := inventory.scratch_size(root):
-        lines.append(f"{size_in_words(scratch)} of offloaded weights, from running or killed runs")
+        lines.append(f"{size_in_words(scratch)} of temporary files, from running or killed runs")
     if stored or scratch:
         lines.append("To remove some: cd-lightning cache remove ID_OR_LLM ... | --all")
     return "\n".join(lines)

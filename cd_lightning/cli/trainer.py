@@ -2,7 +2,9 @@
 
 import re
 import shutil
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -18,28 +20,40 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 from cd_lightning import checkpoints
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.team import LOST
-from cd_lightning.cli import cache
+from cd_lightning.cli import cache, predicting
+from cd_lightning.cli.configs import configs_first
 from cd_lightning.cli.quiet import QuietLibraries, set_up_logging
 from cd_lightning.cli.saving import WholeCheckpoints, WholeConfig
-from cd_lightning.data.split import check_seed
+from cd_lightning.data.options import check_seed, locate
 from cd_lightning.datamodule import DEFAULT_SEED, HiddenStateDataModule
 from cd_lightning.module import LayerProbes
 from cd_lightning.progress import ConvergenceBar
 from cd_lightning.reporting.files import claim_version
-from cd_lightning.trainer_checks import NO_SHARDING, check_trainer
+from cd_lightning.reporting.predictions import DEFAULT_NAME, check_output
+from cd_lightning.reporting.settings import ProbeSettings
+from cd_lightning.reporting.stored import RESULTS
+from cd_lightning.trainer_checks import NO_SHARDING, TRAINER_DEFAULTS, check_trainer
 
-TRAINER_DEFAULTS = {
-    "devices": 1,
-    "max_epochs": 1000,
-    "enable_model_summary": False,
-    "enable_autolog_hparams": False,
+_SUBCOMMANDS = {
+    "fit": ("Probe every layer of an LLM, and draw its curve.", "[--config FILE]"),
+    "test": ("Score a run's probes on another dataset.", "--ckpt_path RUN [--data.dataset OTHER]"),
+    "predict": (
+        "Write each row's probability at one layer.",
+        "--ckpt_path RUN --data.dataset NEW [--layer N] [--output FILE]",
+    ),
 }
 
 
 class ConceptDepthCLI(LightningCLI):
+    def __init__(self, args: list[str], **options: Any) -> None:
+        self._args = args
+        self._trained: checkpoints.Trained | None = None
+        super().__init__(LayerProbes, HiddenStateDataModule, args=args, **options)
+
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
-        return {"fit": LightningCLI.subcommands()["fit"]}
+        ours = {"verbose", "return_predictions", "weights_only"}
+        return {name: LightningCLI.subcommands()[name] | ours for name in _SUBCOMMANDS}
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """As Lightning does, but with our flags ahead of the Trainer's forty in --help."""
@@ -49,22 +63,32 @@ class ConceptDepthCLI(LightningCLI):
         parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
 
     def _add_subcommands(self, parser: LightningArgumentParser, **kwargs: Any) -> None:
-        super()._add_subcommands(parser, **kwargs)
+        """Each subcommand's hundred flags take a while to build, so only the chosen one's are."""
+        self._subcommand_parsers = {}
+        listed = parser.add_subcommands()
+        for name, (summary, usage) in _SUBCOMMANDS.items():
+            own = LightningArgumentParser()
+            if name in self._args:
+                usage = f"cd-lightning {name} {usage} [--FLAG VALUE ...] [--help]"
+                own = self._prepare_subcommand_parser(
+                    Trainer, name, description=summary, usage=usage
+                )
+                if name == "predict":
+                    predicting.add_arguments(own)
+            self._subcommand_parsers[name] = own
+            listed.add_subcommand(name, own, help=summary)
         # Only for --help: `main` has handed it on by now.
-        listed: Any = parser._subcommands_action
         listed.add_subcommand("cache", LightningArgumentParser(), help=cache.SUMMARY)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(_configs_first(args))
-        name, self._resumes = self.config.subcommand, None
+        if args and args[0] in _SUBCOMMANDS:
+            args = [args[0], *configs_first(args[1:])]
+        self.config = parser.parse_args(args)
+        name = self.config.subcommand
         if self.config[name].ckpt_path is not None:
-            path, self._resumes = checkpoints.find_checkpoint(self.config[name].ckpt_path)
-            self._parser(name).set_defaults(checkpoints.as_flags(self._resumes))
-            self.config = parser.parse_args(_configs_first(args))
-            self.config[name].ckpt_path = str(path)
-            data = self.config[name].data
-            if data.llm != self._resumes["llm"] and data.revision == self._resumes["revision"]:
-                data.revision = None  # A copy of the model, which its fingerprint will confirm.
+            self._inherit(parser, args)
+        elif name != "fit":
+            raise InputError(f"`{name}` needs trained probes. Pass a run's folder as --ckpt_path.")
         config = self.config[name]
         check_seed("--seed_everything", config.seed_everything)
         # By name, since on most machines Lightning cannot even build these, and gives other advice.
@@ -91,16 +115,66 @@ class ConceptDepthCLI(LightningCLI):
         return trainer
 
     def fit(self, **kwargs: Any) -> None:
+        if self._trained is not None:
+            self._trained.check_resumable(asdict(self.model.settings))
+            self.datamodule.resumes = self._trained
+        # The config is saved once the states are there. Until then the folder holds no result.
+        with self._new_folder(kept_if="config.yaml"):
+            self.trainer.fit(**kwargs)
+
+    def test(self, ckpt_path: str, **_: Any) -> None:
+        probes = self._restored(ckpt_path)
+        with self._new_folder(kept_if=RESULTS):
+            self.trainer.test(probes, datamodule=self.datamodule, verbose=False)
+
+    def predict(self, ckpt_path: str, **_: Any) -> None:
+        probes, config = self._restored(ckpt_path), self.config.predict
+        probes.layer = config.layer
+        probes.chosen_layer()
+        output = config.output and Path(config.output).expanduser()
+        if output:
+            check_output(output, locate(config.data.dataset))
+        self.trainer.callbacks.append(predicting.PredictionWriter(output))  # type: ignore[attr-defined]
+        with self._new_folder(kept_if=DEFAULT_NAME):
+            self.trainer.predict(probes, datamodule=self.datamodule, return_predictions=False)
+
+    def _inherit(self, parser: LightningArgumentParser, args: list[str]) -> None:
+        """Parses again, with the checkpoint's settings as the defaults."""
+        name = self.config.subcommand
+        path, trained = checkpoints.find_checkpoint(self.config[name].ckpt_path)
+        self._parser(name).set_defaults({"data.dataset": ""})
+        data = parser.parse_args(args)[name].data
+        if name == "predict" and not data.dataset:
+            raise InputError("`predict` needs rows. Pass their file as --data.dataset.")
+        flags = trained.flags_for(data.dataset or None, data.subset)
+        if name == "predict":  # Every row gets an answer, whichever the run took.
+            flags = {k: v for k, v in flags.items() if k not in ("limit", "split_column")}
+        model = {each.name: getattr(trained.settings, each.name) for each in fields(ProbeSettings)}
+        self._parser(name).set_defaults(
+            {f"data.{flag}": value for flag, value in flags.items()},
+            **{f"model.{flag}": value for flag, value in model.items() if flag != "optimizer"},
+        )
+        self.config, self._trained = parser.parse_args(args), trained
+        self.config[name].ckpt_path = str(path)
+        data = self.config[name].data
+        if data.llm != flags["llm"] and data.revision == flags["revision"]:
+            data.revision = None  # A copy of the model, which its fingerprint will confirm.
+
+    def _restored(self, path: str) -> LayerProbes:
+        probes = LayerProbes.from_run(path)
+        for flag, value in asdict(self.model.settings).items():
+            if flag != "optimizer" and value != getattr(probes.trained.settings, flag):
+                raise InputError(f"--model.{flag} belongs to `fit`: these probes are trained.")
+        return probes
+
+    @contextmanager
+    def _new_folder(self, kept_if: str) -> Iterator[None]:
         check_trainer(self.trainer, self.datamodule)  # Now, before there are ranks to start.
-        if self._resumes is not None:
-            checkpoints.check_resumable(self._resumes, self.model.settings)
-            self.datamodule.resumes = self._resumes
         claimed = self._claim_folder()
         try:
-            self.trainer.fit(**kwargs)
+            yield
         finally:
-            # The config is saved once the states are there. Until then the folder holds no result.
-            if claimed is not None and not (claimed / "config.yaml").exists():
+            if claimed is not None and not (claimed / kept_if).exists():
                 shutil.rmtree(claimed, ignore_errors=True)
 
     def _claim_folder(self) -> Path | None:
@@ -117,9 +191,7 @@ def run(args: list[str]) -> None:
     set_up_logging()
     try:
         ConceptDepthCLI(
-            LayerProbes,
-            HiddenStateDataModule,
-            args=args,
+            args,
             seed_everything_default=DEFAULT_SEED,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
@@ -127,10 +199,6 @@ def run(args: list[str]) -> None:
             parser_kwargs={
                 "prog": "cd-lightning",
                 "description": "Find the layer at which a language model grasps a concept.",
-                "fit": {
-                    "description": "Probe every layer of an LLM, and draw its curve.",
-                    "usage": "cd-lightning fit [--config FILE] [--FLAG VALUE ...] [--help]",
-                },
             },
         )
     except MisconfigurationException as error:
@@ -150,19 +218,3 @@ def run(args: list[str]) -> None:
 def _rank() -> int:
     """From the environment, since the Trainer does not know it before `fit`."""
     return int(getattr(rank_zero_only, "rank", 0))
-
-
-def _configs_first(args: list[str]) -> list[str]:
-    """Moves the subcommand's configs ahead of its flags, which would otherwise lose to them."""
-    if not args or args[0] not in ConceptDepthCLI.subcommands():
-        return args
-    configs, flags = [], []
-    rest = iter(args[1:])
-    for arg in rest:
-        if arg in ("-c", "--config"):
-            configs += [arg, *islice(rest, 1)]
-        elif arg.startswith(("-c=", "--config=")):
-            configs.append(arg)
-        else:
-            flags.append(arg)
-    return [args[0], *configs, *flags]

@@ -3,12 +3,11 @@
 import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from cd_lightning.base.errors import InputError
-from cd_lightning.data import formats, geography
+from cd_lightning.data import geography
 from cd_lightning.data.download import Download, imdb_download
-from cd_lightning.data.formats import Record
+from cd_lightning.data.table import Table
 
 AUTHORS_FILES = (
     "https://raw.githubusercontent.com/Luckfort/CD/4902d58365f7cdc603cfe71c0b627dfbcd1a1125/dataset"
@@ -21,7 +20,7 @@ class Dataset:
     """Where a dataset's rows are, and what they mean.
 
     Attributes:
-        read: From the file to its records. Without a `download`, the file is the embedded table.
+        source: The file to download, or the function that makes the rows.
         classes: The names of labels 0 and 1.
         label_values: How the file spells labels 0 and 1.
         dropped_label: A third spelling, whose rows are left out.
@@ -29,8 +28,7 @@ class Dataset:
     """
 
     template: str
-    download: Download | None
-    read: Callable[[Path], list[Record]]
+    source: Download | Callable[[], Table]
     text_column: str
     classes: tuple[str, str]
     label_column: str = "label"
@@ -47,28 +45,25 @@ def _authors(file: str, sha256: str, terms: str = "") -> Download:
 CATALOGUE = {
     "geography": Dataset(
         template=JUDGE,
-        download=None,
-        read=geography.statements,
+        source=geography.statements,
         text_column="statement",
         classes=("false", "true"),
         group_column="city",
     ),
     "cities": Dataset(
         template=JUDGE,
-        download=_authors(
+        source=_authors(
             "cities.csv", "f2560a0c1758c69935b50125111b574b71896bb75930dd87b1d8c973c1fa086e"
         ),
-        read=formats.csv_records,
         text_column="statement",
         classes=("false", "true"),
         group_column="city",
     ),
     "common_claim": Dataset(
         template=JUDGE,
-        download=_authors(
+        source=_authors(
             "common_claim.csv", "acc78556774ed0b5c3501bb4c254adebc692bab52cb5c6f39d91aad09cdf554f"
         ),
-        read=formats.csv_records,
         text_column="examples",
         classes=("false", "true"),
         label_values=("False", "True"),
@@ -77,10 +72,9 @@ CATALOGUE = {
     ),
     "counterfact": Dataset(
         template=JUDGE,
-        download=_authors(
+        source=_authors(
             "counterfact.csv", "5af51456d6dbd3a53d8e2ee6e4aadaca7eb02ff9136ad825866458e7283b5273"
         ),
-        read=formats.csv_records,
         text_column="statement",
         classes=("false", "true"),
         group_column="subject",
@@ -92,17 +86,15 @@ CATALOGUE = {
             "intention for this review. According to the sentence, judge whether the emotion is "
             "Positive or Negative."
         ),
-        download=_authors(
+        source=_authors(
             "stsa.binary.train", "71c04bcc41291fa47454dd670df701b14ee9249156babeaac404cfe2c8d74338"
         ),
-        read=formats.labelled_lines,
         text_column="text",
         classes=("negative", "positive"),
     ),
     "imdb": Dataset(
         template="{text} According to the movie review, judge whether it is Positive or Negative.",
-        download=imdb_download(),
-        read=formats.json_lines,
+        source=imdb_download(),
         text_column="text",
         classes=("negative", "positive"),
         per_label=1000,
@@ -116,10 +108,9 @@ CATALOGUE = {
             "according to the sentence. Is there any sarcasm in this sentence? Please answer Yes "
             "or No."
         ),
-        download=_authors(
+        source=_authors(
             "sarcasm.json", "385967db361c036919a771b3703cc0ee8cbb16dd3ae5075df2b218e213ea58d1"
         ),
-        read=formats.json_lines,
         text_column="headline",
         classes=("not sarcastic", "sarcastic"),
         label_column="is_sarcastic",
@@ -127,12 +118,11 @@ CATALOGUE = {
     ),
     "hateeval": Dataset(
         template="{text} According to the comment, tell whether they present hate speech or not.",
-        download=_authors(
+        source=_authors(
             "hateeval.tsv",
             "fdd34bf56f0afa744ee7484774d259d83a756033cd8049ded81bd55d2fcb1272",
             terms="HatEval is for non-commercial research only, and its text is offensive.",
         ),
-        read=formats.tsv_records,
         text_column="text",
         classes=("not hateful", "hateful"),
         label_column="HS",
@@ -148,11 +138,10 @@ CATALOGUE = {
             "that we would know about it ahead of time, so it is hard to say for sure. pred_ans: "
             "no. {text} Let us think step by step..."
         ),
-        download=_authors(
+        source=_authors(
             "StrategyQA_task.json",
             "60af9081fed20102fd8bb1e02dc7d9f12238efcba33e4c1a56b4d61cb6409803",
         ),
-        read=formats.json_examples,
         text_column="input",
         classes=("no", "yes"),
         label_column="target_scores.Yes",
@@ -163,10 +152,9 @@ CATALOGUE = {
             "after it is either flipped or left unflipped by individuals. Therefore, the answer "
             "(Yes or No) is?"
         ),
-        download=_authors(
+        source=_authors(
             "coin_flip.json", "68cf201737a1463ef6bed5419622805a8934d92bff6a28a9dfbf83be3135ba5a"
         ),
-        read=formats.json_examples,
         text_column="question",
         classes=("no", "yes"),
         label_column="answer",
@@ -175,11 +163,16 @@ CATALOGUE = {
 }
 
 
-def find_dataset(name: str) -> Dataset:
-    if name in CATALOGUE:
-        return CATALOGUE[name]
+def is_confidential(name: str) -> bool:
+    """Whether a dataset's terms keep its text out of what a run writes."""
+    source = CATALOGUE[name].source if name in CATALOGUE else None
+    return isinstance(source, Download) and bool(source.terms)
+
+
+def no_such_dataset(name: str) -> InputError:
     guesses = difflib.get_close_matches(name.lower(), CATALOGUE, n=1)
     hint = f" Did you mean {guesses[0]}?" if guesses else ""
-    raise InputError(
-        f'There is no dataset "{name}".{hint} --data.dataset takes: {", ".join(CATALOGUE)}.'
+    return InputError(
+        f'There is no dataset or file "{name}".{hint} --data.dataset takes a path, an owner/name '
+        f"on the Hugging Face Hub, or one of: {', '.join(CATALOGUE)}."
     )

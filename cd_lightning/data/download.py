@@ -2,8 +2,9 @@
 
 import hashlib
 import http.client
+import io
+import json
 import logging
-import tempfile
 import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -84,16 +85,10 @@ def _fetch(download: Download, path: Path) -> bytes:
 
 
 def _parquet_to_json_lines(content: bytes) -> bytes:
-    import datasets  # Slow to import, and needed once.
+    import pyarrow.parquet  # Slow to import, and needed once.
 
-    with tempfile.TemporaryDirectory() as scratch:
-        parquet, lines = Path(scratch, "rows.parquet"), Path(scratch, "rows.jsonl")
-        parquet.write_bytes(content)
-        try:
-            rows = datasets.Dataset.from_parquet(
-                str(parquet), cache_dir=scratch, keep_in_memory=True
-            )
-        except (ValueError, datasets.exceptions.DatasetsError) as error:
-            raise ValueError("what arrived is not a Parquet file") from error
-        rows.to_json(lines)
-        return lines.read_bytes()
+    try:
+        rows = pyarrow.parquet.read_table(io.BytesIO(content)).to_pylist()
+    except (ValueError, OSError) as error:
+        raise ValueError("what arrived is not a Parquet file") from error
+    return "".join(f"{json.dumps(row)}\n" for row in rows).encode()

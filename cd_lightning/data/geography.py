@@ -3,22 +3,23 @@
 A language model wrote the table, so the statements are model-labelled.
 """
 
+import csv
 import hashlib
 from pathlib import Path
 
-from cd_lightning.data.formats import Record, csv_records
+from cd_lightning.data.readers.records import from_records
+from cd_lightning.data.table import Table
 
 TABLE = Path(__file__).with_name("geography.csv")
 
 
-def statements(table: Path) -> list[Record]:
+def statements() -> Table:
     """Each country is named as often falsely as truly, so its name says nothing of the label."""
-    places = [
-        (city, row["country"]) for row in csv_records(table) for city in row["cities"].split("|")
-    ]
+    countries = csv.DictReader(TABLE.read_text(encoding="utf-8").splitlines())
+    places = [(city, row["country"]) for row in countries for city in row["cities"].split("|")]
     places.sort(key=lambda place: hashlib.sha256(place[0].encode()).digest())
     wrong_countries = _deranged([country for _, country in places])
-    return [
+    rows = [
         {
             "statement": f"The city of {city} is in {named}.",
             "label": label,
@@ -29,6 +30,7 @@ def statements(table: Path) -> list[Record]:
         for (city, country), wrong in zip(places, wrong_countries, strict=True)
         for named, label in ((country, "1"), (wrong, "0"))
     ]
+    return from_records(rows, "geography")
 
 
 def _deranged(countries: list[str]) -> list[str]:

@@ -1,26 +1,27 @@
-"""Seeded, stratified samples and splits."""
+"""Seeded, stratified samples and splits, and the user's own."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from cd_lightning.base.errors import InputError
+from cd_lightning.base.words import shown
 from cd_lightning.data.examples import Example
+from cd_lightning.data.reading import Ledger
+from cd_lightning.data.spellings import SIDES, TEST, TRAIN, VALIDATION, label_key
+
+Prompts = Mapping[int, Hashable]
+"""By a row's id, what the LLM is given. Texts that differ may still have the same tokens."""
 
 
 @dataclass(frozen=True)
 class Split:
     train: list[Example]
     test: list[Example]
-
-
-def check_seed(flag: str, seed: int) -> None:
-    if not 0 <= seed < 2**32:
-        raise InputError(f"{flag} is {seed}. Pass a seed from 0 to {2**32 - 1}.")
 
 
 def sample(rows: Sequence[Example], size: int, seed: int) -> list[Example]:
@@ -31,23 +32,68 @@ def sample(rows: Sequence[Example], size: int, seed: int) -> list[Example]:
     return [row for row in rows if row.id in chosen]
 
 
-def split(rows: Sequence[Example], test_size: float, seed: int) -> Split:
-    """Stratified as far as whole groups allow. Rows with the same text count as a group too."""
+def split(
+    rows: Sequence[Example], test_size: float, seed: int, prompts: Prompts | None = None
+) -> Split:
+    """Stratified as far as whole groups allow. Rows with the same prompt count as a group too."""
     # Rounded first, since 0.07 * 100 is a little over 7.
     quotas = _quotas(rows, math.ceil(round(test_size * len(rows), 6)))
-    units = _inseparable(rows)
+    units = inseparable(rows, prompts)
     chosen = _draw(units, quotas, seed)
     result = Split(
         train=[row for row in rows if row.id not in chosen],
         test=[row for row in rows if row.id in chosen],
     )
-    for side, part in (("training", result.train), ("test", result.test)):
-        if len({row.label for row in part}) < 2:
-            raise InputError(
-                f"{len(rows)} rows in {len(units)} groups leave the {side} set without both "
-                "labels. Raise --data.limit, or change --data.test_size or --data.group_column."
-            )
+    if side := _side_without_labels(result):
+        raise InputError(
+            f"{len(rows)} rows in {len(units)} groups leave the {side}. Add rows or raise "
+            "--data.limit, or change --data.test_size or --data.group_column."
+        )
     return result
+
+
+def user_sides(ledger: Ledger, rows: Sequence[Example], column: str) -> list[Example]:
+    """Validation rows are the test rows if there are no others, and else are left out."""
+    table = ledger.table
+    cells = table.texts(column)
+    sides = {row.id: SIDES.get(label_key(cells[row.id])) for row in rows if cells[row.id].strip()}
+    if (odd := next((row for row, side in sides.items() if side is None), None)) is not None:
+        raise InputError(
+            f'"{shown(column)}" is "{shown(cells[odd])}" in {table.place(odd)} of {table.name}. '
+            "--data.split_column takes a column of train, test and validation."
+        )
+    if TEST not in sides.values() and VALIDATION in sides.values():
+        sides = {row: TRAIN if side == TRAIN else TEST for row, side in sides.items()}
+        ledger.notes.append("The validation rows are the test rows, since there are no others.")
+    ledger.leave_out("in neither train nor test", (row.id for row in rows if row.id not in sides))
+    ledger.leave_out("for validation", (at for at in sides if sides[at] == VALIDATION), True)
+    return [replace(row, side=sides[row.id]) for row in rows if sides.get(row.id) in (TRAIN, TEST)]
+
+
+def user_split(ledger: Ledger, rows: Sequence[Example], prompts: Prompts) -> Split:
+    """By the rows' own sides, less the test rows whose prompt is among the training rows."""
+    train, test = ([row for row in rows if row.side == side] for side in (TRAIN, TEST))
+    groups = {label_key(row.group) for row in train if row.group}
+    if torn := next((row for row in test if row.group and label_key(row.group) in groups), None):
+        raise InputError(
+            f"The group of {ledger.table.place(torn.id)} of {ledger.table.name} is on both sides "
+            "of --data.split_column. Mend the split, or leave out --data.group_column."
+        )
+    seen = {prompts[row.id] for row in train}
+    repeats = (row.id for row in test if prompts[row.id] in seen)
+    ledger.leave_out("in the test split with a training row's prompt", repeats)
+    result = Split(train, [row for row in test if prompts[row.id] not in seen])
+    if side := _side_without_labels(result):
+        raise InputError(f"--data.split_column leaves the {side}. Mend it, or leave it out.")
+    return result
+
+
+def _side_without_labels(parts: Split) -> str | None:
+    train, test = ({row.label for row in part} for part in (parts.train, parts.test))
+    if len(train) < 2 or len(test) < 2:
+        both = "both labels" if len(train | test) <= 2 else "two labels"
+        return f"{'training' if len(train) < 2 else 'test'} set without {both}"
+    return "training set without one of the labels" if test - train else None
 
 
 def _quotas(rows: Sequence[Example], size: int) -> Counter[int]:
@@ -59,13 +105,15 @@ def _quotas(rows: Sequence[Example], size: int) -> Counter[int]:
     return quotas
 
 
-def _inseparable(rows: Sequence[Example]) -> list[list[Example]]:
+def inseparable(rows: Sequence[Example], prompts: Prompts | None = None) -> list[list[Example]]:
+    """The smallest sets of rows that share no prompt and no group with another."""
     linked = DisjointSet(range(len(rows)))
-    first_with: dict[tuple[str, str], int] = {}
+    first_with: dict[tuple[str, Hashable], int] = {}
     for index, row in enumerate(rows):
-        linked.merge(index, first_with.setdefault(("text", row.text), index))
+        prompt = row.texts if prompts is None else prompts[row.id]
+        linked.merge(index, first_with.setdefault(("prompt", prompt), index))
         if row.group is not None:
-            linked.merge(index, first_with.setdefault(("group", row.group), index))
+            linked.merge(index, first_with.setdefault(("group", label_key(row.group)), index))
     units: dict[int, list[Example]] = {}
     for index, row in enumerate(rows):
         units.setdefault(linked[index], []).append(row)

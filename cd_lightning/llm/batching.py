@@ -10,8 +10,8 @@ from cd_lightning.base.errors import InputError, Notice, described
 from cd_lightning.base.memory import is_out_of_memory, release_memory
 from cd_lightning.llm.architecture import batching_horizon, input_device, text_config
 from cd_lightning.llm.loading import SMALLER
+from cd_lightning.llm.options import TokenIds
 from cd_lightning.llm.passes import Batch, Passes
-from cd_lightning.llm.prompts import TokenIds
 from cd_lightning.llm.self_check import Pass, choose_pass
 
 CPU_BATCH_TOKENS = 1024

@@ -18,9 +18,7 @@ from torch import Tensor
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.files import write_whole
 from cd_lightning.llm import inventory, shards
-from cd_lightning.llm.loading import Quantization
-from cd_lightning.llm.passes import Pooling
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.options import Pooling, Quantization, TokenIds
 from cd_lightning.llm.stored import Place, StoredStates
 
 FORMAT = 1

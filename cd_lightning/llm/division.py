@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.options import TokenIds
 from cd_lightning.llm.tree import shared_length
 
 

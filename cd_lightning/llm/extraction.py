@@ -1,29 +1,24 @@
 """Computes prompts' states on one rank, and stores them as it goes."""
 
 import logging
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from cd_lightning.base.errors import InputError, Notice
-from cd_lightning.base.files import writing_to
 from cd_lightning.base.memory import release_memory
-from cd_lightning.llm import inventory, loading
+from cd_lightning.llm import inventory
 from cd_lightning.llm.architecture import is_encoder
 from cd_lightning.llm.batching import Batcher
 from cd_lightning.llm.cache import StateCache
-from cd_lightning.llm.fingerprint import weights_fingerprint
+from cd_lightning.llm.options import TokenIds
+from cd_lightning.llm.origin import Origin, Running
 from cd_lightning.llm.passes import Passes
-from cd_lightning.llm.prompts import TokenIds
 from cd_lightning.llm.sites import Sites
-from cd_lightning.llm.source import Source
 
 # Of the memory budget, for one batch's states and for one shard. Each exists four times at worst.
 BUFFER_SHARE = 1 / 16
@@ -41,16 +36,12 @@ class Work:
 
 @dataclass(frozen=True)
 class Extractor:
-    """`config` is the whole model's. `width` is the one that the states are expected to have, and
-    `memory` the budget for them, in bytes.
-    """
+    """`width` is the one that the states are expected to have, and `memory` their budget."""
 
-    source: Source
-    config: Any
+    origin: Origin
     cache: StateCache
     width: int
     device: torch.device
-    device_map: loading.DeviceMap | None = None
     memory: float = 1e12
 
     def compute(self, prompts: Sequence[TokenIds], advance: Callable[[int], None]) -> Work:
@@ -60,41 +51,25 @@ class Extractor:
         """
         if not prompts:
             return Work()
-        with self._placement() as placement, _without_casting_notes():
-            work = self._store(self._batcher(placement), prompts, advance)
+        with _without_casting_notes(), self.origin.running(self.cache.spec, self.device) as llm:
+            work = self._store(self._batcher(llm), prompts, advance)
+        del llm
         release_memory()
         return work
 
-    @contextmanager
-    def _placement(self) -> Iterator[loading.Placement]:
-        if self.device_map is None:
-            yield loading.Placement(self.device)
-            return
-        scratch = self.cache.root / inventory.SCRATCH
-        with writing_to(scratch):
-            scratch.mkdir(parents=True, exist_ok=True)
-            folder = tempfile.TemporaryDirectory(prefix=inventory.OFFLOAD, dir=scratch)
-        with folder as path:
-            yield loading.Placement(self.device, self.device_map, Path(path))
-
-    def _batcher(self, placement: loading.Placement) -> Batcher:
+    def _batcher(self, llm: Running) -> Batcher:
         spec = self.cache.spec
-        llm = loading.load_llm(self.source, spec.dtype, spec.quantization, placement)
-        if weights_fingerprint(self.source, self.config, self.cache.root) != spec.weights:
-            raise InputError(
-                f"The files of {self.source.name} changed while the run started. "
-                "Wait until they are written, and run the same command again."
-            )
         most_prompts = max(2, int(BUFFER_SHARE * self.memory / spec.bytes_per_prompt(self.width)))
-        passes = Passes(llm, Sites(llm, spec.site, spec.layers), spec.pooling, most_prompts)
-        return Batcher(llm, passes, causal=not is_encoder(self.config))
+        sites = Sites(llm.tower, spec.site, spec.layers)
+        passes = Passes(llm.tower, sites, spec.pooling, most_prompts, llm.wrapper)
+        return Batcher(llm.tower, passes, causal=not is_encoder(self.origin.config))
 
     def _store(
         self, batcher: Batcher, prompts: Sequence[TokenIds], advance: Callable[[int], None]
     ) -> Work:
         tokens = 0
         with self.cache.writing(BUFFER_SHARE * self.memory) as add:
-            inventory.note_use(self.cache.folder, self.source.name)
+            inventory.note_use(self.cache.folder, self.origin.name)
             for batch in batcher.batches(prompts):
                 states = batch.states.to(getattr(torch, self.cache.spec.dtype))
                 _check_finite(states, self.cache.spec.dtype)

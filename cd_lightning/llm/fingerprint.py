@@ -13,6 +13,7 @@ from cd_lightning.base.files import file_sha256, write_whole
 from cd_lightning.llm import inventory, loading
 from cd_lightning.llm.source import Source
 
+IN_MEMORY = "memory:"  # Begins the fingerprint of a model that has no files.
 # Entries of config.json that describe the saving or text generation. Any other may change a state.
 _NO_EFFECT = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 

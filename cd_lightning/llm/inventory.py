@@ -4,7 +4,9 @@ import json
 import os
 import re
 import shutil
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from cd_lightning.base.files import remove_abandoned, write_whole, writing_to
 from cd_lightning.llm import shards
 
 STATES, HASHES, SCRATCH = "states", "hashes", "scratch"
-OFFLOAD = "offloaded-weights-"
+_TEMPORARY = "run-"
 SPEC, USE = "spec.json", "use.json"
 
 
@@ -63,19 +65,29 @@ def remove(entry: Entry) -> None:
         shutil.rmtree(entry.folder)
 
 
+@contextmanager
+def scratch_folder(root: Path) -> Iterator[Path]:
+    """For offloaded weights, or states that no later run may use."""
+    with writing_to(root / SCRATCH):
+        (root / SCRATCH).mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix=_TEMPORARY, dir=root / SCRATCH)
+    with folder as path:
+        yield Path(path)
+
+
 def scratch_size(root: Path) -> int:
-    """Of weights that device maps offloaded. A run removes its own, unless it is killed."""
+    """A run removes its own scratch folders, unless it is killed."""
     size = 0
-    for path in (root / SCRATCH).glob(f"{OFFLOAD}*/*"):
+    for path in (root / SCRATCH).glob(f"{_TEMPORARY}*/**/*"):
         with suppress(OSError):
-            size += path.stat().st_size
+            size += path.stat().st_size if path.is_file() else 0
     return size
 
 
 def remove_scratch(root: Path) -> int:
     """Gives the bytes that were freed."""
     size = scratch_size(root)
-    for folder in (root / SCRATCH).glob(f"{OFFLOAD}*"):
+    for folder in (root / SCRATCH).glob(f"{_TEMPORARY}*"):
         shutil.rmtree(folder, ignore_errors=True)
     return size - scratch_size(root)
 

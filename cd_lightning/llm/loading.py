@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import transformers
@@ -14,12 +14,8 @@ from cd_lightning.base.errors import InputError, described
 from cd_lightning.base.memory import is_out_of_memory
 from cd_lightning.llm import remote_code
 from cd_lightning.llm.architecture import has_decoder_half, text_config, text_tower
+from cd_lightning.llm.options import DeviceMap, Dtype, Quantization
 from cd_lightning.llm.source import Source
-
-Dtype = Literal["auto", "float32", "bfloat16", "float16"]
-Quantization = Literal["int8", "nf4"]
-Spread = Literal["auto", "balanced", "balanced_low_0", "sequential"]
-DeviceMap = Spread | dict[str, int | str]
 
 _WHOLE = "Check that --data.llm is a whole model, of a type that transformers knows"
 SMALLER = (

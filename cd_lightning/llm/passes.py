@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,12 +13,11 @@ from torch.nn.utils.rnn import pad_sequence
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.precision import exact_products
 from cd_lightning.llm.architecture import input_device
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.options import Pooling, TokenIds
 from cd_lightning.llm.sites import Sites
 from cd_lightning.llm.tree import PrefixTree, build_tree
 from cd_lightning.llm.tree_attention import TreeBatch, tree_attention
 
-Pooling = Literal["last", "mean"]
 Pool = Callable[[int, Tensor], Tensor]
 """From a layer's number and its values, [tokens, width], to its states, [prompts, width]."""
 
@@ -36,11 +35,19 @@ class Batch:
 class Passes:
     """Each way yields the states of distinct prompts, in an order of its own.
 
-    No batch finishes more than `most_prompts`, which bounds the memory that its states take.
+    No batch finishes more than `most_prompts`, which bounds the memory that its states take. The
+    plain way goes through `wrapper`, if there is one, so that the self-check sees what that adds.
     """
 
-    def __init__(self, llm: Any, sites: Sites, pooling: Pooling, most_prompts: int = 2**31) -> None:
-        self._most_prompts = most_prompts
+    def __init__(
+        self,
+        llm: Any,
+        sites: Sites,
+        pooling: Pooling,
+        most_prompts: int = 2**31,
+        wrapper: Any = None,
+    ) -> None:
+        self._most_prompts, self._wrapper = most_prompts, wrapper
         self._llm, self._sites, self._pooling = llm, sites, pooling
         self._device = input_device(llm)
 
@@ -78,7 +85,7 @@ class Passes:
 
     def plain(self, prompts: Sequence[TokenIds], batch_tokens: int = 0) -> Iterator[Batch]:
         """One prompt at a time, whatever `batch_tokens` is."""
-        return self.padded(prompts, 0)
+        return (self._padded_batch([each], self._wrapper) for each in sorted(prompts, key=len))
 
     def _tree_pool(self, tree: PrefixTree, batch: TreeBatch, last: Tensor, start: int) -> Pool:
         if self._pooling == "last":
@@ -90,7 +97,7 @@ class Passes:
             shares.to(values.device) @ batch.with_ancestors(layer, values).float()
         )
 
-    def _padded_batch(self, rows: list[TokenIds]) -> Batch:
+    def _padded_batch(self, rows: list[TokenIds], wrapper: Any = None) -> Batch:
         ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
         lengths = torch.tensor([len(row) for row in rows], device=self._device)
         real = torch.arange(ids.shape[1], device=lengths.device) < lengths[:, None]
@@ -102,16 +109,23 @@ class Passes:
             own = real.to(values.device)[..., None]
             return values.float().where(own, 0).sum(1) / counts[:, None]
 
-        return self._forward(rows, pool, input_ids=ids, attention_mask=real.long())
+        return self._forward(rows, pool, ids, wrapper, attention_mask=real.long())
 
     def _forward(
-        self, prompts: Sequence[TokenIds], pool: Pool, input_ids: Tensor, **arguments: Any
+        self,
+        prompts: Sequence[TokenIds],
+        pool: Pool,
+        input_ids: Tensor,
+        wrapper: Any = None,
+        **arguments: Any,
     ) -> Batch:
         """Under a device map, each layer's values come on a device of their own."""
         started, device, dtype = time.monotonic(), self._device, self._llm.dtype
         states: list[Tensor] = []
 
         def read(layer: int, values: Tensor) -> None:
+            if wrapper is not None:  # It may have put virtual tokens ahead of the one prompt.
+                values = values[-input_ids.numel() :]
             if len(values) != input_ids.numel() or (
                 states and values.shape[1] != states[0].shape[1]
             ):
@@ -128,6 +142,7 @@ class Passes:
         can_autocast = torch.amp.is_autocast_available(device.type)
         no_autocast = torch.autocast(device.type, enabled=False) if can_autocast else nullcontext()
         with torch.no_grad(), exact_products(), no_autocast, self._sites.reading(read):
-            self._llm(input_ids=input_ids.to(device), use_cache=False, **arguments)
+            model = self._llm if wrapper is None else wrapper
+            model(input_ids=input_ids.to(device), use_cache=False, **arguments)
         stacked = torch.stack(states, dim=1).cpu()
         return Batch(prompts, stacked, input_ids.numel(), time.monotonic() - started)

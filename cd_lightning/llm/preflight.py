@@ -4,17 +4,27 @@ from typing import Any
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.llm.architecture import site_modules, text_config, text_tower
-from cd_lightning.llm.loading import DeviceMap, load_skeleton
+from cd_lightning.llm.loading import load_skeleton
+from cd_lightning.llm.options import DeviceMap
 from cd_lightning.llm.source import Source
 
 
 def site_width(source: Source, config: Any, site: str) -> int:
     """The width that a site's states are expected to have. A wrong name is refused."""
-    usual = int(getattr(text_config(config), "hidden_size", 1))
+    if site in ("mlp_input", "residual"):
+        return _usual_width(config)
+    return width_in(text_tower(load_skeleton(source, config), config), site)
+
+
+def width_in(tower: Any, site: str) -> int:
+    module, usual = site_modules(tower, site)[0], _usual_width(tower.config)
     if site in ("mlp_input", "residual"):
         return usual
-    module = site_modules(text_tower(load_skeleton(source, config), config), site)[0]
     return int(getattr(module, "out_features", getattr(module, "nf", usual)))
+
+
+def _usual_width(config: Any) -> int:
+    return int(getattr(text_config(config), "hidden_size", 1))
 
 
 def check_device_map(source: Source, config: Any, device_map: DeviceMap | None) -> None:

@@ -1,16 +1,20 @@
 """From texts to token ids: the template, the chat template, and cuts to fit the context."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from cd_lightning.base.errors import InputError, Notice, described
-from cd_lightning.data.examples import TEXT_FIELD, render
+from cd_lightning.base.words import shown
+from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, extrapolates
+from cd_lightning.llm.options import TokenIds
 
-TokenIds = tuple[int, ...]
+Texts = tuple[str, ...]
+"""A row's texts, one for each field of the template."""
 
 TEXTS_AT_ONCE = 256  # The tokenizer keeps about 100 bytes per token while it works.
 # Some chat templates print today's date, which would change the states every day. This is the date
@@ -24,11 +28,12 @@ _FIXED_CLOCK += " }}{% endmacro %}\n"
 
 @dataclass(frozen=True)
 class Prompts:
-    """A text and its prompt's ids per row. `texts` are as they went in, so `n_cut` are shorter."""
+    """A row's texts and its prompt's ids. `texts` are as they went in, so `n_cut` are shorter."""
 
-    texts: list[str]
+    texts: list[Texts]
     ids: list[TokenIds]
     n_cut: int
+    chat: bool
     max_tokens: int | None
     notices: list[Notice]
 
@@ -37,7 +42,7 @@ class Prompter:
     """`config` is the text tower's. Without `max_tokens`, the limit is the LLM's context."""
 
     def __init__(
-        self, tokenizer: Any, config: Any, template: str, chat: bool, max_tokens: int | None
+        self, tokenizer: Any, config: Any, template: Template, chat: bool, max_tokens: int | None
     ) -> None:
         self._tokenizer, self._config, self._template, self._chat = (
             tokenizer,
@@ -59,24 +64,29 @@ class Prompter:
                 "positions. Pass that many or fewer."
             )
 
-    def __call__(self, texts: Sequence[str]) -> Prompts:
-        kept: list[str] = []
+    def __call__(self, texts: Sequence[Texts]) -> Prompts:
+        kept: list[Texts] = []
         ids: list[TokenIds] = []
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             some_texts, some_ids = self._fitted(texts[start : start + TEXTS_AT_ONCE])
             kept += some_texts
             ids += some_ids
-        if not all(ids) or max(self._shared) >= self._config.vocab_size:
+        if not all(ids):
             raise InputError(
-                "The tokenizer does not belong to the model: it gives a prompt no tokens, or ids "
-                "past the model's vocabulary. Save the model's own tokenizer beside its weights."
+                f'The prompt "{shown(self._template.render(kept[ids.index(())]))}" has no tokens, '
+                "and so no state. Leave it out, or add words to --data.template."
+            )
+        if max(self._shared) >= self._config.vocab_size:
+            raise InputError(
+                "The tokenizer does not belong to the model: it gives ids past the model's "
+                "vocabulary. Save the model's own tokenizer beside its weights."
             )
         n_cut = sum(short != whole for short, whole in zip(kept, texts, strict=True))
-        return Prompts(kept, ids, n_cut, self._limit, self._notices(ids, n_cut))
+        return Prompts(kept, ids, n_cut, self._chat, self._limit, self._notices(ids, n_cut))
 
-    def _tokenize(self, texts: Sequence[str]) -> list[TokenIds]:
+    def _tokenize(self, texts: Sequence[Texts]) -> list[TokenIds]:
         """Whole prompts, since tokens merge across the seam between template and text."""
-        prompts = [render(self._template, text) for text in texts]
+        prompts = list(map(self._template.render, texts))
         encoded = self._tokenizer(
             self._as_chats(prompts) if self._chat else prompts,
             add_special_tokens=not self._chat,  # A chat template writes its own BOS.
@@ -107,23 +117,41 @@ class Prompter:
             )
         return chats
 
-    def _fitted(self, texts: Sequence[str]) -> tuple[list[str], list[TokenIds]]:
+    def _fitted(self, texts: Sequence[Texts]) -> tuple[list[Texts], list[TokenIds]]:
         """Drops the texts' last tokens, and looks again, since the seam may now merge otherwise."""
         kept, ids, limit = list(texts), self._tokenize(texts), self._limit or math.inf
         while long := [row for row, each in enumerate(ids) if len(each) > limit]:
-            for row, ends in zip(long, self._token_ends([kept[row] for row in long]), strict=True):
-                excess = math.ceil((len(ids[row]) - limit) / self._template.count(TEXT_FIELD))
-                # Several tokens may make up one character, and then end in the same place.
-                shorter = [end for end in ends if 0 < end < len(kept[row])]
-                if not shorter:
-                    raise InputError(
-                        f"In {limit} tokens the template leaves no room for the text. "
-                        "Raise --data.max_tokens, or shorten --data.template."
-                    )
-                kept[row] = kept[row][: shorter[max(0, min(len(ends) - excess, len(shorter)) - 1)]]
+            ends = iter(self._token_ends([text for row in long for text in kept[row]]))
+            for row in long:
+                own = [next(ends) for _ in kept[row]]
+                kept[row] = self._cut(kept[row], own, int(len(ids[row]) - limit))
             for row, each in zip(long, self._tokenize([kept[row] for row in long]), strict=True):
                 ids[row] = each
         return kept, ids
+
+    def _cut(self, texts: Texts, ends: list[list[int]], excess: int) -> Texts:
+        """The longest texts, down to one length at which `excess` tokens are gone."""
+        uses = [self._template.slots.count(field) for field in range(len(texts))]
+
+        def fits(length: int) -> bool:
+            gone = (use * max(0, len(own) - length) for use, own in zip(uses, ends, strict=True))
+            return sum(gone) >= excess
+
+        too_long = bisect_left(
+            range(max(map(len, ends))), True, key=lambda length: not fits(length)
+        )
+        length, cut = max(1, too_long - 1), []
+        for text, own in zip(texts, ends, strict=True):
+            # Several tokens may make up one character, and then end in the same place.
+            shorter = [end for end in own if 0 < end < len(text)]
+            keeps_all = len(own) <= length or not shorter
+            cut.append(text if keeps_all else text[: shorter[min(length, len(shorter)) - 1]])
+        if tuple(cut) == texts:
+            raise InputError(
+                f"In {self._limit} tokens the template leaves no room for the text. "
+                "Raise --data.max_tokens, or shorten --data.template."
+            )
+        return tuple(cut)
 
     def _token_ends(self, texts: list[str]) -> list[list[int]]:
         """In characters. If the tokenizer does not say, its tokens count as equally long."""

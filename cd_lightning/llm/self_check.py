@@ -8,8 +8,8 @@ from torch import Tensor
 
 from cd_lightning.base.errors import Notice
 from cd_lightning.base.memory import is_out_of_memory
+from cd_lightning.llm.options import TokenIds
 from cd_lightning.llm.passes import Batch, Passes
-from cd_lightning.llm.prompts import TokenIds
 from cd_lightning.llm.tree import build_tree
 
 PROMPTS = 3

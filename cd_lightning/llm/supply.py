@@ -11,29 +11,13 @@ from tqdm.auto import tqdm
 
 from cd_lightning.base.errors import InputError, Notice
 from cd_lightning.base.files import disk_of, size_in_words
+from cd_lightning.base.records import Extraction
 from cd_lightning.base.team import Team
 from cd_lightning.llm import inventory
 from cd_lightning.llm.cache import StateCache
 from cd_lightning.llm.division import shares_to_compute
 from cd_lightning.llm.extraction import Extractor
-from cd_lightning.llm.prompts import TokenIds
-
-
-@dataclass(frozen=True)
-class Extraction:
-    """What a run had to compute, on all ranks together.
-
-    Attributes:
-        computed: The distinct prompts that the cache lacked.
-        tokens: Those that went through the LLM for them, padding included.
-        check_tokens: Those that went through it besides, in the self-check.
-    """
-
-    prompts: int
-    computed: int
-    tokens: int
-    check_tokens: int
-    seconds: float
+from cd_lightning.llm.options import TokenIds
 
 
 @dataclass(frozen=True)
@@ -74,7 +58,7 @@ def supply_states(
     if width is None or not held.any(0).all():
         raise InputError(f"{cache.folder} was cleared during the run. Run the same command again.")
     if held[team.rank].any():
-        inventory.note_use(cache.folder, extractor.source.name)
+        inventory.note_use(cache.folder, extractor.origin.name)
     extraction = Extraction(
         prompts=len(prompts),
         computed=len(missing),

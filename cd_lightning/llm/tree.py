@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.options import TokenIds
 
 
 @dataclass(frozen=True)

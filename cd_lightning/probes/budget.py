@@ -45,13 +45,18 @@ def budget_bytes(gigabytes: float | None, device: torch.device) -> float:
     return free / 2 if gigabytes is None else min(gigabytes * 1e9, 0.8 * free)
 
 
-def allot(budget: float, shape: tuple[int, int, int], ranks: int, scratch: Path) -> Allowance:
-    """shape: [layers, this rank's rows, width]. The preconditioner comes before the states."""
+def allot(
+    budget: float, shape: tuple[int, int, int], ranks: int, scratch: Path, logits: int = 1
+) -> Allowance:
+    """shape: [layers, this rank's rows, width]. `logits` are those of one row at one layer.
+
+    The preconditioner comes before the states.
+    """
     layers, rows, width = shape
     budget *= USABLE
     row, hessian = 4 * layers * width, 4 * (width + 1) ** 2
     factors = -(-layers // ranks) * hessian
-    vectors = 8 * layers * (ROW_VECTORS * rows + PARAMETER_VECTORS * (width + 1))
+    vectors = 8 * layers * logits * (ROW_VECTORS * rows + PARAMETER_VECTORS * (width + 1))
     fixed = vectors + (HESSIAN_COPIES + 1) * hessian
     least_block = max(row, LEAST_BLOCK_BYTES)
     block = int(max(least_block, min(BLOCK_BYTES, (budget - fixed) / (4 * BLOCK_COPIES))))

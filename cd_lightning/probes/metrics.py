@@ -1,38 +1,42 @@
-"""Each layer's accuracy, F1 and AUC."""
+"""Each layer's accuracy, balanced accuracy, F1 and AUC."""
 
-from dataclasses import dataclass
+from statistics import fmean
 
+import torch
 from torch import Tensor
-from torchmetrics.functional.classification import binary_auroc, binary_stat_scores
+from torchmetrics.functional.classification import binary_auroc, multiclass_stat_scores
 
-
-@dataclass(frozen=True)
-class Curves:
-    """One value per layer. `None` is a metric that the rows do not define."""
-
-    accuracy: list[float]
-    f1: list[float | None]
-    auc: list[float | None]
+from cd_lightning.base.records import Curves
+from cd_lightning.probes.logits import log_odds, predictions
 
 
 def layer_curves(logits: Tensor, labels: Tensor) -> Curves:
-    """logits: [layers, rows]; labels: [rows], where 1 is the positive class."""
+    """logits: [layers, classes, rows], with one logit for two labels; labels: [rows]."""
     logits, labels = logits.cpu(), labels.cpu()
-    accuracy, f1 = [], []
+    classes = max(2, logits.shape[1])
+    scored = range(classes) if classes > 2 else [1]
+    curves = Curves([], [], [], [])
     for layer in logits:
         # Hard predictions, since torchmetrics takes logits all in [0, 1] for probabilities. Its
         # counts are divided here, since its own ratios are float32: 7 of 10 would be below 0.7.
-        counts = binary_stat_scores((layer > 0).long(), labels)
-        hits, false_alarms, rejections, misses, _ = counts.tolist()
-        accuracy.append((hits + rejections) / len(labels))
-        f1_divisor = 2 * hits + false_alarms + misses
-        f1.append(2 * hits / f1_divisor if f1_divisor else None)
-    return Curves(accuracy, f1, [_auc(layer, labels) for layer in logits])
+        counts = multiclass_stat_scores(predictions(layer), labels, classes, average=None)
+        hits, false_alarms, _, misses, sizes = counts.T.tolist()
+        curves.accuracy.append(sum(hits) / len(labels))
+        curves.balanced_accuracy.append(fmean(hits[k] / n for k, n in enumerate(sizes) if n))
+        divisors = {k: 2 * hits[k] + false_alarms[k] + misses[k] for k in scored}
+        curves.f1.append(_mean([2 * hits[k] / each for k, each in divisors.items() if each]))
+        odds = zip(scored, log_odds(layer), strict=True)
+        curves.auc.append(
+            _mean([_auc(own, labels == k) for k, own in odds if 0 < sizes[k] < len(labels)])
+        )
+    return curves
 
 
-def _auc(logits: Tensor, labels: Tensor) -> float | None:
-    if labels.min() == labels.max():
-        return None
+def _mean(values: list[float]) -> float | None:
+    return fmean(values) if values else None
+
+
+def _auc(scores: Tensor, positive: Tensor) -> float:
     # Ranks keep order and ties at any scale, where a sigmoid would round large logits into ties.
-    _, ranks = logits.unique(return_inverse=True)
-    return float(binary_auroc(ranks.double() / len(ranks), labels))
+    _, ranks = scores.unique(return_inverse=True)
+    return float(binary_auroc(ranks.double() / len(ranks), positive.to(torch.long)))

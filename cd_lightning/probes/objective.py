@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid, pad
+from torch.nn.functional import pad
 
 from cd_lightning.probes.features import Features
+from cd_lightning.probes.losses import Logistic, Softmax
 
 CONVERGED_GAP = 1e-6
 
@@ -35,9 +36,11 @@ class CrossEntropy:
     A fit's weights of 0 leave rows out, and weights of c act as λ/c.
     """
 
-    def __init__(self, features: Features, labels: Tensor, row_weights: Tensor) -> None:
+    def __init__(
+        self, features: Features, labels: Tensor, row_weights: Tensor, classes: int = 2
+    ) -> None:
         self.features = features
-        self._signs = (2 * labels.to(features.dtype) - 1)[:, None, None]
+        self._rows = Logistic(labels, features.dtype) if classes == 2 else Softmax(labels, classes)
         self._shares = (row_weights.to(features.dtype) / features.n_rows)[:, None, None]
 
     def evaluate(
@@ -47,28 +50,25 @@ class CrossEntropy:
         if logits is None:
             logits = self.features.times(parameters)
         residuals, curvatures = self.derivatives(logits)
-        losses = -self._shares * logsigmoid(self._signs * logits)
-        loss, curvature = self._over_rows(losses, curvatures)
+        loss, curvature = self._over_rows(self._shares * self._rows.losses(logits), curvatures)
         weight = penalized(parameters)
         value = loss + weight_decay / 2 * dot(weight, weight)
         gradient = self.features.transposed_times(residuals) + weight_decay * weight
         # The penalty makes the objective strongly convex in the weights, so at most ‖g‖²/(2·decay)
         # is left to gain. The intercept has no penalty: its share is what a Newton step would gain.
         in_weights = gradient[..., :-1].square().sum((-2, -1)) / weight_decay
-        in_intercept = gradient[..., -1].square().sum(-1) / curvature
+        in_intercept = gradient[..., -1].square().sum(-1) * logits.shape[-2] / curvature
         return Evaluation(logits, gradient, value, (in_weights + in_intercept) / (2 * value))
 
     def along(self, logits: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         """Slope and curvature, [fits, layers], as the logits move by `change`. Reads no states."""
-        residuals, curvatures = self.derivatives(logits)
-        return self._over_rows(residuals * change, curvatures * change.square())
+        slopes, curvatures = self._rows.along(logits, change)
+        return self._over_rows(self._shares * slopes, self._shares * curvatures)
 
     def derivatives(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's first and second derivative by its logit, shaped like the logits."""
-        # The wrong label's probability stays exact where 1 - p would round to 0.
-        wrong = torch.sigmoid(-self._signs * logits)
-        weighted = self._shares * wrong
-        return -self._signs * weighted, weighted * (1 - wrong)
+        first, second = self._rows.derivatives(logits)
+        return self._shares * first, self._shares * second
 
     def _over_rows(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         totals = self.features.ranks.add_up(

@@ -43,7 +43,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 class Rows:
-    """One rank's rows, which may be none. states: [layers, rows, width]; labels: [rows], 0 or 1.
+    """One rank's rows, which may be none. states: [layers, rows, width]; labels: [rows], from 0.
 
     Not a dataclass, which Lightning would take apart and copy in every epoch.
     """

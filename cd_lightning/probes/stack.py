@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from cd_lightning.probes.rows import ALL
+
 
 class ProbeStack(nn.Module):
     """weight: [fits, layers, classes, width]; bias: [fits, layers, classes].
@@ -21,10 +23,17 @@ class ProbeStack(nn.Module):
         self.bias = nn.Parameter(torch.zeros(fits, layers, classes, dtype=dtype))
         self.register_buffer("centre", torch.zeros(layers, width, dtype=torch.float32))
 
-    def forward(self, states: Tensor) -> Tensor:
-        """states: [layers, rows, width] -> logits: [fits, layers, classes, rows]."""
-        centred = states.to(self.weight.dtype) - self.centre[:, None]
-        return torch.einsum("flcw,lrw->flcr", self.weight, centred) + self.bias[..., None]
+    def forward(self, states: Tensor, layers: slice = ALL) -> Tensor:
+        """states: [those layers, rows, width] -> logits: [fits, layers, classes, rows]."""
+        centred = states.to(self.weight.dtype) - self.centre[layers, None]
+        products = torch.einsum("flcw,lrw->flcr", self.weight[:, layers], centred)
+        return products + self.bias[:, layers, :, None]
+
+    def for_raw_states(self) -> dict[str, Tensor]:
+        """The first fit in float32, with the centre taken into the bias after the rounding."""
+        weight = self.weight[0].detach().float()
+        shift = (weight.to(self.bias.dtype) * self.centre[:, None]).sum(-1)
+        return {"weight": weight, "bias": (self.bias[0].detach() - shift).float()}
 
     def flat(self) -> Tensor:
         return joined(self.weight, self.bias)

@@ -1,8 +1,8 @@
 """One iteration at a time, with our optimizer or with any of torch's, on the same objective."""
 
 import inspect
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.precision import exact_products
+from cd_lightning.base.records import Outcome
 from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.objective import CrossEntropy, Evaluation, penalized
 from cd_lightning.probes.stack import ProbeStack, parted
@@ -47,17 +48,6 @@ def build_optimizer(stack: ProbeStack, factory: OptimizerFactory, weight_decay: 
     for group in trial.param_groups:
         group["weight_decay"] = 0.0
     return trial
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """How training ended. Each list has a value per layer, of the first fit."""
-
-    converged: list[bool]
-    objective: list[float]
-    gap: list[float]
-    iterations: int
-    seconds: float
 
 
 class Training:
@@ -98,7 +88,7 @@ class Training:
         return Outcome(
             last.converged[0].tolist(),
             last.value[0].tolist(),
-            last.gap[0].tolist(),
+            [gap if math.isfinite(gap) else None for gap in last.gap[0].tolist()],
             iterations,
             seconds,
         )

@@ -4,6 +4,7 @@ import io
 import math
 import textwrap
 import warnings
+from dataclasses import asdict
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -15,6 +16,8 @@ from cd_lightning.reporting.result import Result
 # Okabe and Ito's colours. Shapes and sizes differ too, since points often share a layer.
 _LINES = {
     "accuracy": ("Accuracy", "#0072B2", "-", 2.2),
+    "balanced_accuracy": ("Balanced accuracy", "#56B4E9", "-", 1.6),
+    "unseen": ("Accuracy, unseen rows", "#E69F00", "-", 1.6),
     "f1": ("F1", "#777777", ":", 1.2),
     "auc": ("AUC", "#777777", "--", 1.0),
 }
@@ -27,18 +30,29 @@ _MARKS = {
 }
 
 
+class NotebookFigure(Figure):
+    """One that a notebook shows without pyplot, which would keep every figure alive."""
+
+    def _repr_png_(self) -> bytes:
+        return _png(self, dpi=90)
+
+
 def curve_png(result: Result) -> bytes:
+    return _png(curve_figure(result), dpi=150)
+
+
+def _png(figure: Figure, dpi: int) -> bytes:
     content = io.BytesIO()
     with warnings.catch_warnings():
         # A folder's name in the title may have letters that the font lacks.
         warnings.filterwarnings("ignore", message="Glyph .* missing from")
-        curve_figure(result).savefig(content, format="png", dpi=150)
+        figure.savefig(content, format="png", dpi=dpi)
     return content.getvalue()
 
 
-def curve_figure(result: Result) -> Figure:
-    figure = Figure(figsize=(9, 4.8), layout="constrained")
-    axes = figure.subplots()
+def curve_figure(result: Result, axes: Axes | None = None) -> Figure:
+    if axes is None:
+        axes = NotebookFigure(figsize=(9, 4.8), layout="constrained").subplots()
     _draw_metrics(axes, result)
     _draw_points(axes, result)
     layers: Any = result.n_layers
@@ -47,19 +61,30 @@ def curve_figure(result: Result) -> Figure:
     axes.set_xlabel("Layer")
     axes.set_ylabel(f"Score on {result.n_test:,} test rows")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
-    axes.set_ylim(min(axes.get_ylim()[0], 0.45), 1.03)
+    axes.set_ylim(min(axes.get_ylim()[0], 1 / len(result.classes) - 0.05), 1.03)
     axes.grid(alpha=0.25)
     axes.legend(loc="center left", bbox_to_anchor=(1.01, 0.5), frameon=False, labelspacing=1.1)
     axes.set_title(textwrap.fill(result.title, 64), parse_math=False, pad=10)
+    figure = axes.get_figure(root=True)
+    assert figure is not None
     return figure
 
 
 def _draw_metrics(axes: Axes, result: Result) -> None:
-    for name, values in result.metrics().items():
+    curves = asdict(result.curves)
+    if not result.is_imbalanced:
+        del curves["balanced_accuracy"]
+    if result.transfer and result.transfer.unseen and result.transfer.n_unseen < result.n_test:
+        curves["unseen"] = result.transfer.unseen.accuracy
+    for name, values in curves.items():
         label, colour, style, width = _LINES[name]
+        label = f"Macro {label}" if name in ("f1", "auc") and len(result.classes) > 2 else label
         heights = [math.nan if value is None else value for value in values]
         axes.plot(heights, style, color=colour, linewidth=width, label=label)
-    axes.axhline(0.5, color="#BBBBBB", linewidth=1, zorder=1, label="Chance")
+    axes.axhline(1 / len(result.classes), color="#BBBBBB", linewidth=1, zorder=1, label="Chance")
+    if result.is_imbalanced:
+        majority = result.baselines.majority
+        axes.axhline(majority, color="#000000", linewidth=0.8, zorder=1, label="Majority class")
     # The picture travels without its run, so it carries this warning itself.
     if short := [layer for layer, done in enumerate(result.training.converged) if not done]:
         heights = [result.accuracy[layer] for layer in short]

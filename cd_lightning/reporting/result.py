@@ -1,138 +1,180 @@
-"""Everything that a run found, and its form in results.json."""
+"""Everything that a run found."""
 
-import math
-import platform
-from dataclasses import asdict, dataclass
-from importlib.metadata import PackageNotFoundError, version
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cd_lightning.analysis.points import Points
-from cd_lightning.base.errors import Notice
+from cd_lightning.analysis.points import Point, Points
+from cd_lightning.base.errors import InputError, Notice
+from cd_lightning.base.records import Curves, Extraction, Outcome
+from cd_lightning.data.reading import Reading
+from cd_lightning.reporting.settings import Provenance, Settings
 
 if TYPE_CHECKING:
-    from cd_lightning.llm.supply import Extraction
-    from cd_lightning.probes.training import Outcome
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+    from torch import Tensor
 
-FORMAT = 1
-_LIBRARIES = ("torch", "transformers", "tokenizers", "lightning", "torchmetrics", "bitsandbytes")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The data's settings as resolved. `revision` is the commit that the Hub served."""
-
-    llm: str
-    revision: str | None
-    dataset: str
-    classes: list[str]
-    template: str
-    chat_template: bool
-    max_tokens: int | None
-    site: str
-    pooling: str
-    dtype: str
-    quantization: str | None
-    limit: int | None
-    test_size: float
-    group_column: str | None
-    seed: int
+    from cd_lightning.reporting.tables import Cell
 
 
 @dataclass(frozen=True)
-class Fingerprints:
-    weights: str
-    data: str
-    split: str
-    prompts: str
+class Baselines:
+    """Accuracies on the same test rows. `majority` always answers training's commonest label."""
+
+    majority: float
 
 
 @dataclass(frozen=True)
-class Rank:
-    """One process's device, the prompts that it computed, and its rows."""
+class Transfer:
+    """How another dataset relates to the probes' training rows, and its unseen rows' scores.
 
-    device: str
-    computed: int
-    n_train: int
-    n_test: int
+    Attributes:
+        seen_prompts: The rows whose prompt or text was in training.
+        seen_groups: The groups that were. None if either dataset has no groups.
+    """
+
+    trained_on: str
+    seen_prompts: int
+    seen_groups: int | None
+    n_unseen: int
+    unseen: Curves | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Result:
-    """Each list of numbers has one per layer."""
+    """A concept-depth curve and its points. Each list of numbers has one per layer."""
 
     settings: Settings
-    l2: float
-    optimizer: str
+    data: Reading
     n_train: int
     n_test: int
     n_truncated: int
-    accuracy: list[float]
-    f1: list[float | None]
-    auc: list[float | None]
+    curves: Curves
     points: Points
+    baselines: Baselines
     state_scale: list[float]
-    extraction: "Extraction"
-    training: "Outcome"
-    notices: list[Notice]
-    fingerprints: Fingerprints
-    versions: dict[str, str]
-    ranks: list[Rank]
+    extraction: Extraction
+    training: Outcome
+    warnings: list[Notice]
+    provenance: Provenance
+    transfer: Transfer | None = None
+    exported: bytes = b""  # The probes, as in probes.safetensors.
+    folder: Path | None = field(default=None, compare=False)
 
     @property
     def n_layers(self) -> int:
         return len(self.accuracy)
 
     @property
+    def classes(self) -> list[str]:
+        return self.settings.classes
+
+    @property
+    def positive_label(self) -> str | None:
+        return self.classes[1] if len(self.classes) == 2 else None
+
+    @property
+    def accuracy(self) -> list[float]:
+        return self.curves.accuracy
+
+    @property
+    def balanced_accuracy(self) -> list[float]:
+        return self.curves.balanced_accuracy
+
+    @property
+    def f1(self) -> list[float | None]:
+        return self.curves.f1
+
+    @property
+    def auc(self) -> list[float | None]:
+        return self.curves.auc
+
+    @property
+    def jump(self) -> Point | None:
+        return self.points.jump
+
+    @property
+    def converge(self) -> Point | None:
+        return self.points.converge
+
+    @property
+    def peak(self) -> Point | None:
+        return self.points.peak
+
+    @property
+    def comprehension(self) -> Point | None:
+        return self.points.comprehension
+
+    @property
+    def saturation(self) -> Point | None:
+        return self.points.saturation
+
+    @property
+    def weight(self) -> "Tensor":
+        """[layers, logits, width], for the states as they are. Two labels share one logit."""
+        return self._tensor("weight")
+
+    @property
+    def bias(self) -> "Tensor":
+        """[layers, logits]."""
+        return self._tensor("bias")
+
+    @property
     def title(self) -> str:
-        return f"{self.settings.llm} on {self.settings.dataset}"
+        dataset = self.settings.dataset
+        source = f" (trained on {self.transfer.trained_on})" if self.transfer else ""
+        return f"{self.settings.llm} on {dataset}{source}"
 
-    def metrics(self) -> dict[str, list[float | None]]:
-        return {"accuracy": list(self.accuracy), "f1": self.f1, "auc": self.auc}
+    @property
+    def is_imbalanced(self) -> bool:
+        return any(warning.code == "imbalanced" for warning in self.warnings)
 
-    def all_settings(self) -> dict[str, object]:
-        return {**asdict(self.settings), "l2": self.l2, "optimizer": self.optimizer}
+    def by_layer(self) -> dict[str, list["Cell"]]:
+        """The columns of layers.csv."""
+        layers = range(self.n_layers)
+        unseen = asdict(self.transfer.unseen) if self.transfer and self.transfer.unseen else {}
+        return {
+            "layer": list(layers),
+            "depth": [layer / self.n_layers for layer in layers],
+            **asdict(self.curves),
+            **{f"unseen_{name}": values for name, values in unseen.items()},
+            "objective": list(self.training.objective),
+            "converged": list(self.training.converged),
+            "state_scale": list(self.state_scale),
+            "points": [" ".join(self.points.at(layer)) for layer in layers],
+        }
 
-    def to_json(self) -> object:
-        return _without_nan(
-            {
-                "format": FORMAT,
-                "llm": self.settings.llm,
-                "dataset": self.settings.dataset,
-                "n_layers": self.n_layers,
-                "n_train": self.n_train,
-                "n_test": self.n_test,
-                "n_truncated": self.n_truncated,
-                **asdict(self.points),
-                **self.metrics(),
-                "classes": self.settings.classes,
-                "positive_label": self.settings.classes[1],
-                "state_scale": self.state_scale,
-                "extraction": asdict(self.extraction),
-                "training": asdict(self.training),
-                "settings": self.all_settings(),
-                "warnings": [asdict(notice) for notice in self.notices],
-                "provenance": {
-                    "versions": self.versions,
-                    "ranks": [asdict(rank) for rank in self.ranks],
-                    "fingerprints": asdict(self.fingerprints),
-                },
-            }
-        )
+    def to_dataframe(self) -> "DataFrame":
+        """A row per layer, with the columns of layers.csv."""
+        from pandas import DataFrame
 
+        return DataFrame(self.by_layer()).astype({"f1": float, "auc": float})
 
-def library_versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for library in _LIBRARIES:
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """Draws curve.png's picture, on a figure of its own or into `ax`."""
+        from cd_lightning.reporting.plot import curve_figure
+
+        return curve_figure(self, ax)
+
+    def __repr__(self) -> str:
+        from cd_lightning.reporting.terminal import brief
+
+        return brief(self)
+
+    def _repr_html_(self) -> str:
+        from cd_lightning.reporting.notebook import as_html
+
+        return as_html(self)
+
+    def _tensor(self, name: str) -> "Tensor":
+        from safetensors import SafetensorError
+        from safetensors.torch import load
+
         try:
-            versions[library] = version(library)
-        except PackageNotFoundError:
-            continue
-    return versions
-
-
-def _without_nan(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_nan(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+            return load(self.exported)[name]
+        except SafetensorError as error:
+            raise InputError(
+                f"{self.folder} lacks its probes.safetensors, or that is damaged. Run fit again."
+            ) from error

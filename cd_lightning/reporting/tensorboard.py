@@ -5,8 +5,6 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from matplotlib.image import imread
-
 from cd_lightning.analysis.points import Point
 from cd_lightning.reporting.result import Result
 
@@ -19,7 +17,9 @@ def training_tag(layer: int) -> str:
 
 def write_curves(writer: Any, result: Result, picture: Path) -> None:
     """Each metric with the layer as its step, the picture, and one chart of all training curves."""
-    for name, values in result.metrics().items():
+    from matplotlib.image import imread
+
+    for name, values in asdict(result.curves).items():
         for layer, value in enumerate(values):
             if value is not None:
                 writer.add_scalar(f"by_layer/{name}", value, layer)
@@ -32,7 +32,7 @@ def hparams(result: Result) -> tuple[dict[str, Any], dict[str, float]]:
     """The settings and the points. A missing point is NaN, so that all runs have all columns."""
     settings = {
         name: value if isinstance(value, int | float) and name not in _OPTIONAL else str(value)
-        for name, value in result.all_settings().items()
+        for name, value in asdict(result.settings).items()
         if name != "classes"
     }
     points = {

@@ -9,7 +9,7 @@ import pytest
 from cd_lightning.base.errors import InputError
 from cd_lightning.data.catalogue import CATALOGUE
 from cd_lightning.data.download import Download, obtain
-from cd_lightning.data.loading import load_examples
+from tests.runs import rows_of
 
 CONTENT = b"statement,label\nWater is wet.,1\n"
 
@@ -59,22 +59,24 @@ def test_a_changed_file_is_refused_and_kept(download, tmp_path):
 
 
 def test_hatevals_terms_are_shown_when_it_is_downloaded(download, tmp_path, caplog):
-    obtain(replace(download, terms=CATALOGUE["hateeval"].download.terms), tmp_path)
+    obtain(replace(download, terms=CATALOGUE["hateeval"].source.terms), tmp_path)
     assert "non-commercial" in caplog.text
     assert "offensive" in caplog.text
 
 
 @pytest.fixture
-def imdb(server):
-    dataset = CATALOGUE["imdb"]
-    return replace(dataset, download=replace(dataset.download, url=f"{server.url}/t"), per_label=2)
+def imdb(server, monkeypatch):
+    source = replace(CATALOGUE["imdb"].source, url=f"{server.url}/t")
+    monkeypatch.setitem(CATALOGUE, "imdb", replace(CATALOGUE["imdb"], source=source, per_label=2))
+    monkeypatch.setattr("cd_lightning.data.loading.FEWEST_ROWS", 4)
+    return "imdb"
 
 
 def test_imdb_arrives_as_parquet_and_is_kept_as_json_lines(imdb, server, tmp_path):
     texts = ["bad\x85film", 'so "bad"\n', "worse", "très bon", "<br />good"]
     pq.write_table(pa.table({"text": texts, "label": [0, 0, 0, 1, 1]}), tmp_path / "t")
     server.routes["/t"] = (200, {}, (tmp_path / "t").read_bytes())
-    rows = load_examples(imdb, tmp_path / "data", None)
+    rows = rows_of(imdb)
     assert [row.text for row in rows] == texts[:2] + texts[3:]
     assert [row.label for row in rows] == [0, 0, 1, 1]
     assert [path.name for path in (tmp_path / "data").iterdir()] == ["imdb.jsonl"]
@@ -83,4 +85,4 @@ def test_imdb_arrives_as_parquet_and_is_kept_as_json_lines(imdb, server, tmp_pat
 def test_imdb_that_is_not_parquet_is_refused(imdb, server, tmp_path):
     server.routes["/t"] = (200, {}, b"<html>Log in to the wifi</html>")
     with pytest.raises(InputError, match="not a Parquet file"):
-        load_examples(imdb, tmp_path, None)
+        rows_of(imdb)

@@ -5,13 +5,15 @@ from collections import Counter
 import pytest
 
 from cd_lightning.base.errors import InputError
-from cd_lightning.data.examples import Example, fingerprint, render
+from cd_lightning.data.examples import Example, fingerprint
 from cd_lightning.data.split import sample, split
 
 
 def rows_with(labels, groups=None):
     groups = groups or [None] * len(labels)
-    return [Example(i, f"text {i}", *row) for i, row in enumerate(zip(labels, groups, strict=True))]
+    return [
+        Example(i, (f"text {i}",), *row) for i, row in enumerate(zip(labels, groups, strict=True))
+    ]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -29,7 +31,7 @@ def test_a_split_by_row_has_the_asked_size_and_each_labels_share(seed):
 def test_no_group_and_no_text_straddles_the_split(seed):
     rng = random.Random(seed)
     rows = [
-        Example(i, str(rng.randrange(2000)), rng.randrange(2), str(rng.randrange(150)))
+        Example(i, (str(rng.randrange(2000)),), rng.randrange(2), str(rng.randrange(150)))
         for i in range(300)
     ]
     parts = split(rows, 0.2, seed)
@@ -68,5 +70,13 @@ def test_the_fingerprint_tells_splits_apart():
     assert fingerprint(rows[:2], rows[2:]) != fingerprint(rows[:3], rows[3:])
 
 
-def test_braces_stay_text():
-    assert render('{"q": "{text}"} {0}', "a {text} {b}") == '{"q": "a {text} {b}"} {0}'
+def test_texts_with_the_same_tokens_and_groups_in_another_case_stay_together():
+    rows = rows_with([0, 1] * 50, [f"{'City' if i % 2 else 'city'} {i // 2}" for i in range(100)])
+    test = {row.id for row in split(rows, 0.2, 0, {i: i % 50 for i in range(100)}).test}
+    assert all({row ^ 1, (row + 50) % 100} <= test for row in test)
+
+
+def test_a_label_that_training_never_sees_is_refused():
+    rows = rows_with([0, 1] * 10 + [2] * 3, [*map(str, range(20)), *"ggg"])
+    with pytest.raises(InputError, match="training set without one of the labels"):
+        split(rows, 0.85, 0)

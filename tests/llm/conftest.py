@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from cd_lightning.base.team import Team
-from cd_lightning.llm import loading, preflight
+from cd_lightning.llm import loading
 from cd_lightning.llm.architecture import text_config
 from cd_lightning.llm.cache import StateCache, StateSpec
 from cd_lightning.llm.extraction import Extractor
-from cd_lightning.llm.fingerprint import weights_fingerprint
-from cd_lightning.llm.source import find_source
+from cd_lightning.llm.options import LlmOptions
+from cd_lightning.llm.origin import StoredLlm
 from cd_lightning.llm.supply import Extraction, supply_states
 from tests.llm.test_passes import branching_prompts
 
@@ -28,18 +28,16 @@ def extract(tmp_path):
     """Takes a model's folder through the cache. Gives states as [prompts, layers, width]."""
 
     def run(folder, prompts=PROMPTS, device="cpu", device_map=None, memory=1e9, **settings):
-        root, source = tmp_path / "cache", find_source(str(folder))
-        config = loading.load_config(source)
+        root = tmp_path / "cache"
+        origin = StoredLlm(LlmOptions(root, str(folder), device_map=device_map))
         usual = {"dtype": "float32", "quantization": None, "site": "mlp_input", "pooling": "last"}
         spec = StateSpec(
-            weights=weights_fingerprint(source, config, root),
-            layers=text_config(config).num_hidden_layers,
+            weights=origin.fingerprint(),
+            layers=text_config(origin.config).num_hidden_layers,
             **usual | settings,
         )
-        cache, width = StateCache(root, spec), preflight.site_width(source, config, spec.site)
-        extractor = Extractor(
-            source, config, cache, width, torch.device(device), device_map, memory
-        )
+        cache, width = StateCache(root, spec), origin.site_width(spec.site)
+        extractor = Extractor(origin, cache, width, torch.device(device), memory)
         supply = supply_states(extractor, prompts, Team())
         states = cache.states(prompts)[:, :].transpose(0, 1)
         return Extracted(states, supply.extraction, [notice.code for notice in supply.notices])

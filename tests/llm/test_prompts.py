@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from cd_lightning.base.errors import InputError
+from cd_lightning.data.template import parse_template
 from cd_lightning.llm.prompts import Prompter
 from tests import tiny
 
@@ -17,7 +18,9 @@ WORDS = ["The", " city", " of", " Paris", " ", ".", "\n", "é", "模型", "🙂"
 def prompter(template="{text}", chat=None, max_tokens=None, config=None, tokenizer=None):
     tokenizer = copy.deepcopy(tokenizer or tiny.tokenizer())
     tokenizer.chat_template = chat
-    return Prompter(tokenizer, config or tiny.config(), template, chat is not None, max_tokens)
+    parsed = parse_template(template, ["a", "b"])
+    made = Prompter(tokenizer, config or tiny.config(), parsed, chat is not None, max_tokens)
+    return lambda texts: made([(each,) if isinstance(each, str) else each for each in texts])
 
 
 def test_a_chat_has_one_bos_and_ends_where_the_answer_starts():
@@ -59,9 +62,15 @@ def test_only_the_text_is_cut_and_no_more_than_it_takes(template, chat, fast):
     assert 0 < cut.n_cut == sum(too_long) < len(texts)
     assert [notice.code for notice in cut.notices] == ["truncated"]
     assert cut.ids == whole(cut.texts).ids
-    for text, kept, ids, long in zip(texts, cut.texts, cut.ids, too_long, strict=True):
+    for text, (kept,), ids, long in zip(texts, cut.texts, cut.ids, too_long, strict=True):
         assert text.startswith(kept)
         assert limit - (8 if fast else 25) <= len(ids) <= limit if long else kept == text
+
+
+def test_of_several_fields_the_longest_are_cut_to_one_length():
+    cut = prompter("{a}|{b}?", max_tokens=23)([("~" * 50, "^" * 4), ("~" * 50, "^" * 30)])
+    assert cut.texts == [("~" * 16, "^" * 4), ("~" * 10, "^" * 10)]
+    assert list(map(len, cut.ids)) == [23, 23]
 
 
 @pytest.mark.parametrize(("family", "context"), [("gpt2", 20), ("bert", 20), ("roberta", 18)])

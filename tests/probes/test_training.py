@@ -8,6 +8,7 @@ from cd_lightning.base.errors import InputError
 from cd_lightning.probes.budget import Allowance
 from cd_lightning.probes.features import Features
 from cd_lightning.probes.lbfgs import StackedLBFGS
+from cd_lightning.probes.logits import logit_count
 from cd_lightning.probes.objective import CrossEntropy
 from cd_lightning.probes.rows import Rows
 from cd_lightning.probes.stack import ProbeStack
@@ -33,10 +34,11 @@ def start(
 ):
     """labels: [rows], or [fits, rows]."""
     labels = labels.reshape(-1, states.shape[1])
-    stack = ProbeStack(len(labels), len(states), 1, states.shape[2]).to(device)
+    classes = int(labels.max()) + 1
+    stack = ProbeStack(len(labels), len(states), logit_count(classes), states.shape[2]).to(device)
     row_weights = torch.ones_like(labels) if row_weights is None else row_weights
     features = Features(Rows(states, labels[0], allowance), device)
-    loss = CrossEntropy(features, labels.to(device), row_weights.to(device))
+    loss = CrossEntropy(features, labels.to(device), row_weights.to(device), classes)
     decay = l2 / states.shape[1]
     return stack, Training(stack, loss, build_optimizer(stack, factory, decay), decay)
 
@@ -94,6 +96,23 @@ HARD = {
 def test_every_layer_reaches_scikit_learns_optimum(case, device):
     for seed in range(3):
         assert_optimal(*HARD[case](seed=seed), device=device)
+
+
+@pytest.mark.parametrize(("signal", "scale"), [(0.3, 1), (10, 1), (0.3, 50), (10, 50), (0.3, 1e-3)])
+@pytest.mark.parametrize("rows", [30, 300])
+def test_softmax_probes_reach_scikit_learns_optimum(signal, scale, rows, device):
+    states, _ = problem(rows)
+    labels = torch.tensor([0, 0, 0, 1, 1, 2, 3] * 100)[: states.shape[1]]
+    states = scale * (states + signal * torch.randn(3, 4, 40)[:, labels])
+    stack, training = start(states[:, :rows], labels[:rows], device=device)
+    finish(training)
+    assert training.evaluation.converged.all()
+    stack.cpu().requires_grad_(False)
+    for x, weight, logits in zip(states, stack.weight[0], stack(states)[0].mT, strict=True):
+        best, theirs = sklearn_probe(x[:rows], labels[:rows])
+        ours = objective(x[:rows], labels[:rows], weight.numpy(), logits[:rows])
+        assert ours == pytest.approx(best, rel=1e-5)
+        assert (logits.argmax(1).numpy() != theirs(x).argmax(1)).sum() <= 1
 
 
 @pytest.mark.parametrize("l2", [1e-3, 100.0])

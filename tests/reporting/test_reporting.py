@@ -1,60 +1,22 @@
+import base64
 import csv
 import io
-import math
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
-import torch
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 
-from cd_lightning.analysis.points import depth_points
-from cd_lightning.base.errors import InputError, Notice
-from cd_lightning.llm.supply import Extraction
-from cd_lightning.probes.training import Outcome
+from cd_lightning import load
+from cd_lightning.base.errors import InputError
 from cd_lightning.reporting import terminal
-from cd_lightning.reporting.files import Scores, claim_version, write_run
+from cd_lightning.reporting.files import claim_version, write_run
 from cd_lightning.reporting.plot import curve_figure
-from cd_lightning.reporting.result import Fingerprints, Rank, Result, Settings
+from tests.reporting.examples import ACCURACY, RESULT, SCORES
 from tests.runs import results, scores
-
-ACCURACY = [0.45, 0.6, 0.68, 0.6]
-SCORES = Scores([7, 3], torch.tensor([1, 0]), torch.arange(8.0).reshape(4, 2))
-RESULT = Result(
-    settings=Settings(
-        llm=r"模型/$\nonsense$",
-        revision=None,
-        dataset="cities",
-        classes=["false", "true"],
-        template="{text}",
-        chat_template=False,
-        max_tokens=None,
-        site="mlp_input",
-        pooling="last",
-        dtype="float32",
-        quantization=None,
-        limit=None,
-        test_size=0.2,
-        group_column="city",
-        seed=0,
-    ),
-    l2=1.0,
-    optimizer="StackedLBFGS",
-    n_train=8,
-    n_test=2,
-    accuracy=ACCURACY,
-    f1=[None, 0.5, 0.6, 0.7],
-    auc=[0.5, 0.6, 0.7, None],
-    points=depth_points(ACCURACY),
-    state_scale=[1.0] * 4,
-    extraction=Extraction(10, 9, 50, 12, 0.5),
-    training=Outcome([True, True, True, False], [0.6] * 4, [0, 0, 0, math.inf], 5, 0.1),
-    notices=[Notice("not_converged", "Short of the optimum.")],
-    fingerprints=Fingerprints("w", "d", "s", "p"),
-    versions={"torch": "2"},
-    ranks=[Rank("cpu", 9, 8, 2)],
-    n_truncated=0,
-)
 
 
 def test_a_runs_files_hold_its_result(tmp_path):
@@ -86,6 +48,7 @@ def test_a_runs_files_hold_its_result(tmp_path):
     assert run["settings"].items() >= {"l2": 1.0, "site": "mlp_input", "seed": 0}.items()
     assert run["provenance"]["fingerprints"] == {
         "weights": "w",
+        "tokenizer": "t",
         "data": "d",
         "split": "s",
         "prompts": "p",
@@ -97,7 +60,7 @@ def test_a_runs_files_hold_its_result(tmp_path):
     assert [row["f1"] for row in layers] == ["", "0.5", "0.6", "0.7"]
     ids, labels, logits = scores(tmp_path)
     assert (ids.tolist(), labels.tolist()) == ([7, 3], [1, 0])
-    assert logits.tolist() == SCORES.logits.tolist()
+    assert logits.tolist() == SCORES.logits[:, 0].tolist()
     assert imread(tmp_path / "curve.png").shape[:2] == (720, 1350)
 
 
@@ -115,7 +78,7 @@ def test_the_plot_marks_the_points_and_the_unconverged_layers():
 def test_the_table_marks_the_points_in_any_terminal(encoding, bar, tmp_path, monkeypatch):
     output = io.BytesIO()
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output, encoding))
-    terminal.show(RESULT, tmp_path)
+    terminal.show(terminal.summary(replace(RESULT, folder=tmp_path)))
     lines = output.getvalue().decode(encoding).splitlines()
     assert ["1", "0.25", "0.500", "0.600", "0.600", bar, "jump"] in map(str.split, lines)
     assert "This curve has no converge or comprehension point." in lines
@@ -131,3 +94,55 @@ def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match="default_root_dir"):
         claim_version(tmp_path / "file")
+
+
+def test_a_result_is_loaded_as_it_was_written(tmp_path):
+    write_run(tmp_path, RESULT, SCORES)
+    assert load(tmp_path) == load(tmp_path / "results.json") == RESULT
+    assert load(tmp_path).folder == tmp_path
+    with pytest.raises(InputError, match=r"lacks its probes\.safetensors"):
+        _ = load(tmp_path).weight
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2}, "newer cd_lightning"),
+        ({"accuracy": ["high"]}, r"damaged: .*accuracy\.0"),
+        ({"settings": None}, "damaged: .*settings"),
+    ],
+)
+def test_a_result_that_cannot_be_read_is_refused(change, message, tmp_path):
+    write_run(tmp_path, RESULT, SCORES)
+    (tmp_path / "results.json").write_text(json.dumps(results(tmp_path) | change))
+    with pytest.raises(InputError, match=message):
+        load(tmp_path)
+
+
+def test_loading_the_folder_of_all_runs_names_one(tmp_path):
+    write_run(tmp_path / "lightning_logs/version_7", RESULT, SCORES)
+    with pytest.raises(InputError, match=r"like .*version_7"):
+        load(tmp_path / "lightning_logs")
+
+
+def test_a_notebook_shows_the_curve_and_the_users_text_as_text():
+    page = RESULT._repr_html_()
+    assert "&lt;b&gt;text&lt;/b&gt;" in page
+    assert "<b>" not in page
+    assert "<td>jump</td><td>1</td><td>0.25</td><td>0.600</td>" in page
+    assert "Short of the optimum." in page
+    picture = base64.b64decode(page.split("base64,")[1].split('"')[0])
+    assert imread(io.BytesIO(picture)).shape[:2] == (720, 1350)
+    assert "jump: layer 1, accuracy 0.600\nconverge: none" in repr(RESULT)
+    assert RESULT.plot()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_result_becomes_a_dataframe_and_draws_into_given_axes():
+    frame = RESULT.to_dataframe()
+    assert frame["accuracy"].tolist() == ACCURACY
+    assert frame["f1"].isna().tolist() == [True, False, False, False]
+    figure = Figure()
+    left, right = figure.subplots(1, 2)
+    assert RESULT.plot(right) is figure
+    assert right.lines
+    assert not left.lines

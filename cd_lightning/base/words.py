@@ -1,0 +1,19 @@
+"""Counts, lists and users' own text, as they stand in a message."""
+
+from collections.abc import Iterable
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shown(text: str, most: int = 40) -> str:
+    """On one line, short, and with nothing that a terminal would obey."""
+    visible = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:most])
+    return visible + "..." * (len(text) > most)
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(shown, names[:most])) + more

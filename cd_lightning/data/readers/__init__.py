@@ -1,0 +1,69 @@
+"""From a file, a folder or a name on the Hub to a table. The content decides, then the suffix."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.data.readers import arrow, delimited, lines, records, sheets
+from cd_lightning.data.readers.decoding import decode
+from cd_lightning.data.table import Hints, Table
+
+_JSON = (".json", ".jsonl", ".ndjson")
+_DELIMITED = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+SUFFIXES = (*_JSON, *_DELIMITED, ".parquet", ".xlsx", ".txt")
+_UNPACK = "is compressed. Unpack it, and pass the file inside"
+_UNREAD = {
+    b"\x1f\x8b": _UNPACK,
+    b"BZh91AY": _UNPACK,
+    b"\xfd7zXZ": _UNPACK,
+    b"\x28\xb5\x2f\xfd": _UNPACK,
+    b"\xd0\xcf\x11\xe0": "is an old or encrypted Office file. Save it as xlsx without a password",
+    b"%PDF-": "is a PDF. Save its rows as CSV",
+    b"version https://git-lfs": "is only a pointer to the data. Fetch that with `git lfs pull`",
+}
+
+
+def read_table(source: str, hints: Hints) -> Table:
+    """`source` is a path, or else a dataset on the Hugging Face Hub."""
+    path = Path(source).expanduser()
+    if not os.path.isfile(path):
+        return arrow.read_dataset(source, hints.subset)
+    try:
+        return _read_file(path, source, hints)
+    except OSError as error:
+        raise InputError(f"Cannot read {source}: {error.strerror or error}.") from error
+
+
+def _read_file(path: Path, name: str, hints: Hints) -> Table:
+    with path.open("rb") as file:
+        start = file.read(32)
+    if fault := next((why for magic, why in _UNREAD.items() if start.startswith(magic)), None):
+        raise InputError(f"{name} {fault}.")
+    if start.startswith(b"PK\x03\x04"):
+        return sheets.read(path, name, hints)
+    if start.startswith(b"PAR1"):
+        _check_no_subset(name, hints)
+        return arrow.read_parquet(path, name)
+    text, notices = decode(path.read_bytes(), name, hints.encoding)
+    if not text.strip():
+        raise InputError(f"{name} is empty. It needs a row for each text.")
+    return replace(_read_text(text, name, path.suffix.lower(), hints), notices=notices)
+
+
+def _read_text(text: str, name: str, suffix: str, hints: Hints) -> Table:
+    if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return records.read(text, name, hints.subset)
+    _check_no_subset(name, hints)
+    if re.match(r"\s*<(!doctype|html|\?xml)", text, re.IGNORECASE):
+        raise InputError(f"{name} is a web page or XML. Download the raw file, or save it as CSV.")
+    layout = delimited.find_layout(text, hints.names, _DELIMITED.get(suffix, "\t"))
+    if suffix in _DELIMITED or layout.is_certain:
+        return delimited.read(text, name, layout)
+    return lines.read(text, name, hints.classes)
+
+
+def _check_no_subset(name: str, hints: Hints) -> None:
+    if hints.subset is not None:
+        raise InputError(f"{name} holds only one table. Leave out --data.subset.")

@@ -1,0 +1,140 @@
+"""CSV and TSV, with commas, semicolons, tabs or bars."""
+
+import csv
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.data.readers.grid import HEADER_SEARCH, Header, find_header, is_blank, to_table
+from cd_lightning.data.table import CELL_LIMIT, Table, too_long
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x00"  # For a single column, whose commas are text.
+_SNIFFED = 10_000  # Characters of a line. No header is longer.
+_Row = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`spaced` files have a space after each delimiter, which would hide an opening quote."""
+
+    delimiter: str
+    header: Header
+    spaced: bool
+    title: list[int]
+
+    @property
+    def is_certain(self) -> bool:
+        """For a file whose suffix does not say that it has a header."""
+        return self.header.known >= 2 or (self.header.known == 1 and not self.title)
+
+
+def find_layout(text: str, names: Collection[str], usual: str) -> Layout:
+    """The delimiter that gives the best header. Each line is read alone, whatever its quotes."""
+    filled = (each for each in enumerate(text.split("\n"), 1) if each[1].strip())
+    first = {number: line[:_SNIFFED] for number, line in islice(filled, HEADER_SEARCH)}
+
+    def layout(delimiter: str) -> Layout:
+        rows = [
+            (number, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+            for number, line in first.items()
+        ]
+        header = find_header(rows, names)
+        above = [number for number, cells in rows if number < header.number and any(cells)]
+        line = first[header.number]
+        single = header.width == 1 and delimiter not in line
+        return Layout(
+            _NO_DELIMITER if single else delimiter, header, f"{delimiter} " in line, above
+        )
+
+    return max(
+        map(layout, dict.fromkeys(usual + _DELIMITERS)),
+        key=lambda each: (each.header.known, each.delimiter != _NO_DELIMITER, each.header.alike),
+    )
+
+
+def read(text: str, name: str, layout: Layout) -> Table:
+    lines = [f"{line}\n" for line in text.split("\n")]
+    notes = []
+    try:
+        rows = _rows(lines, name, layout)
+        _check_quotes(rows, lines, name, layout.delimiter)
+    except QuoteError:
+        # Many TSV files know no quoting: their quotes are the text's own.
+        if layout.delimiter not in ("\t", _NO_DELIMITER):
+            raise
+        rows = _rows(lines, name, layout, quoting=csv.QUOTE_NONE)
+        if any(len(cells) < layout.header.width and any(cells) for _, cells in rows):
+            raise
+        notes.append("Quotes were read as part of the text, since they do not enclose cells.")
+    for number, cells in rows:
+        if not all(map(is_blank, cells[layout.header.width :])):
+            raise InputError(
+                f"Line {number} of {name} has {len(cells)} cells, but the header in line "
+                f"{layout.header.number} has {layout.header.width}. Put quotes around a text that "
+                f"holds {layout.delimiter!r}, or name every column in the header."
+            )
+    return replace(to_table(name, rows, layout.title, "line"), notes=notes)
+
+
+class QuoteError(InputError):
+    """Quotes that do not enclose whole cells."""
+
+
+def _open_quote(number: int, name: str) -> QuoteError:
+    return QuoteError(
+        f"A quote in line {number} of {name} is not closed where its cell ends. Put quotes "
+        'around the whole cell, and double those inside it: "He said ""no""".'
+    )
+
+
+def _rows(lines: Sequence[str], name: str, layout: Layout, **options: Any) -> list[_Row]:
+    """From the header on, each with the number of its first line."""
+    above = layout.header.number - 1
+    reader = csv.reader(
+        lines[above:],
+        delimiter=layout.delimiter,
+        skipinitialspace=layout.spaced,
+        strict=True,
+        **options,
+    )
+    rows, number = [], above + 1
+    try:
+        with _cell_limit():
+            for cells in reader:
+                rows.append((number, cells))
+                number = above + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(f"A cell in line {number} of {name}") from error
+        raise _open_quote(number, name) from error
+    return rows
+
+
+def _check_quotes(rows: Sequence[_Row], lines: Sequence[str], name: str, delimiter: str) -> None:
+    """Two stray quotes are valid CSV, and make one text of all the rows between them."""
+    width = len(rows[0][1])
+    whole = [cells for _, cells in rows[1:] if len(cells) == width]
+    others = [{cells[at] for cells in whole} - {""} for at in (0, -1)]
+    for number, cells in rows[1:]:
+        if not (breaks := sum(cell.count("\n") for cell in cells)) or width == 1:
+            continue
+        parts = [line.rstrip("\n").split(delimiter) for line in lines[number - 1 : number + breaks]]
+        ends = (
+            all(len(part) >= width and part[at] in values for part in parts)
+            for at, values in zip((0, -1), others, strict=True)
+        )
+        if any(ends) or (delimiter == "\t" and all(len(part) == width for part in parts)):
+            raise _open_quote(number, name)
+
+
+@contextmanager
+def _cell_limit() -> Iterator[None]:
+    before = csv.field_size_limit(CELL_LIMIT)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)

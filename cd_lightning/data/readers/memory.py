@@ -1,0 +1,76 @@
+"""A notebook's rows: lists, a DataFrame or a Dataset."""
+
+import sys
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
+from typing import Any
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.data.readers import arrow, records
+from cd_lightning.data.table import Table
+
+NAME = "your data"
+
+
+def from_object(rows: Any, subset: str | None = None) -> Table:
+    if _is(rows, "pandas", "DataFrame"):
+        cells = [rows.iloc[:, at].tolist() for at in range(rows.shape[1])]
+        return Table(NAME, list(map(str, rows.columns)), cells, range(len(rows)))
+    if _is(rows, "datasets", "Dataset") or _is(rows, "datasets", "DatasetDict"):
+        table = arrow.from_dataset(rows, NAME, subset)
+    elif hasattr(rows, "column_names") and hasattr(rows, "schema"):
+        table = arrow.from_arrow(rows, NAME)
+    elif hasattr(rows, "columns") and hasattr(rows, "to_arrow"):  # Polars.
+        table = arrow.from_arrow(rows.to_arrow(), NAME)
+    elif isinstance(rows, Mapping):
+        columns = {key: as_list(cells, f'"{key}"') for key, cells in rows.items()}
+        table = records.from_document(columns, NAME, subset)
+    else:
+        items = as_list(rows, "texts")
+        table = Table(NAME, ["text"], [items], range(len(items)))
+        if any(isinstance(row, Mapping) for row in items):
+            table = records.from_records(items, NAME)
+    return replace(table, numbers=range(len(table)))  # As Python counts.
+
+
+def with_column(table: Table, name: str, values: Any, argument: str) -> Table:
+    """In place of any column of that name."""
+    cells = as_list(values, argument)
+    if len(cells) != len(table):
+        raise InputError(
+            f"There are {len(table):,} texts, but {len(cells):,} {argument}. Pass one for each."
+        )
+    kept = [at for at, column in enumerate(table.columns) if column != name]
+    return replace(
+        table,
+        columns=[*(table.columns[at] for at in kept), name],
+        cells=[*(table.cells[at] for at in kept), cells],
+        orders={key: order for key, order in table.orders.items() if key != name},
+    )
+
+
+def check_aligned(*parts: Any) -> None:
+    """Rows are paired by their places, where a user of pandas expects their index to count."""
+    indexes = [
+        each.index
+        for each in parts
+        if _is(each, "pandas", "Series") or _is(each, "pandas", "DataFrame")
+    ]
+    if any(len(each) == len(indexes[0]) and not each.equals(indexes[0]) for each in indexes):
+        raise InputError(
+            "The texts, labels or groups differ in their index, so it is unclear which belong "
+            "together. Align them, or pass lists."
+        )
+
+
+def as_list(values: Any, argument: str) -> list[Any]:
+    if isinstance(values, str | bytes | Set | Mapping) or not isinstance(values, Iterable):
+        raise InputError(
+            f"{argument} is a {type(values).__name__}. Pass a list, with an entry for each row."
+        )
+    return list(values.tolist() if hasattr(values, "tolist") else values)
+
+
+def _is(value: object, library: str, kind: str) -> bool:
+    """Without importing the library, which whoever made `value` has done."""
+    return isinstance(value, getattr(sys.modules.get(library), kind, ()))

@@ -1,0 +1,91 @@
+"""Excel's workbooks, through openpyxl."""
+
+import re
+import warnings
+import zipfile
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from cd_lightning.base.errors import InputError, described
+from cd_lightning.base.files import size_in_words
+from cd_lightning.base.words import listed, shown
+from cd_lightning.data.readers.grid import HEADER_SEARCH, Row, find_header, is_blank, to_table
+from cd_lightning.data.table import Hints, Table
+
+UNPACKED_LIMIT = 10**9  # Bytes. A million rows of 500 characters take about that.
+
+
+def read(path: Path, name: str, hints: Hints) -> Table:
+    """The sheet that is named, or else the only one whose header has a wanted column."""
+    every = _sheets(path, name)
+    filled = {
+        title: first
+        for title, rows in every.items()
+        if (first := list(islice(filter(_is_filled, rows), HEADER_SEARCH)))
+    }
+    if not filled:
+        raise InputError(f"{name} is empty. It needs a row for each text.")
+    headers = {title: find_header(first, hints.names) for title, first in filled.items()}
+    titles = [title for title in filled if headers[title].known] or list(filled)
+    if hints.subset is not None:
+        titles = [title for title in filled if title.casefold() == hints.subset.casefold()]
+    if len(titles) != 1:
+        fault = "several sheets" if titles else f'no filled sheet "{hints.subset}"'
+        raise InputError(f"{name} has {fault}. Pass --data.subset, one of: {listed(filled)}.")
+    (title,) = titles
+    start = headers[title].number
+    above = [number for number, _ in filled[title] if number < start]
+    table = to_table(name, every[title][start - 1 :], above, "row")
+    note = f'The rows are those of the sheet "{shown(title)}". The other sheets were not read.'
+    return replace(table, notes=[note] if len(filled) > 1 else [])
+
+
+def _is_filled(row: Row) -> bool:
+    return not all(map(is_blank, row[1]))
+
+
+def _sheets(path: Path, name: str) -> dict[str, list[Row]]:
+    import openpyxl  # Slow to import.
+
+    try:
+        with zipfile.ZipFile(path) as archive:
+            unpacked = sum(part.file_size for part in archive.infolist())
+        if unpacked > UNPACKED_LIMIT:
+            raise InputError(
+                f"{name} unpacks to {size_in_words(unpacked)}, and the limit for a workbook is "
+                f"{size_in_words(UNPACKED_LIMIT)}. Save the sheet as CSV."
+            )
+        with path.open("rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of styles and extensions, which hold no data.
+            with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+                return {sheet.title: _rows(sheet) for sheet in book.worksheets}
+    except InputError:
+        raise
+    except Exception as error:  # A damaged file fails in every possible way.
+        raise InputError(
+            f"{name} is not an xlsx workbook, or is damaged: {described(error)}. "
+            "Save it again as xlsx or CSV. If it is an archive, unpack it."
+        ) from error
+
+
+def _rows(sheet: Any) -> list[Row]:
+    sheet.reset_dimensions()  # Some programs state too few rows, and the rest would be lost.
+    return [(number, list(map(_value, row))) for number, row in enumerate(sheet.iter_rows(), 1)]
+
+
+def _value(cell: Any) -> object:
+    """What the sheet shows."""
+    value = cell.value
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, str):
+        if cell.data_type == "e":  # A formula's error, such as #N/A.
+            return None
+        plain = re.sub("_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value)
+        return re.sub("\r\n?", "\n", plain)
+    if isinstance(value, int) and re.fullmatch("0+", cell.number_format or ""):
+        return f"{value:0{len(cell.number_format)}}"
+    return value

@@ -1,0 +1,127 @@
+"""Named columns, whatever they were read from, and their cells as text."""
+
+import datetime
+import numbers
+import re
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from cd_lightning.base.errors import InputError, Notice
+from cd_lightning.base.words import shown
+
+CELL_LIMIT = 1_000_000  # Characters. The longest IMDb review has about 13,000.
+NESTING_LIMIT = 32
+SPLIT = "split"  # The column that tells apart the parts of a source that has several.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a reader is told beside its source.
+
+    Attributes:
+        names: The columns that a header is known by.
+        classes: For `predict`, the labels that may begin the lines of a plain text file.
+    """
+
+    names: Collection[str] = ()
+    encoding: str | None = None
+    subset: str | None = None
+    classes: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows of a source.
+
+    Attributes:
+        cells: By column, a list or an Arrow array. Only the columns that are used become text.
+        numbers: Each row's number as the user's editor shows it, in `unit`s.
+        padded: Whether the format is one in which spaces around a cell are an accident.
+        skipped: By reason, the numbers of what held no row.
+        orders: For a column whose labels the source itself numbers, their names in that order.
+    """
+
+    name: str
+    columns: list[str]
+    cells: Sequence[Any]
+    numbers: Sequence[int]
+    unit: str = "row"
+    padded: bool = False
+    skipped: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    orders: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    notices: Sequence[Notice] = ()
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def place(self, row: int) -> str:
+        return f"{self.unit} {self.numbers[row]}"
+
+    def values(self, column: int) -> list[object]:
+        cells = self.cells[column]
+        return list(cells.to_pylist() if hasattr(cells, "to_pylist") else cells)
+
+    def texts(self, column: str) -> list[str]:
+        """A missing cell is ""."""
+        texts = []
+        for row, value in enumerate(self.values(self.columns.index(column))):
+            text = as_text(value)
+            if text is not None and len(text) <= CELL_LIMIT and not _SURROGATE.search(text):
+                texts.append(text)
+                continue
+            where = f'"{shown(column)}" in {self.place(row)} of {self.name}'
+            if text is None:
+                raise InputError(
+                    f"{where} holds a {type(value).__name__}, and not one text or label. "
+                    "Turn it into text, or choose another column."
+                )
+            if len(text) > CELL_LIMIT:
+                raise too_long(where)
+            raise InputError(f"{where} holds half of a character (a lone surrogate). Mend it.")
+        return texts
+
+
+def too_long(where: str) -> InputError:
+    return InputError(
+        f"{where} is longer than {CELL_LIMIT:,} characters, the limit for a cell. Shorten it, or "
+        "close the quote that is left open there."
+    )
+
+
+def too_deep(name: str) -> InputError:
+    return InputError(
+        f"{name} is nested more than {NESTING_LIMIT} levels deep, which is the limit. "
+        "Save it with one flat object per row."
+    )
+
+
+def as_text(value: object) -> str | None:
+    """A cell as its author sees it. None if it is no single value, such as a list or an image."""
+    if isinstance(value, str):
+        return str(value)
+    if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):  # Of numpy or torch.
+        value = value.item()
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values.
+        return ""
+    if isinstance(value, float):
+        return "" if value != value else str(int(value) if value.is_integer() else value)
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return str(value.date())
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return None
+    single = numbers.Number | Decimal | datetime.date | datetime.time | datetime.timedelta
+    return str(value) if isinstance(value, single) else None
+
+
+def name_key(name: str) -> str:
+    """`Gold label ` and `gold_label` name the same column."""
+    plain = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "_", plain).strip("_")

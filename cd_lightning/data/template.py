@@ -1,0 +1,68 @@
+"""The prompt around a row's texts."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.base.words import listed, shown
+from cd_lightning.data.columns import matching
+
+TEXT = "text"
+PLAIN = "{text}"
+_NAME = r"[^\W\d][\w .-]*"
+_BRACES = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{([^{{}}]+)\}}")
+
+
+@dataclass(frozen=True)
+class Template:
+    """`parts` are the literal stretches, and between them stand the `fields` that `slots` number.
+
+    A field is a column's name, or `text` for the text column.
+    """
+
+    parts: tuple[str, ...]
+    slots: tuple[int, ...]
+    fields: tuple[str, ...]
+
+    def render(self, texts: Sequence[str]) -> str:
+        """`texts` has one per field. Braces in them stay text."""
+        filled = (texts[slot] + part for slot, part in zip(self.slots, self.parts[1:], strict=True))
+        return self.parts[0] + "".join(filled)
+
+
+def braced(template: str) -> list[str]:
+    """All that may turn out to be a field, once the columns are known."""
+    return [match[2] for match in _BRACES.finditer(template) if match[2]]
+
+
+def parse_template(template: str, columns: Sequence[str] = ()) -> Template:
+    """`{{name}}` is a literal `{name}`, and braces around anything but a name stay as typed."""
+    parts, names, end = [""], [], 0
+    for match in _BRACES.finditer(template):
+        escaped, name = match.groups()
+        parts[-1] += template[end : match.start()]
+        end = match.end()
+        if name == TEXT or (name and name.strip() and matching(columns, name)):
+            names.append(name)
+            parts.append("")
+        elif name and re.fullmatch(_NAME, name):
+            raise InputError(
+                f"--data.template names {{{shown(name)}}}, which is not a column. It can name: "
+                f"{listed(dict.fromkeys([TEXT, *filter(None, columns)]), 20)}. "
+                f"For the braces themselves, write {{{{{shown(name)}}}}}."
+            )
+        else:
+            parts[-1] += escaped or match[0]
+    parts[-1] += template[end:]
+    if not names:
+        raise no_field(template)
+    fields = tuple(dict.fromkeys(names))
+    return Template(tuple(parts), tuple(map(fields.index, names)), fields)
+
+
+def no_field(template: str) -> InputError:
+    return InputError(
+        f'--data.template "{shown(template)}" has no {PLAIN}, so every prompt would be the same. '
+        f"Put {PLAIN}, or a column's name in braces, where the text belongs."
+    )

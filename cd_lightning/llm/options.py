@@ -1,0 +1,55 @@
+"""The flags that choose the states. This imports no transformers, so that `--help` is quick."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from cd_lightning.base.errors import InputError, check_choice, check_positive
+
+DEFAULT_LLM = "HuggingFaceTB/SmolLM2-135M"
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Quantization = Literal["int8", "nf4"]
+Pooling = Literal["last", "mean"]
+Spread = Literal["auto", "balanced", "balanced_low_0", "sequential"]
+DeviceMap = Spread | dict[str, int | str]
+TokenIds = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LlmOptions:
+    """As `HiddenStateDataModule` describes them. A `model` in memory stands in for `llm`."""
+
+    cache_dir: Path
+    llm: str = DEFAULT_LLM
+    revision: str | None = None
+    dtype: Dtype = "auto"
+    quantization: Quantization | None = None
+    site: str = "mlp_input"
+    pooling: Pooling | None = None
+    chat_template: bool = False
+    max_tokens: int | None = None
+    trust_remote_code: bool = False
+    device_map: DeviceMap | None = None
+    memory_gb: float | None = None
+    model: Any = None
+    tokenizer: Any = None
+
+    def __post_init__(self) -> None:
+        check_choice("--data.dtype", self.dtype, Dtype)
+        for name, choices in (("pooling", Pooling), ("quantization", Quantization)):
+            if getattr(self, name) is not None:
+                check_choice(f"--data.{name}", getattr(self, name), choices)
+        if not isinstance(self.device_map, dict | None):
+            check_choice("--data.device_map", self.device_map, Spread)
+        for name in ("chat_template", "trust_remote_code"):
+            if not isinstance(value := getattr(self, name), bool):  # "false" would count as yes.
+                raise InputError(f"--data.{name} is {value!r}. Pass True or False.")
+        check_positive("--data.max_tokens", self.max_tokens, "tokens")
+        check_positive("--data.memory_gb", self.memory_gb, "gigabytes")
+
+    @property
+    def location(self) -> str:
+        """The LLM's name, as it would be found from any folder."""
+        path = os.path.expanduser(self.llm)
+        return os.path.realpath(path) if os.path.isdir(path) else self.llm

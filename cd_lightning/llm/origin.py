@@ -1,0 +1,84 @@
+"""Where an LLM comes from, and the usual answer: files, which are loaded only when needed."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from cd_lightning.base.errors import InputError, Notice
+from cd_lightning.llm import inventory, loading, preflight, remote_code
+from cd_lightning.llm.cache import StateSpec
+from cd_lightning.llm.fingerprint import weights_fingerprint
+from cd_lightning.llm.options import LlmOptions, Quantization
+from cd_lightning.llm.source import find_source
+
+
+@dataclass(frozen=True)
+class Running:
+    """A text tower that is ready to run. `wrapper` is what its user calls, if that adds to it."""
+
+    tower: Any
+    wrapper: Any = None
+
+
+class Origin(Protocol):
+    """`config` is the whole model's. `commit` is the one that the Hub served."""
+
+    name: str
+    commit: str | None
+    config: Any
+    quantization: Quantization | None
+    notices: list[Notice]
+
+    def tokenizer(self) -> Any: ...
+
+    def dtype(self, device: torch.device) -> str: ...
+
+    def site_width(self, site: str) -> int:
+        """The width that the states are expected to have. A wrong site is refused."""
+
+    def fingerprint(self) -> str: ...
+
+    def running(self, spec: StateSpec, device: torch.device) -> AbstractContextManager[Running]: ...
+
+
+class StoredLlm:
+    """In a folder, or on the Hugging Face Hub."""
+
+    def __init__(self, options: LlmOptions) -> None:
+        self._options = options
+        self._source = find_source(options.llm, options.revision, options.trust_remote_code)
+        self.name, self.commit = options.llm, self._source.commit
+        self.quantization = options.quantization
+        self.notices = remote_code.check_consent(self._source)
+        self.config = loading.load_config(self._source)
+        preflight.check_device_map(self._source, self.config, options.device_map)
+
+    def tokenizer(self) -> Any:
+        return self._options.tokenizer or loading.load_tokenizer(self._source)
+
+    def dtype(self, device: torch.device) -> str:
+        return loading.resolve_dtype(self._options.dtype, device)
+
+    def site_width(self, site: str) -> int:
+        return preflight.site_width(self._source, self.config, site)
+
+    def fingerprint(self) -> str:
+        return weights_fingerprint(self._source, self.config, self._options.cache_dir)
+
+    @contextmanager
+    def running(self, spec: StateSpec, device: torch.device) -> Iterator[Running]:
+        with ExitStack() as kept:
+            placement = loading.Placement(device)
+            if (device_map := self._options.device_map) is not None:
+                folder = kept.enter_context(inventory.scratch_folder(self._options.cache_dir))
+                placement = loading.Placement(device, device_map, folder)
+            tower = loading.load_llm(self._source, spec.dtype, spec.quantization, placement)
+            if self.fingerprint() != spec.weights:
+                raise InputError(
+                    f"The files of {self.name} changed while the run started. "
+                    "Wait until they are written, and run the same command again."
+                )
+            yield Running(tower)

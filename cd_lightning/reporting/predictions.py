@@ -1,0 +1,77 @@
+"""The file that `predict` writes: the input's rows, each with its label and probability."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.base.files import write_whole, writing_to
+from cd_lightning.data.table import Table, as_text
+from cd_lightning.probes.logits import predictions, probabilities
+from cd_lightning.reporting.tables import WRITERS, Cell, check_fits_xlsx
+
+DEFAULT_NAME = "predictions.csv"
+
+
+def check_output(path: Path, dataset: str) -> None:
+    if path.suffix.lower() not in WRITERS or path.is_dir():
+        raise InputError(f"--output is {path}. Pass a file that ends in {', '.join(WRITERS)}.")
+    if path.exists() and os.path.exists(dataset) and path.samefile(dataset):
+        raise InputError(f"--output would replace the dataset, {path}. Choose another name.")
+
+
+class PredictionFile:
+    """Made before the LLM runs, so that whatever would keep it from being written shows at once."""
+
+    def __init__(self, path: Path, table: Table, with_input: bool) -> None:
+        self.path, self._rows = path, len(table)
+        self._columns: dict[str, Sequence[Cell]] = {}
+        for at, name in enumerate(table.columns if with_input else []):
+            self._add(name or "unnamed", _cells(table.values(at)))
+        if path.suffix.lower() == ".xlsx":
+            check_fits_xlsx(self._columns)
+        with writing_to(path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not os.access(path.parent, os.W_OK):
+                raise PermissionError(0, "Permission denied")
+
+    def write(self, ids: Sequence[int], logits: Tensor, classes: Sequence[str]) -> None:
+        """logits: [classes, those rows]. Any other row keeps its place, with empty cells."""
+
+        def spread(values: Sequence[Cell]) -> list[Cell]:
+            by_id = dict(zip(ids, values, strict=True))
+            return [by_id.get(row) for row in range(self._rows)]
+
+        names = ["probability"] if len(classes) == 2 else [f"probability_{k}" for k in classes]
+        ours = {
+            "prediction": spread([classes[number] for number in predictions(logits).tolist()]),
+            **dict(zip(names, map(spread, probabilities(logits).tolist()), strict=True)),
+        }
+        theirs, self._columns = self._columns, {"row": range(self._rows), **ours}
+        placed = [self._add(name, cells) for name, cells in theirs.items()]
+        columns = {name: self._columns[name] for name in ("row", *placed, *ours)}
+        write_whole(self.path, WRITERS[self.path.suffix.lower()](columns), durable=True)
+
+    def _add(self, name: str, cells: Sequence[Cell]) -> str:
+        while name in self._columns:
+            name = f"input_{name}"
+        self._columns[name] = cells
+        return name
+
+
+def _cells(values: list[object]) -> list[Cell]:
+    """Numbers stay numbers where the whole column has one kind of them."""
+    kinds = {type(value) for value in values if value is not None}
+    if kinds in ({int}, {bool}, {float}):
+        return [value if value == value else None for value in values]  # type: ignore[misc]
+    return [None if value is None else _text(value) for value in values]
+
+
+def _text(value: object) -> str:
+    text = as_text(value)
+    if text is None:
+        text = json.dumps(value, ensure_ascii=False, default=lambda odd: type(odd).__name__)
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,52 @@
+"""A result made by hand, with every awkward value."""
+
+import torch
+
+from cd_lightning.analysis.points import depth_points
+from cd_lightning.base.errors import Notice
+from cd_lightning.base.records import Curves, Extraction, Outcome
+from cd_lightning.data.reading import LeftOut, Reading
+from cd_lightning.reporting.files import Scores
+from cd_lightning.reporting.result import Baselines, Result
+from cd_lightning.reporting.settings import Fingerprints, Provenance, Rank, Settings
+
+ACCURACY = [0.45, 0.6, 0.68, 0.6]
+SCORES = Scores([7, 3], torch.tensor([1, 0]), torch.arange(8.0).reshape(4, 1, 2))
+RESULT = Result(
+    settings=Settings(
+        llm=r"模型/$\nonsense$",
+        revision=None,
+        dataset="cities",
+        classes=["false", "true"],
+        template="{text}",
+        chat_template=False,
+        max_tokens=None,
+        site="mlp_input",
+        pooling="last",
+        dtype="float32",
+        quantization=None,
+        limit=None,
+        test_size=0.2,
+        group_column="city",
+        seed=0,
+        subset=None,
+        text_column="<b>text</b>",
+        label_column="label",
+        split_column=None,
+        l2=1.0,
+        class_weight=None,
+        optimizer="StackedLBFGS",
+    ),
+    data=Reading(11, 10, [5, 5], [LeftOut("without a label", 1, ["line 4"])], []),
+    n_train=8,
+    n_test=2,
+    n_truncated=0,
+    curves=Curves(ACCURACY, ACCURACY, [None, 0.5, 0.6, 0.7], [0.5, 0.6, 0.7, None]),
+    points=depth_points(ACCURACY),
+    baselines=Baselines(0.5),
+    state_scale=[1.0] * 4,
+    extraction=Extraction(10, 9, 50, 12, 0.5),
+    training=Outcome([True, True, True, False], [0.6] * 4, [0, 0, 0, None], 5, 0.1),
+    warnings=[Notice("not_converged", "Short of the optimum.")],
+    provenance=Provenance({"torch": "2"}, [Rank("cpu", 9, 8, 2)], Fingerprints(*"wtdsp")),
+)
