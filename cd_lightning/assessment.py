@@ -36,7 +36,7 @@ def assess(server: Server, trained: Trained, stack: ProbeStack, scores: Scores) 
         training=trained.outcome,
         warnings=[
             *server.notices(),
-            *label_notices(classes, counts, majority),
+            *label_notices(classes, plan.reading.class_counts, counts, majority),
             *curve_notices(trained.outcome.converged, blind),
         ],
         provenance=Provenance(

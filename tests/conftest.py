@@ -83,7 +83,7 @@ def server():
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             httpd.requests.append(self.path)
-            answer = httpd.routes.get(self.path, httpd.otherwise)
+            answer = httpd.routes.get(self.path.partition("?")[0], httpd.otherwise)
             if answer is None:
                 return b""
             status, headers, body = answer

@@ -24,12 +24,12 @@ class Finished:
     stderr: str
 
 
-def start(llm, *flags, launcher=(), fault=None, **variables):
+def start(llm, *flags, subcommand="fit", launcher=(), fault=None, **variables):
     module = "tests.processes" if fault else "cd_lightning"
     variables = {"PYTHONPATH": ROOT, "FAULT": fault, **variables}
     flags = ["--data.llm", llm, "--trainer.accelerator", "cpu", *QUIET, *flags]
     return subprocess.Popen(
-        [sys.executable, *map(str, [*launcher, "-m", module, "fit", *flags])],
+        [sys.executable, *map(str, [*launcher, "-m", module, subcommand, *flags])],
         env=os.environ | {name: str(value) for name, value in variables.items()},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -5,9 +5,12 @@ import torch
 from lightning.pytorch import Trainer
 
 from cd_lightning import ConceptDepth, HiddenStateDataModule, InputError, LayerProbes
+from cd_lightning.data.catalogue import JUDGE
 from cd_lightning.llm.cache import StateCache
+from tests import tiny
 from tests.conftest import ROOT
 from tests.runs import assert_equals_sklearn, results, scores
+from tests.tables import facts, labelled
 
 
 def train(data, **options):
@@ -17,14 +20,45 @@ def train(data, **options):
     return probes, trainer
 
 
-def test_the_docs_example_runs(llama, llama_truth, tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+def test_the_docs_examples_run(llama, llama_truth, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
     names = {}
-    exec(code.replace("HuggingFaceTB/SmolLM2-135M", llama), names)
-    folder = tmp_path / "lightning_logs/version_0"
-    assert_equals_sklearn(folder, *llama_truth)
-    assert names["depth"].points.peak.layer == results(folder)["peak"]["layer"]
+    exec("".join(blocks).replace("HuggingFaceTB/SmolLM2-135M", llama), names)
+    result, depth = names["result"], names["depth"]
+    assert_equals_sklearn(result.folder, tiny.states(names["texts"]), names["labels"])
+    assert names["same"].accuracy == result.accuracy
+    assert names["probability"].shape == (1, 1)
+    assert_equals_sklearn(tmp_path / "lightning_logs/version_1", *llama_truth)
+    assert depth.points.peak.layer == results(names["run"])["peak"]["layer"]
     assert sum(isinstance(each, ConceptDepth) for each in names["trainer"].callbacks) == 1
+    state = tiny.states([JUDGE.format(text="The city of Lyon is in France.")])
+    expected = names["probes"](state.transpose(0, 1))[depth.points.peak.layer].sigmoid()
+    assert names["probabilities"].tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_the_readmes_example_runs(llama):
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    texts, labels, _ = zip(*facts(40), strict=True)
+    names = {"texts": texts, "labels": labels}
+    exec(code.replace("gpt2", llama), names)
+    assert names["result"].n_train == 32
+
+
+def test_testing_with_the_same_trainer_keeps_the_result_of_fit(llama, tmp_path):
+    probes, trainer = train(HiddenStateDataModule(llm=llama, limit=100))
+    folder, path = (
+        tmp_path / "lightning_logs/version_0",
+        trainer.checkpoint_callback.best_model_path,
+    )
+    before = results(folder)
+    trainer.test(probes, datamodule=trainer.datamodule)
+    other = HiddenStateDataModule(llm=llama, dataset=labelled([0, 1] * 3))
+    trainer.test(LayerProbes(), datamodule=other, ckpt_path=path)
+    assert results(folder) == before
+    assert results(folder / "test_0")["accuracy"] == before["accuracy"]
+    assert results(folder / "test_1")["transfer"]["n_unseen"] == 6
+    with pytest.raises(InputError, match="no trained probes"):
+        trainer.test(LayerProbes(), datamodule=other)
 
 
 def test_64_bit_precision_gives_the_same_optimum(llama, llama_truth, tmp_path):

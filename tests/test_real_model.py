@@ -16,7 +16,7 @@ pytestmark = pytest.mark.real
 LLM = "HuggingFaceTB/SmolLM2-135M"
 
 
-def test_cities(fit, paper_data):
+def test_cities_and_its_negation(fit, command, paper_data, extra_data):
     folder = fit("--data.dataset", "cities", "--data.data_dir", paper_data, llm=None)
     run = results(folder)
     accuracy = run["accuracy"]
@@ -39,6 +39,11 @@ def test_cities(fit, paper_data):
     some = random.Random(0).sample(range(len(rows)), 40)
     assert relative_error(states[some], plain_states(model, [prompts[i] for i in some])) < 1e-4
     assert_equals_sklearn(folder, states, [row.label for row in rows])
+
+    flags = ["--data.dataset", extra_data / "neg_cities.csv", "--data.limit", 300]
+    negated = results(command("test", "--ckpt_path", folder, *flags))
+    assert negated["transfer"]["seen_prompts"] == 0 < negated["transfer"]["seen_groups"]
+    assert max(negated["accuracy"][11], negated["transfer"]["unseen"]["accuracy"][11]) < 0.2
 
 
 def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):

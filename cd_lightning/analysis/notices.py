@@ -6,7 +6,7 @@ from itertools import groupby
 from cd_lightning.base.errors import Notice
 from cd_lightning.base.words import listed
 
-IMBALANCE = 1.45  # The commonest label's rows over the rarest's, from about 60:40 on.
+IMBALANCE = 1.5  # The commonest label's rows over the rarest's: 60:40.
 
 
 def curve_notices(converged: Sequence[bool], blind_layers: Sequence[int]) -> list[Notice]:
@@ -31,14 +31,15 @@ def curve_notices(converged: Sequence[bool], blind_layers: Sequence[int]) -> lis
     return notices
 
 
-def label_notices(names: Sequence[str], counts: Sequence[int], majority: float) -> list[Notice]:
-    """`counts` are each class's test rows, and `majority` is that baseline's accuracy on them."""
+def label_notices(
+    names: Sequence[str], counts: Sequence[int], tested: Sequence[int], majority: float
+) -> list[Notice]:
+    """Each class has `counts` rows, of which `tested` are scored. `majority` is that baseline."""
     notices = []
-    if absent := [name for name, count in zip(names, counts, strict=True) if not count]:
+    if absent := [name for name, count in zip(names, tested, strict=True) if not count]:
         message = f"No test row has the label {listed(absent)}, so the scores say little of it."
         notices.append(Notice("label_untested", message))
-    # By more than a row, which a split of balanced labels may be off by.
-    if max(counts) - 1 > IMBALANCE * min(filter(None, counts)):
+    if max(counts) >= IMBALANCE * min(filter(None, counts)):
         message = (
             f"The labels are imbalanced: always answering the commonest scores {majority:.3f}. "
             "The points use plain accuracy, so read the balanced accuracy too. "

@@ -16,7 +16,10 @@ from cd_lightning.data.spellings import (
 )
 
 MOST_CLASSES = 1000
-_MISSING = ("", "n/a", "#n/a", "<na>", "nan", "null", "?", "-", "--", "\\n")
+_MISSING = (
+    *("", "n/a", "<na>", "nan", "null", "?", "-", "--", "\\n"),
+    *("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!"),  # A spreadsheet's errors.
+)
 _MISSING_AMONG_PAIRS = ("na", "none")  # Elsewhere North America, or a class of its own.
 _WORDS = ("1", "0", "true", "false", "yes", "no", "positive", "negative", "pos", "neg")
 _LETTERS = {"t": "true", "f": "false", "y": "yes", "n": "no"}
@@ -139,7 +142,9 @@ def _alike(counts: Counter[str], where: str, wanted: Sequence[str]) -> dict[str,
             f"List the labels in --data.classes, with it or not. The others are: {listed(sure)}."
         )
     groups = list(by_key.values())
-    if len(by_key) > 2 >= len(wanted) and _are_one_pair(list(by_key), where, bool(wanted)):
+    # Two that are asked for are kept apart, also where they mean the same.
+    apart = len(wanted) > 2 or (len(wanted) == 2 and positive_of(wanted) is None)
+    if len(by_key) > 2 and not apart and _are_one_pair(list(by_key), where, bool(wanted)):
         groups = [
             [each for key in by_key if POLAR[key][1] == pole for each in by_key[key]]
             for pole in (0, 1)

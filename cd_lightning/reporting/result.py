@@ -123,9 +123,8 @@ class Result:
 
     @property
     def title(self) -> str:
-        dataset = self.settings.dataset
-        source = f" (trained on {self.transfer.trained_on})" if self.transfer else ""
-        return f"{self.settings.llm} on {dataset}{source}"
+        source = f" (trained on {_short(self.transfer.trained_on)})" if self.transfer else ""
+        return f"{_short(self.settings.llm)} on {_short(self.settings.dataset)}{source}"
 
     @property
     def is_imbalanced(self) -> bool:
@@ -178,3 +177,9 @@ class Result:
             raise InputError(
                 f"{self.folder} lacks its probes.safetensors, or that is damaged. Run fit again."
             ) from error
+
+
+def _short(name: str) -> str:
+    """A name on the Hub stays whole. Of a longer path, a picture shows only the end."""
+    path = Path(name)
+    return path.name if path.is_absolute() or len(path.parts) > 2 else name

@@ -80,10 +80,12 @@ def summary(result: Result) -> list[str]:
             f"Unseen: {counted(transfer.n_unseen, 'row')}."
         )
     lines.append(work(result.extraction, len(result.provenance.ranks)))
-    lines.append(
-        f"Probes: {sum(result.training.converged)} of {result.n_layers} at the optimum after "
-        f"{counted(result.training.iterations, 'iteration')}, in {result.training.seconds:.1f} s"
-    )
+    if not transfer:
+        training = result.training
+        lines.append(
+            f"Probes: {sum(training.converged)} of {result.n_layers} at the optimum after "
+            f"{counted(training.iterations, 'iteration')}, in {training.seconds:.1f} s"
+        )
     return [*lines, *warnings(result.warnings), f"Saved in {result.folder}"]
 
 

@@ -30,7 +30,11 @@ def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, list[N
         )
         notices.append(Notice("encoding", message))
     if "\x00" in text:
-        raise InputError(f"{name} is not text, xlsx or Parquet. If it is text: {_CURE}")
+        line = text.count("\n", 0, text.index("\x00")) + 1
+        raise InputError(
+            f"{name} is not text, xlsx or Parquet: line {line} has a NUL character. If it is "
+            "text, remove that, or name its encoding with --data.encoding."
+        )
     return re.sub("\r\r?\n?", "\n", text.removeprefix("\ufeff")), notices
 
 

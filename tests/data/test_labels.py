@@ -1,0 +1,122 @@
+import pytest
+
+from cd_lightning import HiddenStateDataModule
+from cd_lightning.base.errors import InputError
+from cd_lightning.data.loading import Known, load_rows
+from tests.runs import loaded
+from tests.tables import labelled
+
+
+def numbered(spellings, **flags):
+    """The classes, and each spelling's number, or None where its rows are left out."""
+    found = loaded(labelled(spellings * 6), **flags)
+    by_id = {row.id: row.label for row in found.rows}
+    return found.classes, [by_id.get(row) for row in range(len(spellings))]
+
+
+@pytest.mark.parametrize(
+    ("spellings", "classes", "numbers"),
+    [
+        (["1.0", "0", "1", "0,0"], ["0", "1"], [1, 0, 1, 0]),
+        (["TRUE", "false", "True "], ["false", "TRUE"], [1, 0, 1]),
+        (["Positive", "negative", "Positive", "POSITIVE"], ["negative", "Positive"], [1, 0, 1, 1]),
+        (["ja", "nein"], ["nein", "ja"], [1, 0]),
+        (["hate", "not hate"], ["not hate", "hate"], [1, 0]),
+        (["1", "-1"], ["-1", "1"], [1, 0]),
+        (["dog", "cat"], ["cat", "dog"], [1, 0]),
+        (["10", "9", "-1"], ["-1", "9", "10"], [2, 1, 0]),
+        (["1", "0", "-1"], ["-1", "0", "1"], [2, 1, 0]),
+        (["t", "f", "n"], ["f", "n", "t"], [2, 0, 1]),
+        (["yes", "no", "maybe"], ["maybe", "no", "yes"], [2, 1, 0]),
+        (["none", "mild", "severe"], ["mild", "none", "severe"], [1, 0, 2]),
+        (["1", "NA", "0", "None", "nan", "?"], ["0", "1"], [1, None, 0, None, None, None]),
+        (["1", "TRUE", "yes", "y", "0"], ["0", "1"], [1, 1, 1, 1, 0]),
+        (["1", "Positive", "0", "Negative"], ["0", "1"], [1, 1, 0, 0]),
+    ],
+)
+def test_labels_are_numbered_as_their_author_means_them(spellings, classes, numbers):
+    assert numbered(spellings) == (classes, numbers)
+
+
+@pytest.mark.parametrize(
+    ("spellings", "flags", "classes", "numbers"),
+    [
+        (["dog", "cat"], {"positive_label": "Cat"}, ["dog", "cat"], [0, 1]),
+        (["1", "0"], {"positive_label": 0}, ["1", "0"], [0, 1]),
+        (["yes", "no"], {"positive_label": False}, ["yes", "no"], [0, 1]),  # As YAML reads "no".
+        (["yes", "no", "maybe"], {"classes": [True, False]}, ["no", "yes"], [1, 0, None]),
+        (["-1", "0", "1"], {"classes": [0, 1]}, ["0", "1"], [None, 0, 1]),
+        (["EU", "NA", "AS"], {"classes": ["NA", "EU", "AS"]}, ["NA", "EU", "AS"], [1, 0, 2]),
+        (["EU", "NA", "AS"], {"classes": ["EU", "AS"]}, ["EU", "AS"], [0, None, 1]),
+        (["A", "a"], {"classes": ["a", "A"]}, ["a", "A"], [1, 0]),
+        (["1", "yes", "0"], {"classes": ["0", "1", "yes"]}, ["0", "1", "yes"], [1, 2, 0]),
+        (["1", "yes", "0"], {"classes": ["1", "yes"]}, ["1", "yes"], [0, 1, None]),
+    ],
+)
+def test_the_user_can_settle_the_labels(spellings, flags, classes, numbers):
+    assert numbered(spellings, **flags) == (classes, numbers)
+
+
+def test_merged_words_and_rare_labels_get_a_warning():
+    for labels, code in (([1, "yes", 0] * 6, "merged_labels"), ([0, 1] * 9 + [7, 7], "rare_label")):
+        assert [notice.code for notice in loaded(labelled(labels)).ledger.notices] == [code]
+
+
+@pytest.mark.parametrize(
+    ("labels", "flags", "message"),
+    [
+        (["yes", "Yes"] * 9, {}, 'only the label "Yes".* --data.label_column'),
+        ([""] * 20, {}, "has no labels"),
+        ([0, 1] * 4, {}, "8 usable rows, which is too few"),
+        ([f"I think {i}" for i in range(40)], {}, "free text.* --data.label_column"),
+        ([i / 20 for i in range(20)] * 9, {}, "scores"),
+        (["good", "bad"] * 9 + ["godo"], {}, 'Only line 20 .* "godo".* --data.classes'),
+        (["EU", "NA", "AS"] * 6, {}, '"NA", which may be a label.* --data.classes'),
+        (["positive", "negative", "0"] * 6, {}, "two labels or 3.* --data.classes"),
+        (["a", "b"] * 6, {"positive_label": "c"}, "Pass one of: a, b"),
+        (["a", "b", "c"] * 6, {"positive_label": "c"}, "for two labels"),
+        (["a", "b"] * 6, {"classes": ["a", "c"]}, "no label c"),
+    ],
+)
+def test_labels_that_cannot_be_probed_are_refused(labels, flags, message):
+    with pytest.raises(InputError, match=message):
+        loaded(labelled(labels), **flags)
+
+
+def transferred(spellings, classes):
+    options = HiddenStateDataModule(dataset=labelled(spellings)).data_options
+    return [row.label for row in load_rows(options, Known(classes, None, None, None)).rows]
+
+
+@pytest.mark.parametrize(
+    ("spellings", "classes", "numbers"),
+    [
+        (["1", "0"], ["false", "true"], [1, 0]),
+        (["1", "0"], ["true", "false"], [0, 1]),
+        (["Yes", "No"], ["false", "true"], [1, 0]),
+        (["1", "0"], ["not spam", "spam"], [1, 0]),
+        (["spam", "not spam"], ["0", "1"], [1, 0]),
+        (["pos", "neg"], ["0", "1"], [1, 0]),
+        (["1"], ["false", "true"], [1]),
+        (["C", "a"], ["a", "b", "c"], [2, 0]),
+    ],
+)
+def test_another_datasets_labels_are_numbered_as_the_runs(spellings, classes, numbers):
+    assert transferred(spellings, classes) == numbers
+
+
+@pytest.mark.parametrize(
+    ("spellings", "classes"),
+    [
+        (["0", "1"], ["cat", "dog"]),
+        (["cat", "dog"], ["0", "1"]),
+        (["negative", "positive"], ["false", "true"]),
+        (["-1", "0", "1"], ["false", "true"]),
+        (["1", "2"], ["0", "1"]),
+        (["0", "1"], ["1", "2"]),
+        (["0", "1"], ["negative", "neutral", "positive"]),
+    ],
+)
+def test_another_set_of_labels_is_refused(spellings, classes):
+    with pytest.raises(InputError, match="but the probes know"):
+        transferred(spellings, classes)

@@ -1,0 +1,269 @@
+"""A file as people save it gives the rows of a clean one, or a message that names the cause."""
+
+import csv
+import gzip
+import json
+import random
+import zipfile
+from pathlib import Path
+
+import datasets
+import openpyxl
+import pandas as pd
+import pytest
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.data.readers import sheets
+from cd_lightning.data.table import CELL_LIMIT
+from tests.runs import loaded, rows_of
+from tests.tables import LABELS, ROWS, TEXTS, write_csv
+
+FRAME = pd.DataFrame({"text": TEXTS, "label": LABELS})
+RECORDS = FRAME.to_dict("records")
+FILLER = "".join(f"row {i},{i % 2}\n" for i in range(10))
+
+
+def read(name, **flags):
+    return [(row.text, row.label) for row in rows_of(str(name), **flags)]
+
+
+def saved(name, content):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
+
+
+def left_out(name, **flags):
+    found = loaded(name, **flags)
+    return {each.reason: each.first for each in found.ledger.reading(found.rows, 2).left_out}
+
+
+def workbook(name, **by_title):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in by_title.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+        for cell in (cell for row in sheet.iter_rows() for cell in row if cell.data_type == "f"):
+            cell.data_type = "s"
+    book.save(name)
+    return name
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_csv_file_gives_the_same_rows_however_it_is_saved(seed):
+    pick = random.Random(seed).choice
+    delimiter, order = pick(",;\t|"), pick([1, -1])
+    spelling = pick([("0", "1"), ("0.0", "1.0"), ("FALSE", "TRUE"), ("no", "yes"), ("neg", "pos")])
+    title = pick([[], [["My survey"]], [["Exported", "by text", "today"], []], [["Text", ""]]])
+    header = [pick(["text", "Text", " TEXT", "sentence"]), pick(["label", "Label ", "class"])]
+    rows = [header[::order]]
+    for text, label in ROWS:
+        case = pick([str.lower, str.upper, str.title, lambda word: f" {word} "])
+        rows += [[text, case(spelling[label])][::order], *pick([[], [], [[]], [["", ""]]])]
+    rows = title + [row + pick([[], [""]]) for row in rows]
+    quoting = pick([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+    name = pick(["a.csv", "a.CSV", "a.tsv", "a.txt", "a"])
+    text = Path(write_csv(name, rows[0], rows[1:], delimiter=delimiter, quoting=quoting))
+    text = text.read_text().replace("\n", pick(["\n", "\r\n", "\r"]))
+    encoding = pick(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+    assert read(saved(name, text.encode(encoding))) == ROWS
+
+
+WRITERS = {
+    "a.parquet": FRAME.to_parquet,
+    "records.json": lambda name: FRAME.to_json(name, orient="records", indent=2),
+    "columns.json": FRAME.to_json,
+    "index.json": lambda name: FRAME.to_json(name, orient="index"),
+    "split.json": lambda name: FRAME.to_json(name, orient="split"),
+    "table.json": lambda name: FRAME.to_json(name, orient="table"),
+    "lists.json": lambda name: saved(name, json.dumps(FRAME.to_dict("list"))),
+    "wrapped.json": lambda name: saved(name, json.dumps({"name": "x", "examples": RECORDS})),
+    "a.jsonl": lambda name: FRAME.to_json(name, orient="records", lines=True),
+    "lines.json": lambda name: FRAME.to_json(name, orient="records", lines=True),
+    "utf16.txt": lambda name: saved(name, json.dumps(RECORDS).encode("utf-16")),
+    "index.csv": FRAME.to_csv,
+    "sep.csv": lambda name: saved(name, "sep=;\n" + FRAME.to_csv(sep=";")),
+    "a.xlsx": lambda name: workbook(
+        name, s=[["Title"], [], [None, "Text", "Label "], *([None, *row] for row in ROWS)]
+    ),
+    "notes.xlsx": lambda name: workbook(name, notes=[["hi"]], rows=[list(FRAME), *ROWS], void=[]),
+    "saved": lambda name: datasets.Dataset.from_pandas(FRAME).save_to_disk(name),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_same_rows(name):
+    WRITERS[name](name)
+    assert read(name) == ROWS
+
+
+def test_lines_of_a_label_and_a_text():
+    rows = [(text.replace("\n", "\x85"), label) for text, label in ROWS]
+    for line in ("{1} {0}\n", "{1}\t{0}\r\n\n", "__label__{1} {0}\n"):
+        assert read(saved("a.train", "".join(line.format(*row) for row in rows))) == rows
+
+
+def test_numbers_as_texts_stay_as_they_are_typed_or_shown():
+    lines = "".join(f'{{"text": 1.{i}0, "label": {i % 2}}}\n' for i in range(10))
+    assert read(saved("a.jsonl", lines))[0] == ("1.00", 0)
+    book = openpyxl.load_workbook(workbook("a.xlsx", s=[list(FRAME), [7, False], [2.0, 1], *ROWS]))
+    book["s"]["A2"].number_format = "000"
+    book.save("a.xlsx")
+    assert read("a.xlsx")[:2] == [("007", 0), ("2", 1)]
+
+
+def test_nested_fields_are_columns():
+    rows = [{"in": {"body": text}, "out": {"y": label}} for text, label in ROWS]
+    pd.DataFrame(rows).to_parquet("a.parquet")
+    for name in ("a.parquet", saved("a.json", json.dumps(rows))):
+        assert read(name, text_column="in.body", label_column="out.y") == ROWS
+
+
+def test_spaces_around_a_text_are_dropped_only_where_they_are_accidents():
+    rows = [(f" {text} ", label) for text, label in ROWS]
+    assert read(write_csv("a.csv", list(FRAME), rows)) == ROWS
+    assert "dropped in 12 rows" in loaded("a.csv").ledger.notes[0]
+    assert read(saved("a.json", json.dumps([{"text": x, "label": y} for x, y in rows]))) == rows
+    spaced = "label, text\n" + "".join(f'{i % 2}, "a, {i}"\n' for i in range(10))
+    assert read(saved("b.csv", spaced))[0] == ("a, 0", 0)
+
+
+@pytest.mark.parametrize("quotes", [('"Hi" he said', "x"), ('"opens', 'closes"')])
+def test_a_tsv_file_without_quoting_keeps_its_quotes_and_rows(quotes):
+    rows = [(text, i % 2) for i, text in enumerate([quotes[0], *"abcdefgh", quotes[1]])]
+    assert read(saved("a.tsv", "text\tlabel\n" + "".join(f"{x}\t{y}\n" for x, y in rows))) == rows
+
+
+def test_every_row_that_is_left_out_is_named():
+    content = f"Title\ntext,label\n,1\nno label,\n\nerror,#N/A\ntext,label\n{FILLER}short\n\n"
+    assert left_out(saved("a.csv", content)) == {
+        "above the header": ["line 1"],
+        "blank": ["line 5"],
+        "the header again": ["line 7"],
+        "without a text": ["line 3"],
+        "without a label": ["line 4", "line 6", "line 18"],
+    }
+    (notice,) = loaded("a.csv").ledger.all_notices()
+    assert notice.message.startswith("Left out 4 rows of a.csv: 1 without a text (line 3); 3 ")
+
+
+def test_another_encoding_is_never_guessed_in_silence():
+    assert "é" in loaded(write_csv("a.csv", list(FRAME), ROWS, "cp1252")).ledger.notices[0].message
+    for encoding, text in (("cp1251", "Привет"), ("gbk", "你好世界"), ("shift_jis", "こんにちは")):
+        saved("b.csv", f"text,label\n{FILLER}{text},1".encode(encoding))
+        with pytest.raises(InputError, match=r"Line 12 of b.csv .* --data.encoding"):
+            read("b.csv")
+        assert read("b.csv", encoding=encoding)[-1] == (text, 1)
+
+
+def test_one_of_several_tables_must_be_chosen():
+    workbook("a.xlsx", one=[list(FRAME), *ROWS[::-1]], two=[list(FRAME), *ROWS])
+    saved("a.json", json.dumps({"one": RECORDS[::-1], "two": RECORDS}))
+    for name in ("a.xlsx", "a.json"):
+        with pytest.raises(InputError, match=r"several.*one, two"):
+            read(name)
+        assert read(name, subset="two") == ROWS
+        with pytest.raises(InputError, match=r'"three".*one, two'):
+            read(name, subset="three")
+
+
+def test_a_datasets_splits_are_one_table_and_its_labels_keep_their_names():
+    names = datasets.Features(
+        text=datasets.Value("string"), label=datasets.ClassLabel(names=["ham", "eggs"])
+    )
+    whole = datasets.Dataset.from_dict({"text": [*TEXTS, "x"], "label": [*LABELS, -1]}, names)
+    parts = {
+        "train": whole.select(range(8)),
+        "validation": whole.select(range(8, 12)),
+        "test": whole.select([12]),
+    }
+    datasets.DatasetDict(parts).save_to_disk("saved")
+    assert (read("saved"), loaded("saved").classes) == (ROWS, ["ham", "eggs"])
+    assert left_out("saved") == {"without a label": ["row 13"]}
+    sides = [row.side for row in rows_of("saved", split_column="split")]
+    assert sides == ["train"] * 8 + ["test"] * 4
+    with pytest.raises(InputError, match="8 usable rows"):
+        read("saved", subset="train")
+
+
+NESTED = '{"a":' * 40 + "1" + "}" * 40
+REFUSED = {
+    "empty": ("a.csv", "\ufeff \n", "is empty"),
+    "header only": ("a.csv", "text,label\n", "has no rows"),
+    "no header": ("a.csv", FILLER, 'no column "text". It has: row 0, 0.* add a header'),
+    "unquoted comma": ("a.csv", f"text,label\n{FILLER}a, b,1\n", "Line 12 .* 3 cells.* quotes"),
+    "open quote": ("a.csv", f'text,label\n"open,1\n{FILLER}', "quote in line 2"),
+    "stray quotes": ("a.csv", f'text,label\n{FILLER}"a,1\nb,0\nc",1\n', "quote in line 12"),
+    "a column twice": ("a.csv", f"text,label,label\n{FILLER}", '2 columns "label"'),
+    "two texts": ("a.csv", f"review,label,comment\n{FILLER}", "review, comment.* --data.text_col"),
+    "damaged UTF-8": ("a.csv", "text,label\né,1\n".encode() + b"\xe9,0", "Line 3 .* not valid"),
+    "huge cell": ("a.csv", f"text,label\n{'x' * (CELL_LIMIT + 1)},1", "line 2 .* 1,000,000"),
+    "huge string": ("a.json", json.dumps([{"text": "x" * (CELL_LIMIT + 1), "y": 1}]), "1,000,000"),
+    "deep objects": ("a.json", f"[{NESTED}]", "more than 32 levels"),
+    "deep lists": ("a.json", "[" * 10**6, "more than 32 levels"),
+    "cut JSON": ("a.jsonl", '{"text": "a", "label": 0}\n{"text": "cut', "JSON in line 2"),
+    "a key twice": ("a.jsonl", '{"text": "a", "label": 0, "label": 1}', '"label" twice'),
+    "lists as rows": ("a.json", '[["a", 0]]', "Row 1 .* not an object"),
+    "a number": ("a.json", "7", "holds no rows"),
+    "a list as text": ("a.json", '[{"text": ["a"], "label": 0}]', "row 1 .* holds a list"),
+    "a surrogate": ("a.json", r'[{"text": "\ud83d", "label": 0}]', "row 1 .* lone surrogate"),
+    "uneven columns": ("a.json", '{"text": ["a", "b"], "label": [1]}', "text 2, label 1"),
+    "gzip": ("a.csv.gz", gzip.compress(b"text,label"), "is compressed"),
+    "xls": ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1", "Save it as xlsx"),
+    "cut xlsx": ("a.xlsx", b"PK\x03\x04abc", "not an xlsx workbook"),
+    "cut Parquet": ("a.parquet", b"PAR1abc", "not a whole Parquet file"),
+    "binary": ("a.npy", b"NUMPY\x01\x00v\x00", "NUL"),
+    "web page": ("a.csv", "<!DOCTYPE html>", "web page"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_faulty_file_is_refused_in_a_few_lines(case):
+    name, content, message = REFUSED[case]
+    limit = csv.field_size_limit()
+    with pytest.raises(InputError, match=message) as error:
+        read(saved(name, content))
+    assert len(str(error.value)) < 400
+    assert csv.field_size_limit() == limit
+
+
+def test_a_cell_at_the_limit_is_read():
+    assert len(read(saved("a.csv", f"text,label\n{'x' * CELL_LIMIT},1\n{FILLER}"))[0][0]) == 10**6
+
+
+def test_a_workbook_is_refused_before_it_is_unpacked(monkeypatch):
+    with zipfile.ZipFile(workbook("a.xlsx", s=[list(FRAME), *ROWS]), "a") as archive:
+        archive.writestr("xl/more.xml", " " * 10**6, zipfile.ZIP_DEFLATED)
+    monkeypatch.setattr(sheets, "UNPACKED_LIMIT", 10**6)
+    with pytest.raises(InputError, match=r"unpacks to 1(\.0\d)? MB"):
+        read("a.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("data/reviews.csv", "There is no file /.*/data/reviews.csv"),
+        ("reviews", "no dataset or file"),
+        ("file:///reviews.csv", "takes no address"),
+        (".", "holds no dataset"),
+    ],
+)
+def test_a_dataset_that_is_not_there_is_refused(name, message):
+    with pytest.raises(InputError, match=message):
+        read(name)
+
+
+@pytest.mark.parametrize(
+    ("file", "counts"),
+    [
+        ("neg_cities.csv", [748, 748]),
+        ("companies_true_false.csv", [600, 600]),
+        ("cities_de.csv", [25, 25]),
+        ("TREC.train.all", [1162, 1250, 86, 1223, 835, 896]),
+    ],
+)
+def test_public_files_are_read_as_they_are(file, counts, extra_data):
+    found = loaded(extra_data / file)
+    reading = found.ledger.reading(found.rows, len(found.classes))
+    assert (reading.class_counts, reading.left_out) == (counts, [])
