@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from cd_lightning.callbacks import ConceptDepth
     from cd_lightning.datamodule import HiddenStateDataModule
     from cd_lightning.module import LayerProbes
+    from cd_lightning.reporting.comparison import compare
     from cd_lightning.reporting.result import Result
     from cd_lightning.reporting.stored import load
 
@@ -19,6 +20,7 @@ __all__ = [
     "InputError",
     "LayerProbes",
     "Result",
+    "compare",
     "hidden_states",
     "load",
     "probe",
@@ -31,6 +33,7 @@ _HOMES = {
     "InputError": "base.errors",
     "LayerProbes": "module",
     "Result": "reporting.result",
+    "compare": "reporting.comparison",
     "hidden_states": "api",
     "load": "reporting.stored",
     "probe": "api",

@@ -14,7 +14,7 @@ from cd_lightning.reporting.result import Result
 
 if TYPE_CHECKING:
     from cd_lightning.module import LayerProbes
-    from cd_lightning.reporting.files import Scores
+    from cd_lightning.reporting.scores import Scores
 
 
 class ConceptDepth(Callback):
@@ -49,16 +49,18 @@ class ConceptDepth(Callback):
     def _conclude(self, trainer: Trainer, probes: "LayerProbes", scores: "Scores") -> Result:
         from cd_lightning.assessment import assess  # Slow to import, and `--help` must be quick.
 
-        self.result = assess(probes.server, probes.trained, probes.stack, scores)
-        self._report(trainer, self.result, scores)
+        self.result = assess(
+            probes.server, probes.trained, probes.stack, scores, probes.settings.statistics
+        )
+        self._report(trainer, self.result)
         return self.result
 
-    def _report(self, trainer: Trainer, result: Result, scores: "Scores") -> None:
-        self._save(trainer, result, scores)
+    def _report(self, trainer: Trainer, result: Result) -> None:
+        self._save(trainer, result)
         if trainer.is_global_zero and self.result is not None:
             terminal.show(terminal.summary(self.result))
 
-    def _save(self, trainer: Trainer, result: Result, scores: "Scores") -> None:
+    def _save(self, trainer: Trainer, result: Result) -> None:
         from cd_lightning.reporting.files import PICTURE, claim_version, write_run
 
         folder = Path(trainer.log_dir or trainer.default_root_dir)  # A broadcast: all ranks ask.
@@ -68,7 +70,7 @@ class ConceptDepth(Callback):
         if trainer.testing and (folder / "results.json").exists():
             # One Trainer has one folder, and the result of `fit` in it must not be lost.
             folder, loggers = folder / f"test_{claim_version(folder, 'test_')}", []
-        write_run(folder, result, scores)
+        write_run(folder, result)
         self.result = replace(result, folder=folder)
         for logger in loggers:
             if isinstance(logger, TensorBoardLogger):

@@ -22,11 +22,11 @@ _KEY = "cd_lightning"
 NAMES = ("llm", "revision", "dataset")  # Never compared: fingerprints cover what they name.
 _LLM_FLAGS = (
     *("revision", "dtype", "quantization", "site", "pooling"),
-    *("template", "chat_template", "max_tokens"),
+    *("random_weights", "template", "chat_template", "max_tokens"),
 )
 ROW_FLAGS = (
     *("subset", "encoding", "text_column", "label_column", "group_column", "split_column"),
-    *("classes", "positive_label", "limit", "test_size", "seed"),
+    *("classes", "positive_label", "limit", "test_size", "folds", "seed"),
 )
 
 

@@ -22,6 +22,7 @@ from cd_lightning.llm.options import (
     Pooling,
     Quantization,
 )
+from cd_lightning.probes.budget import Load
 from cd_lightning.probes.rows import WholeBatch
 from cd_lightning.reporting import terminal
 
@@ -53,6 +54,7 @@ class HiddenStateDataModule(LightningDataModule):
         chat_template: bool = False,
         max_tokens: int | None = None,
         trust_remote_code: bool = False,
+        random_weights: bool = False,
         device_map: DeviceMap | None = None,
         memory_gb: float | None = None,
         text_column: str | None = None,
@@ -65,6 +67,7 @@ class HiddenStateDataModule(LightningDataModule):
         test_size: float = 0.2,
         group_column: str | None = None,
         split_column: str | None = None,
+        folds: int | None = None,
         seed: int | None = None,
         data_dir: str | Path | None = None,
         cache_dir: str | Path | None = None,
@@ -90,6 +93,7 @@ class HiddenStateDataModule(LightningDataModule):
             max_tokens: Cut texts so that a prompt has at most this many tokens. By default the
                 LLM's context.
             trust_remote_code: Run the Python code that comes with the model. Read it first.
+            random_weights: As a control, use the LLM's architecture with untrained weights.
             device_map: Spread a large LLM over several GPUs, the CPU and the disk: auto, another of
                 transformers' ways, or a mapping from modules to devices.
             memory_gb: The memory that each rank may use for states and training, beside the LLM.
@@ -107,13 +111,16 @@ class HiddenStateDataModule(LightningDataModule):
             group_column: Rows with the same value in this column stay on one side of the split. By
                 default the dataset's own groups; none splits by row, as the paper does.
             split_column: A column of train and test, to use as the split in place of a random one.
-            seed: Seeds the sample and the split. By default the seed of seed_everything.
+            folds: Cross-validate with this many folds, so that every row is tested once.
+            seed: Seeds the sample, the split, the resamples and the controls. By default the seed
+                of seed_everything.
             data_dir: The folder of the datasets' files, which are downloaded there if absent. By
                 default CD_LIGHTNING_DATA, or else a folder in your cache folder.
             cache_dir: The folder of cached hidden states. By default CD_LIGHTNING_CACHE, or else
                 your cache folder.
         """
         super().__init__()
+        seed = int(os.environ.get("PL_GLOBAL_SEED", DEFAULT_SEED) if seed is None else seed)
         self.llm_options = LlmOptions(
             llm=str(llm),
             revision=revision,
@@ -124,6 +131,8 @@ class HiddenStateDataModule(LightningDataModule):
             chat_template=chat_template,
             max_tokens=max_tokens,
             trust_remote_code=trust_remote_code,
+            random_weights=random_weights,
+            seed=seed,
             device_map=device_map,
             memory_gb=memory_gb,
             cache_dir=inventory.cache_root(cache_dir),
@@ -145,7 +154,8 @@ class HiddenStateDataModule(LightningDataModule):
             template=template,
             limit=None if limit is None else int(limit),
             test_size=float(test_size),
-            seed=int(os.environ.get("PL_GLOBAL_SEED", DEFAULT_SEED) if seed is None else seed),
+            folds=None if folds is None else int(folds),
+            seed=seed,
         )
         # A checkpoint's run. Lightning reads one only after `setup`, too late for a refusal.
         self.resumes: Trained | None = None
@@ -237,10 +247,10 @@ class HiddenStateDataModule(LightningDataModule):
         from cd_lightning.serving import Server
 
         team = self._team
-        logits = self._probes.logits_for(plan) if self.trainer and plan.split.train else 1
+        load = self._probes.prepare_for(plan) if self.trainer and plan.split.train else Load()
         team.gather(lambda: [review(plan) for review in self.reviewers if team.rank == 0])
         progress = self.trainer is None or self.trainer.progress_bar_callback is not None
-        self.server = Server(plan, team, self._device, self.llm_options.memory_gb, logits, progress)
+        self.server = Server(plan, team, self._device, self.llm_options.memory_gb, load, progress)
 
 
 def _show_account(plan: "Plan") -> None:

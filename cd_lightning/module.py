@@ -1,10 +1,9 @@
 """The LightningModule: every layer's probe at once."""
 
-import math
 import os
-import time
 from collections import Counter
 from dataclasses import asdict, replace
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -15,32 +14,34 @@ from torch import Tensor
 
 from cd_lightning import checkpoints
 from cd_lightning.base.errors import InputError
+from cd_lightning.base.precision import exact_products
 from cd_lightning.base.records import Outcome
 from cd_lightning.callbacks import ConceptDepth
 from cd_lightning.checkpoints import ROW_FLAGS, Trained
 from cd_lightning.data.options import locate
 from cd_lightning.data.overlap import remember
 from cd_lightning.datamodule import HiddenStateDataModule
-from cd_lightning.probes.features import Features
-from cd_lightning.probes.lbfgs import StackedLBFGS
+from cd_lightning.probes.budget import Load
+from cd_lightning.probes.design import Design
+from cd_lightning.probes.fitting import Fitting, load_of, new_stack
 from cd_lightning.probes.logits import logit_count, probabilities
-from cd_lightning.probes.objective import CrossEntropy
+from cd_lightning.probes.options import Kind, ProbeSettings, checked_l2
 from cd_lightning.probes.rows import ALL, Ranks, Rows, widest_float
-from cd_lightning.probes.stack import ProbeStack
-from cd_lightning.probes.training import Training, build_optimizer
-from cd_lightning.probes.weighting import ClassWeight, checked_weight, class_weights
-from cd_lightning.reporting.settings import ProbeSettings, Settings
+from cd_lightning.probes.stack import ProbeStack, stack_for
+from cd_lightning.probes.training import build_optimizer, default_optimizer
+from cd_lightning.probes.weighting import ClassWeight, checked_weight
+from cd_lightning.reporting.settings import Settings
 from cd_lightning.reporting.tensorboard import training_tag
 from cd_lightning.trainer_checks import check_trainer
 
 if TYPE_CHECKING:
     from cd_lightning.planning import Plan
-    from cd_lightning.reporting.files import Scores
+    from cd_lightning.reporting.scores import Scores
     from cd_lightning.serving import Server
 
 
 class LayerProbes(LightningModule):
-    """One logistic probe per layer, all trained at once to the optimum."""
+    """One probe per layer, all trained at once."""
 
     stack: ProbeStack
     trained: Trained
@@ -49,34 +50,51 @@ class LayerProbes(LightningModule):
     def __init__(
         self,
         *,
-        l2: float = 1.0,
+        probe: Kind = "logistic",
+        l2: float | list[float] = 1.0,
+        standardize: bool = False,
         class_weight: ClassWeight | None = None,
+        choose_layer: bool = False,
+        statistics: bool = True,
         optimizer: OptimizerCallable | None = None,
     ) -> None:
-        """One logistic probe per layer, all trained at once to the optimum.
+        """One probe per layer, all trained at once.
 
         Args:
+            probe: Logistic regression, as in the paper; an MLP with one hidden layer; or the
+                difference of the class means.
             l2: The paper's lambda, in mean cross-entropy + lambda/(2n) * |weights|^2. It equals
-                1/C in scikit-learn.
+                1/C in scikit-learn. From a list, each layer takes the one that does best in
+                cross-validation on the training rows.
+            standardize: Scale every feature to unit variance on the training rows.
             class_weight: How much each label's rows count in the loss: balanced, so that all labels
                 count alike, or weights by label. By default all rows count alike.
+            choose_layer: Choose the layer for predict by cross-validation on the training rows, as
+                a list of l2 does too.
+            statistics: Add intervals, the significant jump, the onset, a text baseline, a control
+                with shuffled labels, and a verdict.
             optimizer: A torch optimizer to use in place of the built-in L-BFGS, such as
                 torch.optim.Adam. The objective stays the same, but may take far more epochs.
         """
         super().__init__()
-        if not 0 < l2 < math.inf:
-            raise InputError(
-                f"--model.l2 is {l2}. Pass a positive number (the paper's is 1): without a "
-                "penalty, rows that can be separated have no optimum."
-            )
+        if optimizer is not None and probe == "mean_difference":
+            raise InputError("The difference of the class means needs no --model.optimizer.")
         self.automatic_optimization = False
-        self._optimizer_factory = optimizer or StackedLBFGS
+        self._optimizer_factory = optimizer
         # A trial, so that a faulty optimizer is refused before the LLM runs.
-        trial = build_optimizer(ProbeStack(1, 1, 1, 1), self._optimizer_factory, l2)
-        self.settings = ProbeSettings(float(l2), checked_weight(class_weight), type(trial).__name__)
-        self.layer: int | None = None  # Of `predict`. By default the run's peak.
+        trial = build_optimizer(ProbeStack(1, 1, 1, 1), optimizer or default_optimizer(probe, 1), 1)
+        self.settings = ProbeSettings(
+            probe=probe,
+            l2=checked_l2(l2),
+            standardize=standardize,
+            class_weight=checked_weight(class_weight),
+            choose_layer=choose_layer,
+            statistics=statistics,
+            optimizer="none" if probe == "mean_difference" else type(trial).__name__,
+        )
+        self.layer: int | None = None  # Of `predict`.
         self.has_iterated = False
-        self._training: Training | None = None
+        self._fitting: Fitting | None = None
         self.register_load_state_dict_pre_hook(_shape_like_stored)  # type: ignore[no-untyped-call]
 
     @classmethod
@@ -85,6 +103,7 @@ class LayerProbes(LightningModule):
         path, trained = checkpoints.find_checkpoint(run)
         probes = cls.load_from_checkpoint(path, map_location="cpu", weights_only=True)
         probes.trained = trained
+        probes.settings = replace(probes.settings, statistics=trained.settings.statistics)
         return probes
 
     def forward(self, states: Tensor) -> Tensor:
@@ -92,8 +111,7 @@ class LayerProbes(LightningModule):
 
         With more than two classes, all of their logits: [layers, rows, classes].
         """
-        logits: Tensor = self.stack(states)[0]
-        return logits.transpose(1, 2).squeeze(2)
+        return self.stack.answers(states)[0].transpose(1, 2).squeeze(2)
 
     @property
     def server(self) -> "Server":
@@ -105,17 +123,15 @@ class LayerProbes(LightningModule):
         listed = self.trainer.callbacks  # type: ignore[attr-defined]
         return [] if any(isinstance(each, ConceptDepth) for each in listed) else [ConceptDepth()]
 
-    def logits_for(self, plan: "Plan") -> int:
-        """How many a row has at a layer. Asked before extraction, so a misfit is refused here."""
-        names = plan.settings.classes
-        class_weights(self.settings.class_weight, names, torch.ones(len(names)))
-        return logit_count(len(names))
+    def prepare_for(self, plan: "Plan") -> Load:
+        """Called before extraction, so that what does not suit the rows is refused at once."""
+        classes, seed = plan.settings.classes, plan.settings.seed
+        self._design = Design(self.settings, plan.split, classes, plan.prompts, seed)
+        return load_of(self.settings, self._design, len(classes))
 
     def chosen_layer(self) -> int:
-        layer, layers = (
-            self.trained.peak if self.layer is None else self.layer,
-            len(self.stack.centre),
-        )
+        choices = (self.layer, self.trained.outcome.best_layer, self.trained.peak)
+        layer, layers = next((n for n in choices if n is not None), None), len(self.stack.centre)
         if layer is None or not 0 <= layer < layers:
             fault = "The run's peak is not known" if layer is None else f"--layer is {layer}"
             raise InputError(f"{fault}. Pass a --layer from 0 to {layers - 1}.")
@@ -125,9 +141,8 @@ class LayerProbes(LightningModule):
         if stage != "fit":
             return
         plan, dtype = self.server.plan, widest_float(self.trainer.strategy.root_device)
-        layers, width = plan.cache.spec.layers, self.server.supply.width
-        self.stack = ProbeStack(1, layers, self.logits_for(plan), width, dtype)
-        self._weight_decay = self.settings.l2 / len(plan.split.train)
+        shape = (plan.cache.spec.layers, len(plan.settings.classes), self.server.supply.width)
+        self.stack = new_stack(self.settings, self._design, shape, dtype, plan.settings.seed)
         self.server.team.check_same(asdict(self.settings))
         counts, data = Counter(row.label for row in plan.split.train), self._data
         self.trained = Trained(
@@ -139,33 +154,36 @@ class LayerProbes(LightningModule):
             class_counts=[counts[label] for label in range(len(plan.settings.classes))],
             seen=remember(plan.split.train, plan.prompts),
             state_scale=[],
-            outcome=Outcome([], [], [], 0, 0),
+            outcome=Outcome([], [], [], [], None, 0, 0),
         )
-        self._training, self.has_iterated = None, False
+        self._fitting, self.has_iterated = None, False
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return build_optimizer(self.stack, self._optimizer_factory, self._weight_decay)
+        usual = default_optimizer(self.settings.probe, self.stack.weight.shape[-1])
+        decay = self.settings.penalties[0] / sum(self.trained.class_counts)
+        return build_optimizer(self.stack, self._optimizer_factory or usual, decay)
 
     def training_step(self, rows: Rows) -> None:
         """One iteration over all training rows."""
         optimizer = self.optimizers()
         assert isinstance(optimizer, LightningOptimizer)
-        if self._training is None:
-            self._started = time.perf_counter()
-            self._training = self._start(rows, optimizer.optimizer)
-            self._log_objective(self._training)
+        if self._fitting is None:
+            ranks = Ranks(self.global_rank, self.trainer.world_size, self._add_up)
+            self._fitting = Fitting(
+                self.settings, self._design, self.stack, optimizer.optimizer, rows, ranks
+            )
+            self._record(self._fitting)
         # Through Lightning's wrapper, whose count of steps is what triggers a checkpoint.
-        self._training.iterate(optimizer.step)
-        self._log_objective(self._training)
-        outcome = self._training.outcome(self.global_step, time.perf_counter() - self._started)
-        self.trained, self.has_iterated = replace(self.trained, outcome=outcome), True
-        if self._training.finished:
+        self._fitting.iterate(optimizer.step)
+        self._record(self._fitting)
+        self.has_iterated = True
+        if self._fitting.finished:
             self.trainer.should_stop = True
 
     def on_train_end(self) -> None:
-        if self._training is not None:
-            self._training.close()
-        self._training = None
+        if self._fitting is not None:
+            self._fitting.close()
+        self._fitting = None
 
     def test_step(self, rows: Rows) -> None:
         self.scores = self.score(rows)
@@ -177,20 +195,23 @@ class LayerProbes(LightningModule):
         return probabilities(self.scores.logits[0]).T.squeeze(1)
 
     def score(self, rows: Rows, layers: slice = ALL) -> "Scores":
-        """Of all ranks' test rows, given this rank's."""
+        """Of all ranks' test rows, given this rank's. In folds, by the probes that lacked them."""
+        folds, device = self.server.plan.split.folds, self.stack.weight.device
+        parts = torch.tensor([folds.get(each, -1) + 1 for each in rows.ids], device=device).long()
 
         @torch.no_grad()
+        @exact_products()
         def own_logits() -> Tensor:
-            bias = self.stack.bias[0, layers]
+            shape = (len(self.stack.centre[layers]), logit_count(len(self.trained.class_counts)))
             # Made beforehand, since small tensors kept between the blocks stop memory being reused.
-            logits = torch.empty(*bias.shape, len(rows.labels), dtype=bias.dtype)
+            logits = torch.empty(2, *shape, len(parts), dtype=torch.float64)
             for block in rows.blocks(layers=layers):
-                logits[..., block] = self.stack(rows.states[layers, block].to(bias.device), layers)[
-                    0
-                ]
+                states = rows.states[layers, block].to(device)
+                logits[..., block] = self.stack.answers(states, parts[block], layers).cpu()
             return logits
 
-        return self.server.test_scores(own_logits)
+        has_control = bool(self.stack.chosen[int(bool(folds)), 1, 0] >= 0)
+        return self.server.test_scores(own_logits, has_control)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.store(checkpoint, self.trained)
@@ -207,35 +228,28 @@ class LayerProbes(LightningModule):
         data: HiddenStateDataModule = self.trainer.datamodule  # type: ignore[attr-defined]
         return data
 
-    def _start(self, rows: Rows, optimizer: torch.optim.Optimizer) -> Training:
-        def add_up(total: Tensor) -> Tensor:
-            result: Tensor = self.trainer.strategy.reduce(total, reduce_op="sum")
-            return result
+    def _add_up(self, total: Tensor) -> Tensor:
+        result: Tensor = self.trainer.strategy.reduce(total, reduce_op="sum")
+        return result
 
-        ranks = Ranks(self.global_rank, self.trainer.world_size, add_up)
-        features = Features(rows, self.device, ranks)
-        self.trained = replace(self.trained, state_scale=features.scale.tolist())
-        names, counts = self.trained.settings.classes, torch.tensor(self.trained.class_counts)
-        weights = class_weights(self.settings.class_weight, names, counts)[rows.labels]
-        labels, weights = rows.labels[None].to(self.device), weights[None].to(features.dtype)
-        loss = CrossEntropy(features, labels, weights.to(self.device), len(names))
-        return Training(self.stack, loss, optimizer, self._weight_decay)
-
-    def _log_objective(self, training: Training) -> None:
-        values, converged = training.evaluation.value[0], training.evaluation.converged[0]
-        self.log_dict(
-            {"objective": values.mean(), "converged": converged.sum().float()}, logger=False
-        )
-        by_layer = {training_tag(layer): value for layer, value in enumerate(values.tolist())}
+    def _record(self, fitting: Fitting) -> None:
+        outcome = fitting.outcome(self.global_step)
+        self.trained = replace(self.trained, outcome=outcome, state_scale=fitting.state_scale)
+        summary = {
+            "objective": fmean(outcome.objective),
+            "converged": float(sum(outcome.converged)),
+        }
+        self.log_dict(summary, logger=False)
+        by_layer = {training_tag(layer): value for layer, value in enumerate(outcome.objective)}
         for logger in self.loggers:
             logger.log_metrics(by_layer, step=self.global_step)
 
 
 def _shape_like_stored(probes: LayerProbes, stored: dict[str, Any], prefix: str, *_: Any) -> None:
     """Outside `fit`, and in the process that ddp_spawn starts from, `setup` has made no stack."""
-    weight = stored.get(f"{prefix}stack.weight")
-    if weight is not None and (
-        not hasattr(probes, "stack") or probes.stack.weight.shape != weight.shape
+    own = {name.removeprefix(f"{prefix}stack."): each for name, each in stored.items()}
+    present = probes.stack.state_dict() if hasattr(probes, "stack") else {}
+    if "weight" in own and (
+        own.keys() != present.keys() or any(own[name].shape != present[name].shape for name in own)
     ):
-        fits, layers, classes, width = weight.shape
-        probes.stack = ProbeStack(fits, layers, classes, width, weight.dtype)
+        probes.stack = stack_for(own)

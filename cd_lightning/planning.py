@@ -8,11 +8,12 @@ import torch
 from cd_lightning.base.errors import Notice
 from cd_lightning.base.words import counted
 from cd_lightning.data.examples import Example, fingerprint
+from cd_lightning.data.folds import fold_numbers
 from cd_lightning.data.loading import Loaded, load_rows
 from cd_lightning.data.options import DataOptions
 from cd_lightning.data.overlap import Overlap
 from cd_lightning.data.reading import Reading
-from cd_lightning.data.split import Split, split, user_split
+from cd_lightning.data.split import Prompts, Split, split, user_split
 from cd_lightning.data.table import Table
 from cd_lightning.llm.cache import StateCache
 from cd_lightning.llm.options import LlmOptions, TokenIds
@@ -25,6 +26,8 @@ class Plan:
     """`prompts` are by the rows' ids. Probes that are already trained get only test rows.
 
     Attributes:
+        taught: The rows that the probes are or were trained on, if they are at hand.
+        cut: By id, what is left of the texts that did not fit.
         table: The source, if it is needed again: `predict` copies its columns.
         overlap: With the rows that the probes were trained on, if these are another dataset's.
     """
@@ -36,6 +39,8 @@ class Plan:
     settings: DataSettings
     fingerprints: Fingerprints
     notices: list[Notice]
+    taught: list[Example]
+    cut: dict[int, str]
     table: Table | None = None
     overlap: Overlap | None = None
 
@@ -53,14 +58,19 @@ def plan_fit(llm: LlmOptions, data: DataOptions, device: torch.device) -> Plan:
     """The rows are checked first, so that a mistake in them does not wait for a download."""
     loaded = load_rows(data)
     if data.split_column is None:
-        split(loaded.rows, data.test_size, data.seed)
+        _divided(loaded, {row.id: row.texts for row in loaded.rows})
     states, prompts = tokenized(llm, loaded, device)
-    if data.split_column is None:
-        parts = split(loaded.rows, data.test_size, data.seed, prompts)
-    else:
-        parts = user_split(loaded.ledger, loaded.rows, prompts)
-    plan = assembled(loaded, states, parts, prompts)
+    plan = assembled(loaded, states, _divided(loaded, prompts), prompts)
     return replace(plan, notices=plan.notices + _contradictions(loaded, prompts))
+
+
+def _divided(loaded: Loaded, prompts: Prompts) -> Split:
+    rows, data = loaded.rows, loaded.options
+    if data.split_column is not None:
+        return user_split(loaded.ledger, rows, prompts)
+    if data.folds is not None:
+        return Split(rows, rows, fold_numbers(rows, data.folds, data.seed, prompts, "--data.folds"))
+    return split(rows, data.test_size, data.seed, prompts)
 
 
 def tokenized(
@@ -73,13 +83,14 @@ def tokenized(
 def assembled(
     loaded: Loaded, states: StatePlan, parts: Split, prompts: dict[int, TokenIds]
 ) -> Plan:
-    used = sorted(parts.train + parts.test, key=lambda row: row.id)
+    used = sorted({*parts.train, *parts.test}, key=lambda row: row.id)
     spec, options = states.cache.spec, loaded.options
     resolved = {
         **vars(options),
         **asdict(spec),
         "llm": states.origin.name,
         "revision": states.origin.commit,
+        "random_weights": states.origin.is_random,
         "classes": loaded.classes,
         "chat_template": states.prompts.chat,
         "max_tokens": states.prompts.max_tokens,
@@ -94,10 +105,16 @@ def assembled(
             weights=spec.weights,
             tokenizer=states.tokenizer,
             data=fingerprint(used),
-            split=fingerprint(parts.train, parts.test),
+            split=fingerprint(parts.train, *parts.test_parts()),
             prompts=tokens_fingerprint(prompts[row.id] for row in used),
         ),
         notices=[*loaded.ledger.all_notices(), *states.origin.notices, *states.prompts.notices],
+        taught=parts.train,
+        cut={
+            row.id: "\n".join(kept)
+            for row, kept in zip(loaded.rows, states.prompts.texts, strict=True)
+            if kept != row.texts
+        },
     )
 
 

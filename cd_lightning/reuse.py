@@ -17,7 +17,7 @@ from cd_lightning.llm.options import LlmOptions
 from cd_lightning.planning import Plan, assembled, plan_fit, tokenized
 
 # With any of these changed, a probe's weights mean nothing. The others only shift the states.
-_BINDING = ("site", "pooling", "quantization")
+_BINDING = ("site", "pooling", "quantization", "random_weights")
 _SHIFTING = ("template", "chat_template", "max_tokens", "dtype")
 
 
@@ -39,7 +39,7 @@ def plan_test(llm: LlmOptions, data: DataOptions, device: torch.device, trained:
         )
     return replace(
         plan,
-        split=Split([], plan.split.test),
+        split=replace(plan.split, train=[]),
         prompts={row.id: plan.prompts[row.id] for row in plan.split.test},
         notices=plan.notices + notices,
     )
@@ -55,7 +55,7 @@ def _inherited(
     llm: LlmOptions, data: DataOptions, trained: Trained
 ) -> tuple[LlmOptions, DataOptions]:
     run = trained.settings
-    llm = replace(llm, pooling=llm.pooling or run.pooling)  # type: ignore[arg-type]
+    llm = replace(llm, pooling=llm.pooling or run.pooling, seed=run.seed)  # type: ignore[arg-type]
     for name in _BINDING:
         if getattr(llm, name) != getattr(run, name) and (
             llm.model is None or name != "quantization"
@@ -78,6 +78,8 @@ def _plan_others(
     llm: LlmOptions, data: DataOptions, device: torch.device, trained: Trained, labelled: bool
 ) -> Plan:
     run = trained.settings
+    if data.folds is not None:
+        raise InputError("--data.folds belongs to `fit`: these probes are trained.")
     known = Known(run.classes, run.text_column, run.label_column, run.group_column)
     loaded = load_rows(data, known, labelled)
     states, prompts = tokenized(llm, loaded, device)

@@ -9,18 +9,19 @@ from torch import Tensor
 from cd_lightning.base.errors import Notice
 from cd_lightning.base.team import Team
 from cd_lightning.data.examples import Example
+from cd_lightning.data.split import inseparable
 from cd_lightning.llm import inventory
 from cd_lightning.llm.division import readers
 from cd_lightning.llm.supply import supply_states
 from cd_lightning.planning import Plan
-from cd_lightning.probes.budget import Allowance, allot, budget_bytes
+from cd_lightning.probes.budget import Allowance, Load, allot, budget_bytes
 from cd_lightning.probes.rows import Rows
-from cd_lightning.reporting.files import Scores
+from cd_lightning.reporting.scores import Scores
 from cd_lightning.reporting.settings import Rank
 
 
 class Server:
-    """Every rank makes one at the same time. `logits` are those of one row at one layer."""
+    """Every rank makes one at the same time."""
 
     def __init__(
         self,
@@ -28,11 +29,11 @@ class Server:
         team: Team,
         device: torch.device,
         memory_gb: float | None,
-        logits: int,
+        load: Load,
         progress: bool,
     ) -> None:
         self.plan, self.team = plan, team
-        self._device, self._memory_gb, self._logits = device, memory_gb, logits
+        self._device, self._memory_gb, self._load = device, memory_gb, load
         share = math.ceil(len(plan.split.train) / team.size)
         self.supply = supply_states(
             plan.states.extractor(device, budget_bytes(memory_gb, torch.device("cpu"))),
@@ -57,15 +58,24 @@ class Server:
         own, width = self.shares(rows)[self.team.rank], self.supply.width
         states = self.plan.cache.states([self.plan.prompts[row.id] for row in own], width)
         labels = torch.tensor([row.label for row in own], dtype=torch.long)
-        return Rows(states, labels, self._allowance(len(own), width))
+        return Rows(states, labels, self._allowance(len(own), width), [row.id for row in own])
 
-    def test_scores(self, own_logits: Callable[[], Tensor]) -> Scores:
-        """Each rank scores its own test rows, and all get the whole, in the order of the ids."""
+    def test_scores(self, own_logits: Callable[[], Tensor], with_control: bool) -> Scores:
+        """Each rank scores its own test rows, and all get the whole, in the order of the ids.
+
+        `own_logits` gives the real ones and the control's: [2, layers, classes, rows].
+        """
         logits = torch.cat(self.team.gather(own_logits), dim=-1)
         rows = [row for share in self.shares(self.plan.split.test) for row in share]
         ids, order = torch.tensor([row.id for row in rows]).sort()
         labels = torch.tensor([row.label for row in rows])
-        return Scores(ids.tolist(), labels[order], logits[..., order])
+        together = inseparable(self.plan.split.test, self.plan.prompts)
+        unit_of = {row.id: number for number, unit in enumerate(together) for row in unit}
+        units, (real, control) = (
+            torch.tensor([unit_of[each] for each in ids.tolist()]),
+            logits[..., order],
+        )
+        return Scores(ids.tolist(), labels[order], units, real, control if with_control else None)
 
     def ranks(self) -> list[Rank]:
         devices, split = self.team.gather(lambda: str(self._device)), self.plan.split
@@ -90,5 +100,5 @@ class Server:
             (self.plan.cache.spec.layers, rows, width),
             self.team.size,
             self.plan.cache.root / inventory.SCRATCH,
-            self._logits,
+            self._load,
         )

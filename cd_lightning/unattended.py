@@ -20,15 +20,15 @@ from cd_lightning.cli.quiet import LIGHTNING_LOGGERS, STRAY_WARNINGS
 from cd_lightning.datamodule import HiddenStateDataModule
 from cd_lightning.module import LayerProbes
 from cd_lightning.progress import ConvergenceBar
-from cd_lightning.reporting.files import Scores, claim_version
+from cd_lightning.reporting.files import claim_version
 from cd_lightning.reporting.result import Result
 from cd_lightning.trainer_checks import TRAINER_DEFAULTS
 
 
 class _Silent(ConceptDepth):
-    def _report(self, trainer: Trainer, result: Result, scores: Scores) -> None:
+    def _report(self, trainer: Trainer, result: Result) -> None:
         if trainer.loggers:
-            self._save(trainer, result, scores)
+            self._save(trainer, result)
 
 
 def fit(

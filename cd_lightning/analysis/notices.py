@@ -15,17 +15,17 @@ def curve_notices(converged: Sequence[bool], blind_layers: Sequence[int]) -> lis
         notices.append(
             Notice(
                 "not_converged",
-                f"Training stopped short of the optimum at {_named(short)}, so the curve there "
-                "partly measures the optimizer. Raise --trainer.max_epochs or --model.l2, or leave "
-                "out --model.optimizer if you set one.",
+                f"Training stopped short of the optimum at {named_layers(short)}, so the curve "
+                "there partly measures the optimizer. Raise --trainer.max_epochs or --model.l2, or "
+                "leave out --model.optimizer if you set one.",
             )
         )
     if blind_layers:
         notices.append(
             Notice(
                 "constant_layer",
-                f"Every prompt has the same state at {_named(blind_layers)}, so a rise from there "
-                "is not counted as a jump. Try --data.site residual.",
+                f"Every prompt has the same state at {named_layers(blind_layers)}, so a rise from "
+                "there is not counted as a jump. Try --data.site residual.",
             )
         )
     return notices
@@ -49,7 +49,7 @@ def label_notices(
     return notices
 
 
-def _named(layers: Sequence[int]) -> str:
+def named_layers(layers: Sequence[int]) -> str:
     """[0, 1, 2, 5] -> "layers 0-2, 5"."""
     runs = [
         [layer for _, layer in run]

@@ -1,4 +1,4 @@
-"""The five points of a concept-depth curve."""
+"""The points of a concept-depth curve."""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, fields
@@ -13,22 +13,33 @@ _ROUNDING = 1e-12
 
 @dataclass(frozen=True)
 class Point:
-    """A layer, counted from 0, its depth (layer / number of layers) and its accuracy."""
+    """A layer, counted from 0, its depth (layer / number of layers) and its accuracy.
+
+    It exists in a `share` of the resamples, and in 95% of those it is within `interval`, in layers.
+    """
 
     layer: int
     depth: float
     accuracy: float
+    interval: list[int] | None = None
+    share: float | None = None
+
+    @staticmethod
+    def on(accuracy: Sequence[float], layer: int | None) -> "Point | None":
+        return None if layer is None else Point(layer, layer / len(accuracy), accuracy[layer])
 
 
 @dataclass(frozen=True)
 class Points:
-    """`None` is a point that the curve does not have."""
+    """`None` is a point that the curve does not have. The last two need tests on the rows."""
 
     jump: Point | None
     converge: Point | None
     peak: Point | None
     comprehension: Point | None
     saturation: Point | None
+    significant_jump: Point | None = None
+    onset: Point | None = None
 
     def named(self) -> list[tuple[str, Point | None]]:
         return [(field.name, getattr(self, field.name)) for field in fields(self)]
@@ -39,31 +50,42 @@ class Points:
 
 
 def depth_points(
-    accuracy: Sequence[float], blind_layers: Collection[int] = (), classes: int = 2
+    accuracy: Sequence[float], blind: Collection[int] = (), classes: int = 2
 ) -> Points:
-    """Jump and converge are definitions 2 and 3 of Jin et al. 2025.
-
-    A rise from one of `blind_layers`, whose states say nothing of the prompt, is no jump.
-    """
+    """Jump and converge are definitions 2 and 3 of Jin et al. 2025."""
     layers = range(len(accuracy))
-    rates = {i: accuracy[i] / accuracy[i - 1] for i in layers[1:] if accuracy[i - 1] > 0}
+    rates = _rates(accuracy)
 
     def first(candidates: Iterable[int]) -> Point | None:
-        return next((Point(i, i / len(accuracy), accuracy[i]) for i in candidates), None)
+        return Point.on(accuracy, next(iter(candidates), None))
 
     def first_to_reach(level: float) -> Point | None:
-        return first(i for i in layers if _reaches(accuracy[i], level))
+        return first(i for i in layers if reaches(accuracy[i], level))
 
     return Points(
-        jump=first(i for i in rates if _reaches(rates[i], JUMP_RATE) and i - 1 not in blind_layers),
-        converge=first(
-            i for i in reversed(rates) if not _reaches(abs(rates[i] - 1), CONVERGE_BAND)
-        ),
+        jump=first(jump_layers(accuracy, blind)),
+        converge=first(i for i in reversed(rates) if not reaches(abs(rates[i] - 1), CONVERGE_BAND)),
         peak=first_to_reach(max(accuracy)),
         comprehension=first_to_reach(1 / classes + COMPREHENSION * (1 - 1 / classes)),
         saturation=first_to_reach(SATURATION * max(accuracy)),
     )
 
 
-def _reaches(value: float, threshold: float) -> bool:
+def jump_layers(accuracy: Sequence[float], blind: Collection[int]) -> list[int]:
+    """A rise from a `blind` layer, whose states say nothing of the prompt, is no jump."""
+    rates = _rates(accuracy)
+    return [i for i in rates if reaches(rates[i], JUMP_RATE) and i - 1 not in blind]
+
+
+def blind_layers(state_scale: Sequence[float]) -> list[int]:
+    return [layer for layer, scale in enumerate(state_scale) if scale == 0]
+
+
+def _rates(accuracy: Sequence[float]) -> dict[int, float]:
+    return {
+        i: accuracy[i] / accuracy[i - 1] for i in range(1, len(accuracy)) if accuracy[i - 1] > 0
+    }
+
+
+def reaches(value: float, threshold: float) -> bool:
     return value >= threshold - _ROUNDING

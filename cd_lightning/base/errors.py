@@ -32,6 +32,12 @@ def check_positive(flag: str, value: float | None, unit: str) -> None:
         raise InputError(f"{flag} is {value}. Pass a number of {unit}, or omit it.")
 
 
+def check_truth(flag: str, value: object) -> None:
+    """From Python, "false" would count as yes."""
+    if not isinstance(value, bool):
+        raise InputError(f"{flag} is {value!r}. Pass True or False.")
+
+
 def check_choice(flag: str, value: object, literal: object) -> None:
     """The command line checks a `Literal` itself, but a call from Python does not."""
     if value not in get_args(literal):

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+Band = list[list[float] | None]
+"""Each layer's 95% interval, as its two ends."""
+
 
 @dataclass(frozen=True)
 class Extraction:
@@ -22,11 +25,16 @@ class Extraction:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How training ended. Each list has a value per layer, of the first fit."""
+    """How training ended. Each list has a value per layer.
+
+    `best_layer` is the one that cross-validation on the training rows chose, if there was any.
+    """
 
     converged: list[bool]
     objective: list[float]
     gap: list[float | None]
+    l2: list[float]
+    best_layer: int | None
     iterations: int
     seconds: float
 

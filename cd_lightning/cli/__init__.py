@@ -4,7 +4,7 @@ import errno
 import sys
 
 from cd_lightning.base.errors import EchoedError, InputError
-from cd_lightning.cli import cache
+from cd_lightning.cli import cache, compare
 
 
 def main(args: list[str] | None = None) -> None:
@@ -12,6 +12,8 @@ def main(args: list[str] | None = None) -> None:
     try:
         if args[:1] == ["cache"]:
             cache.run(args[1:])
+        elif args[:1] == ["compare"]:
+            compare.run(args[1:])
         else:
             from cd_lightning.cli import trainer
 

@@ -20,7 +20,8 @@ def add_arguments(parser: LightningArgumentParser) -> None:
     parser.add_argument(
         "--layer",
         type=int | None,
-        help="The layer whose probe answers, counted from 0. By default the run's peak.",
+        help="The layer whose probe answers, counted from 0. By default the one that the run "
+        "chose, or else its peak.",
     )
     parser.add_argument(
         "--output",
@@ -53,7 +54,9 @@ class PredictionWriter(Callback):
         scores, server, classes = probes.scores, probes.server, probes.trained.settings.classes
         self._file.write(scores.ids, scores.logits[0], classes)
         which = f'of "{shown(classes[1])}"' if len(classes) == 2 else "of each label"
-        layer = f"layer {probes.chosen_layer()}{' (the peak)' if probes.layer is None else ''}"
+        layer = f"layer {probes.chosen_layer()}"
+        if probes.layer is None:
+            layer += " (the peak)" if probes.trained.outcome.best_layer is None else " (as chosen)"
         terminal.show(
             [
                 terminal.work(server.supply.extraction, trainer.world_size),

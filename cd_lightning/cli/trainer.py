@@ -20,17 +20,17 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 from cd_lightning import checkpoints
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.team import LOST
-from cd_lightning.cli import cache, predicting
+from cd_lightning.cli import cache, compare, predicting
 from cd_lightning.cli.configs import configs_first
 from cd_lightning.cli.quiet import QuietLibraries, set_up_logging
 from cd_lightning.cli.saving import WholeCheckpoints, WholeConfig
 from cd_lightning.data.options import check_seed, locate
 from cd_lightning.datamodule import DEFAULT_SEED, HiddenStateDataModule
 from cd_lightning.module import LayerProbes
+from cd_lightning.probes.options import ProbeSettings
 from cd_lightning.progress import ConvergenceBar
 from cd_lightning.reporting.files import claim_version
 from cd_lightning.reporting.predictions import DEFAULT_NAME, check_output
-from cd_lightning.reporting.settings import ProbeSettings
 from cd_lightning.reporting.stored import RESULTS
 from cd_lightning.trainer_checks import NO_SHARDING, TRAINER_DEFAULTS, check_trainer
 
@@ -77,8 +77,9 @@ class ConceptDepthCLI(LightningCLI):
                     predicting.add_arguments(own)
             self._subcommand_parsers[name] = own
             listed.add_subcommand(name, own, help=summary)
-        # Only for --help: `main` has handed it on by now.
-        listed.add_subcommand("cache", LightningArgumentParser(), help=cache.SUMMARY)
+        # Only for --help: `main` has handed these on by now.
+        for name, summary in (("compare", compare.SUMMARY), ("cache", cache.SUMMARY)):
+            listed.add_subcommand(name, LightningArgumentParser(), help=summary)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         if args and args[0] in _SUBCOMMANDS:
@@ -148,7 +149,7 @@ class ConceptDepthCLI(LightningCLI):
             raise InputError("`predict` needs rows. Pass their file as --data.dataset.")
         flags = trained.flags_for(data.dataset or None, data.subset)
         if name == "predict":  # Every row gets an answer, whichever the run took.
-            flags = {k: v for k, v in flags.items() if k not in ("limit", "split_column")}
+            flags = {k: v for k, v in flags.items() if k not in ("limit", "split_column", "folds")}
         model = {each.name: getattr(trained.settings, each.name) for each in fields(ProbeSettings)}
         self._parser(name).set_defaults(
             {f"data.{flag}": value for flag, value in flags.items()},
@@ -163,8 +164,10 @@ class ConceptDepthCLI(LightningCLI):
     def _restored(self, path: str) -> LayerProbes:
         probes = LayerProbes.from_run(path)
         for flag, value in asdict(self.model.settings).items():
-            if flag != "optimizer" and value != getattr(probes.trained.settings, flag):
+            changed = value != getattr(probes.trained.settings, flag)
+            if changed and flag not in ("optimizer", "statistics"):
                 raise InputError(f"--model.{flag} belongs to `fit`: these probes are trained.")
+        probes.settings = self.model.settings
         return probes
 
     @contextmanager

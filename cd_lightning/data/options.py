@@ -32,6 +32,7 @@ class DataOptions:
     template: str | None = None
     limit: int | None = None
     test_size: float = 0.2
+    folds: int | None = None
     seed: int = 0
     table: Table | None = None
 
@@ -41,6 +42,16 @@ class DataOptions:
         if not 0 < self.test_size < 1:
             raise InputError(f"--data.test_size is {self.test_size}. Pass a share such as 0.2.")
         check_positive("--data.limit", self.limit, "rows")
+        if self.folds is not None and self.folds < 2:
+            raise InputError(
+                f"--data.folds is {self.folds}. Pass 2 or more, such as 5, or omit it."
+            )
+        if self.folds and (
+            self.split_column is not None or self.test_size != DataOptions.test_size
+        ):
+            raise InputError(
+                "--data.folds tests every row. Leave out --data.split_column and --data.test_size."
+            )
         check_seed("--data.seed", self.seed)
         if self.classes is not None and not 0 < len(set(self.classes)) == len(self.classes):
             raise InputError("--data.classes must list each label once, such as [cat,dog].")

@@ -3,10 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.words import shown
@@ -20,15 +19,23 @@ Prompts = Mapping[int, Hashable]
 
 @dataclass(frozen=True)
 class Split:
+    """In cross-validation both sides have all rows, and `folds` has each one's fold by its id."""
+
     train: list[Example]
     test: list[Example]
+    folds: dict[int, int] = field(default_factory=dict)
+
+    def test_parts(self) -> list[list[Example]]:
+        """The test rows by fold, or all as one."""
+        folds = sorted(set(self.folds.values())) or [0]
+        return [[row for row in self.test if self.folds.get(row.id, 0) == k] for k in folds]
 
 
 def sample(rows: Sequence[Example], size: int, seed: int) -> list[Example]:
     """`size` rows with the labels' shares kept, in their first order."""
     if size >= len(rows):
         return list(rows)
-    chosen = _draw([[row] for row in rows], _quotas(rows, size), seed)
+    chosen = draw([[row] for row in rows], quotas(rows, size), seed)
     return [row for row in rows if row.id in chosen]
 
 
@@ -37,9 +44,9 @@ def split(
 ) -> Split:
     """Stratified as far as whole groups allow. Rows with the same prompt count as a group too."""
     # Rounded first, since 0.07 * 100 is a little over 7.
-    quotas = _quotas(rows, math.ceil(round(test_size * len(rows), 6)))
+    wanted = quotas(rows, math.ceil(round(test_size * len(rows), 6)))
     units = inseparable(rows, prompts)
-    chosen = _draw(units, quotas, seed)
+    chosen = draw(units, wanted, seed)
     result = Split(
         train=[row for row in rows if row.id not in chosen],
         test=[row for row in rows if row.id in chosen],
@@ -96,17 +103,19 @@ def _side_without_labels(parts: Split) -> str | None:
     return "training set without one of the labels" if test - train else None
 
 
-def _quotas(rows: Sequence[Example], size: int) -> Counter[int]:
+def quotas(rows: Sequence[Example], size: int) -> Counter[int]:
     """Each label's part of `size`, by largest remainder."""
     counts = Counter(row.label for row in rows)
-    quotas = Counter({label: count * size // len(rows) for label, count in counts.items()})
+    shares = Counter({label: count * size // len(rows) for label, count in counts.items()})
     by_remainder = sorted(counts, key=lambda label: (-(counts[label] * size % len(rows)), label))
-    quotas.update(by_remainder[: size - quotas.total()])
-    return quotas
+    shares.update(by_remainder[: size - shares.total()])
+    return shares
 
 
 def inseparable(rows: Sequence[Example], prompts: Prompts | None = None) -> list[list[Example]]:
     """The smallest sets of rows that share no prompt and no group with another."""
+    from scipy.cluster.hierarchy import DisjointSet  # Slow to import.
+
     linked = DisjointSet(range(len(rows)))
     first_with: dict[tuple[str, Hashable], int] = {}
     for index, row in enumerate(rows):
@@ -120,11 +129,11 @@ def inseparable(rows: Sequence[Example], prompts: Prompts | None = None) -> list
     return list(units.values())
 
 
-def _draw(units: Sequence[Sequence[Example]], quotas: Counter[int], seed: int) -> set[int]:
+def draw(units: Sequence[Sequence[Example]], wanted: Counter[int], seed: int) -> set[int]:
     """The ids in units drawn at random: first those that fit, then any that get nearer."""
     # RandomState, since its stream alone is promised to stay the same in every numpy.
     order = np.random.RandomState(seed).permutation(len(units))
-    room = Counter(quotas)
+    room = Counter(wanted)
     chosen: set[int] = set()
     for must_fit in (True, False):
         for unit in (units[index] for index in order):

@@ -39,7 +39,7 @@ class BorrowedLlm:
             raise InputError("A model in memory needs its tokenizer. Pass tokenizer=...")
         self.name = inner.name_or_path or type(inner).__name__
         self.commit: str | None = None
-        self.config = inner.config
+        self.is_random, self.config = False, inner.config
         self.notices: list[Notice] = []
         kinds = {type(module).__name__ for module in self._tower.modules()}
         self.quantization = next((_QUANTIZED[kind] for kind in _QUANTIZED if kind in kinds), None)

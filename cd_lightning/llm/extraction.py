@@ -44,6 +44,10 @@ class Extractor:
     device: torch.device
     memory: float = 1e12
 
+    @property
+    def listed_name(self) -> str:
+        return f"{self.origin.name} (random weights)" if self.origin.is_random else self.origin.name
+
     def compute(self, prompts: Sequence[TokenIds], advance: Callable[[int], None]) -> Work:
         """Loads the LLM only if there are prompts, and frees it afterwards.
 
@@ -69,7 +73,7 @@ class Extractor:
     ) -> Work:
         tokens = 0
         with self.cache.writing(BUFFER_SHARE * self.memory) as add:
-            inventory.note_use(self.cache.folder, self.origin.name)
+            inventory.note_use(self.cache.folder, self.listed_name)
             for batch in batcher.batches(prompts):
                 states = batch.states.to(getattr(torch, self.cache.spec.dtype))
                 _check_finite(states, self.cache.spec.dtype)

@@ -5,6 +5,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,22 @@ IN_MEMORY = "memory:"  # Begins the fingerprint of a model that has no files.
 _NO_EFFECT = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 
 
-def weights_fingerprint(source: Source, config: Any, cache_root: Path) -> str:
-    """SHA-256 over the weights, the configuration and any code of the model's own that runs."""
+def weights_fingerprint(
+    source: Source, config: Any, cache_root: Path, seed: int | None = None
+) -> str:
+    """SHA-256 over the weights, the configuration and any code of the model's own that runs.
+
+    With a `seed`, the weights are random, and are known by it and by the libraries that draw them.
+    """
     memo_dir = cache_root / inventory.HASHES
-    with ThreadPoolExecutor() as pool:
-        hashes = list(pool.map(lambda path: _hash(path, memo_dir), source.weight_files()))
+    if seed is None:
+        with ThreadPoolExecutor() as pool:
+            hashes = list(pool.map(lambda path: _hash(path, memo_dir), source.weight_files()))
+    else:
+        hashes = [
+            f"random {seed}",
+            *(version(name).split("+")[0] for name in ("torch", "transformers")),
+        ]
     hashes += map(file_sha256, loading.own_code(source, config))
     relevant = {key: value for key, value in source.config().items() if key not in _NO_EFFECT}
     return hashlib.sha256(json.dumps([relevant, hashes], sort_keys=True).encode()).hexdigest()

@@ -1,5 +1,6 @@
 """Loads an LLM's configuration, tokenizer and weights."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -74,10 +75,23 @@ def own_code(source: Source, config: Any) -> list[Path]:
 def load_skeleton(source: Source, config: Any) -> Any:
     """The model without weights, in which names can be looked up at once."""
     with _reading(source, "architecture"), torch.device("meta"):
-        kind = _model_class(source, config)
-        if issubclass(kind, torch.nn.Module):
-            return kind(config)
-        return kind.from_config(config, trust_remote_code=False)
+        return _untrained(source, config)
+
+
+def random_llm(source: Source, dtype: str, seed: int, device: torch.device) -> Any:
+    """The text tower as it is before training. It is made on the CPU, and so alike everywhere."""
+    config = load_config(source)
+    with _reading(source, "architecture"), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        llm = text_tower(_untrained(source, config, getattr(torch, dtype)), config)
+        return llm.to(device).eval().requires_grad_(False)
+
+
+def _untrained(source: Source, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    kind, config = _model_class(source, config), copy.deepcopy(config)
+    if issubclass(kind, transformers.PreTrainedModel):
+        return kind._from_config(config, dtype=dtype)
+    return kind.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
 def load_llm(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from cd_lightning.base.errors import InputError, check_choice, check_positive
+from cd_lightning.base.errors import InputError, check_choice, check_positive, check_truth
 
 DEFAULT_LLM = "HuggingFaceTB/SmolLM2-135M"
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
@@ -30,6 +30,8 @@ class LlmOptions:
     chat_template: bool = False
     max_tokens: int | None = None
     trust_remote_code: bool = False
+    random_weights: bool = False
+    seed: int = 0
     device_map: DeviceMap | None = None
     memory_gb: float | None = None
     model: Any = None
@@ -42,9 +44,13 @@ class LlmOptions:
                 check_choice(f"--data.{name}", getattr(self, name), choices)
         if not isinstance(self.device_map, dict | None):
             check_choice("--data.device_map", self.device_map, Spread)
-        for name in ("chat_template", "trust_remote_code"):
-            if not isinstance(value := getattr(self, name), bool):  # "false" would count as yes.
-                raise InputError(f"--data.{name} is {value!r}. Pass True or False.")
+        for name in ("chat_template", "trust_remote_code", "random_weights"):
+            check_truth(f"--data.{name}", getattr(self, name))
+        if self.random_weights and (self.quantization or self.device_map or self.model is not None):
+            raise InputError(
+                "--data.random_weights builds a named model on one device. It cannot be used with "
+                "--data.quantization, --data.device_map or a model in memory."
+            )
         check_positive("--data.max_tokens", self.max_tokens, "tokens")
         check_positive("--data.memory_gb", self.memory_gb, "gigabytes")
 

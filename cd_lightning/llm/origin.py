@@ -28,6 +28,7 @@ class Origin(Protocol):
 
     name: str
     commit: str | None
+    is_random: bool
     config: Any
     quantization: Quantization | None
     notices: list[Notice]
@@ -51,6 +52,7 @@ class StoredLlm:
         self._options = options
         self._source = find_source(options.llm, options.revision, options.trust_remote_code)
         self.name, self.commit = options.llm, self._source.commit
+        self.is_random = options.random_weights
         self.quantization = options.quantization
         self.notices = remote_code.check_consent(self._source)
         self.config = loading.load_config(self._source)
@@ -66,10 +68,14 @@ class StoredLlm:
         return preflight.site_width(self._source, self.config, site)
 
     def fingerprint(self) -> str:
-        return weights_fingerprint(self._source, self.config, self._options.cache_dir)
+        seed = self._options.seed if self._options.random_weights else None
+        return weights_fingerprint(self._source, self.config, self._options.cache_dir, seed)
 
     @contextmanager
     def running(self, spec: StateSpec, device: torch.device) -> Iterator[Running]:
+        if self._options.random_weights:
+            yield Running(loading.random_llm(self._source, spec.dtype, self._options.seed, device))
+            return
         with ExitStack() as kept:
             placement = loading.Placement(device)
             if (device_map := self._options.device_map) is not None:

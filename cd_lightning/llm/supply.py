@@ -58,7 +58,7 @@ def supply_states(
     if width is None or not held.any(0).all():
         raise InputError(f"{cache.folder} was cleared during the run. Run the same command again.")
     if held[team.rank].any():
-        inventory.note_use(cache.folder, extractor.origin.name)
+        inventory.note_use(cache.folder, extractor.listed_name)
     extraction = Extraction(
         prompts=len(prompts),
         computed=len(missing),

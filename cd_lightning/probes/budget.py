@@ -37,6 +37,14 @@ class Allowance:
     least_bytes: int = 0
 
 
+@dataclass(frozen=True)
+class Load:
+    """For each layer, the `logits` of one row in all fits, and the preconditioner's `factors`."""
+
+    logits: int = 1
+    factors: int = 1
+
+
 def budget_bytes(gigabytes: float | None, device: torch.device) -> float:
     """A CPU's default is fixed, since a job's limit may lie far below its machine's free memory."""
     if device.type != "cuda":
@@ -46,17 +54,14 @@ def budget_bytes(gigabytes: float | None, device: torch.device) -> float:
 
 
 def allot(
-    budget: float, shape: tuple[int, int, int], ranks: int, scratch: Path, logits: int = 1
+    budget: float, shape: tuple[int, int, int], ranks: int, scratch: Path, load: Load | None = None
 ) -> Allowance:
-    """shape: [layers, this rank's rows, width]. `logits` are those of one row at one layer.
-
-    The preconditioner comes before the states.
-    """
-    layers, rows, width = shape
+    """shape: [layers, this rank's rows, width]. The preconditioner comes before the states."""
+    (layers, rows, width), load = shape, load or Load()
     budget *= USABLE
     row, hessian = 4 * layers * width, 4 * (width + 1) ** 2
-    factors = -(-layers // ranks) * hessian
-    vectors = 8 * layers * logits * (ROW_VECTORS * rows + PARAMETER_VECTORS * (width + 1))
+    factors = -(-layers // ranks) * load.factors * hessian
+    vectors = 8 * layers * load.logits * (ROW_VECTORS * rows + PARAMETER_VECTORS * (width + 1))
     fixed = vectors + (HESSIAN_COPIES + 1) * hessian
     least_block = max(row, LEAST_BLOCK_BYTES)
     block = int(max(least_block, min(BLOCK_BYTES, (budget - fixed) / (4 * BLOCK_COPIES))))

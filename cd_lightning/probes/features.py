@@ -19,7 +19,8 @@ class Features:
     large products run in `product_dtype`, and their results are added up in the widest float.
 
     `scale`, [layers], is the root mean square of X. Where all rows are the same but for rounding,
-    it is 0 and so is X, since a probe would otherwise learn how the rows were batched.
+    it is 0 and so is X, since a probe would otherwise learn how the rows were batched. After
+    `rescale`, each fit sees X times its own `gain`: [fits, layers, 1, width].
     """
 
     def __init__(self, rows: Rows, device: torch.device, ranks: Ranks | None = None) -> None:
@@ -27,6 +28,7 @@ class Features:
         self.dtype = widest_float(device)
         self.product_dtype = torch.float32
         self._rows = rows
+        self.gain: Tensor | None = None
         layers, count, width = rows.states.shape
         self.n_rows = int(self.ranks.add_up(torch.tensor(count, device=device)))
         self.centre = torch.zeros(layers, width, dtype=torch.float32, device=device)
@@ -41,9 +43,29 @@ class Features:
         for layer in self._constant:
             self._held[layer] = 0
 
+    def rescale(self, members: Tensor, each_feature: bool) -> None:
+        """Each feature, or each layer's mean, to unit variance on `members`: [fits, rows]."""
+        shares = members.to(self.dtype)
+        shares /= self.ranks.add_up(shares.sum(1))[:, None]
+        moments = shares.new_zeros(2, len(members), *self.centre.shape)
+        for rows, block in self._blocks():
+            wide = block.to(self.dtype)
+            moments[0] += torch.einsum("fr,lrw->flw", shares[:, rows], wide)
+            moments[1] += torch.einsum("fr,lrw->flw", shares[:, rows], wide.square())
+        mean, square = self.ranks.add_up(moments)
+        variance = (square - mean.square()).where(square - mean.square() > 1e-12 * square, 0)
+        # A feature that varies only by the LLM's rounding must not be blown up to a signal.
+        size = self.centre.square().mean(1, keepdim=True).sqrt()
+        last_bit = max(SAME_STATE, torch.finfo(self._rows.states.dtype).eps / 8)
+        rounding = torch.maximum(last_bit * self.centre.abs(), SAME_STATE / 10 * size)
+        if not each_feature:
+            variance, rounding = variance.mean(-1, keepdim=True).expand_as(variance), 0 * rounding
+        gain = variance.rsqrt().where(self.ranks.any(variance.sqrt() > rounding), 0)
+        self.gain = gain[:, :, None].float()
+
     def times(self, parameters: Tensor) -> Tensor:
         """Xθ. parameters: [fits, layers, classes, width + 1] -> [fits, layers, classes, rows]."""
-        weight = parameters[..., :-1].to(self.product_dtype)
+        weight = self._gained(parameters[..., :-1]).to(self.product_dtype)
         products = parameters.new_empty(*parameters.shape[:-1], len(self._rows.labels))
         for rows, block in self._blocks():
             products[..., rows] = torch.einsum("flcw,lrw->flcr", weight, block.to(weight.dtype))
@@ -55,10 +77,12 @@ class Features:
         total = values.new_zeros(*values.shape[:-1], self.centre.shape[1])
         for rows, block in self._blocks():
             total += torch.einsum("flcr,lrw->flcw", narrow[..., rows], block.to(narrow.dtype))
-        return self.ranks.add_up(torch.cat([total, values.sum(-1, keepdim=True)], dim=-1))
+        return self.ranks.add_up(
+            torch.cat([self._gained(total), values.sum(-1, keepdim=True)], dim=-1)
+        )
 
     def grams(self, row_weights: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor]]:
-        """Each given layer's XᵀDX, with its weights, [rows], as D: [width + 1, width + 1]."""
+        """Each given layer's XᵀDX, with its weights, [rows], as D, in the first fit's scale."""
         size = self.centre.shape[1] + 1
         for _, group in groupby(
             sorted(row_weights), lambda layer: layer // self.allowance.hessians
@@ -68,10 +92,15 @@ class Features:
             first = min(roots)
             for rows, block in self._blocks(slice(first, max(roots) + 1)):
                 for layer, root in roots.items():
-                    weighted = pad(block[layer - first], (0, 1), value=1).mul_(root[rows, None])
+                    own = block[layer - first]
+                    own = own if self.gain is None else own * self.gain[0, layer]
+                    weighted = pad(own, (0, 1), value=1).mul_(root[rows, None])
                     totals[layer].addmm_(weighted.T, weighted)
             for layer in roots:
                 yield layer, self.ranks.add_up(totals.pop(layer))
+
+    def _gained(self, values: Tensor) -> Tensor:
+        return values if self.gain is None else values * self.gain
 
     def _blocks(self, layers: slice = ALL) -> Iterator[tuple[slice, Tensor]]:
         """Some rows, and their X: [layers, those rows, width], float32."""

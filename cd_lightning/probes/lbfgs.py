@@ -37,7 +37,7 @@ class StackedLBFGS(torch.optim.Optimizer):
     def start(self, loss: CrossEntropy) -> None:
         self._loss, self._any = loss, loss.features.ranks.any
         self._decay: float = self.param_groups[0]["weight_decay"]
-        self._precondition = Preconditioner(loss.features, self._decay)
+        self._precondition = Preconditioner(loss.features, self._decay, loss.strengths)
         self.evaluation = loss.evaluate(joined(*self._weight_and_bias()), self._decay)
         self._steps, self._next_refit = 0, FIRST_REFIT
         self.frozen = self._any(self.evaluation.gap <= TARGET_GAP)
@@ -76,28 +76,24 @@ class StackedLBFGS(torch.optim.Optimizer):
     def _refit_preconditioner(self) -> None:
         """Only for slow layers, and ever more rarely, since it costs as much as many steps."""
         _, curvatures = self._loss.derivatives(self.evaluation.logits)
-        slow = (~self.frozen).any(0).nonzero()[:, 0].tolist()
-        self._precondition.refit(
-            {layer: curvatures[~self.frozen[:, layer], layer].mean((0, 1)) for layer in slow}
-        )
+        self._precondition.refit(curvatures, ~self.frozen)
         self._history = []
         self._next_refit += max(FIRST_REFIT, self._steps // 2)
 
     def _direction(self, gradient: Tensor) -> Tensor:
         """The two-loop recursion (Nocedal and Wright, algorithm 7.4)."""
-        unfinished = (~self.frozen).any(0)
         if not self._history:
-            return -self._precondition(gradient, unfinished)
+            return -self._precondition(gradient[None], ~self.frozen)[0]
         shares = []
         for move, turn, inverse in reversed(self._history):
             shares.append(inverse * dot(move, gradient))
             gradient = gradient - _each(shares[-1]) * turn
         move, turn, inverse = self._history[-1]
-        direction, solved_turn = self._precondition(torch.cat([gradient, turn]), unfinished).chunk(
-            2
-        )
+        solved, solved_turn = self._precondition(
+            torch.stack([gradient, turn]), ~self.frozen
+        ).unbind()
         scale = torch.where(inverse > 0, dot(move, turn) / dot(turn, solved_turn), 1)
-        direction = _each(scale) * direction
+        direction = _each(scale) * solved
         for (move, turn, inverse), share in zip(self._history, reversed(shares), strict=True):
             direction = direction + _each(share - inverse * dot(turn, direction)) * move
         return -direction

@@ -1,5 +1,6 @@
 """The paper's objective: mean cross-entropy + λ/(2n)·‖θ‖², with a free intercept."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -33,15 +34,26 @@ class Evaluation:
 class CrossEntropy:
     """The data's part of the objective. labels and row_weights: [fits, rows].
 
-    A fit's weights of 0 leave rows out, and weights of c act as λ/c.
+    A fit's weights of 0 leave rows out. Its strength c multiplies them all, and so acts as λ/c.
     """
 
     def __init__(
-        self, features: Features, labels: Tensor, row_weights: Tensor, classes: int = 2
+        self,
+        features: Features,
+        labels: Tensor,
+        row_weights: Tensor,
+        classes: int = 2,
+        strengths: Sequence[float] | None = None,
     ) -> None:
-        self.features = features
-        self._rows = Logistic(labels, features.dtype) if classes == 2 else Softmax(labels, classes)
-        self._shares = (row_weights.to(features.dtype) / features.n_rows)[:, None, None]
+        self.features, self.labels = features, labels
+        self.rows = Logistic(labels, features.dtype) if classes == 2 else Softmax(labels, classes)
+        weights = row_weights.to(features.dtype)
+        self.strengths = weights.new_tensor(strengths or [1.0] * len(labels))
+        self.shares = (weights * self.strengths[:, None] / features.n_rows)[:, None, None]
+
+    def total(self, logits: Tensor) -> Tensor:
+        """[fits, layers]."""
+        return self.features.ranks.add_up((self.shares * self.rows.losses(logits)).sum((-2, -1)))
 
     def evaluate(
         self, parameters: Tensor, weight_decay: float, logits: Tensor | None = None
@@ -50,7 +62,7 @@ class CrossEntropy:
         if logits is None:
             logits = self.features.times(parameters)
         residuals, curvatures = self.derivatives(logits)
-        loss, curvature = self._over_rows(self._shares * self._rows.losses(logits), curvatures)
+        loss, curvature = self._over_rows(self.shares * self.rows.losses(logits), curvatures)
         weight = penalized(parameters)
         value = loss + weight_decay / 2 * dot(weight, weight)
         gradient = self.features.transposed_times(residuals) + weight_decay * weight
@@ -62,13 +74,13 @@ class CrossEntropy:
 
     def along(self, logits: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         """Slope and curvature, [fits, layers], as the logits move by `change`. Reads no states."""
-        slopes, curvatures = self._rows.along(logits, change)
-        return self._over_rows(self._shares * slopes, self._shares * curvatures)
+        slopes, curvatures = self.rows.along(logits, change)
+        return self._over_rows(self.shares * slopes, self.shares * curvatures)
 
     def derivatives(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's first and second derivative by its logit, shaped like the logits."""
-        first, second = self._rows.derivatives(logits)
-        return self._shares * first, self._shares * second
+        first, second = self.rows.derivatives(logits)
+        return self.shares * first, self.shares * second
 
     def _over_rows(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
         totals = self.features.ranks.add_up(

@@ -1,6 +1,6 @@
 """Labelled hidden states, handed out block by block, and the ranks that share them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -48,7 +48,14 @@ class Rows:
     Not a dataclass, which Lightning would take apart and copy in every epoch.
     """
 
-    def __init__(self, states: States, labels: Tensor, allowance: Allowance | None = None) -> None:
+    def __init__(
+        self,
+        states: States,
+        labels: Tensor,
+        allowance: Allowance | None = None,
+        ids: Sequence[int] = (),
+    ) -> None:
+        self.ids = ids
         self.states, self.labels, self.allowance = states, labels, allowance or Allowance()
 
     def blocks(

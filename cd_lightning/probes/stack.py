@@ -1,42 +1,107 @@
-"""Every layer's linear probe, as one module."""
+"""Every layer's probe, as one module."""
+
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from cd_lightning.probes.rows import ALL
 
+HIDDEN = 64
+
 
 class ProbeStack(nn.Module):
     """weight: [fits, layers, classes, width]; bias: [fits, layers, classes].
 
     Two labels need one logit, so `classes` is 1 for them. The probes act on states minus `centre`,
-    which moves the free intercept and nothing else.
+    which moves the free intercept and nothing else, and times `gain`, which standardizes.
+    `chosen`, [parts, 2, layers], has the fits that answer for real and for shuffled labels, or -1.
     """
 
     centre: Tensor
+    gain: Tensor
+    chosen: Tensor
 
     def __init__(
-        self, fits: int, layers: int, classes: int, width: int, dtype: torch.dtype = torch.float64
+        self,
+        fits: int,
+        layers: int,
+        classes: int,
+        width: int,
+        dtype: torch.dtype = torch.float64,
+        parts: int = 1,
     ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(fits, layers, classes, width, dtype=dtype))
         self.bias = nn.Parameter(torch.zeros(fits, layers, classes, dtype=dtype))
         self.register_buffer("centre", torch.zeros(layers, width, dtype=torch.float32))
+        self.register_buffer("gain", torch.ones(fits, layers, 1, width, dtype=torch.float32))
+        self.register_buffer("chosen", torch.zeros(parts, 2, layers, dtype=torch.long))
 
     def forward(self, states: Tensor, layers: slice = ALL) -> Tensor:
-        """states: [those layers, rows, width] -> logits: [fits, layers, classes, rows]."""
-        centred = states.to(self.weight.dtype) - self.centre[layers, None]
-        products = torch.einsum("flcw,lrw->flcr", self.weight[:, layers], centred)
-        return products + self.bias[:, layers, :, None]
+        """states: [those layers, rows, width] -> logits: [fits, those layers, classes, rows]."""
+        centred = states.to(self.weight.dtype) - self.centre[layers, None].to(self.weight.dtype)
+        weight = self.weight[:, layers] * self.gain[:, layers].to(self.weight.dtype)
+        return torch.einsum("flcw,lrw->flcr", weight, centred) + self.bias[:, layers, :, None]
+
+    def answers(self, states: Tensor, parts: Tensor | None = None, layers: slice = ALL) -> Tensor:
+        """[2, layers, classes, rows]: real and control logits, each row's from its own part."""
+        logits = self(states, layers)
+        parts = self.chosen.new_zeros(states.shape[1]) if parts is None else parts
+        fits = self.chosen[parts, :, layers].permute(1, 2, 0)[:, :, None].clamp(min=0)
+        answers: Tensor = logits.gather(0, fits.expand(-1, -1, logits.shape[2], -1))
+        return answers
 
     def for_raw_states(self) -> dict[str, Tensor]:
-        """The first fit in float32, with the centre taken into the bias after the rounding."""
-        weight = self.weight[0].detach().float()
-        shift = (weight.to(self.bias.dtype) * self.centre[:, None]).sum(-1)
-        return {"weight": weight, "bias": (self.bias[0].detach() - shift).float()}
+        """Part 0's probes in float32, with the centre taken into the bias after the rounding."""
+        weight = (self._final(self.weight) * self._final(self.gain)).float()
+        shift = (weight.double() * self.centre.cpu()[:, None]).sum(-1)
+        return {"weight": weight, "bias": (self._final(self.bias) - shift).float()}
 
     def flat(self) -> Tensor:
         return joined(self.weight, self.bias)
+
+    def _final(self, values: Tensor) -> Tensor:
+        return values.detach().cpu()[self.chosen[0, 0].cpu(), torch.arange(len(self.centre))]
+
+
+class MlpStack(ProbeStack):
+    """With one hidden layer of ReLUs, which `weight` and `bias` feed. All probes start alike."""
+
+    def __init__(
+        self, fits: int, layers: int, classes: int, width: int, parts: int = 1, seed: int = 0
+    ) -> None:
+        super().__init__(fits, layers, HIDDEN, width, torch.float32, parts)
+        generator = torch.Generator().manual_seed(seed)
+        first, second = (
+            torch.randn(outputs, inputs, generator=generator, dtype=torch.float32) / inputs**0.5
+            for outputs, inputs in ((HIDDEN, width), (classes, HIDDEN))
+        )
+        self.weight.data.copy_(first)
+        self.head_weight = nn.Parameter(second.repeat(fits, layers, 1, 1))
+        self.head_bias = nn.Parameter(torch.zeros(fits, layers, classes, dtype=torch.float32))
+
+    def forward(self, states: Tensor, layers: slice = ALL) -> Tensor:
+        return self.head(super().forward(states, layers), layers)
+
+    def head(self, hidden: Tensor, layers: slice = ALL) -> Tensor:
+        """hidden: [fits, those layers, HIDDEN, rows], before the ReLU."""
+        return self.head_weight[:, layers] @ hidden.relu() + self.head_bias[:, layers, :, None]
+
+    def for_raw_states(self) -> dict[str, Tensor]:
+        return {
+            **{f"hidden_{name}": each for name, each in super().for_raw_states().items()},
+            "output_weight": self._final(self.head_weight).float(),
+            "output_bias": self._final(self.head_bias).float(),
+        }
+
+
+def stack_for(stored: Mapping[str, Tensor]) -> ProbeStack:
+    """One that this state dictionary fits."""
+    (fits, layers, classes, width), parts = stored["weight"].shape, len(stored["chosen"])
+    if "head_bias" in stored:
+        return MlpStack(fits, layers, stored["head_bias"].shape[-1], width, parts)
+    return ProbeStack(fits, layers, classes, width, stored["weight"].dtype, parts)
 
 
 def joined(weight: Tensor, bias: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """One iteration at a time, with our optimizer or with any of torch's, on the same objective."""
 
 import inspect
-import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +11,12 @@ from torch.optim import Optimizer
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.precision import exact_products
-from cd_lightning.base.records import Outcome
+from cd_lightning.probes.centroids import CentroidSolver
 from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.objective import CrossEntropy, Evaluation, penalized
-from cd_lightning.probes.stack import ProbeStack, parted
+from cd_lightning.probes.options import Kind
+from cd_lightning.probes.perceptron import PerceptronSolver, learning_rate
+from cd_lightning.probes.stack import MlpStack, ProbeStack, parted
 
 OptimizerFactory = Callable[[Any], Optimizer]
 Step = Callable[..., object]
@@ -24,10 +26,16 @@ Step = Callable[..., object]
 _L2_DECAY = (StackedLBFGS, torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop)
 
 
+def default_optimizer(kind: Kind, width: int) -> OptimizerFactory:
+    if kind == "mlp":
+        return partial(torch.optim.Adam, lr=learning_rate(width))
+    return StackedLBFGS if kind == "logistic" else torch.optim.SGD
+
+
 def build_optimizer(stack: ProbeStack, factory: OptimizerFactory, weight_decay: float) -> Optimizer:
     """An optimizer that decays the weights by `weight_decay` if it can do so rightly, else by 0."""
     try:
-        trial = factory([stack.weight, stack.bias])
+        trial = factory(list(stack.parameters()))
     except (ValueError, TypeError) as error:
         raise InputError(
             f"Cannot build --model.optimizer: {error}. Check its arguments."
@@ -38,7 +46,8 @@ def build_optimizer(stack: ProbeStack, factory: OptimizerFactory, weight_decay: 
             "The optimizer's own weight_decay would change the objective. "
             "Leave it out, and set the penalty with --model.l2."
         )
-    if type(trial) in _L2_DECAY and not trial.defaults.get("decoupled_weight_decay"):
+    decays = type(trial) in _L2_DECAY and not trial.defaults.get("decoupled_weight_decay")
+    if decays and not isinstance(stack, MlpStack):
         return factory(
             [
                 {"params": [stack.weight], "weight_decay": weight_decay},
@@ -55,15 +64,26 @@ class Training:
 
     @exact_products()
     def __init__(
-        self, stack: ProbeStack, loss: CrossEntropy, optimizer: Optimizer, weight_decay: float
+        self,
+        stack: ProbeStack,
+        loss: CrossEntropy,
+        optimizer: Optimizer,
+        weight_decay: float,
+        kind: Kind = "logistic",
     ) -> None:
         stack.centre.copy_(loss.features.centre)
         self._optimizer = optimizer
-        self._solver = (
-            _BuiltIn(optimizer, loss)
-            if isinstance(optimizer, StackedLBFGS)
-            else _Injected(optimizer, loss, stack, weight_decay)
-        )
+        if loss.features.gain is not None:
+            stack.gain.copy_(loss.features.gain)
+        self._solver: _BuiltIn | _Injected | PerceptronSolver | CentroidSolver
+        if isinstance(stack, MlpStack):
+            self._solver = PerceptronSolver(loss, stack, weight_decay)
+        elif kind == "mean_difference":
+            self._solver = CentroidSolver(loss, stack)
+        elif isinstance(optimizer, StackedLBFGS):
+            self._solver = _BuiltIn(optimizer, loss)
+        else:
+            self._solver = _Injected(optimizer, loss, stack, weight_decay)
 
     @property
     def evaluation(self) -> Evaluation:
@@ -82,16 +102,6 @@ class Training:
                 f"Training diverged with {type(self._optimizer).__name__}. "
                 "Lower its learning rate, or leave out --model.optimizer."
             )
-
-    def outcome(self, iterations: int, seconds: float) -> Outcome:
-        last = self.evaluation
-        return Outcome(
-            last.converged[0].tolist(),
-            last.value[0].tolist(),
-            [gap if math.isfinite(gap) else None for gap in last.gap[0].tolist()],
-            iterations,
-            seconds,
-        )
 
     def close(self) -> None:
         """A trainer keeps its optimizer, which must not keep the states in memory."""

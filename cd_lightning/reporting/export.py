@@ -8,7 +8,7 @@ from torch import Tensor
 from cd_lightning.reporting.settings import Settings
 
 FORMAT = 1
-_DESCRIBED = ("llm", "revision", "site", "pooling", "template", "chat_template", "classes")
+_DESCRIBED = ("llm", "revision", "probe", "site", "pooling", "template", "chat_template", "classes")
 
 
 def exported(tensors: dict[str, Tensor], settings: Settings) -> bytes:

@@ -1,28 +1,16 @@
 """A run's folder."""
 
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-
-from torch import Tensor
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.files import disk_of, size_in_words, write_together
 from cd_lightning.reporting.result import Result
-from cd_lightning.reporting.stored import PROBES, RESULTS, to_json
-from cd_lightning.reporting.tables import Columns, as_csv
+from cd_lightning.reporting.stored import PROBES, RESULTS, SCORES, to_json
+from cd_lightning.reporting.tables import as_csv
 
 PICTURE = "curve.png"
 LEAST_ROOM = 10**6  # About what a small run writes.
-
-
-@dataclass(frozen=True)
-class Scores:
-    """labels: [rows]; logits: [layers, classes, rows], with one logit for two labels."""
-
-    ids: list[int]
-    labels: Tensor
-    logits: Tensor
 
 
 def claim_version(logs: Path, prefix: str = "version_") -> int:
@@ -47,25 +35,15 @@ def claim_version(logs: Path, prefix: str = "version_") -> int:
     return version
 
 
-def write_run(folder: Path, result: Result, scores: Scores) -> None:
+def write_run(folder: Path, result: Result) -> None:
     """results.json comes last, so a folder that has it has the rest."""
     from cd_lightning.reporting.plot import curve_png  # Slow to import.
 
     files = {
         "layers.csv": as_csv(result.by_layer()),
-        "test_scores.csv": as_csv(_score_columns(scores)),
+        SCORES: result.scored,
         PICTURE: curve_png(result),
         PROBES: result.exported,
         RESULTS: to_json(result),
     }
     write_together(folder, files)
-
-
-def _score_columns(scores: Scores) -> Columns:
-    several = scores.logits.shape[1] > 1
-    logits = {
-        f"layer_{layer}" + (f"_class_{number}" if several else ""): values
-        for layer, by_class in enumerate(scores.logits.tolist())
-        for number, values in enumerate(by_class)
-    }
-    return {"id": scores.ids, "label": scores.labels.tolist(), **logits}

@@ -5,26 +5,22 @@ from html import escape
 
 from cd_lightning.reporting.plot import curve_png
 from cd_lightning.reporting.result import Result
-from cd_lightning.reporting.terminal import account, sizes
+from cd_lightning.reporting.terminal import account, findings, point_table, sizes
 
 
 def as_html(result: Result) -> str:
     picture = base64.b64encode(curve_png(result)).decode()
-    points = [
-        [name, str(point.layer), f"{point.depth:.2f}", f"{point.accuracy:.3f}"]
-        if point
-        else [name, "none", "", ""]
-        for name, point in result.points.named()
-    ]
+    head, *points = point_table(result)
     return "".join(
         [
             # Without these classes, Jupyter typesets what stands between two dollar signs.
             '<div class="tex2jax_ignore mathjax_ignore">',
             f"<p><strong>{escape(result.title)}</strong>: {sizes(result)}</p>",
+            f"<p>{'<br>'.join(map(escape, findings(result)[::-1]))}</p>",
             *(f"<p><strong>Warning:</strong> {escape(w.message)}</p>" for w in result.warnings),
             f'<img src="data:image/png;base64,{picture}" width="720" style="max-width:100%" '
             'alt="The test scores of every layer">',
-            f"<table>{_row('th', ['point', 'layer', 'depth', 'accuracy'])}",
+            f"<table>{_row('th', head)}",
             *(_row("td", cells) for cells in points),
             "</table>",
             f"<p>{'<br>'.join(map(escape, account(result.settings, result.data)))}</p>",

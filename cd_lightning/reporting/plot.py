@@ -18,11 +18,14 @@ _LINES = {
     "accuracy": ("Accuracy", "#0072B2", "-", 2.2),
     "balanced_accuracy": ("Balanced accuracy", "#56B4E9", "-", 1.6),
     "unseen": ("Accuracy, unseen rows", "#E69F00", "-", 1.6),
+    "control": ("Shuffled labels", "#BBBBBB", "-", 1.2),
     "f1": ("F1", "#777777", ":", 1.2),
     "auc": ("AUC", "#777777", "--", 1.0),
 }
 _MARKS = {
-    "jump": ("^", "#D55E00", 11),
+    "jump": ("^", "#D55E00", 14),
+    "significant_jump": ("^", "#D55E00", 5),
+    "onset": ("|", "#000000", 24),
     "converge": ("s", "#000000", 9),
     "peak": ("*", "#E69F00", 15),
     "comprehension": ("o", "#009E73", 16),
@@ -52,7 +55,9 @@ def _png(figure: Figure, dpi: int) -> bytes:
 
 def curve_figure(result: Result, axes: Axes | None = None) -> Figure:
     if axes is None:
-        axes = NotebookFigure(figsize=(9, 4.8), layout="constrained").subplots()
+        axes = NotebookFigure(figsize=(10, 5.4), layout="constrained").subplots()
+        if result.verdict:
+            axes.figure.supxlabel(textwrap.fill(result.verdict.sentence, 130), fontsize=10)
     _draw_metrics(axes, result)
     _draw_points(axes, result)
     layers: Any = result.n_layers
@@ -63,11 +68,24 @@ def curve_figure(result: Result, axes: Axes | None = None) -> Figure:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     axes.set_ylim(min(axes.get_ylim()[0], 1 / len(result.classes) - 0.05), 1.03)
     axes.grid(alpha=0.25)
-    axes.legend(loc="center left", bbox_to_anchor=(1.01, 0.5), frameon=False, labelspacing=1.1)
-    axes.set_title(textwrap.fill(result.title, 64), parse_math=False, pad=10)
+    axes.legend(
+        loc="center left", bbox_to_anchor=(1.01, 0.5), frameon=False, labelspacing=0.9, fontsize=9
+    )
+    axes.set_title(textwrap.fill(result.title + _variant(result), 64), parse_math=False, pad=10)
     figure = axes.get_figure(root=True)
     assert figure is not None
     return figure
+
+
+def _variant(result: Result) -> str:
+    """How the probes depart from the paper's."""
+    settings = result.settings
+    parts = [
+        {"mlp": "MLP", "mean_difference": "difference of means"}.get(settings.probe),
+        settings.standardize and "standardized",
+        settings.folds and f"{settings.folds} folds",
+    ]
+    return "".join(f", {each}" for each in parts if each)
 
 
 def _draw_metrics(axes: Axes, result: Result) -> None:
@@ -76,15 +94,23 @@ def _draw_metrics(axes: Axes, result: Result) -> None:
         del curves["balanced_accuracy"]
     if result.transfer and result.transfer.unseen and result.transfer.n_unseen < result.n_test:
         curves["unseen"] = result.transfer.unseen.accuracy
+    if control := result.statistics.control_accuracy:
+        curves["control"] = control
     for name, values in curves.items():
         label, colour, style, width = _LINES[name]
         label = f"Macro {label}" if name in ("f1", "auc") and len(result.classes) > 2 else label
         heights = [math.nan if value is None else value for value in values]
         axes.plot(heights, style, color=colour, linewidth=width, label=label)
-    axes.axhline(1 / len(result.classes), color="#BBBBBB", linewidth=1, zorder=1, label="Chance")
-    if result.is_imbalanced:
-        majority = result.baselines.majority
-        axes.axhline(majority, color="#000000", linewidth=0.8, zorder=1, label="Majority class")
+    if band := result.accuracy_interval:
+        low, high = zip(*filter(None, band), strict=True)
+        shade = {"color": _LINES["accuracy"][1], "alpha": 0.15, "linewidth": 0}
+        axes.fill_between(range(result.n_layers), low, high, label="95% interval", **shade)  # type: ignore[arg-type]
+    levels = {"Majority class": result.baselines.majority, "Words alone": result.baselines.text}
+    for (label, level), colour, style in zip(
+        levels.items(), ("#000000", "#009E73"), ("-", "-."), strict=True
+    ):
+        if level is not None:
+            axes.axhline(level, color=colour, linestyle=style, linewidth=1, zorder=1, label=label)
     # The picture travels without its run, so it carries this warning itself.
     if short := [layer for layer, done in enumerate(result.training.converged) if not done]:
         heights = [result.accuracy[layer] for layer in short]
@@ -92,15 +118,18 @@ def _draw_metrics(axes: Axes, result: Result) -> None:
 
 
 def _draw_points(axes: Axes, result: Result) -> None:
-    for name, point in result.points.named():
+    for name, point in result.named_points():
         marker, colour, size = _MARKS[name]
+        where = f"layer {point.layer}" if point else "none"
+        if point and point.interval:
+            where += " ({} to {})".format(*point.interval)
         axes.plot(
             [point.layer] if point else [],
             [point.accuracy] if point else [],
             marker,
             color=colour,
             markersize=size,
-            markerfacecolor="none",
+            markerfacecolor=colour if name == "significant_jump" else "none",
             markeredgewidth=1.6,
-            label=f"{name.capitalize()}: {f'layer {point.layer}' if point else 'none'}",
+            label=f"{name.replace('_', ' ').capitalize()}: {where}",
         )

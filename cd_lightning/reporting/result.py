@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cd_lightning.analysis.points import Point, Points
+from cd_lightning.analysis.verdict import Verdict
 from cd_lightning.base.errors import InputError, Notice
-from cd_lightning.base.records import Curves, Extraction, Outcome
+from cd_lightning.base.records import Band, Curves, Extraction, Outcome
 from cd_lightning.data.reading import Reading
 from cd_lightning.reporting.settings import Provenance, Settings
 
@@ -21,9 +22,33 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Baselines:
-    """Accuracies on the same test rows. `majority` always answers training's commonest label."""
+    """Accuracies on the same test rows: of training's commonest label, and of the words alone."""
 
     majority: float
+    text: float | None = None
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """All None if they were turned off.
+
+    Attributes:
+        chance: The share of the commonest label among the test rows.
+        n_units: The groups and single rows that were resampled.
+        point_shares: For every point, found or not, the share of resamples that have it.
+        control_accuracy: Of the same probes on shuffled labels. `selectivity` is the excess.
+    """
+
+    verdict: Verdict | None = None
+    chance: float | None = None
+    n_units: int | None = None
+    point_shares: dict[str, float] | None = None
+    accuracy_interval: Band | None = None
+    balanced_accuracy_interval: Band | None = None
+    f1_interval: Band | None = None
+    auc_interval: Band | None = None
+    control_accuracy: list[float] | None = None
+    selectivity: list[float] | None = None
 
 
 @dataclass(frozen=True)
@@ -59,7 +84,9 @@ class Result:
     training: Outcome
     warnings: list[Notice]
     provenance: Provenance
+    statistics: Statistics = field(default_factory=Statistics)
     transfer: Transfer | None = None
+    scored: bytes = b""  # As in test_scores.csv.
     exported: bytes = b""  # The probes, as in probes.safetensors.
     folder: Path | None = field(default=None, compare=False)
 
@@ -112,6 +139,26 @@ class Result:
         return self.points.saturation
 
     @property
+    def significant_jump(self) -> Point | None:
+        return self.points.significant_jump
+
+    @property
+    def onset(self) -> Point | None:
+        return self.points.onset
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.statistics.verdict
+
+    @property
+    def accuracy_interval(self) -> Band | None:
+        return self.statistics.accuracy_interval
+
+    @property
+    def selectivity(self) -> list[float] | None:
+        return self.statistics.selectivity
+
+    @property
     def weight(self) -> "Tensor":
         """[layers, logits, width], for the states as they are. Two labels share one logit."""
         return self._tensor("weight")
@@ -124,21 +171,36 @@ class Result:
     @property
     def title(self) -> str:
         source = f" (trained on {_short(self.transfer.trained_on)})" if self.transfer else ""
-        return f"{_short(self.settings.llm)} on {_short(self.settings.dataset)}{source}"
+        random = " with random weights" if self.settings.random_weights else ""
+        return f"{_short(self.settings.llm)}{random} on {_short(self.settings.dataset)}{source}"
 
     @property
     def is_imbalanced(self) -> bool:
         return any(warning.code == "imbalanced" for warning in self.warnings)
 
+    def named_points(self) -> list[tuple[str, Point | None]]:
+        """Those that the run has looked for."""
+        return self.points.named()[: None if self.settings.statistics else -2]
+
     def by_layer(self) -> dict[str, list["Cell"]]:
         """The columns of layers.csv."""
         layers = range(self.n_layers)
         unseen = asdict(self.transfer.unseen) if self.transfer and self.transfer.unseen else {}
+        extra: dict[str, list[Cell]] = {}
+        for name in asdict(self.curves):
+            if band := getattr(self.statistics, f"{name}_interval"):
+                extra[f"{name}_low"] = [each and each[0] for each in band]
+                extra[f"{name}_high"] = [each and each[1] for each in band]
+        for name in ("control_accuracy", "selectivity"):
+            if values := getattr(self.statistics, name):
+                extra[name] = values
         return {
             "layer": list(layers),
             "depth": [layer / self.n_layers for layer in layers],
             **asdict(self.curves),
             **{f"unseen_{name}": values for name, values in unseen.items()},
+            **extra,
+            "l2": list(self.training.l2),
             "objective": list(self.training.objective),
             "converged": list(self.training.converged),
             "state_scale": list(self.state_scale),
@@ -171,6 +233,8 @@ class Result:
         from safetensors import SafetensorError
         from safetensors.torch import load
 
+        if self.settings.probe == "mlp":
+            raise InputError(f"An MLP has no single {name}. Its layers are in probes.safetensors.")
         try:
             return load(self.exported)[name]
         except SafetensorError as error:

@@ -3,9 +3,18 @@
 import platform
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
-from typing import Literal
 
-_LIBRARIES = ("torch", "transformers", "tokenizers", "lightning", "torchmetrics", "bitsandbytes")
+from cd_lightning.probes.options import ProbeSettings
+
+_LIBRARIES = (
+    "torch",
+    "transformers",
+    "tokenizers",
+    "lightning",
+    "torchmetrics",
+    "bitsandbytes",
+    "scikit-learn",
+)
 
 
 @dataclass(frozen=True)
@@ -28,23 +37,16 @@ class DataSettings:
     pooling: str
     dtype: str
     quantization: str | None
+    random_weights: bool
     limit: int | None
     test_size: float
+    folds: int | None
     seed: int
 
 
 @dataclass(frozen=True)
-class ProbeSettings:
-    """The `--model.*` flags. `optimizer` is its class's name."""
-
-    l2: float
-    class_weight: Literal["balanced"] | dict[str, float] | None
-    optimizer: str
-
-
-@dataclass(frozen=True)
 class Settings(ProbeSettings, DataSettings):
-    """Both, as one flat record."""
+    """With the `--model.*` flags, as one flat record."""
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from cd_lightning.base.plain import from_plain
 from cd_lightning.reporting.result import Result
 
 FORMAT = 1
-RESULTS, PROBES = "results.json", "probes.safetensors"
+RESULTS, PROBES, SCORES = "results.json", "probes.safetensors", "test_scores.csv"
 
 
 def to_json(result: Result) -> bytes:
     rest = asdict(result)
-    for name in ("exported", "folder"):
+    for name in ("exported", "scored", "folder"):
         del rest[name]
     content = {
         "format": FORMAT,
@@ -26,6 +26,7 @@ def to_json(result: Result) -> bytes:
         **{name: rest.pop(name) for name in ("n_train", "n_test", "n_truncated")},
         **rest.pop("points"),
         **rest.pop("curves"),
+        **rest.pop("statistics"),
         "classes": result.classes,
         "positive_label": result.positive_label,
         **rest,
@@ -45,13 +46,15 @@ def load(run_dir: str | os.PathLike[str]) -> Result:
         content: dict[str, Any] = json.loads(file.read_bytes())
         if content["format"] > FORMAT:
             raise InputError(f"{file} is from a newer cd_lightning. Upgrade to read it.")
-        result = from_plain(Result, {**content, "points": content, "curves": content})
-        probes = file.with_name(PROBES)
-        exported = probes.read_bytes() if probes.is_file() else b""
+        result = from_plain(
+            Result, content | dict.fromkeys(("points", "curves", "statistics"), content)
+        )
+        beside = (file.with_name(PROBES), file.with_name(SCORES))
+        exported, scored = (each.read_bytes() if each.is_file() else b"" for each in beside)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(
             f"{file} is not a result of cd_lightning, or is damaged: {described(error)}."
         ) from error
-    return replace(result, exported=exported, folder=file.parent)
+    return replace(result, exported=exported, scored=scored, folder=file.parent)

@@ -1,14 +1,18 @@
 """What TensorBoard shows of a run."""
 
 import math
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from cd_lightning.analysis.points import Point
 from cd_lightning.reporting.result import Result
 
-_OPTIONAL = ("limit", "max_tokens")  # As text, since a column must have one type in all runs.
+_OPTIONAL = (
+    "limit",
+    "max_tokens",
+    "folds",
+    "l2",
+)  # As text, since a column must have one type in all runs.
 
 
 def training_tag(layer: int) -> str:
@@ -19,7 +23,7 @@ def write_curves(writer: Any, result: Result, picture: Path) -> None:
     """Each metric with the layer as its step, the picture, and one chart of all training curves."""
     from matplotlib.image import imread
 
-    for name, values in asdict(result.curves).items():
+    for name, values in (*asdict(result.curves).items(), ("selectivity", result.selectivity or [])):
         for layer, value in enumerate(values):
             if value is not None:
                 writer.add_scalar(f"by_layer/{name}", value, layer)
@@ -36,8 +40,8 @@ def hparams(result: Result) -> tuple[dict[str, Any], dict[str, float]]:
         if name != "classes"
     }
     points = {
-        f"points/{name}_{field.name}": asdict(point)[field.name] if point else math.nan
-        for field in fields(Point)  # The five layers first: TensorBoard shows five columns.
+        f"points/{name}_{field}": getattr(point, field, math.nan)
+        for field in ("layer", "depth", "accuracy")  # Layers first: TensorBoard shows five columns.
         for name, point in result.points.named()
     }
     return settings, points

@@ -11,7 +11,7 @@ from cd_lightning.data.reading import Reading
 from cd_lightning.reporting.result import Result
 from cd_lightning.reporting.settings import DataSettings
 
-BAR_WIDTH = 20
+BAR_WIDTH = 16
 MOST_LABELS = 12
 
 
@@ -55,22 +55,43 @@ def account(settings: DataSettings, reading: Reading) -> list[str]:
 
 
 def sizes(result: Result) -> str:
+    if folds := result.settings.folds:
+        return f"{counted(result.n_test, 'row')} in {folds} folds"
     return f"{counted(result.n_train, 'training row')}, {counted(result.n_test, 'test row')}"
 
 
+def point_table(result: Result) -> list[list[str]]:
+    """With its header."""
+    shares = result.statistics.point_shares
+    rows = [["point", "layer", "depth", "accuracy", "95% interval", "in resamples"]]
+    for name, point in result.named_points():
+        cells = ["none", "", "", ""]
+        if point is not None:
+            interval = " to ".join(map(str, point.interval or ()))
+            cells = [str(point.layer), f"{point.depth:.2f}", f"{point.accuracy:.3f}", interval]
+        rows.append([name, *cells, f"{shares[name]:.0%}" if shares else ""])
+    return rows if shares else [row[:4] for row in rows]
+
+
+def findings(result: Result) -> list[str]:
+    """The baselines, what was chosen, and the verdict."""
+    text = result.baselines.text
+    words = "" if text is None else f", words alone {text:.3f}"
+    lines = [f"Baselines: majority class {result.baselines.majority:.3f}{words}"]
+    if (best := result.training.best_layer) is not None:
+        lines.append(f"Cross-validation on the training rows chose layer {best} for `predict`.")
+    return lines + ([result.verdict.sentence] if result.verdict else [])
+
+
 def brief(result: Result) -> str:
-    points = [
-        f"{name}: layer {point.layer}, accuracy {point.accuracy:.3f}" if point else f"{name}: none"
-        for name, point in result.points.named()
-    ]
     head = f"{result.title}: {result.n_layers} layers, {sizes(result)}"
-    return "\n".join([head, *points, *warnings(result.warnings)])
+    body = [*_aligned(point_table(result)), *wrapped(findings(result))]
+    return "\n".join([head, *body, *warnings(result.warnings)])
 
 
 def summary(result: Result) -> list[str]:
     lines = ["", f"{result.title}: {sizes(result)}", "", *_table(result), ""]
-    if absent := [name for name, point in result.points.named() if point is None]:
-        lines.append(f"This curve has no {' or '.join(absent)} point.")
+    lines += [*_aligned(point_table(result)), "", *wrapped(findings(result))]
     if transfer := result.transfer:
         groups = (
             "" if transfer.seen_groups is None else f", {counted(transfer.seen_groups, 'group')}"
@@ -82,8 +103,9 @@ def summary(result: Result) -> list[str]:
     lines.append(work(result.extraction, len(result.provenance.ranks)))
     if not transfer:
         training = result.training
+        done = "at the optimum" if result.settings.probe == "logistic" else "finished"
         lines.append(
-            f"Probes: {sum(training.converged)} of {result.n_layers} at the optimum after "
+            f"Probes: {sum(training.converged)} of {result.n_layers} {done} after "
             f"{counted(training.iterations, 'iteration')}, in {training.seconds:.1f} s"
         )
     return [*lines, *warnings(result.warnings), f"Saved in {result.folder}"]
@@ -102,21 +124,37 @@ def warnings(notices: Sequence[Notice]) -> list[str]:
 
 
 def _table(result: Result) -> list[str]:
-    columns: dict[str, Sequence[float | None]] = {"F1": result.f1, "AUC": result.auc}
+    scores: dict[str, Sequence[float | None]] = {"F1": result.f1, "AUC": result.auc}
+    if control := result.statistics.control_accuracy:
+        scores["control"] = control
     if result.is_imbalanced:
-        columns["balanced"] = result.balanced_accuracy
+        scores["balanced"] = result.balanced_accuracy
     if result.transfer and result.transfer.unseen and result.transfer.n_unseen < result.n_test:
-        columns["unseen"] = result.transfer.unseen.accuracy
-    columns["accuracy"] = result.accuracy
+        scores["unseen"] = result.transfer.unseen.accuracy
+    layers = range(result.n_layers)
+    columns = {
+        "layer": list(map(str, layers)),
+        "depth": [f"{layer / result.n_layers:.2f}" for layer in layers],
+        **{
+            name: ["-" if each is None else f"{each:.3f}" for each in values]
+            for name, values in (scores | {"accuracy": result.accuracy}).items()
+        },
+    }
+    if band := result.accuracy_interval:
+        columns["95%"] = ["-".join(f"{end:.2f}" for end in each or ()) for each in band]
+    if len(result.settings.penalties) > 1:
+        columns["l2"] = [f"{each:g}" for each in result.training.l2]
+    head, *rows = _aligned([list(columns), *map(list, zip(*columns.values(), strict=True))], ">")
     chance = 1 / len(result.classes)
-    head = "  ".join(f"{name:>5}" for name in ("layer", "depth", *columns))
     lines = [f"{head}  {chance:<{BAR_WIDTH - 1}.2g}1"]
-    for layer, accuracy in enumerate(result.accuracy):
-        cells = [f"{layer:5}", f"{layer / result.n_layers:5.2f}"]
-        for name, values in columns.items():
-            cell = "-" if values[layer] is None else f"{values[layer]:.3f}"
-            cells.append(cell.rjust(max(5, len(name))))
-        bar = "█" * round((accuracy - chance) / (1 - chance) * BAR_WIDTH)
-        cells += [bar.ljust(BAR_WIDTH), ", ".join(result.points.at(layer))]
-        lines.append("  ".join(cells).rstrip())
+    for layer, row in enumerate(rows):
+        bar = "█" * round((result.accuracy[layer] - chance) / (1 - chance) * BAR_WIDTH)
+        lines.append(f"{row}  {bar:<{BAR_WIDTH}}  {', '.join(result.points.at(layer))}".rstrip())
     return lines
+
+
+def _aligned(rows: list[list[str]], first_side: str = "<") -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    sides = first_side.ljust(len(widths), ">")
+    cells = (zip(row, sides, widths, strict=True) for row in rows)
+    return ["  ".join(f"{c:{side}{width}}" for c, side, width in row).rstrip() for row in cells]

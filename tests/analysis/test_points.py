@@ -8,7 +8,7 @@ from cd_lightning.analysis.points import Point, depth_points
 
 
 def layers(accuracy, **options):
-    return {name: p and p.layer for name, p in depth_points(accuracy, **options).named()}
+    return {name: p and p.layer for name, p in depth_points(accuracy, **options).named()[:5]}
 
 
 def test_the_five_points_of_a_typical_curve():
@@ -33,7 +33,7 @@ def test_a_rate_whose_divisor_is_zero_is_skipped():
 
 
 def test_a_rise_from_a_blind_layer_is_no_jump():
-    assert layers([0.5, 0.6, 0.7], blind_layers=[0])["jump"] == 2
+    assert layers([0.5, 0.6, 0.7], blind=[0])["jump"] == 2
 
 
 @pytest.mark.parametrize("rows", [100, 200, 300])
@@ -59,3 +59,7 @@ def test_notices_name_their_layers():
     assert "layers 0-2, 4," in short.message
     assert "layer 0," in blind.message
     assert curve_notices([True], []) == []
+
+
+def test_with_four_classes_comprehension_is_as_far_from_chance():
+    assert layers([0.3, 0.54, 0.55, 0.9], classes=4)["comprehension"] == 2

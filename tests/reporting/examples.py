@@ -6,12 +6,14 @@ from cd_lightning.analysis.points import depth_points
 from cd_lightning.base.errors import Notice
 from cd_lightning.base.records import Curves, Extraction, Outcome
 from cd_lightning.data.reading import LeftOut, Reading
-from cd_lightning.reporting.files import Scores
 from cd_lightning.reporting.result import Baselines, Result
+from cd_lightning.reporting.scores import Scores
 from cd_lightning.reporting.settings import Fingerprints, Provenance, Rank, Settings
 
 ACCURACY = [0.45, 0.6, 0.68, 0.6]
-SCORES = Scores([7, 3], torch.tensor([1, 0]), torch.arange(8.0).reshape(4, 1, 2))
+SCORES = Scores(
+    [7, 3], torch.tensor([1, 0]), torch.tensor([0, 1]), torch.arange(8.0).reshape(4, 1, 2)
+)
 RESULT = Result(
     settings=Settings(
         llm=r"模型/$\nonsense$",
@@ -33,6 +35,12 @@ RESULT = Result(
         text_column="<b>text</b>",
         label_column="label",
         split_column=None,
+        folds=None,
+        random_weights=False,
+        probe="logistic",
+        standardize=False,
+        choose_layer=False,
+        statistics=False,
         l2=1.0,
         class_weight=None,
         optimizer="StackedLBFGS",
@@ -41,12 +49,15 @@ RESULT = Result(
     n_train=8,
     n_test=2,
     n_truncated=0,
+    scored=SCORES.to_csv(),
     curves=Curves(ACCURACY, ACCURACY, [None, 0.5, 0.6, 0.7], [0.5, 0.6, 0.7, None]),
     points=depth_points(ACCURACY),
     baselines=Baselines(0.5),
     state_scale=[1.0] * 4,
     extraction=Extraction(10, 9, 50, 12, 0.5),
-    training=Outcome([True, True, True, False], [0.6] * 4, [0, 0, 0, None], 5, 0.1),
+    training=Outcome(
+        [True, True, True, False], [0.6] * 4, [0, 0, 0, None], [1.0] * 4, None, 5, 0.1
+    ),
     warnings=[Notice("not_converged", "Short of the optimum.")],
     provenance=Provenance({"torch": "2"}, [Rank("cpu", 9, 8, 2)], Fingerprints(*"wtdsp")),
 )

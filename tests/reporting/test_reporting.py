@@ -20,7 +20,7 @@ from tests.runs import results, scores
 
 
 def test_a_runs_files_hold_its_result(tmp_path):
-    write_run(tmp_path, RESULT, SCORES)
+    write_run(tmp_path, RESULT)
     run = results(tmp_path)
     promised = {
         "format": 1,
@@ -32,11 +32,11 @@ def test_a_runs_files_hold_its_result(tmp_path):
         "accuracy": ACCURACY,
         "f1": [None, 0.5, 0.6, 0.7],
         "auc": [0.5, 0.6, 0.7, None],
-        "jump": {"layer": 1, "depth": 0.25, "accuracy": 0.6},
+        "jump": {"layer": 1, "depth": 0.25, "accuracy": 0.6, "interval": None, "share": None},
         "converge": None,
-        "peak": {"layer": 2, "depth": 0.5, "accuracy": 0.68},
+        "peak": {"layer": 2, "depth": 0.5, "accuracy": 0.68, "interval": None, "share": None},
         "comprehension": None,
-        "saturation": {"layer": 2, "depth": 0.5, "accuracy": 0.68},
+        "saturation": {"layer": 2, "depth": 0.5, "accuracy": 0.68, "interval": None, "share": None},
         "classes": ["false", "true"],
         "positive_label": "true",
         "state_scale": [1.0] * 4,
@@ -61,7 +61,7 @@ def test_a_runs_files_hold_its_result(tmp_path):
     ids, labels, logits = scores(tmp_path)
     assert (ids.tolist(), labels.tolist()) == ([7, 3], [1, 0])
     assert logits.tolist() == SCORES.logits[:, 0].tolist()
-    assert imread(tmp_path / "curve.png").shape[:2] == (720, 1350)
+    assert imread(tmp_path / "curve.png").shape[:2] == (810, 1500)
 
 
 def test_the_plot_marks_the_points_and_the_unconverged_layers():
@@ -74,14 +74,14 @@ def test_the_plot_marks_the_points_and_the_unconverged_layers():
     assert lines["Not converged"] == [[3, 0.6]]
 
 
-@pytest.mark.parametrize(("encoding", "bar"), [("utf-8", "████"), ("ascii", "####")])
+@pytest.mark.parametrize(("encoding", "bar"), [("utf-8", "███"), ("ascii", "###")])
 def test_the_table_marks_the_points_in_any_terminal(encoding, bar, tmp_path, monkeypatch):
     output = io.BytesIO()
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output, encoding))
     terminal.show(terminal.summary(replace(RESULT, folder=tmp_path)))
     lines = output.getvalue().decode(encoding).splitlines()
     assert ["1", "0.25", "0.500", "0.600", "0.600", bar, "jump"] in map(str.split, lines)
-    assert "This curve has no converge or comprehension point." in lines
+    assert ["converge", "none"] in map(str.split, lines)
     assert lines[-2:] == ["Warning: Short of the optimum.", f"Saved in {tmp_path}"]
 
 
@@ -97,7 +97,7 @@ def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
 
 
 def test_a_result_is_loaded_as_it_was_written(tmp_path):
-    write_run(tmp_path, RESULT, SCORES)
+    write_run(tmp_path, RESULT)
     assert load(tmp_path) == load(tmp_path / "results.json") == RESULT
     assert load(tmp_path).folder == tmp_path
     with pytest.raises(InputError, match=r"lacks its probes\.safetensors"):
@@ -113,14 +113,14 @@ def test_a_result_is_loaded_as_it_was_written(tmp_path):
     ],
 )
 def test_a_result_that_cannot_be_read_is_refused(change, message, tmp_path):
-    write_run(tmp_path, RESULT, SCORES)
+    write_run(tmp_path, RESULT)
     (tmp_path / "results.json").write_text(json.dumps(results(tmp_path) | change))
     with pytest.raises(InputError, match=message):
         load(tmp_path)
 
 
 def test_loading_the_folder_of_all_runs_names_one(tmp_path):
-    write_run(tmp_path / "lightning_logs/version_7", RESULT, SCORES)
+    write_run(tmp_path / "lightning_logs/version_7", RESULT)
     with pytest.raises(InputError, match=r"like .*version_7"):
         load(tmp_path / "lightning_logs")
 
@@ -132,8 +132,8 @@ def test_a_notebook_shows_the_curve_and_the_users_text_as_text():
     assert "<td>jump</td><td>1</td><td>0.25</td><td>0.600</td>" in page
     assert "Short of the optimum." in page
     picture = base64.b64decode(page.split("base64,")[1].split('"')[0])
-    assert imread(io.BytesIO(picture)).shape[:2] == (720, 1350)
-    assert "jump: layer 1, accuracy 0.600\nconverge: none" in repr(RESULT)
+    assert imread(io.BytesIO(picture)).shape[:2] == (810, 1500)
+    assert ["jump", "1", "0.25", "0.600"] in map(str.split, repr(RESULT).splitlines())
     assert RESULT.plot()._repr_png_().startswith(b"\x89PNG")
 
 

@@ -1,0 +1,20 @@
+"""`cd-lightning compare`: the paired difference of two runs' depths."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+SUMMARY = "Compare the depths of two runs on the same rows, with intervals."
+
+
+def run(args: list[str]) -> None:
+    parser = argparse.ArgumentParser("cd-lightning compare", description=SUMMARY)
+    parser.add_argument("first", metavar="RUN_A", help="a run's folder")
+    parser.add_argument("second", metavar="RUN_B", help="another, with the same test rows")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
+    asked = parser.parse_args(args)
+    from cd_lightning.reporting import terminal
+    from cd_lightning.reporting.comparison import compare  # It imports torch.
+
+    found = compare(asked.first, asked.second)
+    terminal.show([json.dumps(asdict(found), indent=2) if asked.json else repr(found)])

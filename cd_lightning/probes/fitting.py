@@ -1,0 +1,128 @@
+"""Trains all fits of a design on one rank's rows, and chooses among them by training rows alone."""
+
+import math
+import time
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from cd_lightning.base.precision import exact_products
+from cd_lightning.base.records import Outcome
+from cd_lightning.probes.budget import Load
+from cd_lightning.probes.design import CONTROL, INNER, REAL, Design
+from cd_lightning.probes.features import Features
+from cd_lightning.probes.logits import logit_count, predictions
+from cd_lightning.probes.objective import CrossEntropy
+from cd_lightning.probes.options import ProbeSettings
+from cd_lightning.probes.rows import Ranks, Rows
+from cd_lightning.probes.stack import HIDDEN, MlpStack, ProbeStack
+from cd_lightning.probes.training import Step, Training
+
+
+def load_of(settings: ProbeSettings, design: Design, classes: int) -> Load:
+    # An MLP's hidden units are in float32, and have half as many companions as a logit.
+    logits = logit_count(classes) + (HIDDEN // 4 if settings.probe == "mlp" else 0)
+    factors = len(settings.penalties) if settings.probe == "logistic" else 0
+    return Load(len(design.fits) * logits, factors)
+
+
+def new_stack(
+    settings: ProbeSettings,
+    design: Design,
+    shape: tuple[int, int, int],
+    dtype: torch.dtype,
+    seed: int,
+) -> ProbeStack:
+    """shape: [layers, classes, width]."""
+    (layers, classes, width), fits = shape, len(design.fits)
+    if settings.probe == "mlp":
+        return MlpStack(fits, layers, logit_count(classes), width, design.parts, seed)
+    return ProbeStack(fits, layers, logit_count(classes), width, dtype, design.parts)
+
+
+class Fitting:
+    """After each iteration, the stack's `chosen` are the fits that the results come from."""
+
+    @exact_products()
+    def __init__(
+        self,
+        settings: ProbeSettings,
+        design: Design,
+        stack: ProbeStack,
+        optimizer: Optimizer,
+        rows: Rows,
+        ranks: Ranks,
+    ) -> None:
+        self._settings, self._design, self._stack = settings, design, stack
+        self._started, device = time.perf_counter(), stack.weight.device
+        features = Features(rows, device, ranks)
+        self.state_scale: list[float] = features.scale.tolist()
+        places = design.places(rows.ids)
+        self._labels = design.labels[:, places].to(device)
+        weights, self._held_out = (
+            each[:, places].to(features.dtype).to(device)
+            for each in (design.weights, design.held_out)
+        )
+        if settings.standardize or settings.probe == "mlp":
+            features.rescale(weights > 0, each_feature=settings.standardize)
+        # The optimizer has one weight decay, the first λ's. Weights of c make that act as λ/c.
+        penalties = settings.penalties
+        self._strengths = [penalties[0] / penalties[fit.penalty] for fit in design.fits]
+        classes = int(design.labels.max()) + 1
+        self._loss = CrossEntropy(features, self._labels, weights, classes, self._strengths)
+        decay = penalties[0] / features.n_rows
+        self._training = Training(stack, self._loss, optimizer, decay, settings.probe)
+
+    @property
+    def finished(self) -> bool:
+        return self._training.finished
+
+    def iterate(self, step: Step) -> None:
+        self._training.iterate(step)
+
+    def close(self) -> None:
+        self._training.close()
+
+    def outcome(self, iterations: int) -> Outcome:
+        """A layer has converged when all of its fits have."""
+        penalties, best_layer = self._choose()
+        last, fits = self._training.evaluation, self._stack.chosen[0, REAL].tolist()
+        values, is_convex = last.value.tolist(), self._settings.probe == "logistic"
+        return Outcome(
+            converged=last.converged.all(0).tolist(),
+            objective=[values[fit][layer] / self._strengths[fit] for layer, fit in enumerate(fits)],
+            gap=[g if is_convex and math.isfinite(g) else None for g in last.gap.amax(0).tolist()],
+            l2=[self._settings.penalties[each] for each in penalties],
+            best_layer=best_layer,
+            iterations=iterations,
+            seconds=time.perf_counter() - self._started,
+        )
+
+    def _choose(self) -> tuple[list[int], int | None]:
+        """Part 0's λ by layer, as places in the list, and its best layer if it has inner fits."""
+        design, choices = self._design, range(len(self._settings.penalties))
+        merits = self._merits() if design.numbers(0, INNER, 0) else None
+        found = []
+        for part in range(design.parts):
+            best, best_layer = [0] * len(self.state_scale), None
+            if merits is not None and design.numbers(part, INNER, 0):
+                totals = [merits[design.numbers(part, INNER, k)].sum(0) for k in choices]
+                # Rounded, since sums of class weights tie only up to the order of adding.
+                by_layer = torch.stack(totals, dim=1).round(decimals=6).tolist()
+                best = [each.index(max(each)) for each in by_layer]
+                best_layer = list(map(max, by_layer)).index(max(map(max, by_layer)))
+            for role in (REAL, CONTROL):
+                fits = [(design.numbers(part, role, k) or [-1])[0] for k in choices]
+                self._stack.chosen[part, role] = torch.tensor([fits[each] for each in best])
+            found.append((best, best_layer))
+        return found[0]
+
+    def _merits(self) -> Tensor:
+        """[fits, layers, 2]: the right held-out rows, and to break ties, minus their loss."""
+        logits, weights = self._training.evaluation.logits, self._held_out[:, None]
+        right = (predictions(logits) == self._labels[:, None]) * weights
+        losses = self._loss.rows.losses(logits)[:, :, 0] * weights
+        return self._loss.features.ranks.add_up(
+            torch.stack([right.sum(-1), -losses.sum(-1)], -1)
+        ).cpu()

@@ -1,0 +1,49 @@
+"""The promises of docs/statistics.md, on simulated rows. benchmarks/calibration.py runs more."""
+
+import numpy as np
+import pytest
+
+from tests.simulations import (
+    DEPENDENCE,
+    HILL,
+    RAMP,
+    STEP,
+    band_coverage,
+    flat,
+    found_points,
+    point_coverage,
+    share_found,
+)
+
+pytestmark = pytest.mark.parametrize("dependence", DEPENDENCE)
+
+
+@pytest.mark.parametrize("level", [0.5, 0.7])
+def test_a_flat_curve_seldom_has_a_significant_jump_and_at_chance_seldom_an_onset(
+    level, dependence
+):
+    points = found_points(flat(level), dependence, 400)
+    assert share_found(points["significant_jump"]) <= 0.05
+    if level == 0.5:
+        assert share_found(points["onset"]) <= 0.05 < share_found(points["jump"])
+
+
+def test_a_planted_jump_is_found_at_its_layer(dependence):
+    rows = 300 * (2 if dependence == "groups of 4" else 1)  # Rows in groups say less.
+    assert found_points(STEP, dependence, 200, rows)["significant_jump"][10] >= 180
+
+
+def test_a_gradual_rise_gets_an_onset_before_its_end(dependence):
+    onsets = found_points(RAMP, dependence, 200)["onset"]
+    assert sum(onsets[layer] for layer in range(19)) >= 190
+
+
+def test_the_bands_cover_the_truth(dependence):
+    covered = band_coverage(np.array([0.5, 0.7, 0.9, 0.99]), dependence, 50)
+    assert len(covered) == 4
+    assert all(0.9 <= share < 1 for share in covered.values()), covered
+
+
+def test_the_points_intervals_cover_the_truth(dependence):
+    covered = point_coverage(HILL, dependence, 40)
+    assert min(covered.values()) >= 0.9, covered

@@ -1,0 +1,81 @@
+"""Test rows whose true curve is known, and how often the statistics find it."""
+
+from collections import Counter
+
+import numpy as np
+import torch
+from scipy.stats import norm
+
+from cd_lightning.analysis.bands import bands
+from cd_lightning.analysis.depths import Depths, with_intervals
+from cd_lightning.analysis.points import depth_points
+from cd_lightning.analysis.significance import Units
+from cd_lightning.probes.metrics import layer_curves
+
+STEP = np.array([0.55] * 10 + [0.8] * 20)
+RAMP = np.concatenate([[0.55] * 9, np.linspace(0.55, 0.9, 13), [0.9] * 8])
+# Every point but `converge` has one clear layer here.
+HILL = np.array([0.55] * 6 + [0.74, 0.76, 0.79, 0.82, 0.89, 0.91, 0.86] + [0.85] * 3)
+# The correlation of a row's margin from one layer to the next, and the rows to a group.
+DEPENDENCE = {"independent": (0.0, 1), "like layers": (0.8, 1), "groups of 4": (0.5, 4)}
+
+
+def flat(level):
+    return np.full(30, level)
+
+
+def draw(truth, rows, dependence, generator):
+    """Logits [layers, rows], labels and units. A group's rows share a label and much luck."""
+    carried, size = DEPENDENCE[dependence]
+    units = np.arange(rows) // size
+    noise = 0.7**0.5 * generator.normal(size=(len(truth), rows))[:, units]
+    noise += 0.3**0.5 * generator.normal(size=noise.shape)
+    for layer in range(1, len(truth)):
+        noise[layer] = carried * noise[layer - 1] + (1 - carried**2) ** 0.5 * noise[layer]
+    labels = units % 2
+    return (norm.ppf(truth)[:, None] + noise) * (2 * labels - 1), labels, Units(units)
+
+
+def found_points(truth, dependence, runs, rows=300):
+    """For each point's name, how many runs put it at each layer, or at None."""
+    generator, counts = np.random.default_rng(0), {}
+    for _ in range(runs):
+        logits, labels, units = draw(truth, rows, dependence, generator)
+        for name, point in Depths((logits > 0) == labels, labels, units).observed.named():
+            counts.setdefault(name, Counter())[point and point.layer] += 1
+    return counts
+
+
+def share_found(counts):
+    return 1 - counts[None] / counts.total()
+
+
+def band_coverage(truth, dependence, runs, rows=300):
+    """By metric, the share of runs and layers whose interval holds the truth."""
+    generator, covered = np.random.default_rng(0), Counter()
+    true = dict.fromkeys(("accuracy", "balanced_accuracy", "f1"), truth)
+    true["auc"] = norm.cdf(2**0.5 * norm.ppf(truth))
+    for seed in range(runs):
+        logits, labels, units = draw(truth, rows, dependence, generator)
+        curves = layer_curves(torch.tensor(logits[:, None]), torch.tensor(labels))
+        for name, band in bands(
+            curves, 1 * (logits > 0), logits[:, None], labels, units, seed
+        ).items():
+            low, high = np.transpose(band)
+            covered[name] += np.mean((low <= true[name]) & (true[name] <= high)) / runs
+    return covered
+
+
+def point_coverage(truth, dependence, runs, rows=300):
+    """By point, the share of the runs that have it whose interval holds its true layer."""
+    generator, true = np.random.default_rng(0), depth_points(truth.tolist())
+    layers = {name: point.layer for name, point in true.named() if point}
+    layers["significant_jump"] = layers["jump"]
+    covered = {name: [] for name in layers}
+    for seed in range(runs):
+        logits, labels, units = draw(truth, rows, dependence, generator)
+        depths = Depths((logits > 0) == labels, labels, units)
+        for name, point in with_intervals(depths.observed, depths.resampled(seed))[0].named():
+            if point and name in layers:
+                covered[name].append(point.interval[0] <= layers[name] <= point.interval[1])
+    return {name: np.mean(each) for name, each in covered.items()}
