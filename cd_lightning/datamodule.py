@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -32,6 +32,7 @@ if TYPE_CHECKING:  # The others are imported when they are used, so that `--help
     from cd_lightning.serving import Server
 
 DEFAULT_SEED = 0
+Plain = TypeVar("Plain", str, int)
 Label = str | int | float | bool  # YAML reads 1 and true as a number and a truth.
 
 
@@ -143,18 +144,18 @@ class HiddenStateDataModule(LightningDataModule):
         self.data_options = DataOptions(
             dataset=os.fspath(dataset),
             data_dir=Path(data_dir or inventory.user_folder() / "data").expanduser(),
-            subset=subset,
+            subset=_maybe(str, subset),
             encoding=encoding,
-            text_column=text_column,
-            label_column=label_column,
-            group_column=group_column,
-            split_column=split_column,
+            text_column=_maybe(str, text_column),
+            label_column=_maybe(str, label_column),
+            group_column=_maybe(str, group_column),
+            split_column=_maybe(str, split_column),
             classes=None if classes is None else list(map(str, classes)),
-            positive_label=None if positive_label is None else str(positive_label),
+            positive_label=_maybe(str, positive_label),
             template=template,
-            limit=None if limit is None else int(limit),
+            limit=_maybe(int, limit),
             test_size=float(test_size),
-            folds=None if folds is None else int(folds),
+            folds=_maybe(int, folds),
             seed=seed,
         )
         # A checkpoint's run. Lightning reads one only after `setup`, too late for a refusal.
@@ -251,6 +252,11 @@ class HiddenStateDataModule(LightningDataModule):
         team.gather(lambda: [review(plan) for review in self.reviewers if team.rank == 0])
         progress = self.trainer is None or self.trainer.progress_bar_callback is not None
         self.server = Server(plan, team, self._device, self.llm_options.memory_gb, load, progress)
+
+
+def _maybe(kind: type[Plain], value: Any) -> Plain | None:
+    """A notebook's numbers are often numpy's, and its columns' names may be numbers."""
+    return None if value is None else kind(value)
 
 
 def _show_account(plan: "Plan") -> None:

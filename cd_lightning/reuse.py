@@ -57,14 +57,12 @@ def _inherited(
     run = trained.settings
     llm = replace(llm, pooling=llm.pooling or run.pooling, seed=run.seed)  # type: ignore[arg-type]
     for name in _BINDING:
-        if getattr(llm, name) != getattr(run, name) and (
-            llm.model is None or name != "quantization"
-        ):
+        if getattr(llm, name) != getattr(run, name):
             raise InputError(
                 f"The probes were trained with --data.{name} {getattr(run, name)}, and cannot read "
                 f"the states of {getattr(llm, name)}. Leave the flag out, or run `fit` with it."
             )
-    if trained.fingerprints.weights.startswith(IN_MEMORY) and llm.model is None:
+    if trained.fingerprints.weights.startswith(IN_MEMORY):
         raise InputError(
             "The probes were trained on a model in memory, which no files can be matched with. "
             "Save the model and probe its folder, or apply `result.weight` to `hidden_states`."

@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +14,10 @@ from tests import tiny
 
 ROOT = Path(__file__).parent.parent
 PAPER_DATA = Path(os.environ.get("CD_LIGHTNING_DATA", ROOT.parent / "shared/data/paper")).resolve()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each run collects garbage, and need not search the libraries every time.
 
 
 @pytest.fixture(autouse=True)

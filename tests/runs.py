@@ -34,6 +34,14 @@ def results(folder):
     return json.loads((folder / "results.json").read_text(), parse_constant=refuse)
 
 
+def faults(folder):
+    """The warnings' codes, less those that any random model's curve may get."""
+    codes = [warning["code"] for warning in results(folder)["warnings"]]
+    return [
+        code for code in codes if code not in ("text_baseline", "few_test_rows", "below_chance")
+    ]
+
+
 def table(path):
     with open(path, encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))

@@ -6,7 +6,7 @@ from pathlib import Path
 from cd_lightning.data import geography
 
 TEXTS = [
-    *("Café au lait, bitte", "NA", "null", "007", 'He said "no"; twice', "two\nlines", "=1+1"),
+    *("Café au lait, bitte", "NA", "null", "007", 'He said "no"; twice', "two\n\nlines", "=1+1"),
     *("{text} and {label}", "1.0", "TRUE", "5 € – naïve", "a|b\tc"),  # noqa: RUF001
 ]
 LABELS = [0, 1] * 6

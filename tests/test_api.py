@@ -50,6 +50,16 @@ def test_a_saved_result_is_loaded_whole_and_its_probes_serve_the_command_line(ll
     other = write_csv("a.csv", list(FRAME), facts(100))
     transfer = load(command("test", "--ckpt_path", result.folder, "--data.dataset", other)).transfer
     assert transfer.seen_prompts == result.n_train
+    with pytest.raises(SystemExit, match="only in memory"):
+        command("test", "--ckpt_path", result.folder)
+
+
+def test_options_may_be_numpys_numbers_and_columns_may_be_numbered(llama):
+    numbers = {"max_tokens": 30, "limit": 60, "seed": 1, "folds": 2, "positive_label": 0}
+    options = {name: np.int64(value) for name, value in numbers.items()}
+    frame, l2 = pd.DataFrame(facts(80)), np.logspace(0, 1, 2)
+    result = probe(frame, text_column=0, label_column=1, l2=l2, llm=llama, root_dir=".", **options)
+    assert load(result.folder) == result
 
 
 def test_rows_come_in_any_container(llama):
@@ -88,6 +98,7 @@ def test_missing_values_are_counted_and_warned_of(llama, caplog):
         ([TEXTS, LABELS], {"poolign": "mean"}, "Did you mean pooling"),
         ([TEXTS, LABELS], {"label_column": "y"}, "either labels or label_column"),
         ([TEXTS, LABELS], {"llm": 7}, "llm is a int"),
+        ([TEXTS, LABELS], {"llm": torch.nn.Sequential(tiny.model())}, "llm is a Sequential"),
         ([TEXTS, LABELS], {"llm": tiny.model()}, "needs its tokenizer"),
         ([TEXTS, LABELS], {"device": "tpu9"}, "no device tpu9"),
     ],

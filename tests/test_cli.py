@@ -12,7 +12,7 @@ from tests import tiny
 from tests.conftest import ROOT
 from tests.oracles import plain_states
 from tests.processes import finished, start
-from tests.runs import assert_equals_sklearn, plan_of, results, rows_of, scores
+from tests.runs import assert_equals_sklearn, faults, plan_of, results, rows_of, scores
 
 SMALL = ("--data.limit", 60)
 
@@ -22,7 +22,7 @@ def test_fit_equals_the_plain_pass_and_scikit_learn(fit, llama_truth, device):
     assert_equals_sklearn(folder, *llama_truth, l2=2)
     run = results(folder)
     assert run["training"]["converged"] == [True] * 3
-    assert run["warnings"] == []
+    assert faults(folder) == []
 
 
 def test_the_same_command_again_computes_nothing_and_gives_the_same_numbers(fit):
@@ -97,8 +97,8 @@ def test_an_injected_optimizer_reaches_the_same_optimum(fit, llama_truth):
 
 
 def test_a_layer_that_sees_only_the_last_token_is_flagged(fit, tmp_path):
-    run = results(fit(*SMALL, llm=tiny.save(tmp_path / "pythia", "gpt_neox")))
-    assert [warning["code"] for warning in run["warnings"]] == ["constant_layer"]
+    run = results(folder := fit(*SMALL, llm=tiny.save(tmp_path / "pythia", "gpt_neox")))
+    assert faults(folder) == ["constant_layer"]
     assert run["state_scale"][0] == 0 < run["state_scale"][1]
 
 
@@ -124,11 +124,11 @@ def test_cut_texts_are_counted_and_those_cut_alike_stay_on_one_side(fit, llama, 
     assert not {prompts[row] for row in test} & {prompts[row] for row in prompts.keys() - test}
 
 
-@pytest.mark.parametrize(("gigabytes", "warnings"), [(1.6e-3, []), (1e-5, ["over_budget"])])
+@pytest.mark.parametrize(("gigabytes", "warnings"), [(2e-3, []), (1e-5, ["over_budget"])])
 def test_states_beyond_the_budget_stream_to_the_same_result(gigabytes, warnings, fit, llama_truth):
     folder = fit("--data.memory_gb", gigabytes)
     assert_equals_sklearn(folder, *llama_truth)
-    assert [warning["code"] for warning in results(folder)["warnings"]] == warnings
+    assert faults(folder) == warnings
 
 
 @pytest.mark.parametrize(

@@ -13,16 +13,12 @@ from transformers import AutoTokenizer
 
 from tests import tiny
 from tests.oracles import sklearn_probe
-from tests.runs import assert_equals_sklearn, results, scores
+from tests.runs import assert_equals_sklearn, faults, results, scores
 from tests.tables import facts, labelled, write_csv
 
 FACTS = facts(150)
 TEXTS, LABELS, _ = map(list, zip(*FACTS, strict=True))
 HEADER = ["statement", "label", "city"]
-
-
-def codes(folder):
-    return [warning["code"] for warning in results(folder)["warnings"]]
 
 
 def test_a_messy_file_gives_a_clean_ones_result_and_an_account_of_its_rows(fit, capsys):
@@ -40,7 +36,7 @@ def test_a_messy_file_gives_a_clean_ones_result_and_an_account_of_its_rows(fit, 
         "Left out: 1 above the header (line 1); 1 without a label (line 153)",
     ]
     assert results(messy)["data"]["left_out"][1]["first"] == ["line 153"]
-    assert "rows_left_out" in codes(messy)
+    assert "rows_left_out" in faults(messy)
 
 
 def test_the_chosen_positive_label_is_the_one_that_f1_counts(fit):
@@ -86,7 +82,7 @@ def test_softmax_and_class_weights_equal_scikit_learns(classes, weights, fit):
             ]
         )
     assert run["baselines"]["majority"] == np.mean(truth == 0) == 0.6
-    assert "imbalanced" in codes(folder)
+    assert "imbalanced" in faults(folder)
 
 
 def test_texts_that_the_tokenizer_cannot_tell_apart_stay_on_one_side(fit, llama):
@@ -98,7 +94,7 @@ def test_texts_that_the_tokenizer_cannot_tell_apart_stay_on_one_side(fit, llama)
     folder = fit("--data.dataset", write_csv("a.csv", HEADER[:2], rows), llm="uncased")
     test = set(scores(folder)[0])
     assert all(row ^ 1 in test for row in test)
-    assert "conflicting_labels" in codes(folder)
+    assert "conflicting_labels" in faults(folder)
 
 
 def test_the_users_split_is_kept_less_the_test_rows_that_repeat_a_training_prompt(fit):

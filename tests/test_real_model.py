@@ -26,6 +26,8 @@ def test_cities_and_its_negation(fit, command, paper_data, extra_data):
     assert accuracy[11] - accuracy[10] > 0.05
     assert 0.87 <= max(accuracy) <= 0.92
     assert run["warnings"] == []
+    assert (run["significant_jump"]["layer"], run["verdict"]["type"]) == (9, "sudden")
+    assert max(*run["control_accuracy"], run["baselines"]["text"]) < 0.6
 
     plan = plan_of(dataset="cities", data_dir=paper_data)
     rows = sorted(plan.split.train + plan.split.test, key=lambda row: row.id)

@@ -12,7 +12,7 @@ import torch
 from cd_lightning.cli import main
 from tests import tiny
 from tests.processes import finished, start
-from tests.runs import assert_equals_sklearn, results
+from tests.runs import assert_equals_sklearn, faults, results
 
 SMALL = ("--data.limit", 60)
 
@@ -129,7 +129,7 @@ def test_the_cache_takes_at_most_5_percent_more_than_the_states(llama_truth, fit
 def test_a_run_that_stops_short_says_so_and_resumes_with_its_settings(fit, llama_truth, capsys):
     flags = ["--model.l2", 3, "--seed_everything", 4, "--data.group_column", "none"]
     short = fit("--trainer.max_epochs", 2, *flags)
-    assert [warning["code"] for warning in results(short)["warnings"]] == ["not_converged"]
+    assert faults(short) == ["not_converged"]
     assert "stopped short of the optimum at layers 0-2" in capsys.readouterr().out
     resumed = fit("--ckpt_path", short, llm=None)
     assert results(resumed)["settings"] == results(short)["settings"]

@@ -39,13 +39,15 @@ def resampled(
 
     def totals(bins: Integers, counted: Flags | None = None, size: int = classes) -> Array:
         """[size, draws]: the weight of the rows in each bin."""
-        places = (bins, np.arange(len(bins)))
-        ones = np.ones(len(bins)) if counted is None else counted.astype(float)
-        return np.asarray(sparse.csr_array((ones, places), (size, len(bins))) @ by_row)
+        rows = np.arange(len(bins)) if counted is None else np.flatnonzero(counted)
+        members = sparse.csr_array((np.ones(len(rows)), (bins[rows], rows)), (size, len(bins)))
+        return np.asarray(members @ by_row)
 
     def auc(scores: Array, positive: Flags) -> Array:
-        values, ranks = np.unique(scores, return_inverse=True)
-        ups, downs = (totals(ranks, each, len(values)) for each in (positive, ~positive))
+        # A bin for each positive row's score, and one for each gap: few, where classes are many.
+        values = np.unique(scores[positive])
+        bins = values.searchsorted(scores, "left") + values.searchsorted(scores, "right")
+        ups, downs = (totals(bins, each, 2 * len(values) + 1) for each in (positive, ~positive))
         wins = np.einsum("rd,rd->d", ups, downs.cumsum(0) - downs / 2)
         return _ratio(wins, ups.sum(0) * downs.sum(0))
 

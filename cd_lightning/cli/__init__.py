@@ -1,7 +1,10 @@
 """The command line. Lightning takes seconds to import, so only its own subcommands load it."""
 
 import errno
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from cd_lightning.base.errors import EchoedError, InputError
 from cd_lightning.cli import cache, compare
@@ -15,7 +18,8 @@ def main(args: list[str] | None = None) -> None:
         elif args[:1] == ["compare"]:
             compare.run(args[1:])
         else:
-            from cd_lightning.cli import trainer
+            with _quick_imports():
+                from cd_lightning.cli import trainer
 
             trainer.run(args)
     except EchoedError:
@@ -26,3 +30,17 @@ def main(args: list[str] | None = None) -> None:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         sys.exit(f"error: The disk is full ({error}). Make room, and run the same command again.")
+
+
+@contextmanager
+def _quick_imports() -> Iterator[None]:
+    """A quarter of Lightning's import goes to searching for garbage, among objects that all stay."""
+    if "lightning" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

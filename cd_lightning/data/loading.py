@@ -64,6 +64,11 @@ def load_rows(options: DataOptions, known: Known | None = None, labelled: bool =
     if known is None:
         _check_enough(ledger, rows, classes)
     chosen = sample(rows, options.limit or len(rows), options.seed)
+    if known is None and (lost := set(range(len(classes))) - {row.label for row in chosen}):
+        raise InputError(
+            f'No row with the label "{shown(classes[min(lost)])}" is left for the run. Raise '
+            "--data.limit, or list the labels to keep in --data.classes."
+        )
     others = {row.id for row in rows} - {row.id for row in chosen}
     ledger.leave_out("beyond --data.limit", others, by_choice=True)
     return Loaded(chosen, classes, template, options, ledger)

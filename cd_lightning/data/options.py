@@ -9,7 +9,7 @@ from cd_lightning.base.errors import InputError, check_positive
 from cd_lightning.base.words import shown
 from cd_lightning.data.catalogue import CATALOGUE, no_such_dataset
 from cd_lightning.data.readers import SUFFIXES
-from cd_lightning.data.table import Table
+from cd_lightning.data.table import IN_MEMORY, Table
 from cd_lightning.data.template import braced, no_field
 
 NO_GROUPS = ("none", "None")
@@ -61,6 +61,8 @@ class DataOptions:
         name = self.dataset
         if self.table is not None or name in CATALOGUE or os.path.exists(os.path.expanduser(name)):
             return
+        if name == IN_MEMORY:
+            raise InputError("The run's rows were only in memory. Pass a file as --data.dataset.")
         if "://" in name:
             raise InputError(f"--data.dataset takes no address. Download {shown(name, 80)} first.")
         if re.fullmatch(r"[\w-]*", name):

@@ -8,8 +8,8 @@ DIGITS, TRUTH, SENTIMENT = "digits", "truth", "sentiment"
 _POLES = {
     DIGITS: ("0 -1", "1"),
     TRUTH: (
-        "false no f n falsch faux falso nein non",
-        "true yes t y wahr vrai verdadero ja oui",
+        "false no f n off falsch faux falso nein non",
+        "true yes t y on wahr vrai verdadero ja oui",
     ),
     SENTIMENT: ("negative neg", "positive pos"),
 }

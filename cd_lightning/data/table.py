@@ -14,6 +14,7 @@ from cd_lightning.base.words import shown
 
 CELL_LIMIT = 1_000_000  # Characters. The longest IMDb review has about 13,000.
 NESTING_LIMIT = 32
+IN_MEMORY = "your data"  # The name of rows that have no file.
 SPLIT = "split"  # The column that tells apart the parts of a source that has several.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

@@ -26,7 +26,7 @@ _TRIAL = "The city of Paris is in France."
 
 
 class BorrowedLlm:
-    """A transformers model, as it is or inside a wrapper such as PEFT's."""
+    """A transformers model, as it is or inside PEFT's wrapper."""
 
     def __init__(self, options: LlmOptions) -> None:
         self._model = getattr(options.model, "_orig_mod", options.model)  # Less torch.compile.
@@ -111,8 +111,9 @@ def can_be_cached(model: Any) -> bool:
 def _inner(model: Any) -> Any:
     modules = model.modules() if isinstance(model, nn.Module) else ()
     inner = next((each for each in modules if isinstance(each, transformers.PreTrainedModel)), None)
-    if inner is None:
+    if inner is None or not (inner is model or hasattr(model, "peft_config")):
         raise InputError(
-            f"llm is a {type(model).__name__}. Pass a name, a folder, or a transformers model."
+            f"llm is a {type(model).__name__}. Pass a name, a folder, or a model of transformers "
+            "or PEFT."
         )
     return inner

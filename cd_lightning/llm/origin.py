@@ -1,5 +1,6 @@
 """Where an LLM comes from, and the usual answer: files, which are loaded only when needed."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ class StoredLlm:
         preflight.check_device_map(self._source, self.config, options.device_map)
 
     def tokenizer(self) -> Any:
-        return self._options.tokenizer or loading.load_tokenizer(self._source)
+        return copy.deepcopy(self._options.tokenizer) or loading.load_tokenizer(self._source)
 
     def dtype(self, device: torch.device) -> str:
         return loading.resolve_dtype(self._options.dtype, device)

@@ -51,7 +51,7 @@ class Prompter:
             chat,
         )
         self._context = context_length(config, tokenizer)
-        self._limit = max_tokens or self._context
+        self._limit = int(max_tokens) if max_tokens else self._context
         self._shared: dict[int, int] = {}
         if chat and not tokenizer.chat_template:
             raise InputError(

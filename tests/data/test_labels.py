@@ -73,6 +73,7 @@ def test_merged_words_and_rare_labels_get_a_warning():
         (["good", "bad"] * 9 + ["godo"], {}, 'Only line 20 .* "godo".* --data.classes'),
         (["EU", "NA", "AS"] * 6, {}, '"NA", which may be a label.* --data.classes'),
         (["positive", "negative", "0"] * 6, {}, "two labels or 3.* --data.classes"),
+        (["a", "b"] * 50 + ["c"] * 2, {"limit": 10}, 'label "c" is left.* --data.limit'),
         (["a", "b"] * 6, {"positive_label": "c"}, "Pass one of: a, b"),
         (["a", "b", "c"] * 6, {"positive_label": "c"}, "for two labels"),
         (["a", "b"] * 6, {"classes": ["a", "c"]}, "no label c"),

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from cd_lightning.probes.budget import allot
+from cd_lightning.probes.budget import Load, allot
 from tests.probes.test_training import start
 
 SCRATCH = Path("scratch")
@@ -41,7 +41,7 @@ def test_training_stays_within_its_budget(shape, megabytes):
 
 
 def test_the_papers_largest_case_has_a_plan_for_any_budget_from_a_gigabyte():
-    tight, roomy = (allot(each, LARGEST, 1, SCRATCH) for each in (1e9, 10.5e9))
+    tight, roomy = (allot(each, LARGEST, 1, SCRATCH, Load(logits=2)) for each in (1e9, 10.6e9))
     assert tight.least_bytes < 1e9
     assert (tight.spill, tight.spill_bytes) == (SCRATCH, 40 * 5121**2 * 4)
     assert (roomy.spill, roomy.held_rows) == (None, 5536)

@@ -35,7 +35,7 @@ def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, list[N
             f"{name} is not text, xlsx or Parquet: line {line} has a NUL character. If it is "
             "text, remove that, or name its encoding with --data.encoding."
         )
-    return re.sub("\r\r?\n?", "\n", text.removeprefix("\ufeff")), notices
+    return re.sub("\r{0,2}\n|\r", "\n", text.removeprefix("\ufeff")), notices
 
 
 def _is_western(content: bytes) -> bool:

@@ -7,29 +7,27 @@ from typing import Any
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.data.readers import arrow, records
-from cd_lightning.data.table import Table
-
-NAME = "your data"
+from cd_lightning.data.table import IN_MEMORY, Table
 
 
 def from_object(rows: Any, subset: str | None = None) -> Table:
     if _is(rows, "pandas", "DataFrame"):
         cells = [rows.iloc[:, at].tolist() for at in range(rows.shape[1])]
-        return Table(NAME, list(map(str, rows.columns)), cells, range(len(rows)))
+        return Table(IN_MEMORY, list(map(str, rows.columns)), cells, range(len(rows)))
     if _is(rows, "datasets", "Dataset") or _is(rows, "datasets", "DatasetDict"):
-        table = arrow.from_dataset(rows, NAME, subset)
+        table = arrow.from_dataset(rows, IN_MEMORY, subset)
     elif hasattr(rows, "column_names") and hasattr(rows, "schema"):
-        table = arrow.from_arrow(rows, NAME)
+        table = arrow.from_arrow(rows, IN_MEMORY)
     elif hasattr(rows, "columns") and hasattr(rows, "to_arrow"):  # Polars.
-        table = arrow.from_arrow(rows.to_arrow(), NAME)
+        table = arrow.from_arrow(rows.to_arrow(), IN_MEMORY)
     elif isinstance(rows, Mapping):
         columns = {key: as_list(cells, f'"{key}"') for key, cells in rows.items()}
-        table = records.from_document(columns, NAME, subset)
+        table = records.from_document(columns, IN_MEMORY, subset)
     else:
         items = as_list(rows, "texts")
-        table = Table(NAME, ["text"], [items], range(len(items)))
+        table = Table(IN_MEMORY, ["text"], [items], range(len(items)))
         if any(isinstance(row, Mapping) for row in items):
-            table = records.from_records(items, NAME)
+            table = records.from_records(items, IN_MEMORY)
     return replace(table, numbers=range(len(table)))  # As Python counts.
 
 
