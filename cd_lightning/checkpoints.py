@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from cd_lightning.base.plain import from_plain
 from cd_lightning.base.records import Outcome
 from cd_lightning.data.options import locate
 from cd_lightning.data.overlap import Seen
+from cd_lightning.probes.options import ProbeSettings
 from cd_lightning.reporting.settings import Fingerprints, Settings
 from cd_lightning.reporting.stored import load
 
@@ -51,6 +52,11 @@ class Trained:
     state_scale: list[float]
     outcome: Outcome
     peak: int | None = None
+
+    @property
+    def probe_settings(self) -> ProbeSettings:
+        names = [each.name for each in fields(ProbeSettings)]
+        return ProbeSettings(**{name: getattr(self.settings, name) for name in names})
 
     def flags_for(self, dataset: str | None = None, subset: str | None = None) -> dict[str, Any]:
         """The `--data.*` flags to inherit. Consent to remote code is never passed on."""

@@ -95,7 +95,8 @@ class LayerProbes(LightningModule):
         self.layer: int | None = None  # Of `predict`.
         self.has_iterated = False
         self._fitting: Fitting | None = None
-        self.register_load_state_dict_pre_hook(_shape_like_stored)  # type: ignore[no-untyped-call]
+        self._describes_next_weights: Trained | None = None
+        self.register_load_state_dict_pre_hook(_make_room)  # type: ignore[no-untyped-call]
 
     @classmethod
     def from_run(cls, run: str | os.PathLike[str]) -> Self:
@@ -103,7 +104,6 @@ class LayerProbes(LightningModule):
         path, trained = checkpoints.find_checkpoint(run)
         probes = cls.load_from_checkpoint(path, map_location="cpu", weights_only=True)
         probes.trained = trained
-        probes.settings = replace(probes.settings, statistics=trained.settings.statistics)
         return probes
 
     def forward(self, states: Tensor) -> Tensor:
@@ -220,8 +220,11 @@ class LayerProbes(LightningModule):
         stored = checkpoints.stored(checkpoint)
         if self._trainer is not None and self.trainer.state.fn == "fit":
             stored.check_resumable(self.server.plan.facts | asdict(self.settings))
+            self._describes_next_weights = self.trained
         else:
-            self.trained = stored
+            self._describes_next_weights = stored
+        if self._trainer is None:
+            self.settings = replace(stored.probe_settings, optimizer=self.settings.optimizer)
 
     @property
     def _data(self) -> HiddenStateDataModule:
@@ -245,8 +248,14 @@ class LayerProbes(LightningModule):
             logger.log_metrics(by_layer, step=self.global_step)
 
 
-def _shape_like_stored(probes: LayerProbes, stored: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Outside `fit`, and in the process that ddp_spawn starts from, `setup` has made no stack."""
+def _make_room(probes: LayerProbes, stored: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Outside `fit`, and in the process that ddp_spawn starts from, `setup` has made no stack.
+
+    Weights that come without their checkpoint, as from ddp_spawn, must not inherit an old account.
+    """
+    vars(probes).pop("trained", None)
+    if probes._describes_next_weights is not None:
+        probes.trained, probes._describes_next_weights = probes._describes_next_weights, None
     own = {name.removeprefix(f"{prefix}stack."): each for name, each in stored.items()}
     present = probes.stack.state_dict() if hasattr(probes, "stack") else {}
     if "weight" in own and (

@@ -59,6 +59,9 @@ def test_testing_with_the_same_trainer_keeps_the_result_of_fit(llama, tmp_path):
     assert results(folder / "test_1")["transfer"]["n_unseen"] == 6
     with pytest.raises(InputError, match="no trained probes"):
         trainer.test(LayerProbes(), datamodule=other)
+    probes.load_state_dict(probes.state_dict())  # Whose weights these are, nothing says.
+    with pytest.raises(InputError, match="no trained probes"):
+        trainer.test(probes, datamodule=other)
 
 
 def test_64_bit_precision_gives_the_same_optimum(llama, llama_truth, tmp_path):

@@ -34,7 +34,7 @@ def main(args: list[str] | None = None) -> None:
 
 @contextmanager
 def _quick_imports() -> Iterator[None]:
-    """A quarter of Lightning's import goes to searching for garbage, among objects that all stay."""
+    """A quarter of Lightning's import goes to searching for garbage among objects that stay."""
     if "lightning" in sys.modules or not gc.isenabled():
         yield
         return

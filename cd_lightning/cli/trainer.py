@@ -4,7 +4,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,6 @@ from cd_lightning.cli.saving import WholeCheckpoints, WholeConfig
 from cd_lightning.data.options import check_seed, locate
 from cd_lightning.datamodule import DEFAULT_SEED, HiddenStateDataModule
 from cd_lightning.module import LayerProbes
-from cd_lightning.probes.options import ProbeSettings
 from cd_lightning.progress import ConvergenceBar
 from cd_lightning.reporting.files import claim_version
 from cd_lightning.reporting.predictions import DEFAULT_NAME, check_output
@@ -150,7 +149,7 @@ class ConceptDepthCLI(LightningCLI):
         flags = trained.flags_for(data.dataset or None, data.subset)
         if name == "predict":  # Every row gets an answer, whichever the run took.
             flags = {k: v for k, v in flags.items() if k not in ("limit", "split_column", "folds")}
-        model = {each.name: getattr(trained.settings, each.name) for each in fields(ProbeSettings)}
+        model = asdict(trained.probe_settings)
         self._parser(name).set_defaults(
             {f"data.{flag}": value for flag, value in flags.items()},
             **{f"model.{flag}": value for flag, value in model.items() if flag != "optimizer"},

@@ -4,7 +4,7 @@ import datetime
 import numbers
 import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -35,11 +35,22 @@ class Hints:
 
 
 @dataclass(frozen=True)
+class Column:
+    """Taken from the rows only if it is used, since many sparse columns would fill a square."""
+
+    rows: Sequence[Any]
+    cell_of: Callable[[Any], object]
+
+    def __iter__(self) -> Iterator[object]:
+        return map(self.cell_of, self.rows)
+
+
+@dataclass(frozen=True)
 class Table:
     """The rows of a source.
 
     Attributes:
-        cells: By column, a list or an Arrow array. Only the columns that are used become text.
+        cells: By column, a list, a `Column` or an Arrow array. Only the columns that are used become text.
         numbers: Each row's number as the user's editor shows it, in `unit`s.
         padded: Whether the format is one in which spaces around a cell are an accident.
         skipped: By reason, the numbers of what held no row.

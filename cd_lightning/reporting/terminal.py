@@ -85,7 +85,8 @@ def findings(result: Result) -> list[str]:
 
 def brief(result: Result) -> str:
     head = f"{result.title}: {result.n_layers} layers, {sizes(result)}"
-    body = [*_aligned(point_table(result)), *wrapped(findings(result))]
+    prose = [*findings(result), *account(result.settings, result.data)]
+    body = [*_aligned(point_table(result)), *wrapped(prose)]
     return "\n".join([head, *body, *warnings(result.warnings)])
 
 

@@ -104,6 +104,16 @@ def test_lines_of_a_label_and_a_text():
         assert read(saved("a.train", "".join(line.format(*row) for row in rows))) == rows
 
 
+def test_a_label_that_is_a_columns_usual_name_is_no_header():
+    lines = "".join(f"{['question', 'statement'][i % 2]}\trow {i}\n" for i in range(10))
+    assert read(saved("a.txt", lines)) == [(f"row {i}", i % 2) for i in range(10)]
+
+
+def test_a_file_may_have_thousands_of_other_columns():
+    header = [*(f"embedding_{i}" for i in range(3000)), *FRAME]
+    assert read(write_csv("a.csv", header, [(*[0.5] * 3000, *row) for row in ROWS])) == ROWS
+
+
 def test_numbers_as_texts_stay_as_they_are_typed_or_shown():
     lines = "".join(f'{{"text": 1.{i}0, "label": {i % 2}}}\n' for i in range(10))
     assert read(saved("a.jsonl", lines))[0] == ("1.00", 0)

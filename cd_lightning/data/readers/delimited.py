@@ -13,7 +13,7 @@ from cd_lightning.data.table import CELL_LIMIT, Table, too_long
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x00"  # For a single column, whose commas are text.
-_SNIFFED = 10_000  # Characters of a line. No header is longer.
+_SNIFFED = 100_000  # Characters of a line, which is within csv's own limit for a cell.
 _Row = tuple[int, list[str]]
 
 
@@ -29,7 +29,8 @@ class Layout:
     @property
     def is_certain(self) -> bool:
         """For a file whose suffix does not say that it has a header."""
-        return self.header.known >= 2 or (self.header.known == 1 and not self.title)
+        known = self.header.known
+        return known >= 2 or (known == 1 and not self.title and not self.header.recurs)
 
 
 def find_layout(text: str, names: Collection[str], usual: str) -> Layout:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from cd_lightning.data.table import Table, as_text, name_key
+from cd_lightning.data.table import Column, Table, as_text, name_key
 
 HEADER_SEARCH = 50  # The header is one of this many first rows that are not blank.
 Row = tuple[int, Sequence[object]]
@@ -13,12 +13,16 @@ Row = tuple[int, Sequence[object]]
 
 @dataclass(frozen=True)
 class Header:
-    """`known` counts its cells that name a wanted column, and `alike` the rows of its width."""
+    """`known` counts its cells that name a wanted column, and `alike` the rows of its width.
+
+    If such a name `recurs` in other rows, it may be a label, like "question".
+    """
 
     number: int
     width: int
     known: int
     alike: int
+    recurs: bool
 
 
 def is_blank(cell: object) -> bool:
@@ -32,7 +36,9 @@ def find_header(rows: Sequence[Row], names: Collection[str]) -> Header:
     widths = [_width(cells) for _, cells in rows]
     alike = Counter(widths)
     best = max(range(len(rows)), key=lambda row: (len(keys[row] & wanted), alike[widths[row]] > 1))
-    return Header(rows[best][0], widths[best], len(keys[best] & wanted), alike[widths[best]])
+    known = keys[best] & wanted
+    recurs = any(known & each for each in keys if each != keys[best])
+    return Header(rows[best][0], widths[best], len(known), alike[widths[best]], recurs)
 
 
 def to_table(name: str, rows: Iterable[Row], title: Sequence[int], unit: str) -> Table:
@@ -50,13 +56,14 @@ def to_table(name: str, rows: Iterable[Row], title: Sequence[int], unit: str) ->
             skipped["the header again"].append(number)
         else:
             kept.append((number, cells))
+
+    def column(at: int) -> Column:
+        return Column(kept, lambda row: row[1][at] if at < len(row[1]) else None)
+
     return Table(
         name,
         columns,
-        [
-            [cells[at] if at < len(cells) else None for _, cells in kept]
-            for at in range(len(columns))
-        ],
+        list(map(column, range(len(columns)))),
         [number for number, _ in kept],
         unit,
         padded=True,

@@ -5,12 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import methodcaller
 from typing import Any
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.words import listed, shown
 from cd_lightning.data.spellings import SIDES
-from cd_lightning.data.table import NESTING_LIMIT, SPLIT, Table, too_deep
+from cd_lightning.data.table import NESTING_LIMIT, SPLIT, Column, Table, too_deep
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -65,17 +66,9 @@ def from_records(rows: Sequence[Any], name: str, lines: Sequence[int] | None = N
             )
         flat.append({"text": row} if isinstance(row, str) else dict(_flat(row or {}, name)))
     columns = list(dict.fromkeys(key for row in flat for key in row))
-    return Table(name, columns, [_Column(flat, key) for key in columns], numbers, unit)
-
-
-class _Column:
-    """Made only if it is used, since rows with keys of their own would fill a square."""
-
-    def __init__(self, rows: list[dict[str, object]], key: str) -> None:
-        self._rows, self._key = rows, key
-
-    def __iter__(self) -> Iterator[object]:
-        return (row.get(self._key) for row in self._rows)
+    return Table(
+        name, columns, [Column(flat, methodcaller("get", key)) for key in columns], numbers, unit
+    )
 
 
 def _from_columns(document: Mapping[Any, Any], name: str) -> Table:
