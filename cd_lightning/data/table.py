@@ -50,7 +50,7 @@ class Table:
     """The rows of a source.
 
     Attributes:
-        cells: By column, a list, a `Column` or an Arrow array. Only the columns that are used become text.
+        cells: By column, a list, a `Column` or an Arrow array.
         numbers: Each row's number as the user's editor shows it, in `unit`s.
         padded: Whether the format is one in which spaces around a cell are an accident.
         skipped: By reason, the numbers of what held no row.
