@@ -99,7 +99,11 @@ def hidden_states(
         progress: Whether to show a progress bar.
         **options: Any `--data.*` flag of the LLM, such as `site`, `pooling` or `dtype`.
     """
-    _check_names("hidden_states", options, {each.name for each in fields(LlmOptions)} - {"model"})
+    _check_names(
+        "hidden_states",
+        options,
+        {each.name for each in fields(LlmOptions)} - {"model", "without_weights"},
+    )
     table = memory.from_object(prompts)
     if not len(table):
         raise InputError("There are no prompts. Pass a list with at least one.")

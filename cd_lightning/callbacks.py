@@ -78,3 +78,12 @@ class ConceptDepth(Callback):
                 # The logger has saved this empty by now, and saves it again only if it is gone.
                 Path(logger.log_dir, logger.NAME_HPARAMS_FILE).unlink(missing_ok=True)
                 logger.log_hyperparams(*tensorboard.hparams(result))
+                logger.finalize("success")  # Lightning has done so already, before this hook.
+
+
+class SilentDepth(ConceptDepth):
+    """Prints nothing, and saves only where there is a logger."""
+
+    def _report(self, trainer: Trainer, result: Result) -> None:
+        if trainer.loggers:
+            self._save(trainer, result)

@@ -23,7 +23,7 @@ _KEY = "cd_lightning"
 NAMES = ("llm", "revision", "dataset")  # Never compared: fingerprints cover what they name.
 _LLM_FLAGS = (
     *("revision", "dtype", "quantization", "site", "pooling"),
-    *("random_weights", "template", "chat_template", "max_tokens"),
+    *("random_weights", "template", "noise", "chat_template", "max_tokens"),
 )
 ROW_FLAGS = (
     *("subset", "encoding", "text_column", "label_column", "group_column", "split_column"),

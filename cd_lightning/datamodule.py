@@ -36,6 +36,10 @@ Plain = TypeVar("Plain", str, int)
 Label = str | int | float | bool  # YAML reads 1 and true as a number and a truth.
 
 
+class UnwantedError(Exception):
+    """Ends a run that has been planned, and need not be made."""
+
+
 class HiddenStateDataModule(LightningDataModule):
     """The LLM, the dataset, and which hidden states are read."""
 
@@ -52,6 +56,7 @@ class HiddenStateDataModule(LightningDataModule):
         site: str = "mlp_input",
         pooling: Pooling | None = None,
         template: str | None = None,
+        noise: bool = False,
         chat_template: bool = False,
         max_tokens: int | None = None,
         trust_remote_code: bool = False,
@@ -90,6 +95,7 @@ class HiddenStateDataModule(LightningDataModule):
                 as in the paper, and for an encoder the mean.
             template: The prompt, with {text} where a row's text goes, and other columns' names in
                 braces. By default the dataset's own, and for a file the text alone.
+            noise: Put "aaa " or "bbb " before each text, as in the paper's ablation.
             chat_template: Send the prompt as a user's turn in the model's chat template.
             max_tokens: Cut texts so that a prompt has at most this many tokens. By default the
                 LLM's context.
@@ -153,6 +159,7 @@ class HiddenStateDataModule(LightningDataModule):
             classes=None if classes is None else list(map(str, classes)),
             positive_label=_maybe(str, positive_label),
             template=template,
+            noise=noise,
             limit=_maybe(int, limit),
             test_size=float(test_size),
             folds=_maybe(int, folds),
@@ -162,6 +169,8 @@ class HiddenStateDataModule(LightningDataModule):
         self.resumes: Trained | None = None
         # Each is shown the plan on rank 0, before the LLM runs, and may refuse it.
         self.reviewers: list[Callable[[Plan], None]] = [_show_account]
+        # Asked on rank 0. If it says no, all ranks raise `UnwantedError`.
+        self.is_wanted: Callable[[Plan], bool] | None = None
 
     @classmethod
     def from_run(cls, run: str | os.PathLike[str], **options: Any) -> Self:
@@ -247,7 +256,9 @@ class HiddenStateDataModule(LightningDataModule):
     def _serve(self, plan: "Plan") -> None:
         from cd_lightning.serving import Server
 
-        team = self._team
+        team, is_wanted = self._team, self.is_wanted
+        if is_wanted and not team.gather(lambda: team.rank == 0 and is_wanted(plan))[0]:
+            raise UnwantedError
         load = self._probes.prepare_for(plan) if self.trainer and plan.split.train else Load()
         team.gather(lambda: [review(plan) for review in self.reviewers if team.rank == 0])
         progress = self.trainer is None or self.trainer.progress_bar_callback is not None

@@ -10,6 +10,7 @@ from cd_lightning.base.words import counted
 from cd_lightning.data.examples import Example, fingerprint
 from cd_lightning.data.folds import fold_numbers
 from cd_lightning.data.loading import Loaded, load_rows
+from cd_lightning.data.noise import with_noise
 from cd_lightning.data.options import DataOptions
 from cd_lightning.data.overlap import Overlap
 from cd_lightning.data.reading import Reading
@@ -27,7 +28,7 @@ class Plan:
 
     Attributes:
         taught: The rows that the probes are or were trained on, if they are at hand.
-        cut: By id, what is left of the texts that did not fit.
+        cut: By id, the texts that the LLM got otherwise: cut, or with noise.
         table: The source, if it is needed again: `predict` copies its columns.
         overlap: With the rows that the probes were trained on, if these are another dataset's.
     """
@@ -76,7 +77,11 @@ def _divided(loaded: Loaded, prompts: Prompts) -> Split:
 def tokenized(
     llm: LlmOptions, loaded: Loaded, device: torch.device
 ) -> tuple[StatePlan, dict[int, TokenIds]]:
-    states = plan_states(llm, loaded.template, [row.texts for row in loaded.rows], device)
+    template, data = loaded.template, loaded.options
+    texts = [
+        with_noise(row, template, data.seed) if data.noise else row.texts for row in loaded.rows
+    ]
+    states = plan_states(llm, template, texts, device)
     return states, dict(zip((row.id for row in loaded.rows), states.prompts.ids, strict=True))
 
 

@@ -18,7 +18,7 @@ from cd_lightning.planning import Plan, assembled, plan_fit, tokenized
 
 # With any of these changed, a probe's weights mean nothing. The others only shift the states.
 _BINDING = ("site", "pooling", "quantization", "random_weights")
-_SHIFTING = ("template", "chat_template", "max_tokens", "dtype")
+_SHIFTING = ("template", "noise", "chat_template", "max_tokens", "dtype")
 
 
 def plan_test(llm: LlmOptions, data: DataOptions, device: torch.device, trained: Trained) -> Plan:

@@ -15,7 +15,7 @@ from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from cd_lightning.callbacks import ConceptDepth
+from cd_lightning.callbacks import SilentDepth
 from cd_lightning.cli.quiet import LIGHTNING_LOGGERS, STRAY_WARNINGS
 from cd_lightning.datamodule import HiddenStateDataModule
 from cd_lightning.module import LayerProbes
@@ -23,12 +23,6 @@ from cd_lightning.progress import ConvergenceBar
 from cd_lightning.reporting.files import claim_version
 from cd_lightning.reporting.result import Result
 from cd_lightning.trainer_checks import TRAINER_DEFAULTS
-
-
-class _Silent(ConceptDepth):
-    def _report(self, trainer: Trainer, result: Result) -> None:
-        if trainer.loggers:
-            self._save(trainer, result)
 
 
 def fit(
@@ -39,7 +33,7 @@ def fit(
     progress: bool,
 ) -> Result:
     """Without a `root_dir`, only the cache is written."""
-    logger, depth = None, _Silent()
+    logger, depth = None, SilentDepth()
     data.reviewers, options = [], dict(TRAINER_DEFAULTS)
     if device.index is not None:
         options["devices"] = [device.index]

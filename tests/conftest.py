@@ -1,4 +1,5 @@
 import gc
+import io
 import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from matplotlib.image import imsave
 
 from cd_lightning.cli import main
 from cd_lightning.data import geography
@@ -27,6 +29,15 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("CD_LIGHTNING_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("CD_LIGHTNING_DATA", str(tmp_path / "data"))
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def quick_pictures(request, monkeypatch):
+    """Rendering is half of a tiny run. Figures are still built, and tests/reporting has them."""
+    if request.path.parent.name != "reporting":
+        blank = io.BytesIO()
+        imsave(blank, [[0]], format="png")
+        monkeypatch.setattr("cd_lightning.reporting.plot._png", lambda *_, **__: blank.getvalue())
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -27,7 +27,7 @@ class Finished:
 def start(llm, *flags, subcommand="fit", launcher=(), fault=None, **variables):
     module = "tests.processes" if fault else "cd_lightning"
     variables = {"PYTHONPATH": ROOT, "FAULT": fault, **variables}
-    flags = ["--data.llm", llm, "--trainer.accelerator", "cpu", *QUIET, *flags]
+    flags = [*(["--data.llm", llm] if llm else []), "--trainer.accelerator", "cpu", *QUIET, *flags]
     return subprocess.Popen(
         [sys.executable, *map(str, [*launcher, "-m", module, subcommand, *flags])],
         env=os.environ | {name: str(value) for name, value in variables.items()},

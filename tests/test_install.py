@@ -66,6 +66,8 @@ def test_an_installed_package_is_whole_and_runs_the_demo(way, checkout, llama, t
     shutil.rmtree(checkout)
     assert files_in(site / "cd_lightning") == expected
     assert Path("py.typed") in expected
+    if way == "git":
+        return  # The same files run the same way.
 
     flags = ["--config", "gemma2b_stsa", "--data.llm", llama, "--data.dataset", "geography"]
     variables = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}

@@ -13,8 +13,8 @@ from tests.runs import assert_equals_sklearn, results, scores
 from tests.tables import facts, labelled
 
 
-def train(data, **options):
-    probes = LayerProbes()
+def train(data, flags=None, **options):
+    probes = LayerProbes(**flags or {})
     trainer = Trainer(accelerator="cpu", max_epochs=200, **options)
     trainer.fit(probes, datamodule=data)
     return probes, trainer
@@ -69,12 +69,13 @@ def test_64_bit_precision_gives_the_same_optimum(llama, llama_truth, tmp_path):
     assert_equals_sklearn(tmp_path / "lightning_logs/version_0", *llama_truth)
 
 
-def test_the_test_rows_never_influence_training_or_its_stopping(llama):
+@pytest.mark.parametrize("choosing", [{}, {"l2": [0.1, 10], "standardize": True}])
+def test_the_test_rows_never_influence_training_or_its_stopping(choosing, llama):
     data = HiddenStateDataModule(llm=llama, limit=100)
-    first, first_trainer = train(data)
+    first, first_trainer = train(data, choosing)
     plan = data.plan
     training, testing = (
-        [plan.prompts[row.id] for row in part] for part in vars(plan.split).values()
+        [plan.prompts[row.id] for row in part] for part in (plan.split.train, plan.split.test)
     )
     kept = plan.cache.states(training)[:, :].transpose(0, 1).contiguous()
     for shard in plan.cache.folder.glob("*.safetensors"):
@@ -82,7 +83,7 @@ def test_the_test_rows_never_influence_training_or_its_stopping(llama):
     with StateCache(plan.cache.root, plan.cache.spec).writing() as add:
         add(training, kept)
         add(testing, 1000 * torch.randn(len(testing), *kept.shape[1:]))
-    second, second_trainer = train(data)
+    second, second_trainer = train(data, choosing)
     assert data.server.supply.extraction.computed == 0
     assert first_trainer.global_step == second_trainer.global_step
     for name, value in first.state_dict().items():

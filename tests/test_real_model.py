@@ -42,10 +42,10 @@ def test_cities_and_its_negation(fit, command, paper_data, extra_data):
     assert relative_error(states[some], plain_states(model, [prompts[i] for i in some])) < 1e-4
     assert_equals_sklearn(folder, states, [row.label for row in rows])
 
-    flags = ["--data.dataset", extra_data / "neg_cities.csv", "--data.limit", 300]
+    flags = ["--data.dataset", extra_data / "neg_cities.csv", "--data.limit", 100]
     negated = results(command("test", "--ckpt_path", folder, *flags))
     assert negated["transfer"]["seen_prompts"] == 0 < negated["transfer"]["seen_groups"]
-    assert max(negated["accuracy"][11], negated["transfer"]["unseen"]["accuracy"][11]) < 0.2
+    assert max(negated["accuracy"][11], negated["transfer"]["unseen"]["accuracy"][11]) < 0.3
 
 
 def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):

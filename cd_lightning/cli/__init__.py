@@ -1,24 +1,22 @@
 """The command line. Lightning takes seconds to import, so only its own subcommands load it."""
 
 import errno
-import gc
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from cd_lightning.base.errors import EchoedError, InputError
-from cd_lightning.cli import cache, compare
+from cd_lightning.cli import cache, compare, sweep
+from cd_lightning.cli.importing import quick_imports
+
+OWN_SUBCOMMANDS = {"sweep": sweep, "compare": compare, "cache": cache}
 
 
 def main(args: list[str] | None = None) -> None:
     args = sys.argv[1:] if args is None else args
     try:
-        if args[:1] == ["cache"]:
-            cache.run(args[1:])
-        elif args[:1] == ["compare"]:
-            compare.run(args[1:])
+        if args and args[0] in OWN_SUBCOMMANDS:
+            OWN_SUBCOMMANDS[args[0]].run(args[1:])
         else:
-            with _quick_imports():
+            with quick_imports():
                 from cd_lightning.cli import trainer
 
             trainer.run(args)
@@ -30,17 +28,3 @@ def main(args: list[str] | None = None) -> None:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         sys.exit(f"error: The disk is full ({error}). Make room, and run the same command again.")
-
-
-@contextmanager
-def _quick_imports() -> Iterator[None]:
-    """A quarter of Lightning's import goes to searching for garbage among objects that stay."""
-    if "lightning" in sys.modules or not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()

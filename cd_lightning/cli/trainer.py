@@ -20,7 +20,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 from cd_lightning import checkpoints
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.team import LOST
-from cd_lightning.cli import cache, compare, predicting
+from cd_lightning.cli import OWN_SUBCOMMANDS, predicting
 from cd_lightning.cli.configs import configs_first
 from cd_lightning.cli.quiet import QuietLibraries, set_up_logging
 from cd_lightning.cli.saving import WholeCheckpoints, WholeConfig
@@ -44,10 +44,24 @@ _SUBCOMMANDS = {
 
 
 class ConceptDepthCLI(LightningCLI):
-    def __init__(self, args: list[str], **options: Any) -> None:
+    def __init__(self, args: list[str], exit_on_error: bool = True) -> None:
         self._args = args
         self._trained: checkpoints.Trained | None = None
-        super().__init__(LayerProbes, HiddenStateDataModule, args=args, **options)
+        set_up_logging()
+        super().__init__(
+            LayerProbes,
+            HiddenStateDataModule,
+            args=args,
+            seed_everything_default=DEFAULT_SEED,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            save_config_callback=WholeConfig,
+            parser_kwargs={
+                "prog": "cd-lightning",
+                "description": "Find the layer at which a language model grasps a concept.",
+                "exit_on_error": exit_on_error,
+            },
+        )
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -77,8 +91,8 @@ class ConceptDepthCLI(LightningCLI):
             self._subcommand_parsers[name] = own
             listed.add_subcommand(name, own, help=summary)
         # Only for --help: `main` has handed these on by now.
-        for name, summary in (("compare", compare.SUMMARY), ("cache", cache.SUMMARY)):
-            listed.add_subcommand(name, LightningArgumentParser(), help=summary)
+        for name, module in OWN_SUBCOMMANDS.items():
+            listed.add_subcommand(name, LightningArgumentParser(), help=module.SUMMARY)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         if args and args[0] in _SUBCOMMANDS:
@@ -181,7 +195,7 @@ class ConceptDepthCLI(LightningCLI):
 
     def _claim_folder(self) -> Path | None:
         """Lightning numbers a run first and makes its folder later, so runs may collide."""
-        if self._get(self.config, "trainer").logger not in (None, True) or _rank() != 0:
+        if self._get(self.config, "trainer").logger not in (None, True) or rank() != 0:
             return None
         root = self.trainer.default_root_dir
         version = claim_version(Path(root, "lightning_logs"))
@@ -190,19 +204,14 @@ class ConceptDepthCLI(LightningCLI):
 
 
 def run(args: list[str]) -> None:
-    set_up_logging()
+    with worded_errors():
+        ConceptDepthCLI(args)
+
+
+@contextmanager
+def worded_errors() -> Iterator[None]:
     try:
-        ConceptDepthCLI(
-            args,
-            seed_everything_default=DEFAULT_SEED,
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-            save_config_callback=WholeConfig,
-            parser_kwargs={
-                "prog": "cd-lightning",
-                "description": "Find the layer at which a language model grasps a concept.",
-            },
-        )
+        yield
     except MisconfigurationException as error:
         raise InputError(str(error)) from error
     except ProcessRaisedException as error:  # ddp_spawn hands on only the text of a traceback.
@@ -217,6 +226,6 @@ def run(args: list[str]) -> None:
         raise
 
 
-def _rank() -> int:
+def rank() -> int:
     """From the environment, since the Trainer does not know it before `fit`."""
     return int(getattr(rank_zero_only, "rank", 0))

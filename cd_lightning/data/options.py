@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from cd_lightning.base.errors import InputError, check_positive
+from cd_lightning.base.errors import InputError, check_positive, check_truth
 from cd_lightning.base.words import shown
 from cd_lightning.data.catalogue import CATALOGUE, no_such_dataset
 from cd_lightning.data.readers import SUFFIXES
@@ -30,6 +30,7 @@ class DataOptions:
     classes: list[str] | None = None
     positive_label: str | None = None
     template: str | None = None
+    noise: bool = False
     limit: int | None = None
     test_size: float = 0.2
     folds: int | None = None
@@ -41,6 +42,7 @@ class DataOptions:
             raise no_field(self.template)
         if not 0 < self.test_size < 1:
             raise InputError(f"--data.test_size is {self.test_size}. Pass a share such as 0.2.")
+        check_truth("--data.noise", self.noise)
         check_positive("--data.limit", self.limit, "rows")
         if self.folds is not None and self.folds < 2:
             raise InputError(

@@ -36,6 +36,7 @@ class LlmOptions:
     memory_gb: float | None = None
     model: Any = None
     tokenizer: Any = None
+    without_weights: bool = False  # For a plan that is only looked at. Its fingerprint is empty.
 
     def __post_init__(self) -> None:
         check_choice("--data.dtype", self.dtype, Dtype)

@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
 from cd_lightning.base.errors import InputError, Notice
+from cd_lightning.base.memory import release_memory
 from cd_lightning.llm import inventory, loading, preflight, remote_code
 from cd_lightning.llm.cache import StateSpec
 from cd_lightning.llm.fingerprint import weights_fingerprint
@@ -46,6 +48,39 @@ class Origin(Protocol):
     def running(self, spec: StateSpec, device: torch.device) -> AbstractContextManager[Running]: ...
 
 
+class _Shelf:
+    """Holds the LLM that was loaded last, and frees it before the next one is loaded."""
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._held: tuple[object, Running] | None = None
+
+    def take(self, key: object, loading: AbstractContextManager[Running]) -> Running:
+        if self._held is None or self._held[0] != key:
+            self.clear()
+            self._held = key, self._stack.enter_context(loading)
+        return self._held[1]
+
+    def clear(self) -> None:
+        self._held = None
+        self._stack.close()
+        release_memory()
+
+
+_SHELF: ContextVar[_Shelf | None] = ContextVar("shelf", default=None)
+
+
+@contextmanager
+def keeping_llms() -> Iterator[None]:
+    """Within it, runs that follow each other with one LLM load it once."""
+    token = _SHELF.set(shelf := _Shelf())
+    try:
+        yield
+    finally:
+        _SHELF.reset(token)
+        shelf.clear()
+
+
 class StoredLlm:
     """In a folder, or on the Hugging Face Hub."""
 
@@ -69,11 +104,19 @@ class StoredLlm:
         return preflight.site_width(self._source, self.config, site)
 
     def fingerprint(self) -> str:
+        if self._options.without_weights:
+            return ""
         seed = self._options.seed if self._options.random_weights else None
         return weights_fingerprint(self._source, self.config, self._options.cache_dir, seed)
 
+    def running(self, spec: StateSpec, device: torch.device) -> AbstractContextManager[Running]:
+        if (shelf := _SHELF.get()) is None:
+            return self._loaded(spec, device)
+        key = (spec.weights, spec.dtype, spec.quantization, device, self._options.device_map)
+        return nullcontext(shelf.take(key, self._loaded(spec, device)))
+
     @contextmanager
-    def running(self, spec: StateSpec, device: torch.device) -> Iterator[Running]:
+    def _loaded(self, spec: StateSpec, device: torch.device) -> Iterator[Running]:
         if self._options.random_weights:
             yield Running(loading.random_llm(self._source, spec.dtype, self._options.seed, device))
             return

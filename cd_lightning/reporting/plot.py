@@ -78,10 +78,11 @@ def curve_figure(result: Result, axes: Axes | None = None) -> Figure:
 
 
 def _variant(result: Result) -> str:
-    """How the probes depart from the paper's."""
+    """How the run departs from the paper's usual one."""
     settings = result.settings
     parts = [
         {"mlp": "MLP", "mean_difference": "difference of means"}.get(settings.probe),
+        settings.noise and "with noise",
         settings.standardize and "standardized",
         settings.folds and f"{settings.folds} folds",
     ]

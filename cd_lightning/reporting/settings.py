@@ -31,6 +31,7 @@ class DataSettings:
     split_column: str | None
     classes: list[str]
     template: str
+    noise: bool
     chat_template: bool
     max_tokens: int | None
     site: str

@@ -7,7 +7,7 @@ import pytest
 
 from cd_lightning.cli import main
 from tests import tiny
-from tests.runs import assert_equals_sklearn, results
+from tests.runs import assert_equals_sklearn, faults, results
 
 SMALL = ("--data.limit", 40)
 TRUST = ("--data.trust_remote_code", "true")
@@ -73,7 +73,6 @@ def test_changed_code_is_another_model(own, fit):
 
 def test_a_known_type_runs_without_its_code_and_says_so(own, fit, tmp_path):
     edit_config(own, model_type="llama")
-    run = results(fit(*SMALL, llm=own))
-    assert [warning["code"] for warning in run["warnings"]] == ["own_code_unused"]
+    assert faults(fit(*SMALL, llm=own)) == ["own_code_unused"]
     assert not (tmp_path / "ran").exists()
     assert results(fit(*SMALL, *TRUST, llm=own))["extraction"]["computed"] == 40

@@ -36,6 +36,7 @@ RESULT = Result(
         label_column="label",
         split_column=None,
         folds=None,
+        noise=False,
         random_weights=False,
         probe="logistic",
         standardize=False,

@@ -1,0 +1,130 @@
+"""A sweep's file: models × datasets × variants, as a list of cells."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from cd_lightning.base.errors import InputError, described
+from cd_lightning.base.words import listed
+
+Flags = dict[str, Any]
+"""Those of `fit`, by their dotted names."""
+
+_KEYS = ("flags", "models", "datasets", "variants")
+_GROUPS = ("data", "model", "trainer")
+_LOADING = ("llm", "revision", "dtype", "quantization", "random_weights", "device_map")
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One run. Its three names are folders."""
+
+    model: str
+    dataset: str
+    variant: str
+    flags: Flags
+
+    @property
+    def name(self) -> str:
+        return f"{self.model}/{self.dataset}/{self.variant}"
+
+
+def read_cells(path: Path) -> list[Cell]:
+    """In an order in which each LLM is loaded once."""
+    try:
+        content = yaml.load(path.read_bytes(), _StrictLoader)
+    except (OSError, yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"Cannot read the sweep {path}: {described(error)}.") from error
+    try:
+        top = _mapping(content, "The file", (*_KEYS, "grids"))
+        grids = [_mapping(each, "A grid", _KEYS) for each in _list(top.get("grids", [{}]), "grids")]
+        cells: dict[str, Cell] = {}
+        for cell in (cell for grid in grids for cell in _cells(top, grid)):
+            # Without regard to case, as some file systems have it.
+            if cells.setdefault(cell.name.casefold(), cell) != cell:
+                raise InputError(f"Two cells would both be {cell.name}. Give one another name.")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    loads: dict[str, list[Cell]] = {}
+    for cell in cells.values():
+        loads.setdefault(repr([cell.flags.get(f"data.{name}") for name in _LOADING]), []).append(
+            cell
+        )
+    return [cell for together in loads.values() for cell in together]
+
+
+def sliced(cells: list[Cell], part: str) -> list[Cell]:
+    """`part` is I/N, with I from 0. Neighbours stay together, since they share their LLM."""
+    match = re.fullmatch(r"([0-9]+)/([0-9]+)", part)
+    if match is None or not (index := int(match[1])) < (count := int(match[2])):
+        raise InputError(f"--slice is {part}. Pass I/N with I from 0 to N - 1, such as 0/4.")
+    return cells[index * len(cells) // count : (index + 1) * len(cells) // count]
+
+
+def _cells(top: Mapping[str, Any], grid: Mapping[str, Any]) -> Iterator[Cell]:
+    """A grid takes from the top whatever it lacks, and the top's flags in any case."""
+    whole, common = {**top, **grid}, _flags(top.get("flags")) | _flags(grid.get("flags"))
+    models, datasets = (
+        [_entry(each, key, flag) for each in _list(whole.get(key), key)]
+        for key, flag in (("models", "data.llm"), ("datasets", "data.dataset"))
+    )
+    named = _mapping(whole.get("variants") or {"default": None}, "variants")
+    variants = [(_folder(name), _flags(flags)) for name, flags in named.items()]
+    for (model, first), (dataset, second), (variant, third) in product(models, datasets, variants):
+        yield Cell(model, dataset, variant, common | first | second | third)
+
+
+def _entry(given: object, key: str, flag: str) -> tuple[str, Flags]:
+    """A model or a dataset: its name alone, or flags with an optional `name`."""
+    flags = {flag: given} if isinstance(given, str) else _flags(given)
+    if not isinstance(flags.get(flag), str):
+        raise InputError(f"Each of {key} must be a name, or flags that include {flag}.")
+    return _folder(flags.pop("name", PurePosixPath(flags[flag]).name)), flags
+
+
+def _flags(given: object) -> Flags:
+    """`data: {noise: true}`, `data.noise: true` and `--data.noise: true` are the same."""
+    flags: Flags = {}
+    for key, value in _mapping(given or {}, "A set of flags").items():
+        if key in _GROUPS:
+            flags |= {f"{key}.{name}": each for name, each in _mapping(value, key).items()}
+        else:
+            flags[str(key).removeprefix("--")] = value
+    if "ckpt_path" in flags:
+        raise InputError("A sweep resumes by itself. Leave out ckpt_path.")
+    return flags
+
+
+def _folder(name: object) -> str:
+    return re.sub(r"[^\w.+=-]|^\.|^$", "_", str(name))
+
+
+def _mapping(given: object, what: str, keys: tuple[str, ...] | None = None) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping):
+        raise InputError(f"{what} must be a mapping of names to values.")
+    if keys and (odd := [str(key) for key in given if key not in keys]):
+        raise InputError(f"{what} has {listed(odd)}, where a sweep takes: {', '.join(keys)}.")
+    return given
+
+
+def _list(given: object, key: str) -> list[Any]:
+    if not isinstance(given, list) or not given:
+        raise InputError(f"{key} must be a list with at least one entry.")
+    return given
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """PyYAML would keep only the last of two variants with one name."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if twice := [key for key in keys if keys.count(key) > 1 and key != "<<"]:
+            raise yaml.YAMLError(
+                f"{twice[0]} stands twice, from line {node.start_mark.line + 1} on"
+            )
+        return super().construct_mapping(node, deep)

@@ -1,0 +1,8 @@
+# For `sweep`: noise and precision, as in appendix A.3 of Jin et al. 2025.
+models: [google/gemma-2b]
+datasets: [stsa, sarcasm]
+variants:
+  32-bit: {data.dtype: float32}
+  noise: {data.dtype: float32, data.noise: true}
+  16-bit: {data.dtype: float16}
+  8-bit: {data.dtype: float16, data.quantization: int8}
