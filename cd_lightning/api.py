@@ -10,6 +10,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from cd_lightning.base.errors import InputError
@@ -71,7 +72,7 @@ def probe(
     probes = LayerProbes(**{name: options.pop(name) for name in of_model if name in options})
     data = HiddenStateDataModule(**options)
     data.data_options = _with_rows(data.data_options, texts, {"label": labels, "group": groups})
-    with _with_llm(data.llm_options, llm, tokenizer) as data.llm_options:
+    with _loading_bars(progress), _with_llm(data.llm_options, llm, tokenizer) as data.llm_options:
         result = fit(probes, data, _device(device), root_dir, progress)
     for warning in result.warnings:
         log.warning("Warning: %s", warning.message)
@@ -115,7 +116,7 @@ def hidden_states(
         _check_present(table, column)
     texts = list(zip(*map(table.texts, columns), strict=True))
     options["cache_dir"], where = inventory.cache_root(options.get("cache_dir")), _device(device)
-    with _with_llm(LlmOptions(**options), llm, tokenizer) as chosen:
+    with _loading_bars(progress), _with_llm(LlmOptions(**options), llm, tokenizer) as chosen:
         plan = plan_states(chosen, parsed, texts, where)
         extractor = plan.extractor(where, budget_bytes(chosen.memory_gb, torch.device("cpu")))
         supply = supply_states(extractor, plan.prompts.ids, Team(), progress=progress)
@@ -158,6 +159,18 @@ def _with_llm(options: LlmOptions, llm: Llm, tokenizer: Any) -> Iterator[LlmOpti
     else:
         with inventory.scratch_folder(options.cache_dir) as folder:
             yield replace(options, model=llm, tokenizer=tokenizer, cache_dir=folder)
+
+
+@contextmanager
+def _loading_bars(wanted: bool) -> Iterator[None]:
+    hides = not wanted and transformers.logging.is_progress_bar_enabled()
+    if hides:
+        transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if hides:
+            transformers.logging.enable_progress_bar()
 
 
 def _device(given: str | torch.device | None) -> torch.device:

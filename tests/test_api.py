@@ -33,7 +33,8 @@ def test_probe_gives_the_command_lines_result_and_writes_only_the_cache(
 ):
     result = probe(TEXTS, LABELS, groups=CITIES, llm=llama, l2=2, seed=4, **QUIET)
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
-    assert capfd.readouterr().out == ""
+    printed = capfd.readouterr()
+    assert (printed.out, "%|" in printed.err) == ("", False)
     flags = ["--data.group_column", "city", "--model.l2", 2, "--data.seed", 4]
     run = load(fit("--data.dataset", write_csv("a.csv", list(FRAME), facts(80)), *flags))
     assert (result.curves, result.points) == (run.curves, run.points)

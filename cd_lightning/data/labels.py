@@ -57,6 +57,9 @@ def find_classes(
     if merged:
         message = f"{' '.join(notes)} To keep labels apart, list them in --data.classes."
         notes, notices = [], [Notice("merged_labels", message)]
+    named = {each for group in groups.values() for each in group}
+    if marks := sorted({each.strip() for each in counts if each not in named} - {""}):
+        notes.append(f"Read as no label, unless --data.classes lists it: {listed(marks)}")
     names = _sorted(list(groups), order) if wanted is None else _picked(groups, wanted, where)
     if positive_of(names) == 0:
         names = names[::-1]
@@ -128,10 +131,11 @@ def _renumbered(classes: Classes, names: list[str], places: Sequence[int]) -> Cl
 def _alike(counts: Counter[str], where: str, wanted: Sequence[str]) -> dict[str, list[str]]:
     """Each label's spellings, under the most frequent one. Those that mean no label are dropped."""
     asked = Counter(map(label_key, wanted))
+    has_plus = "+" in map(label_key, counts)
     by_key: defaultdict[str, list[str]] = defaultdict(list)
     for spelling in sorted(counts, key=lambda each: (-counts[each], each)):
         key = label_key(spelling)
-        if key in asked or key not in _MISSING:
+        if key in asked or key not in _MISSING or (key == "-" and has_plus):
             by_key[spelling.strip() if asked[key] > 1 else key].append(spelling)
     sure = [key for key in by_key if key not in _MISSING_AMONG_PAIRS]
     if len(sure) > 1 and all(key in POLAR or as_number(key) is not None for key in sure):

@@ -11,7 +11,7 @@ _POLES = {
         "false no f n off falsch faux falso nein non",
         "true yes t y on wahr vrai verdadero ja oui",
     ),
-    SENTIMENT: ("negative neg", "positive pos"),
+    SENTIMENT: ("negative neg -", "positive pos +"),
 }
 POLAR = {
     word: (family, pole)

@@ -22,6 +22,8 @@ def numbered(spellings, **flags):
         (["Positive", "negative", "Positive", "POSITIVE"], ["negative", "Positive"], [1, 0, 1, 1]),
         (["ja", "nein"], ["nein", "ja"], [1, 0]),
         (["hate", "not hate"], ["not hate", "hate"], [1, 0]),
+        (["+", "-"], ["-", "+"], [1, 0]),
+        (["+", "-", "0"], ["0", "+", "-"], [1, 2, 0]),
         (["1", "-1"], ["-1", "1"], [1, 0]),
         (["dog", "cat"], ["cat", "dog"], [1, 0]),
         (["10", "9", "-1"], ["-1", "9", "10"], [2, 1, 0]),
@@ -55,6 +57,11 @@ def test_labels_are_numbered_as_their_author_means_them(spellings, classes, numb
 )
 def test_the_user_can_settle_the_labels(spellings, flags, classes, numbers):
     assert numbered(spellings, **flags) == (classes, numbers)
+
+
+def test_marks_that_were_read_as_no_label_are_named():
+    (note,) = loaded(labelled(["!", ".", "?", ""] * 6)).ledger.notes
+    assert note == "Read as no label, unless --data.classes lists it: ?"
 
 
 def test_merged_words_and_rare_labels_get_a_warning():
