@@ -39,13 +39,13 @@ def data_flags(root: Path, rows: int) -> dict[str, str]:
     return {"llm": str(root / "llm"), "dataset": "comparisons", "cache_dir": cache}
 
 
-def run(root: Path, rows: int, memory_gb: float = 4) -> float:
+def run(root: Path, rows: int, memory_gb: float = 4, *more: str) -> float:
     """Prints one line on a run in a process of its own, and gives its seconds."""
     flags = data_flags(root, rows) | {"memory_gb": str(memory_gb)}
     command = [sys.executable, "-m", "benchmarks.comparisons", "fit", "--trainer.accelerator=cpu"]
     command += [f"--trainer.default_root_dir={root}", "--trainer.enable_progress_bar=false"]
     os.environ["ROWS"] = str(rows)
-    command += [f"--data.{name}={value}" for name, value in flags.items()]
+    command += [f"--data.{name}={value}" for name, value in flags.items()] + list(more)
     # VmHWM, since a child's ru_maxrss starts from its parent's.
     peak, started = 0, time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
@@ -95,7 +95,7 @@ def gemma(root: Path) -> None:
     model.save_pretrained(root / "llm")
     tiny.tokenizer().save_pretrained(root / "llm")
     del model
-    run(root, 200)
+    run(root, 200, 4, "--model.statistics=false")
     plan = plan_of(**data_flags(root, 200))
     writes = sorted(path.stat().st_mtime for path in plan.cache.folder.glob("*.safetensors"))
     print(f"longest time between two shards: {np.diff(writes).max():.1f} s")
