@@ -1,6 +1,6 @@
-"""Counts, lists and users' own text, as they stand in a message."""
+"""Counts, lists, tables and users' own text, as they stand in a message."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def counted(count: int, noun: str) -> str:
@@ -17,3 +17,10 @@ def listed(names: Iterable[str], most: int = 12) -> str:
     names = list(names)
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(shown, names[:most])) + more
+
+
+def aligned(rows: Sequence[Sequence[str]], sides: str = "") -> list[str]:
+    """`sides` has "<" or ">" for the first columns. The others are aligned on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (zip(row, sides.ljust(len(widths), ">"), widths, strict=True) for row in rows)
+    return ["  ".join(f"{c:{side}{width}}" for c, side, width in row).rstrip() for row in cells]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.files import size_in_words
+from cd_lightning.base.words import aligned
 from cd_lightning.llm import inventory
 from cd_lightning.llm.inventory import Entry
 
@@ -72,15 +73,7 @@ def _listing(root: Path, stored: list[Entry]) -> str:
     lines = [f"{total} of states in {root}" if stored else f"No states are stored in {root}"]
     if stored:
         rows = [("id", "size", "prompts", "last used", "states", "llm"), *map(_row, stored)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = [
-            "  ".join(
-                f"{cell:{side}{width}}"
-                for cell, side, width in zip(row, "<>><<<", widths, strict=True)
-            ).rstrip()
-            for row in rows
-        ]
-        lines = [*table, "", *lines]
+        lines = [*aligned(rows, "<>><<<"), "", *lines]
     if scratch := inventory.scratch_size(root):
         lines.append(f"{size_in_words(scratch)} of temporary files, from running or killed runs")
     if stored or scratch:

@@ -98,6 +98,11 @@ class Table:
         return texts
 
 
+def check_no_subset(name: str, subset: str | None) -> None:
+    if subset is not None:
+        raise InputError(f"{name} holds only one table. Leave out --data.subset.")
+
+
 def too_long(where: str) -> InputError:
     return InputError(
         f"{where} is longer than {CELL_LIMIT:,} characters, the limit for a cell. Shorten it, or "

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from cd_lightning.base.errors import Notice
 from cd_lightning.base.records import Extraction
-from cd_lightning.base.words import counted, shown
+from cd_lightning.base.words import aligned, counted, shown
 from cd_lightning.data.reading import Reading
 from cd_lightning.reporting.result import Result
 from cd_lightning.reporting.settings import DataSettings
@@ -86,13 +86,13 @@ def findings(result: Result) -> list[str]:
 def brief(result: Result) -> str:
     head = f"{result.title}: {result.n_layers} layers, {sizes(result)}"
     prose = [*findings(result), *account(result.settings, result.data)]
-    body = [*_aligned(point_table(result)), *wrapped(prose)]
+    body = [*aligned(point_table(result), "<"), *wrapped(prose)]
     return "\n".join([head, *body, *warnings(result.warnings)])
 
 
 def summary(result: Result) -> list[str]:
     lines = ["", f"{result.title}: {sizes(result)}", "", *_table(result), ""]
-    lines += [*_aligned(point_table(result)), "", *wrapped(findings(result))]
+    lines += [*aligned(point_table(result), "<"), "", *wrapped(findings(result))]
     if transfer := result.transfer:
         groups = (
             "" if transfer.seen_groups is None else f", {counted(transfer.seen_groups, 'group')}"
@@ -145,17 +145,10 @@ def _table(result: Result) -> list[str]:
         columns["95%"] = ["-".join(f"{end:.2f}" for end in each or ()) for each in band]
     if len(result.settings.penalties) > 1:
         columns["l2"] = [f"{each:g}" for each in result.training.l2]
-    head, *rows = _aligned([list(columns), *map(list, zip(*columns.values(), strict=True))], ">")
+    head, *rows = aligned([list(columns), *map(list, zip(*columns.values(), strict=True))])
     chance = 1 / len(result.classes)
     lines = [f"{head}  {chance:<{BAR_WIDTH - 1}.2g}1"]
     for layer, row in enumerate(rows):
         bar = "█" * round((result.accuracy[layer] - chance) / (1 - chance) * BAR_WIDTH)
         lines.append(f"{row}  {bar:<{BAR_WIDTH}}  {', '.join(result.points.at(layer))}".rstrip())
     return lines
-
-
-def _aligned(rows: list[list[str]], first_side: str = "<") -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    sides = first_side.ljust(len(widths), ">")
-    cells = (zip(row, sides, widths, strict=True) for row in rows)
-    return ["  ".join(f"{c:{side}{width}}" for c, side, width in row).rstrip() for row in cells]

@@ -8,7 +8,7 @@ from pathlib import Path
 from cd_lightning.base.errors import InputError
 from cd_lightning.data.readers import arrow, delimited, lines, records, sheets
 from cd_lightning.data.readers.decoding import decode
-from cd_lightning.data.table import Hints, Table
+from cd_lightning.data.table import Hints, Table, check_no_subset
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITED = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
@@ -44,7 +44,7 @@ def _read_file(path: Path, name: str, hints: Hints) -> Table:
     if start.startswith(b"PK\x03\x04"):
         return sheets.read(path, name, hints)
     if start.startswith(b"PAR1"):
-        _check_no_subset(name, hints)
+        check_no_subset(name, hints.subset)
         return arrow.read_parquet(path, name)
     text, notices = decode(path.read_bytes(), name, hints.encoding)
     if not text.strip():
@@ -55,15 +55,10 @@ def _read_file(path: Path, name: str, hints: Hints) -> Table:
 def _read_text(text: str, name: str, suffix: str, hints: Hints) -> Table:
     if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return records.read(text, name, hints.subset)
-    _check_no_subset(name, hints)
+    check_no_subset(name, hints.subset)
     if re.match(r"\s*<(!doctype|html|\?xml)", text, re.IGNORECASE):
         raise InputError(f"{name} is a web page or XML. Download the raw file, or save it as CSV.")
     layout = delimited.find_layout(text, hints.names, _DELIMITED.get(suffix, "\t"))
     if suffix in _DELIMITED or layout.is_certain:
         return delimited.read(text, name, layout)
     return lines.read(text, name, hints.classes)
-
-
-def _check_no_subset(name: str, hints: Hints) -> None:
-    if hints.subset is not None:
-        raise InputError(f"{name} holds only one table. Leave out --data.subset.")

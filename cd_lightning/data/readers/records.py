@@ -11,7 +11,7 @@ from typing import Any
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.words import listed, shown
 from cd_lightning.data.spellings import SIDES
-from cd_lightning.data.table import NESTING_LIMIT, SPLIT, Column, Table, too_deep
+from cd_lightning.data.table import NESTING_LIMIT, SPLIT, Column, Table, check_no_subset, too_deep
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -19,8 +19,7 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 def read(text: str, name: str, subset: str | None) -> Table:
     numbers, documents = zip(*_documents(text, name), strict=True)
     if len(documents) > 1:
-        if subset is not None:
-            raise InputError(f"{name} holds only one table. Leave out --data.subset.")
+        check_no_subset(name, subset)
         return from_records(documents, name, numbers)
     return from_document(documents[0], name, subset)
 
