@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from cd_lightning.base.devices import find_device
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.team import Team
 from cd_lightning.data.columns import role_column
@@ -73,7 +74,7 @@ def probe(
     data = HiddenStateDataModule(**options)
     data.data_options = _with_rows(data.data_options, texts, {"label": labels, "group": groups})
     with _loading_bars(progress), _with_llm(data.llm_options, llm, tokenizer) as data.llm_options:
-        result = fit(probes, data, _device(device), root_dir, progress)
+        result = fit(probes, data, find_device(device), root_dir, progress)
     for warning in result.warnings:
         log.warning("Warning: %s", warning.message)
     return result
@@ -115,7 +116,10 @@ def hidden_states(
     for column in columns:
         _check_present(table, column)
     texts = list(zip(*map(table.texts, columns), strict=True))
-    options["cache_dir"], where = inventory.cache_root(options.get("cache_dir")), _device(device)
+    options["cache_dir"], where = (
+        inventory.cache_root(options.get("cache_dir")),
+        find_device(device),
+    )
     with _loading_bars(progress), _with_llm(LlmOptions(**options), llm, tokenizer) as chosen:
         plan = plan_states(chosen, parsed, texts, where)
         extractor = plan.extractor(where, budget_bytes(chosen.memory_gb, torch.device("cpu")))
@@ -171,15 +175,6 @@ def _loading_bars(wanted: bool) -> Iterator[None]:
     finally:
         if hides:
             transformers.logging.enable_progress_bar()
-
-
-def _device(given: str | torch.device | None) -> torch.device:
-    if given is None:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    try:
-        return torch.empty(0, device=given).device
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"There is no device {given} here. Pass device='cpu'.") from error
 
 
 def _check_names(function: str, options: Iterable[str], known: Collection[str]) -> None:

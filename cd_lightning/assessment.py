@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from cd_lightning import __version__
+from cd_lightning.analysis import projection
 from cd_lightning.analysis.bands import bands
 from cd_lightning.analysis.depths import Depths, with_intervals
 from cd_lightning.analysis.doubts import Rows, doubts
@@ -18,12 +20,14 @@ from cd_lightning.checkpoints import Trained
 from cd_lightning.data.examples import Example
 from cd_lightning.data.folds import shuffled_labels
 from cd_lightning.data.overlap import Overlap
+from cd_lightning.data.split import sample
 from cd_lightning.planning import Plan
 from cd_lightning.probes.logits import log_odds, predictions
 from cd_lightning.probes.metrics import layer_curves
 from cd_lightning.probes.stack import ProbeStack
 from cd_lightning.probes.weighting import class_weights
 from cd_lightning.reporting.export import exported
+from cd_lightning.reporting.projection import Projection
 from cd_lightning.reporting.result import Baselines, Result, Statistics, Transfer
 from cd_lightning.reporting.scores import Scores
 from cd_lightning.reporting.settings import Provenance, library_versions
@@ -59,8 +63,17 @@ def assess(
         transfer=_transfer(plan.overlap, trained, scores) if plan.overlap else None,
         exported=exported(stack.for_raw_states(), trained.settings),
         scored=scores.to_csv(),
+        projected=_projection(server).to_csv(),
+        n_parameters=plan.states.origin.parameters(),
     )
     return _with_statistics(result, plan, scores) if statistics else result
+
+
+def _projection(server: Server) -> Projection:
+    rows = sample(server.plan.split.test, projection.ROWS, server.plan.settings.seed)
+    with threadpool_limits(1, "blas"):  # Its threads would fight with torch's.
+        points = [projection.principal_components(each) for each in server.by_layer(rows)]
+    return Projection([row.id for row in rows], [row.label for row in rows], np.array(points))
 
 
 def _with_statistics(result: Result, plan: Plan, scores: Scores) -> Result:

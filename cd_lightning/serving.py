@@ -1,9 +1,13 @@
 """Fills the cache for a plan, and hands each rank its share of the rows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cd_lightning.base.errors import Notice
@@ -15,9 +19,11 @@ from cd_lightning.llm.division import readers
 from cd_lightning.llm.supply import supply_states
 from cd_lightning.planning import Plan
 from cd_lightning.probes.budget import Allowance, Load, allot, budget_bytes
-from cd_lightning.probes.rows import Rows
+from cd_lightning.probes.rows import ALL, Rows
 from cd_lightning.reporting.scores import Scores
 from cd_lightning.reporting.settings import Rank
+
+GATHER_BYTES = 2**23
 
 
 class Server:
@@ -59,6 +65,17 @@ class Server:
         states = self.plan.cache.states([self.plan.prompts[row.id] for row in own], width)
         labels = torch.tensor([row.label for row in own], dtype=torch.long)
         return Rows(states, labels, self._allowance(len(own), width), [row.id for row in own])
+
+    def by_layer(self, rows: Sequence[Example]) -> Iterator[NDArray[np.float64]]:
+        """On all ranks, each layer's states of a few rows: [rows, width]."""
+        own, layers = self.own_rows(rows).states, self.plan.cache.spec.layers
+        places = {row.id: at for at, row in enumerate(chain(*self.shares(rows)))}
+        order = [places[row.id] for row in rows]
+        step = max(1, GATHER_BYTES // (4 * len(rows) * self.supply.width))
+        for first in range(0, layers, step):
+            read = partial(own.__getitem__, (slice(first, first + step), ALL))
+            for states in torch.cat(self.team.gather(read), dim=1):
+                yield states[order].double().numpy()
 
     def test_scores(self, own_logits: Callable[[], Tensor], with_control: bool) -> Scores:
         """Each rank scores its own test rows, and all get the whole, in the order of the ids.

@@ -4,5 +4,5 @@ datasets: [stsa, sarcasm]
 variants:
   32-bit: {data.dtype: float32}
   noise: {data.dtype: float32, data.noise: true}
-  16-bit: {data.dtype: float16}
+  16-bit: {data.dtype: bfloat16}
   8-bit: {data.dtype: float16, data.quantization: int8}

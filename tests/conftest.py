@@ -94,12 +94,17 @@ def fit(llama, command):
 
 @pytest.fixture
 def server():
-    """A loopback server. Put `(status, headers, body)` in its `routes`, by path. None hangs up."""
+    """A loopback server. Put `(status, headers, body)` in its `routes`, by path. None hangs up.
+
+    A POST gets what its `respond(path, headers, body)` gives.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             httpd.requests.append(self.path)
-            answer = httpd.routes.get(self.path.partition("?")[0], httpd.otherwise)
+            return self.send(httpd.routes.get(self.path.partition("?")[0], httpd.otherwise))
+
+        def send(self, answer):
             if answer is None:
                 return b""
             status, headers, body = answer
@@ -108,6 +113,10 @@ def server():
                 self.send_header(name, str(value))
             self.end_headers()
             return body
+
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            self.wfile.write(self.send(httpd.respond(self.path, self.headers, body)))
 
         def do_GET(self):
             self.wfile.write(self.do_HEAD())

@@ -90,7 +90,8 @@ def test_every_library_that_is_imported_is_a_dependency():
         plain(homes[name][0]) for name in imported - sys.stdlib_module_names - {"cd_lightning"}
     }
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert {"torch"} < needed <= set(map(plain, project["dependencies"]))
+    declared = [*project["dependencies"], *project["optional-dependencies"]["hosted"]]
+    assert {"torch"} < needed <= set(map(plain, declared))
 
 
 @pytest.mark.parametrize("name", ["gemma2b_stsa", "gemma2b_stsa.yaml", "configs/gemma2b_stsa.yaml"])

@@ -185,6 +185,7 @@ def test_the_shipped_sweeps_and_the_docs_example_are_valid():
     assert {name: len(each) for name, each in cells.items()} == {
         "paper": 81,
         "ablation": 8,
+        "laptop": 36,
         "example": 4,
     }
     assert {cell.dataset for cell in cells["paper"]} == set(CATALOGUE) - {"geography"}

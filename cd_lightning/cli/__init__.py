@@ -4,10 +4,16 @@ import errno
 import sys
 
 from cd_lightning.base.errors import EchoedError, InputError
-from cd_lightning.cli import cache, compare, sweep
+from cd_lightning.cli import anchor, cache, compare, report, sweep
 from cd_lightning.cli.importing import quick_imports
 
-OWN_SUBCOMMANDS = {"sweep": sweep, "compare": compare, "cache": cache}
+OWN_SUBCOMMANDS = {
+    "sweep": sweep,
+    "anchor": anchor,
+    "report": report,
+    "compare": compare,
+    "cache": cache,
+}
 
 
 def main(args: list[str] | None = None) -> None:

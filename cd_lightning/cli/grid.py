@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,31 +11,42 @@ import yaml
 
 from cd_lightning.base.errors import InputError, described
 from cd_lightning.base.words import listed
+from cd_lightning.reporting.cell_names import CellNames
 
 Flags = dict[str, Any]
 """Those of `fit`, by their dotted names."""
 
-_KEYS = ("flags", "models", "datasets", "variants")
+_KEYS = ("flags", "models", "anchors", "datasets", "variants")
+ANCHOR = "anchor"
 _GROUPS = ("data", "model", "trainer")
 _LOADING = ("llm", "revision", "dtype", "quantization", "random_weights", "device_map")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One run. Its three names are folders."""
+    """One run, or one anchor. Its three names are folders, and `typed` has them as given."""
 
     model: str
     dataset: str
     variant: str
     flags: Flags
+    typed: CellNames
+    is_anchor: bool = False
 
     @property
     def name(self) -> str:
         return f"{self.model}/{self.dataset}/{self.variant}"
 
 
+@dataclass(frozen=True)
+class _Entry:
+    folder: str
+    typed: str | None
+    flags: Flags
+
+
 def read_cells(path: Path) -> list[Cell]:
-    """In an order in which each LLM is loaded once."""
+    """In an order in which each LLM is loaded once. Anchors, which one rank asks, come last."""
     try:
         content = yaml.load(path.read_bytes(), _StrictLoader)
     except (OSError, yaml.YAMLError, RecursionError) as error:
@@ -51,10 +62,9 @@ def read_cells(path: Path) -> list[Cell]:
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     loads: dict[str, list[Cell]] = {}
-    for cell in cells.values():
-        loads.setdefault(repr([cell.flags.get(f"data.{name}") for name in _LOADING]), []).append(
-            cell
-        )
+    for cell in sorted(cells.values(), key=lambda cell: cell.is_anchor):
+        loaded = [cell.is_anchor, *(cell.flags.get(f"data.{name}") for name in _LOADING)]
+        loads.setdefault(repr(loaded), []).append(cell)
     return [cell for together in loads.values() for cell in together]
 
 
@@ -69,22 +79,33 @@ def sliced(cells: list[Cell], part: str) -> list[Cell]:
 def _cells(top: Mapping[str, Any], grid: Mapping[str, Any]) -> Iterator[Cell]:
     """A grid takes from the top whatever it lacks, and the top's flags in any case."""
     whole, common = {**top, **grid}, _flags(top.get("flags")) | _flags(grid.get("flags"))
-    models, datasets = (
-        [_entry(each, key, flag) for each in _list(whole.get(key), key)]
-        for key, flag in (("models", "data.llm"), ("datasets", "data.dataset"))
-    )
-    named = _mapping(whole.get("variants") or {"default": None}, "variants")
-    variants = [(_folder(name), _flags(flags)) for name, flags in named.items()]
-    for (model, first), (dataset, second), (variant, third) in product(models, datasets, variants):
-        yield Cell(model, dataset, variant, common | first | second | third)
+    datasets = _entries(whole, "datasets", "data.dataset")
+    if "models" in whole or "anchors" not in whole:
+        named = _mapping(whole.get("variants") or {"default": None}, "variants")
+        variants = [_Entry(_folder(name), str(name), _flags(each)) for name, each in named.items()]
+        for parts in product(_entries(whole, "models", "data.llm"), datasets, variants):
+            yield _cell(common, *parts)
+    if "anchors" in whole:
+        for llm, dataset in product(_entries(whole, "anchors", "data.llm"), datasets):
+            yield replace(_cell(common, llm, dataset, _Entry(ANCHOR, None, {})), is_anchor=True)
 
 
-def _entry(given: object, key: str, flag: str) -> tuple[str, Flags]:
-    """A model or a dataset: its name alone, or flags with an optional `name`."""
-    flags = {flag: given} if isinstance(given, str) else _flags(given)
-    if not isinstance(flags.get(flag), str):
-        raise InputError(f"Each of {key} must be a name, or flags that include {flag}.")
-    return _folder(flags.pop("name", PurePosixPath(flags[flag]).name)), flags
+def _cell(common: Flags, model: _Entry, dataset: _Entry, variant: _Entry) -> Cell:
+    flags = common | model.flags | dataset.flags | variant.flags
+    typed = CellNames(model.typed, dataset.typed, variant.typed)
+    return Cell(model.folder, dataset.folder, variant.folder, flags, typed)
+
+
+def _entries(grid: Mapping[str, Any], key: str, flag: str) -> list[_Entry]:
+    """Models or datasets: each its name alone, or flags with an optional `name`."""
+    entries = []
+    for given in _list(grid.get(key), key):
+        flags = {flag: given} if isinstance(given, str) else _flags(given)
+        if not isinstance(flags.get(flag), str):
+            raise InputError(f"Each of {key} must be a name, or flags that include {flag}.")
+        typed = str(flags.pop("name")) if "name" in flags else None
+        entries.append(_Entry(_folder(typed or PurePosixPath(flags[flag]).name), typed, flags))
+    return entries
 
 
 def _flags(given: object) -> Flags:

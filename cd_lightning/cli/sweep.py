@@ -37,7 +37,9 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Any other flag is one of `fit`, such as --trainer.devices, for all cells.",
         allow_abbrev=False,
     )
-    parser.add_argument("-c", "--config", required=True, help="a file, or paper or ablation")
+    parser.add_argument(
+        "-c", "--config", required=True, help="a file, or paper, ablation or laptop"
+    )
     parser.add_argument(
         "--name", help="the sweep's folder in lightning_logs; by default the file's"
     )

@@ -8,11 +8,10 @@ from cd_lightning.base.errors import InputError, described
 from cd_lightning.base.files import size_in_words
 from cd_lightning.base.team import LOST
 from cd_lightning.base.words import counted
-from cd_lightning.cli.cells import CellRun
+from cd_lightning.cli.cells import run_of
 from cd_lightning.cli.grid import Cell
 from cd_lightning.cli.trainer import rank
 from cd_lightning.reporting import terminal
-from cd_lightning.reporting.result import Result
 
 
 class Sweep:
@@ -26,11 +25,13 @@ class Sweep:
         """Each flag's every value once, so that a typo does not wait for its turn."""
         known: set[str] = set()
         for cell in self._cells:
-            settings = {repr(each) for each in cell.flags.items() if each[0] != "data.llm"}
+            settings = {
+                repr((cell.is_anchor, each)) for each in cell.flags.items() if each[0] != "data.llm"
+            }
             if not settings <= known:
                 known |= settings
                 try:
-                    CellRun(self._name, cell, self._extra)
+                    run_of(self._name, cell, self._extra)
                 except InputError as error:
                     raise InputError(f"In the cell {cell.name}: {error}") from error
 
@@ -43,8 +44,8 @@ class Sweep:
                 _say(f"[{number}/{len(self._cells)}] {cell.name}")
                 started, fit = time.perf_counter(), None
                 try:
-                    fit = CellRun(self._name, cell, self._extra)
-                    result, is_new = fit.run()
+                    fit = run_of(self._name, cell, self._extra)
+                    gist, is_new = fit.run()
                 except Exception as error:
                     # After any other failure, the ranks may be at different collectives.
                     in_step = isinstance(error, InputError) and str(error) != LOST
@@ -54,34 +55,26 @@ class Sweep:
                     continue
                 took = f"{time.perf_counter() - started:.0f} s" if is_new else "done before"
                 folder = fit.folder.parents[2]
-                if result is not None:
-                    _say(f"  {_gist(result)} ({took})")
+                _say(f"  {gist} ({took})")
         done, where = len(self._cells) - len(self._failures), f", in {folder}" if folder else ""
         _say(f"{done} of {counted(len(self._cells), 'cell')} done{where}")
         self._end()
 
     def preview(self) -> None:
-        from cd_lightning.llm.tree import build_tree
-
         width = max([4, *(len(cell.name) for cell in self._cells)])
         _say(f"{'cell':<{width}}  {'prompts':>8}  {'tokens':>11}  {'disk':>8}")
         left: dict[object, tuple[int, int]] = {}
         for cell in self._cells:
             try:
-                fit = CellRun(self._name, cell, self._extra)
-                plan = fit.preview()
+                seen = run_of(self._name, cell, self._extra).preview()
             except Exception as error:
                 _say(f"{cell.name:<{width}}  cannot be planned")
                 self._fail(cell, error)
                 continue
-            tree, is_done = build_tree(list(plan.prompts.values())), fit.is_done(plan)
-            size = len(tree.prompts) * plan.cache.spec.bytes_per_prompt(plan.states.width)
-            if not is_done:  # Cells with the same states compute them once.
-                settings = plan.settings
-                states = (settings.llm, settings.revision, settings.random_weights, plan.cache.spec)
-                left[states, plan.fingerprints.prompts] = len(tree), size
-            counts = f"{len(tree.prompts):8,}  {len(tree):11,}  {size_in_words(size):>8}"
-            _say(f"{cell.name:<{width}}  {counts}{'  done' if is_done else ''}")
+            if not seen.is_done:
+                left[seen.work] = seen.tokens, seen.size
+            counts = f"{seen.prompts:8,}  {seen.tokens:11,}  {size_in_words(seen.size):>8}"
+            _say(f"{cell.name:<{width}}  {counts}{'  done' if seen.is_done else ''}")
         tokens, size = (sum(each[at] for each in left.values()) for at in (0, 1))
         _say(f"Left, with an empty cache: {tokens:,} tokens, and {size_in_words(size)} of states")
         self._end()
@@ -99,16 +92,6 @@ class Sweep:
         if self._failures and rank() == 0:
             lines = [f"  {name}: {why}" for name, why in self._failures.items()]
             raise InputError("\n".join([f"{counted(len(lines), 'cell')} failed:", *lines]))
-
-
-def _gist(result: Result) -> str:
-    assert result.peak is not None
-    parts = [f"peak {result.peak.accuracy:.3f} at layer {result.peak.layer} of {result.n_layers}"]
-    if result.verdict:
-        parts.append(result.verdict.type)
-    if result.warnings:
-        parts.append(f"warnings: {' '.join(each.code for each in result.warnings)}")
-    return ", ".join(parts)
 
 
 def _say(line: str) -> None:

@@ -22,6 +22,7 @@ class Dataset:
     Attributes:
         source: The file to download, or the function that makes the rows.
         classes: The names of labels 0 and 1.
+        answers: The words that answer the template's question, if they are not those names.
         label_values: How the file spells labels 0 and 1.
         dropped_label: A third spelling, whose rows are left out.
         per_label: The paper uses this many rows of each label, the first in the file.
@@ -31,6 +32,7 @@ class Dataset:
     source: Download | Callable[[], Table]
     text_column: str
     classes: tuple[str, str]
+    answers: tuple[str, str] | None = None
     label_column: str = "label"
     label_values: tuple[str, str] = ("0", "1")
     dropped_label: str | None = None
@@ -113,6 +115,7 @@ CATALOGUE = {
         ),
         text_column="headline",
         classes=("not sarcastic", "sarcastic"),
+        answers=("no", "yes"),
         label_column="is_sarcastic",
         per_label=3000,
     ),
@@ -125,6 +128,7 @@ CATALOGUE = {
         ),
         text_column="text",
         classes=("not hateful", "hateful"),
+        answers=("no", "yes"),
         label_column="HS",
         per_label=3000,
     ),

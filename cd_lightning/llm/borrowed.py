@@ -75,6 +75,9 @@ class BorrowedLlm:
                 digest.update(xxhash.xxh3_128_digest(content.data))
         return IN_MEMORY + digest.hexdigest()
 
+    def parameters(self) -> int | None:
+        return int(self._tower.num_parameters())
+
     @contextmanager
     def running(self, spec: StateSpec, device: torch.device) -> Iterator[Running]:
         with self._evaluating():

@@ -55,7 +55,7 @@ class Extractor:
         """
         if not prompts:
             return Work()
-        with _without_casting_notes(), self.origin.running(self.cache.spec, self.device) as llm:
+        with without_casting_notes(), self.origin.running(self.cache.spec, self.device) as llm:
             work = self._store(self._batcher(llm), prompts, advance)
         del llm
         release_memory()
@@ -76,14 +76,14 @@ class Extractor:
             inventory.note_use(self.cache.folder, self.listed_name)
             for batch in batcher.batches(prompts):
                 states = batch.states.to(getattr(torch, self.cache.spec.dtype))
-                _check_finite(states, self.cache.spec.dtype)
+                check_finite(states, self.cache.spec.dtype)
                 add(batch.prompts, states)
                 tokens += batch.tokens
                 advance(len(batch.prompts))
         return Work(len(prompts), tokens, batcher.check_tokens, batcher.notices)
 
 
-def _check_finite(states: Tensor, dtype: str) -> None:
+def check_finite(states: Tensor, dtype: str) -> None:
     if len(states) and not torch.stack(states.aminmax()).isfinite().all():
         cure = "Pass --data.dtype bfloat16 or float32"
         raise InputError(
@@ -93,7 +93,7 @@ def _check_finite(states: Tensor, dtype: str) -> None:
 
 
 @contextmanager
-def _without_casting_notes() -> Iterator[None]:
+def without_casting_notes() -> Iterator[None]:
     """int8 announces its cast to float16 at every product: in a log or a warning, by version."""
     note = "MatMul8bitLt: inputs will be cast"
     logger = logging.getLogger("bitsandbytes.autograd._functions")

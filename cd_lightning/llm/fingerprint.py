@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.metadata import version
@@ -26,10 +27,9 @@ def weights_fingerprint(
 
     With a `seed`, the weights are random, and are known by it and by the libraries that draw them.
     """
-    memo_dir = cache_root / inventory.HASHES
     if seed is None:
         with ThreadPoolExecutor() as pool:
-            hashes = list(pool.map(lambda path: _hash(path, memo_dir), source.weight_files()))
+            hashes = list(pool.map(lambda path: _hash(path, cache_root), source.weight_files()))
     else:
         hashes = [
             f"random {seed}",
@@ -40,14 +40,20 @@ def weights_fingerprint(
     return hashlib.sha256(json.dumps([relevant, hashes], sort_keys=True).encode()).hexdigest()
 
 
-def _hash(path: Path, memo_dir: Path) -> str:
+def _hash(path: Path, cache_root: Path) -> str:
     status = path.stat()
     # The change time gives away new weights even where a copy kept the size and modification time.
     identity = (path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    memo = memo_dir / hashlib.sha256(" ".join(map(ascii, map(str, identity))).encode()).hexdigest()
-    if memo.is_file() and re.fullmatch(b"[0-9a-f]{64}", known := memo.read_bytes()):
+    return remembered(cache_root, identity, "[0-9a-f]{64}", lambda: file_sha256(path))
+
+
+def remembered(root: Path, identity: Sequence[object], form: str, find: Callable[[], str]) -> str:
+    """What `find` gave for this identity before, if that still has the right form."""
+    name = hashlib.sha256(" ".join(map(ascii, map(str, identity))).encode()).hexdigest()
+    memo = root / inventory.HASHES / name
+    if memo.is_file() and re.fullmatch(form.encode(), known := memo.read_bytes()):
         return known.decode()
-    digest = file_sha256(path)
+    found = find()
     with suppress(InputError):  # A full or read-only cache still serves what it has.
-        write_whole(memo, digest.encode())
-    return digest
+        write_whole(memo, found.encode())
+    return found

@@ -95,9 +95,16 @@ def _untrained(source: Source, config: Any, dtype: torch.dtype = torch.float32) 
 
 
 def load_llm(
-    source: Source, dtype: str, quantization: Quantization | None, placement: Placement
+    source: Source,
+    dtype: str,
+    quantization: Quantization | None,
+    placement: Placement,
+    with_head: bool = False,
 ) -> Any:
-    """The frozen text tower. Heads, other towers and a decoder half are dropped, or never read."""
+    """The frozen text tower. Heads, other towers and a decoder half are dropped, or never read.
+
+    `with_head` gives the whole language model instead.
+    """
     options: dict[str, Any] = {}
     if quantization is not None:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -112,7 +119,8 @@ def load_llm(
         "weights",
         f"{_WHOLE}, and that --data.device_map suits it" if placement.device_map else _WHOLE,
     ):
-        model, report = _model_class(source, config).from_pretrained(
+        kind: Any = transformers.AutoModelForCausalLM if with_head else _model_class(source, config)
+        model, report = kind.from_pretrained(
             source.folder,
             config=config,
             dtype=getattr(torch, dtype),
@@ -123,7 +131,7 @@ def load_llm(
             ignore_mismatched_sizes=True,
             **options,
         )
-    llm = text_tower(model, config)
+    llm = model if with_head else text_tower(model, config)
     _check_whole(source, model, llm, report)
     return llm.eval().requires_grad_(False)
 

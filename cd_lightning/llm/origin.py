@@ -15,6 +15,7 @@ from cd_lightning.llm import inventory, loading, preflight, remote_code
 from cd_lightning.llm.cache import StateSpec
 from cd_lightning.llm.fingerprint import weights_fingerprint
 from cd_lightning.llm.options import LlmOptions, Quantization
+from cd_lightning.llm.sites import HEAD
 from cd_lightning.llm.source import find_source
 
 
@@ -44,6 +45,9 @@ class Origin(Protocol):
         """The width that the states are expected to have. A wrong site is refused."""
 
     def fingerprint(self) -> str: ...
+
+    def parameters(self) -> int | None:
+        """Of the text tower."""
 
     def running(self, spec: StateSpec, device: torch.device) -> AbstractContextManager[Running]: ...
 
@@ -109,10 +113,20 @@ class StoredLlm:
         seed = self._options.seed if self._options.random_weights else None
         return weights_fingerprint(self._source, self.config, self._options.cache_dir, seed)
 
+    def parameters(self) -> int | None:
+        return preflight.parameter_count(self._source, self.config, self._options.cache_dir)
+
     def running(self, spec: StateSpec, device: torch.device) -> AbstractContextManager[Running]:
         if (shelf := _SHELF.get()) is None:
             return self._loaded(spec, device)
-        key = (spec.weights, spec.dtype, spec.quantization, device, self._options.device_map)
+        key = (
+            spec.weights,
+            spec.dtype,
+            spec.quantization,
+            spec.site == HEAD,
+            device,
+            self._options.device_map,
+        )
         return nullcontext(shelf.take(key, self._loaded(spec, device)))
 
     @contextmanager
@@ -125,7 +139,9 @@ class StoredLlm:
             if (device_map := self._options.device_map) is not None:
                 folder = kept.enter_context(inventory.scratch_folder(self._options.cache_dir))
                 placement = loading.Placement(device, device_map, folder)
-            tower = loading.load_llm(self._source, spec.dtype, spec.quantization, placement)
+            tower = loading.load_llm(
+                self._source, spec.dtype, spec.quantization, placement, spec.site == HEAD
+            )
             if self.fingerprint() != spec.weights:
                 raise InputError(
                     f"The files of {self.name} changed while the run started. "

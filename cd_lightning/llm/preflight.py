@@ -1,9 +1,12 @@
-"""Checks names against a model without weights, so that a typo does not wait for them."""
+"""Asks a model without weights for its names and sizes, so that nothing waits for them."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.llm.architecture import site_modules, text_config, text_tower
+from cd_lightning.llm.fingerprint import remembered
 from cd_lightning.llm.loading import load_skeleton
 from cd_lightning.llm.options import DeviceMap
 from cd_lightning.llm.source import Source
@@ -21,6 +24,17 @@ def width_in(tower: Any, site: str) -> int:
     if site in ("mlp_input", "residual"):
         return usual
     return int(getattr(module, "out_features", getattr(module, "nf", usual)))
+
+
+def parameter_count(source: Source, config: Any, cache_root: Path) -> int | None:
+    """Remembered, since a warm run would import the model's code for this alone."""
+
+    def count() -> str:
+        return str(text_tower(load_skeleton(source, config), config).num_parameters())
+
+    with suppress(InputError):  # Some models cannot be built without weights.
+        return int(remembered(cache_root, ["parameters", source.config()], "[0-9]+", count))
+    return None
 
 
 def _usual_width(config: Any) -> int:

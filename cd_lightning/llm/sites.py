@@ -12,6 +12,7 @@ from cd_lightning.llm.architecture import site_modules
 
 Reader = Callable[[int, Tensor], None]
 """Takes a layer's number and its site's values: [tokens, width]."""
+HEAD = "(the input of the LM head)"
 
 
 class _LastSiteReachedError(Exception):
@@ -19,11 +20,12 @@ class _LastSiteReachedError(Exception):
 
 
 class Sites:
-    """The place where each of the first `n_layers` layers is read."""
+    """The place where each of the first `n_layers` layers is read. `HEAD` is a single place."""
 
-    def __init__(self, llm: nn.Module, site: str, n_layers: int) -> None:
+    def __init__(self, llm: Any, site: str, n_layers: int) -> None:
         self._name = site
-        self._modules = site_modules(llm, site)[:n_layers]
+        found = [llm.get_output_embeddings()] if site == HEAD else site_modules(llm, site)
+        self._modules = found[:n_layers]
 
     @contextmanager
     def reading(self, read: Reader) -> Iterator[None]:
@@ -49,7 +51,7 @@ class Sites:
             for layer, module in enumerate(self._modules):
                 hooks.enter_context(
                     module.register_forward_pre_hook(partial(take_input, layer), with_kwargs=True)
-                    if self._name == "mlp_input"
+                    if self._name in ("mlp_input", HEAD)
                     else module.register_forward_hook(partial(take_output, layer))
                 )
             yield

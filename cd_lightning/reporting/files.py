@@ -6,7 +6,7 @@ from pathlib import Path
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.files import disk_of, size_in_words, write_together
 from cd_lightning.reporting.result import Result
-from cd_lightning.reporting.stored import PROBES, RESULTS, SCORES, to_json
+from cd_lightning.reporting.stored import PROBES, PROJECTION, RESULTS, SCORES, to_json
 from cd_lightning.reporting.tables import as_csv
 
 PICTURE = "curve.png"
@@ -42,6 +42,7 @@ def write_run(folder: Path, result: Result) -> None:
     files = {
         "layers.csv": as_csv(result.by_layer()),
         SCORES: result.scored,
+        PROJECTION: result.projected,
         PICTURE: curve_png(result),
         PROBES: result.exported,
         RESULTS: to_json(result),

@@ -86,7 +86,9 @@ class Result:
     provenance: Provenance
     statistics: Statistics = field(default_factory=Statistics)
     transfer: Transfer | None = None
+    n_parameters: int | None = None  # Of the LLM's text tower, without any head.
     scored: bytes = b""  # As in test_scores.csv.
+    projected: bytes = b""  # As in projection.csv.
     exported: bytes = b""  # The probes, as in probes.safetensors.
     folder: Path | None = field(default=None, compare=False)
 
@@ -170,9 +172,9 @@ class Result:
 
     @property
     def title(self) -> str:
-        source = f" (trained on {_short(self.transfer.trained_on)})" if self.transfer else ""
+        source = f" (trained on {short(self.transfer.trained_on)})" if self.transfer else ""
         random = " with random weights" if self.settings.random_weights else ""
-        return f"{_short(self.settings.llm)}{random} on {_short(self.settings.dataset)}{source}"
+        return f"{short(self.settings.llm)}{random} on {short(self.settings.dataset)}{source}"
 
     @property
     def is_imbalanced(self) -> bool:
@@ -243,7 +245,7 @@ class Result:
             ) from error
 
 
-def _short(name: str) -> str:
+def short(name: str) -> str:
     """A name on the Hub stays whole. Of a longer path, a picture shows only the end."""
     path = Path(name)
     return path.name if path.is_absolute() or len(path.parts) > 2 else name

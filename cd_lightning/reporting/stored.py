@@ -1,25 +1,25 @@
 """results.json: a result's form on disk, and the way back."""
 
-import json
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from cd_lightning.base.errors import InputError, described
-from cd_lightning.base.plain import from_plain
+from cd_lightning.base.errors import InputError
+from cd_lightning.base.plain import from_plain, reading_stored, stored_json
 from cd_lightning.reporting.result import Result
 
 FORMAT = 1
 RESULTS, PROBES, SCORES = "results.json", "probes.safetensors", "test_scores.csv"
+PROJECTION = "projection.csv"
+_BESIDE = {"exported": PROBES, "scored": SCORES, "projected": PROJECTION}
 
 
 def to_json(result: Result) -> bytes:
     rest = asdict(result)
-    for name in ("exported", "scored", "folder"):
+    for name in (*_BESIDE, "folder"):
         del rest[name]
     content = {
-        "format": FORMAT,
         "llm": result.settings.llm,
         "dataset": result.settings.dataset,
         "n_layers": result.n_layers,
@@ -31,7 +31,7 @@ def to_json(result: Result) -> bytes:
         "positive_label": result.positive_label,
         **rest,
     }
-    return json.dumps(content, indent=2, allow_nan=False).encode() + b"\n"
+    return stored_json(FORMAT, content)
 
 
 def load(run_dir: str | os.PathLike[str]) -> Result:
@@ -42,19 +42,12 @@ def load(run_dir: str | os.PathLike[str]) -> Result:
         runs = [*path.glob(f"*/{RESULTS}"), *path.glob(f"lightning_logs/*/{RESULTS}")]
         example = max(runs, key=os.path.getmtime).parent if runs else "lightning_logs/version_0"
         raise InputError(f"{path} has no {RESULTS}. Pass a finished run's folder, like {example}.")
-    try:
-        content: dict[str, Any] = json.loads(file.read_bytes())
-        if content["format"] > FORMAT:
-            raise InputError(f"{file} is from a newer cd_lightning. Upgrade to read it.")
+    with reading_stored(file, FORMAT) as content:
         result = from_plain(
             Result, content | dict.fromkeys(("points", "curves", "statistics"), content)
         )
-        beside = (file.with_name(PROBES), file.with_name(SCORES))
-        exported, scored = (each.read_bytes() if each.is_file() else b"" for each in beside)
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(
-            f"{file} is not a result of cd_lightning, or is damaged: {described(error)}."
-        ) from error
-    return replace(result, exported=exported, scored=scored, folder=file.parent)
+        paths = {field: file.with_name(name) for field, name in _BESIDE.items()}
+        beside: dict[str, Any] = {
+            k: path.read_bytes() for k, path in paths.items() if path.is_file()
+        }
+    return replace(result, **beside, folder=file.parent)

@@ -1,0 +1,50 @@
+"""`cd-lightning report`: figures, tables and a page from folders of runs."""
+
+import argparse
+from pathlib import Path
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.base.words import counted, shown
+
+SUMMARY = "Make the paper's figures and tables, and a page, from folders of runs."
+
+
+def run(args: list[str]) -> None:
+    asked = _parser().parse_args(args)
+    from cd_lightning.reporting import terminal
+    from cd_lightning.reporting.study.collecting import collect
+
+    study, output = collect(asked.runs), Path(asked.output).expanduser()
+    by_folder = {run.path.parent.resolve(): run for run in study.runs if run.result}
+    wanted = [Path(each).expanduser().resolve() for each in asked.project]
+    if unknown := [each for each in wanted if each not in by_folder]:
+        raise InputError(f"--project takes the folder of a run in the report, not {unknown[0]}.")
+    from cd_lightning.reporting.study.report import PAGE, make_report, write_report  # Slow.
+
+    report = make_report(study, [by_folder[each] for each in wanted])
+    write_report(output, report)
+    for finding in report.findings:
+        lines = (f"- {subject}: {words}" for subject, words in finding.items)
+        terminal.show([finding.title, *terminal.wrapped(shown(x, len(x)) for x in lines), ""])
+    made = f"{counted(len(report.files), 'file')} from {counted(len(study.runs), 'run')}"
+    terminal.show([*report.notes, f"Wrote {made}. Open {output / PAGE}"])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("cd-lightning report", description=SUMMARY, allow_abbrev=False)
+    parser.add_argument(
+        "runs",
+        nargs="*",
+        default=["lightning_logs"],
+        metavar="FOLDER",
+        help="searched for runs, anchors and the authors' result files; by default lightning_logs",
+    )
+    parser.add_argument("--output", default="report", help="the report's folder; by default report")
+    parser.add_argument(
+        "--project",
+        action="append",
+        default=[],
+        metavar="RUN",
+        help="a run for figure 1, any number of times; by default the one with the highest peak",
+    )
+    return parser

@@ -1,0 +1,1 @@
+"""Many runs as one report: the paper's figures and tables, and a page."""

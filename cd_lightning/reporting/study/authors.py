@@ -1,0 +1,82 @@
+"""The result files of the paper's own code: {"Acc": [...], "F1": [...], "AUC": [...]}."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+from cd_lightning.analysis.points import depth_points
+from cd_lightning.base.errors import InputError, described
+from cd_lightning.reporting.anchors import Source
+from cd_lightning.reporting.study.naming import family_of, size_in
+from cd_lightning.reporting.study.paper import TABLE_5
+from cd_lightning.reporting.study.records import Run
+
+_KEYS = {"accuracy": "Acc", "f1": "F1", "auc": "AUC"}
+_NAME = re.compile(
+    r"(?P<dataset>common_claim|[^_]+)_(?P<model>.+?)"
+    r"(_(?P<bits>8|16|32))?(_(?P<noise>(non-)?noise))?(_(?P<probe>LR|RF))?"
+)
+# Their prompts and split differ from ours, so their curves never pass for ours.
+_MARK = " (authors' code)"
+_START = 2**16
+
+
+def looks_like_theirs(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return b'"Acc"' in file.read(_START).replace(b"\0", b"")  # In UTF-16 too.
+    except OSError:
+        return False
+
+
+def read_authors(path: Path) -> Run:
+    """The file's name is all that says what was run."""
+    metrics, name = _metrics(path), _NAME.fullmatch(path.stem)
+    if name is None:
+        raise InputError(f"{path} does not say what was run. Name it DATASET_MODEL.json.")
+    usual = {"common": "common_claim"}.get(name["dataset"].lower(), name["dataset"].lower())
+    dataset, bits = usual if usual in TABLE_5 else name["dataset"], f"{name['bits'] or 32}-bit"
+    departures = [
+        *([bits] if bits != "32-bit" else []),
+        *(["noise"] if name["noise"] == "noise" else []),
+        *(["random forest"] if name["probe"] == "RF" else []),
+    ]
+    return Run(
+        model=name["model"] + _MARK,
+        dataset=dataset,
+        variant=", ".join(departures) or bits,
+        departures=departures,
+        family=family_of(name["model"]) + _MARK,
+        n_parameters=size_in(name["model"]),
+        source=Source(dataset),
+        metrics=metrics,
+        points=depth_points([each or 0.0 for each in metrics["accuracy"]]),
+        path=path,
+    )
+
+
+def _metrics(path: Path) -> dict[str, list[float | None]]:
+    form = 'The authors\' files hold {"Acc": [...], "F1": [...], "AUC": [...]}'
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {described(error)}. {form}.") from error
+    if (
+        not isinstance(content, dict)
+        or not isinstance(content.get("Acc"), list)
+        or not content["Acc"]
+    ):
+        raise InputError(f"{path} has no accuracies. {form}.")
+    layers, metrics = len(content["Acc"]), {}
+    for metric, key in _KEYS.items():
+        values = content.get(key) or [None] * layers
+        if not isinstance(values, list) or len(values) != layers:
+            raise InputError(f"{key} in {path} needs a value for each of Acc's {layers} layers.")
+        found = [None if isinstance(each, float) and math.isnan(each) else each for each in values]
+        for layer, value in enumerate(found):
+            is_share = type(value) in (int, float) and 0 <= value <= 1  # type: ignore[operator]
+            if not is_share and (value is not None or key == "Acc"):
+                raise InputError(f"{key} of layer {layer} in {path} must be a number from 0 to 1.")
+        metrics[metric] = found
+    return metrics

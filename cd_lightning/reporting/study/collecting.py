@@ -1,0 +1,153 @@
+"""Finds the results in any folders, and puts them in order under their names."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.reporting.anchors import ANCHOR, Source, load_anchor
+from cd_lightning.reporting.cell_names import CellNames
+from cd_lightning.reporting.result import short
+from cd_lightning.reporting.stored import RESULTS, load
+from cd_lightning.reporting.study import naming
+from cd_lightning.reporting.study.authors import looks_like_theirs, read_authors
+from cd_lightning.reporting.study.paper import TABLE_5
+from cd_lightning.reporting.study.records import USUAL, NamedAnchor, Run, Study, by_size, grouped
+
+
+def collect(places: Sequence[str | Path]) -> Study:
+    """Each place is a folder, which is searched to any depth, or one result's file."""
+    files = list({path.resolve(): path for place in places for path in _files(place)}.values())
+    runs = [_run(path) for path in files if path.name != ANCHOR]
+    anchors = {path: _anchor(path) for path in files if path.name == ANCHOR}
+
+    sources = [run.source if run.result else None for run in runs]
+    sources += [each.anchor.source for each in anchors.values()]
+    names = [run.dataset for run in runs] + [each.dataset for each in anchors.values()]
+    datasets = naming.told_apart(names, list(map(_facts, sources)))
+    models = naming.told_apart([run.model for run in runs], list(map(_weights, runs)), True)
+    runs = [replace(r, model=m, dataset=d) for r, m, d in zip(runs, models, datasets, strict=False)]
+    for path, dataset in zip(anchors, datasets[len(runs) :], strict=True):
+        anchors[path] = replace(anchors[path], dataset=dataset)
+
+    runs.sort(
+        key=lambda run: (
+            _rank(run.source),
+            run.dataset,
+            by_size(run)[:2],
+            run.model,
+            _usualness(run),
+        )
+    )
+    cells = grouped(runs, lambda run: (run.model, run.dataset)).values()
+    return Study([run for cell in cells for run in _with_variants(cell)], *_one_each(anchors))
+
+
+def _files(place: str | Path) -> list[Path]:
+    path = Path(place).expanduser()
+    if not path.exists():
+        raise InputError(f"There is no folder or file {path}. Pass one such as lightning_logs.")
+    if found := [path] if path.is_file() else list(_walk(path)):
+        return found
+    raise InputError(f"{path} holds no finished run, no anchor, and no file of the authors' code.")
+
+
+def _walk(top: Path) -> Iterator[Path]:
+    """Hidden folders are passed over: a sweep's unfinished cells are among them."""
+    seen = set()
+    for folder, inner, names in os.walk(top, followlinks=True):
+        is_new = (real := os.path.realpath(folder)) not in seen
+        seen.add(real)
+        inner[:] = sorted(name for name in inner if is_new and not name.startswith("."))
+        for path in (Path(folder, name) for name in sorted(names) if is_new):
+            if path.name in (RESULTS, ANCHOR) or (
+                path.suffix == ".json" and looks_like_theirs(path)
+            ):
+                yield path
+
+
+def _run(path: Path) -> Run:
+    if path.name != RESULTS:
+        return read_authors(path)
+    result, typed = load(path), CellNames.read(path.parent)
+    settings, name = result.settings, naming.model_name(result.settings.llm)
+    mark = " (random weights)" if settings.random_weights else ""
+    return Run(
+        model=(typed.model or name) + mark,
+        dataset=typed.dataset or short(settings.dataset),
+        variant=typed.variant or USUAL,
+        departures=naming.departures(result),
+        family=naming.family_of(name) + mark,
+        n_parameters=result.n_parameters,
+        source=Source.of(settings, settings.classes),
+        metrics={"accuracy": list(result.accuracy), "f1": result.f1, "auc": result.auc},
+        points=result.points,
+        path=path,
+        result=result,
+    )
+
+
+def _anchor(path: Path) -> NamedAnchor:
+    anchor, typed = load_anchor(path.parent), CellNames.read(path.parent)
+    model = typed.model or naming.model_name(anchor.llm)
+    marks = [anchor.settings.get("noise") and "noise", anchor.settings.get("quantization")]
+    model += f" ({', '.join(filter(None, marks))})" if any(marks) else ""
+    return NamedAnchor(model, typed.dataset or short(anchor.source.dataset), anchor)
+
+
+def _facts(source: Source | None) -> dict[str, object]:
+    if source is None:
+        return {}
+    return {"" if key == "dataset" else key: value for key, value in asdict(source).items()}
+
+
+def _weights(run: Run) -> dict[str, object]:
+    if run.result is None or run.result.settings.random_weights:
+        return {}
+    settings, weights = run.result.settings, run.result.provenance.fingerprints.weights
+    return {"": settings.llm, "revision": str(settings.revision)[:8], "weights": weights[-8:]}
+
+
+def _rank(source: Source) -> int:
+    """The paper's datasets come first, in its order."""
+    return [*TABLE_5, source.dataset].index(source.dataset)
+
+
+def _usualness(run: Run) -> tuple[object, ...]:
+    """Lowest for the run nearest to the paper's settings, then with most rows, then the newest."""
+    if (result := run.result) is None:
+        return (len(run.departures),)
+    named, coarse = run.variant != USUAL, result.settings.dtype != "float32"
+    return len(run.departures), named, coarse, -result.n_test, -run.path.stat().st_mtime
+
+
+def _with_variants(runs: list[Run]) -> list[Run]:
+    """Of one model and dataset. Runs outside a sweep are named by what sets them apart."""
+    names = [(r.variant == USUAL and ", ".join(r.departures)) or r.variant for r in runs]
+    facts = [naming.other_settings(run.result) if run.result else {} for run in runs]
+    names = naming.told_apart(names, facts)
+    for length in (1, 0):  # Repeats of one run, by their folders.
+        counts = Counter(names)
+        names = [
+            f"{name} [{Path(*run.path.parent.parts[-length:])}]" if counts[name] > 1 else name
+            for name, run in zip(names, runs, strict=True)
+        ]
+    return [replace(run, variant=name) for run, name in zip(runs, names, strict=True)]
+
+
+def _one_each(anchors: dict[Path, NamedAnchor]) -> tuple[list[NamedAnchor], list[str]]:
+    """For each LLM and dataset, the one with most rows, and then the newest."""
+    paths = sorted(anchors, key=lambda path: (-anchors[path].anchor.n_rows, -path.stat().st_mtime))
+    facts = [{"": each.anchor.llm} for each in map(anchors.__getitem__, paths)]
+    models = dict(
+        zip(paths, naming.told_apart([anchors[p].model for p in paths], facts), strict=True)
+    )
+    groups = grouped(paths, lambda path: (models[path], anchors[path].dataset)).values()
+    notes = [
+        f"The anchor in {other.parent} is left out, for that in {first.parent}."
+        for first, *others in groups
+        for other in others
+    ]
+    return [replace(anchors[first], model=models[first]) for first, *_ in groups], notes

@@ -1,0 +1,107 @@
+"""What a study shows, in sentences: one section for each of the paper's remarks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cd_lightning.base.words import counted
+from cd_lightning.reporting.study import paper
+from cd_lightning.reporting.study.contrasts import Contrast, Kind
+from cd_lightning.reporting.study.records import Run, Study, by_model, grouped
+from cd_lightning.reporting.study.table import Table
+
+_VERDICTS = {
+    "early": "Understood early",
+    "sudden": "Understood suddenly",
+    "gradual": "Understood gradually",
+    "hard": "Hard",
+    "undecided": "Undecided",
+    None: "Without statistics",
+}
+_WAYS = {
+    "peak": ("Peak accuracy is", "higher", "lower"),
+    "saturation": ("Saturation is", "later", "earlier"),
+}
+_TITLES: dict[Kind, str] = {
+    "size": "Larger models of one family",
+    "family": "Families at about one size",
+    "variant": "Variants on the same rows",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`items` are each a subject, and what was found of it."""
+
+    title: str
+    items: list[tuple[str, str]]
+
+
+def findings(study: Study, contrasts: Sequence[Contrast], correlations: Table) -> list[Finding]:
+    models = by_model(study.main)
+    found = [
+        Finding("Where each concept is understood", [(k, _types(v)) for k, v in models.items()])
+    ]
+    for kind, title in _TITLES.items():
+        pairs = grouped((each for each in contrasts if each.kind == kind), lambda each: each.names)
+        found.append(
+            Finding(title, [(f"{b} against {a}", _changes(v)) for (a, b), v in pairs.items()])
+        )
+    agreements = [
+        (
+            f"{model} and {anchor}",
+            f"Over {count} datasets, the rank correlation is {_rho(*numbers[:2])} with peak "
+            f"accuracy, and {_rho(*numbers[2:4])} with the depth of comprehension.",
+        )
+        for anchor, model, count, *numbers in correlations.rows
+    ]
+    found.append(Finding("Probes and anchors", agreements))
+    return [each for each in found if each.items]
+
+
+def _types(runs: Sequence[Run]) -> str:
+    by_type, sentences = grouped(runs, _type), []
+    for kind, words in _VERDICTS.items():
+        if kind in by_type:
+            sentences.append(f"{words}: {'; '.join(map(_gist, by_type[kind]))}.")
+    known = [run for run in runs if run.source.dataset in paper.TYPES and _type(run)]
+    if known:
+        same = sum(_type(run) == paper.TYPES[run.source.dataset] for run in known)
+        sentences.append(f"The type is the paper's on {same} of {counted(len(known), 'dataset')}.")
+    return " ".join(sentences)
+
+
+def _type(run: Run) -> str | None:
+    return run.result.verdict.type if run.result and run.result.verdict else None
+
+
+def _gist(run: Run) -> str:
+    assert run.points.peak is not None
+    return (
+        f"{run.dataset} (peak {run.points.peak.accuracy:.2f} at depth {run.points.peak.depth:.2f})"
+    )
+
+
+def _changes(contrasts: Sequence[Contrast]) -> str:
+    """A difference counts only if its interval leaves out 0."""
+    sentences = []
+    for name, (start, more, less) in _WAYS.items():
+
+        def way(contrast: Contrast, name: str = name, ways: Sequence[str] = (more, less)) -> str:
+            if (interval := contrast.differences[name].interval) is None:
+                return "not tested, for lack of shared test rows,"
+            return ways[0] if interval[0] > 0 else ways[1] if interval[1] < 0 else "not told apart"
+
+        parts = [
+            f"{words} on " + ", ".join(_change(each, name) for each in own)
+            for words, own in sorted(grouped(contrasts, way).items(), key=lambda p: "not" in p[0])
+        ]
+        sentences.append(f"{start} {'; '.join(parts)}.")
+    return " ".join(sentences)
+
+
+def _change(contrast: Contrast, name: str) -> str:
+    return f"{contrast.first.dataset} ({contrast.differences[name].difference:+.2f})"
+
+
+def _rho(value: object, p: object) -> str:
+    return "undefined" if value is None else f"{value:+.2f} (p = {p:.2g})"

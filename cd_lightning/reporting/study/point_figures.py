@@ -1,0 +1,107 @@
+"""Convergence and peak, model by model: the paper's figures 4 and 6."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from cd_lightning.reporting.study import style
+from cd_lightning.reporting.study.records import Run, by_dataset, by_model, grouped
+from cd_lightning.reporting.study.style import Pen, Picture
+
+FEWEST_SPOKES = 3
+_MEASURES = {
+    "converge": "Converge (depth)",
+    "saturation": "Saturation (depth)",
+    "peak": "Peak accuracy",
+}
+_BARS = "Bars are 95% intervals."
+
+
+def figure_4(runs: Sequence[Run], pens: Mapping[str, Pen]) -> Picture:
+    models, datasets = by_model(runs), by_dataset(runs)
+    offsets = {name: (at + 0.5) / len(models) * 0.8 - 0.4 for at, name in enumerate(models)}
+    figure, axes = style.panels(len(_MEASURES), 1, 1.6, sharex=True)
+    for panel, (measure, title) in zip(axes, _MEASURES.items(), strict=True):
+        for place, own in enumerate(datasets.values()):
+            for family in grouped(own, lambda run: run.family).values():
+                places = [place + offsets[run.label] for run in family]
+                panel.plot(
+                    places, [_value(run, measure) for run in family], color="#888888", lw=0.7
+                )
+                for at, run in zip(places, family, strict=True):
+                    _draw_point(panel, at, run, measure, pens[run.label])
+            if place % 2:
+                panel.axvspan(place - 0.5, place + 0.5, color="#F2F2F2", zorder=0, linewidth=0)
+        panel.set_ylabel(title)
+        panel.set_ylim(_floor(runs, measure) - 0.03, 1.03)
+        panel.grid(axis="y")
+    axes[-1].set_xlim(-0.5, len(datasets) - 0.5)
+    names = [style.folded(name, 24) for name in datasets]
+    axes[-1].set_xticks(range(len(names)), names, rotation=20, ha="right", rotation_mode="anchor")
+    looks = {_sized(own[0]): pens[name].mark | {"linestyle": ""} for name, own in models.items()}
+    style.add_legend(figure, looks)
+    caption = (
+        f"Convergence and peak by model size. A line joins a family, from small to large. {_BARS}"
+    )
+    return Picture("figure4", caption, figure)
+
+
+def shared_datasets(runs: Sequence[Run]) -> list[str]:
+    """Those that all of the models have."""
+    count = len(by_model(runs))
+    return [name for name, own in by_dataset(runs).items() if len(own) == count]
+
+
+def figure_6(runs: Sequence[Run], pens: Mapping[str, Pen]) -> Picture:
+    spokes, models = shared_datasets(runs), by_model(runs)
+    angles = np.linspace(0, 2 * math.pi, len(spokes), endpoint=False)
+    figure, axes = style.panels(len(_MEASURES), 3, 2.1, subplot_kw={"projection": "polar"})
+    for panel, (measure, title) in zip(axes, _MEASURES.items(), strict=True):
+        polar: Any = panel
+        polar.set_theta_offset(math.pi / 2)
+        polar.set_theta_direction(-1)
+        for number, (name, own) in enumerate(models.items()):
+            ring = [by_dataset(own)[spoke][0] for spoke in spokes]
+            # A little apart, so that one model's bar does not hide another's.
+            turned = angles + 0.05 * (number - (len(models) - 1) / 2)
+            values = [_value(run, measure) for run in ring]
+            panel.plot([*turned, turned[0]], [*values, values[0]], **pens[name].line, linewidth=1)
+            for angle, run in zip(turned, ring, strict=True):
+                _draw_point(panel, angle, run, measure, pens[name])
+        panel.set_xticks(angles, [style.folded(name, 14) for name in spokes], fontsize=7)
+        panel.set_ylim(0, 1.02)
+        panel.set_yticks([0.25, 0.5, 0.75, 1], ["", "0.5", "", "1"], fontsize=6)
+        polar.set_rlabel_position(180 / len(spokes))
+        polar.spines["polar"].set_visible(False)
+        panel.set_title(title)
+    style.add_legend(figure, {name: pens[name].line | pens[name].mark for name in models})
+    return Picture("figure6", f"Convergence and peak on the datasets in common. {_BARS}", figure)
+
+
+def _draw_point(panel: Axes, at: float, run: Run, measure: str, pen: Pen) -> None:
+    if found := run.measure(measure):
+        value, interval = found
+        if interval:
+            panel.plot([at, at], interval, color=pen.colour, linewidth=0.8, marker="")
+        panel.plot(at, value, **pen.mark, markersize=3.5)
+
+
+def _value(run: Run, measure: str) -> float:
+    return found[0] if (found := run.measure(measure)) else math.nan
+
+
+def _floor(runs: Sequence[Run], measure: str) -> float:
+    if measure != "peak":
+        return 0
+    found = filter(None, (run.measure(measure) for run in runs))
+    return min(0.5, *(min(interval or [value]) for value, interval in found))
+
+
+def _sized(run: Run) -> str:
+    if not (count := run.n_parameters):
+        return run.label
+    size = f"{count / 1e9:.3g}B" if count >= 999.5e6 else f"{count / 1e6:.3g}M"
+    return f"{run.label}: {size}"

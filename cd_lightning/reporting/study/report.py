@@ -1,0 +1,93 @@
+"""Makes all that a study's runs allow, and says what they do not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cd_lightning.base.errors import InputError
+from cd_lightning.base.files import write_together, writing_to
+from cd_lightning.base.words import listed
+from cd_lightning.reporting.study import curve_figures, difficulty, point_figures, run_tables, style
+from cd_lightning.reporting.study.contrasts import contrasts, differences_table, like_sized
+from cd_lightning.reporting.study.findings import Finding, findings
+from cd_lightning.reporting.study.page import page
+from cd_lightning.reporting.study.records import Run, Study, by_model
+from cd_lightning.reporting.study.state_figure import figure_1
+
+PAGE, MANIFEST = "index.html", ".report-files"
+
+
+@dataclass(frozen=True)
+class Report:
+    files: dict[str, bytes]
+    findings: list[Finding]
+    notes: list[str]
+
+
+def make_report(study: Study, projected: Sequence[Run] = ()) -> Report:
+    """Figure 1 shows the `projected` runs, or else the one with the highest peak."""
+    paired, correlations = contrasts(study), difficulty.correlations(study)
+    tables = [
+        run_tables.points_table(study),
+        differences_table(paired),
+        difficulty.table_2(study),
+        difficulty.table_5(study),
+        correlations,
+        run_tables.table_3(study),
+    ]
+    tables, found = [each for each in tables if each.rows], findings(study, paired, correlations)
+    files = {name: content for table in tables for name, content in table.files().items()}
+    with style.house_style():
+        pictures, notes = (
+            _pictures(study, projected) if study.runs else ([], ["Figures need runs of `fit`."])
+        )
+        notes += study.notes + ([] if study.anchors else ["Tables 2 and 5 need runs of `anchor`."])
+        for picture in pictures:
+            files |= {f"{picture.name}.{kind}": picture.rendered(kind) for kind in ("png", "pdf")}
+        files[PAGE] = page(study, found, pictures, tables, notes)
+    return Report(files, found, notes)
+
+
+def write_report(folder: Path, report: Report) -> None:
+    """Leaves no stale figure of an earlier report, and replaces no file of the user's."""
+    with writing_to(folder):
+        manifest = folder / MANIFEST
+        ours = set(manifest.read_text("utf-8", "replace").splitlines() if manifest.exists() else ())
+        present = {path.name for path in folder.glob("*")}
+        if theirs := sorted(present & report.files.keys() - ours):
+            raise InputError(
+                f"{folder} has {listed(theirs, 3)}, which no report wrote. Pass another --output."
+            )
+        for name in present & ours - report.files.keys():
+            (folder / name).unlink()
+    # The list comes first, so that what a killed report has written still counts as ours.
+    write_together(folder, {MANIFEST: "\n".join(report.files).encode(), **report.files})
+
+
+def _pictures(study: Study, projected: Sequence[Run]) -> tuple[list[style.Picture], list[str]]:
+    main, notes = study.main, []
+    pens, alike = style.pens_for(by_model(main)), like_sized(main)
+    having = [run for run in main if run.result and run.result.projected]
+    projected = projected or sorted(having, key=lambda run: run.measure("peak") or ())[-1:]
+    pictures = [
+        figure_1(run, f"figure1-{number}" if len(projected) > 1 else "figure1")
+        for number, run in enumerate(projected, 1)
+    ]
+    if not projected:
+        notes.append("Figure 1 needs a run with its projection.csv.")
+    pictures += [*curve_figures.figure_3(study, pens), point_figures.figure_4(main, pens)]
+    if alike:
+        pictures.append(curve_figures.figure_5(alike, pens))
+    else:
+        notes.append("Figure 5 needs models of two families and about one size.")
+    for runs in (alike, main):
+        if len(point_figures.shared_datasets(runs)) >= point_figures.FEWEST_SPOKES:
+            pictures.append(point_figures.figure_6(runs, pens))
+            break
+    else:
+        notes.append("Figure 6 needs three datasets that the models have in common.")
+    if study.ablations:
+        pictures.append(curve_figures.figure_7(study))
+    else:
+        notes.append("Figure 7 needs variants of one model on the same rows.")
+    return [*pictures, curve_figures.heat_map(study)], notes
