@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv/installed
 	$(BIN)/python -m cd_lightning fit
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks.speed $(PARTS)
 
 lint: .venv/installed
 	$(BIN)/ruff check

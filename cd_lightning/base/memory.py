@@ -16,6 +16,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _SIGNS)
 
 
+def keep_freed_memory() -> None:
+    """Spares a forward pass a tenth of its time, which goes to faulting in fresh pages.
+
+    glibc hands freed blocks back to the system, until it has seen one of this size freed.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+
 def release_memory() -> None:
     gc.collect()
     # glibc keeps what was freed, and the next phase's large tensors would come on top of that.

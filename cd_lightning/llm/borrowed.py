@@ -4,6 +4,7 @@ import copy
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -53,6 +54,10 @@ class BorrowedLlm:
 
     def tokenizer(self) -> Any:
         """A copy, since a call resets a fast tokenizer's padding and truncation."""
+        return self._copy
+
+    @cached_property
+    def _copy(self) -> Any:
         return copy.deepcopy(self._tokenizer)
 
     def dtype(self, device: torch.device | None = None) -> str:

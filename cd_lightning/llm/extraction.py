@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -17,11 +18,12 @@ from cd_lightning.llm.batching import Batcher
 from cd_lightning.llm.cache import StateCache
 from cd_lightning.llm.options import TokenIds
 from cd_lightning.llm.origin import Origin, Running
-from cd_lightning.llm.passes import Passes
+from cd_lightning.llm.passes import Batch, Passes
 from cd_lightning.llm.sites import Sites
 
 # Of the memory budget, for one batch's states and for one shard. Each exists four times at worst.
 BUFFER_SHARE = 1 / 16
+BUSY_HOSTS = ("cpu",)  # Here a second thread would only take the forward pass's cores.
 
 
 @dataclass(frozen=True)
@@ -72,15 +74,41 @@ class Extractor:
         self, batcher: Batcher, prompts: Sequence[TokenIds], advance: Callable[[int], None]
     ) -> Work:
         tokens = 0
-        with self.cache.writing(BUFFER_SHARE * self.memory) as add:
+
+        def keep(batch: Batch) -> None:
+            states = batch.states.to(getattr(torch, self.cache.spec.dtype))
+            check_finite(states, self.cache.spec.dtype)
+            add(batch.prompts, states)
+
+        with (
+            self.cache.writing(BUFFER_SHARE * self.memory) as add,
+            _behind(keep, self.device.type not in BUSY_HOSTS) as hand_over,
+        ):
             inventory.note_use(self.cache.folder, self.listed_name)
             for batch in batcher.batches(prompts):
-                states = batch.states.to(getattr(torch, self.cache.spec.dtype))
-                check_finite(states, self.cache.spec.dtype)
-                add(batch.prompts, states)
+                hand_over(batch)
                 tokens += batch.tokens
                 advance(len(batch.prompts))
         return Work(len(prompts), tokens, batcher.check_tokens, batcher.notices)
+
+
+@contextmanager
+def _behind(keep: Callable[[Batch], None], wanted: bool) -> Iterator[Callable[[Batch], None]]:
+    """Keeps one batch while the device computes the next. A failure shows a batch later."""
+    if not wanted:
+        yield keep
+        return
+    pending: list[Future[None]] = []
+
+    def hand_over(batch: Batch) -> None:
+        if pending:
+            pending.pop().result()
+        pending.append(thread.submit(keep, batch))
+
+    with ThreadPoolExecutor(1) as thread:
+        yield hand_over
+        for last in pending:
+            last.result()
 
 
 def check_finite(states: Tensor, dtype: str) -> None:

@@ -14,8 +14,9 @@ from cd_lightning.base.errors import InputError
 from cd_lightning.base.precision import exact_products
 from cd_lightning.llm.architecture import input_device
 from cd_lightning.llm.options import Pooling, TokenIds
+from cd_lightning.llm.products import fast_products, speedable
 from cd_lightning.llm.sites import Sites
-from cd_lightning.llm.tree import PrefixTree, build_tree
+from cd_lightning.llm.tree import PrefixTree, build_tree, sees
 from cd_lightning.llm.tree_attention import TreeBatch, tree_attention
 
 Pool = Callable[[int, Tensor], Tensor]
@@ -37,6 +38,7 @@ class Passes:
 
     No batch finishes more than `most_prompts`, which bounds the memory that its states take. The
     plain way goes through `wrapper`, if there is one, so that the self-check sees what that adds.
+    The other two speed up the layers in `sped_up`, which the self-check empties if it must.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Passes:
         self._most_prompts, self._wrapper = most_prompts, wrapper
         self._llm, self._sites, self._pooling = llm, sites, pooling
         self._device = input_device(llm)
+        self.sped_up = speedable(llm)
 
     def tree(self, prompts: Sequence[TokenIds], batch_tokens: int) -> Iterator[Batch]:
         """Every node of the prefix tree goes through the LLM once, and there is no padding."""
@@ -60,7 +63,7 @@ class Passes:
             stop = min(start + batch_tokens, int(tree.last_nodes[last]) + 1)
             batch = TreeBatch(tree, start, stop, batch, self._device, self._llm.dtype)
             done = slice(*torch.searchsorted(tree.last_nodes, torch.tensor([start, stop])).tolist())
-            with tree_attention(self._llm, batch) as arguments:
+            with tree_attention(self._llm, batch) as arguments, fast_products(self.sped_up):
                 finished = self._forward(
                     tree.prompts[done],
                     self._tree_pool(tree, batch, tree.last_nodes[done], start),
@@ -77,11 +80,11 @@ class Passes:
         for prompt in sorted(prompts, key=len):
             full = len(rows) == self._most_prompts or (len(rows) + 1) * len(prompt) > batch_tokens
             if rows and full:
-                yield self._padded_batch(rows)
+                yield self._fast_batch(rows)
                 rows = []
             rows.append(prompt)
         if rows:
-            yield self._padded_batch(rows)
+            yield self._fast_batch(rows)
 
     def plain(self, prompts: Sequence[TokenIds], batch_tokens: int = 0) -> Iterator[Batch]:
         """One prompt at a time, whatever `batch_tokens` is."""
@@ -89,13 +92,17 @@ class Passes:
 
     def _tree_pool(self, tree: PrefixTree, batch: TreeBatch, last: Tensor, start: int) -> Pool:
         if self._pooling == "last":
-            places = (last - start).to(self._device)
+            places = (last - start).to(self._device, non_blocking=True)
             return lambda _, values: values[places.to(values.device)]
-        members = tree.sees(last, batch.nodes).float()
+        members = sees(last, batch.nodes, tree.ends[batch.nodes]).float()
         shares = (members / members.sum(1, keepdim=True)).to(self._device)
         return lambda layer, values: (
             shares.to(values.device) @ batch.with_ancestors(layer, values).float()
         )
+
+    def _fast_batch(self, rows: list[TokenIds]) -> Batch:
+        with fast_products(self.sped_up):
+            return self._padded_batch(rows)
 
     def _padded_batch(self, rows: list[TokenIds], wrapper: Any = None) -> Batch:
         ids = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
@@ -136,13 +143,13 @@ class Passes:
             states.append(pool(layer, values).to(device, dtype))
 
         arguments = {
-            name: value.to(device) if isinstance(value, Tensor) else value
+            name: value.to(device, non_blocking=True) if isinstance(value, Tensor) else value
             for name, value in arguments.items()
         }
         can_autocast = torch.amp.is_autocast_available(device.type)
         no_autocast = torch.autocast(device.type, enabled=False) if can_autocast else nullcontext()
         with torch.no_grad(), exact_products(), no_autocast, self._sites.reading(read):
             model = self._llm if wrapper is None else wrapper
-            model(input_ids=input_ids.to(device), use_cache=False, **arguments)
+            model(input_ids=input_ids.to(device, non_blocking=True), use_cache=False, **arguments)
         stacked = torch.stack(states, dim=1).cpu()
         return Batch(prompts, stacked, input_ids.numel(), time.monotonic() - started)

@@ -59,16 +59,24 @@ def choose_pass(
         worst = float(((found - expected).norm(dim=-1) / sizes).max())
         return None if worst <= TOLERANCE[expected.dtype] else f"was off by {worst:.1e}"
 
-    expected = states(passes.plain(trial))
+    def best_fault(run: Pass, size: int) -> str | None:
+        """With the faster products if they pass, and else without them."""
+        passes.sped_up = speedable
+        if (found := fault(run, size)) is None or not speedable:
+            return found
+        passes.sped_up = []
+        return fault(run, size)
+
+    expected, speedable = states(passes.plain(trial)), passes.sped_up
     faults = []
     if causal:
         # At least two batches, so that the keys handed from one to the next are tried too.
-        tree_fault = fault(passes.tree, min(batch_tokens, len(build_tree(trial)) * 2 // 3))
+        tree_fault = best_fault(passes.tree, min(batch_tokens, len(build_tree(trial)) * 2 // 3))
         if tree_fault is None:
             return Choice(passes.tree, tokens)
         faults.append(f"prefix sharing {tree_fault}")
     run, instead = passes.padded, "Slower padded batches were used"
-    if padded_fault := fault(passes.padded, len(trial) * len(by_length[-1])):
+    if padded_fault := best_fault(passes.padded, len(trial) * len(by_length[-1])):
         faults.append(f"padding {padded_fault}")
         run, instead = passes.plain, "Prompts went one at a time"
     message = f"Checked against the plain forward pass, {', and '.join(faults)}. {instead} instead."

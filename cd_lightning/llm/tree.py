@@ -27,9 +27,10 @@ class PrefixTree:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def sees(self, nodes: Tensor, candidates: Tensor) -> Tensor:
-        """[nodes, candidates]: whether the candidate is that node or one of its ancestors."""
-        return (candidates <= nodes[:, None]) & (nodes[:, None] < self.ends[candidates])
+
+def sees(nodes: Tensor, candidates: Tensor, their_ends: Tensor) -> Tensor:
+    """[nodes, candidates]: whether the candidate is that node or one of its ancestors."""
+    return (candidates <= nodes[:, None]) & (nodes[:, None] < their_ends)
 
 
 def build_tree(prompts: Sequence[TokenIds]) -> PrefixTree:

@@ -8,18 +8,21 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
+from cd_lightning.base.matmul import product_dtype
 from cd_lightning.llm.architecture import text_config
-from cd_lightning.llm.tree import PrefixTree
+from cd_lightning.llm.tree import PrefixTree, sees
 
 _NAME = "cd_lightning_tree"
+_EXTRAS = ("softcap", "position_bias", "s_aux")
 # Queries per call. Small blocks waste few products on masked keys; a GPU prefers few launches.
-CPU_BLOCK = 128
+CPU_BLOCK = 64
 GPU_BLOCK = 1024
 
 
@@ -50,7 +53,7 @@ class TreeBatch:
         self.nodes: Tensor = own if before is None else torch.cat([before._open_nodes, own])
         still_open = (tree.ends[self.nodes] > stop).nonzero()[:, 0]
         self._open_nodes: Tensor = self.nodes[still_open]
-        self._open = still_open.to(device)
+        self._open = still_open.to(device, non_blocking=True)
         self._inherited: dict[Hashable, Tensor] = {} if before is None else before._bequeathed
         self._bequeathed: dict[Hashable, Tensor] = {}
         self._calls = 0
@@ -60,14 +63,14 @@ class TreeBatch:
     def _block(self, tree: PrefixTree, queries: Tensor, start: int) -> _Block:
         first, last = int(queries[0]), int(queries[-1])
         keys = ((self.nodes <= last) & (tree.ends[self.nodes] > first)).nonzero()[:, 0]
+        # Only the numbers of the nodes travel, and the mask is made where it is used.
+        parts = torch.stack([keys, self.nodes[keys], tree.ends[self.nodes[keys]]])
+        keys, nodes, ends = parts.to(self._device, non_blocking=True)
+        seen = sees(torch.arange(first, last + 1, device=self._device), nodes, ends)
         # A boolean mask is silently misread by eager attention.
-        mask = torch.zeros(len(queries), len(keys), dtype=self._dtype)
-        mask.masked_fill_(~tree.sees(queries, self.nodes[keys]), torch.finfo(self._dtype).min)
-        return _Block(
-            slice(first - start, last + 1 - start),
-            keys.to(self._device),
-            mask[None, None].to(self._device),
-        )
+        mask = torch.zeros_like(seen, dtype=self._dtype)
+        mask.masked_fill_(~seen, torch.finfo(self._dtype).min)
+        return _Block(slice(first - start, last + 1 - start), keys, mask[None, None])
 
     def with_ancestors(self, name: Hashable, values: Tensor) -> Tensor:
         """[..., own nodes, width] -> [..., nodes, width]. Keeps what the next batch will need."""
@@ -119,6 +122,14 @@ def _attention(
     own_attention: str,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    if (
+        own_attention == "sdpa"
+        and query.is_cpu
+        and not any(options.get(n) is not None for n in _EXTRAS)
+    ):
+        wide = (each.to(product_dtype(each)) for each in (query, key, value))
+        attend = partial(_grouped_attention, scale=options.get("scaling"))
+        return tree_batch.attend(attend, *wide).to(query.dtype), None
     if own_attention == "eager":
         function = sys.modules[type(module).__module__].eager_attention_forward
     else:
@@ -128,3 +139,12 @@ def _attention(
         return function(module, *tensors, **options)[0]
 
     return tree_batch.attend(attention, query, key, value), None
+
+
+def _grouped_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None
+) -> Tensor:
+    """As transformers' own, which under a mask would first copy the keys for each query head."""
+    return nn.functional.scaled_dot_product_attention(
+        query, key, value, mask.to(query.dtype), scale=scale, enable_gqa=True
+    ).transpose(1, 2)

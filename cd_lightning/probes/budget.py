@@ -13,6 +13,8 @@ BLOCK_COPIES = 8  # A block is read, widened and centred, in float64 at worst, b
 ROW_VECTORS = 16  # Logits and their derivatives, in float64, a value per layer and row.
 PARAMETER_VECTORS = 56  # L-BFGS's history of 20 pairs, and its work.
 HESSIAN_COPIES = 3  # Beside those being summed: a factor being made or read, and the one before.
+SKETCH_RANK = 32
+SKETCH_COPIES = 3
 HESSIAN_ROWS = 256  # With fewer rows to a block, summing Hessians is bound by memory.
 
 
@@ -62,7 +64,9 @@ def allot(
     row, hessian = 4 * layers * width, 4 * (width + 1) ** 2
     factors = -(-layers // ranks) * load.factors * hessian
     vectors = 8 * layers * load.logits * (ROW_VECTORS * rows + PARAMETER_VECTORS * (width + 1))
-    fixed = vectors + (HESSIAN_COPIES + 1) * hessian
+    # The sketch is made before any Hessian, and only one copy of it stays.
+    sketch = row * min(SKETCH_RANK, width)
+    fixed = vectors + sketch + max((SKETCH_COPIES - 1) * sketch, (HESSIAN_COPIES + 1) * hessian)
     least_block = max(row, LEAST_BLOCK_BYTES)
     block = int(max(least_block, min(BLOCK_BYTES, (budget - fixed) / (4 * BLOCK_COPIES))))
     left = budget - fixed - BLOCK_COPIES * block

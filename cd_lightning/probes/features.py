@@ -1,15 +1,17 @@
 """The training rows as a matrix per layer, and the sums over them that training needs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink, pad
 
+from cd_lightning.base.errors import InputError
 from cd_lightning.probes.rows import ALL, Ranks, Rows, widest_float
 
 SAME_STATE = 1e-5  # Relative differences below this are the LLM's rounding, even in float32.
+STRIPES, NARROWEST_STRIPE = 12, 97  # Of a triangle. Narrower products are slow.
 
 
 class Features:
@@ -63,27 +65,43 @@ class Features:
         gain = variance.rsqrt().where(self.ranks.any(variance.sqrt() > rounding), 0)
         self.gain = gain[:, :, None].float()
 
-    def times(self, parameters: Tensor) -> Tensor:
-        """Xθ. parameters: [fits, layers, classes, width + 1] -> [fits, layers, classes, rows]."""
+    def times(self, parameters: Tensor, only: Sequence[int] | None = None) -> Tensor:
+        """Xθ. parameters: [fits, layers, classes, width + 1] -> [fits, layers, classes, rows].
+
+        Here and in `transposed_times`, X counts as 0 in all layers but `only`.
+        """
         weight = self._gained(parameters[..., :-1]).to(self.product_dtype)
-        products = parameters.new_empty(*parameters.shape[:-1], len(self._rows.labels))
-        for rows, block in self._blocks():
-            products[..., rows] = torch.einsum("flcw,lrw->flcr", weight, block.to(weight.dtype))
+        products = parameters.new_zeros(*parameters.shape[:-1], len(self._rows.labels))
+        for layers, rows, block in self._pieces(only):
+            products[:, layers, :, rows] = torch.einsum("flcw,lrw->flcr", weight[:, layers], block)
         return products.add_(parameters[..., -1:])
 
-    def transposed_times(self, values: Tensor) -> Tensor:
+    def transposed_times(self, values: Tensor, only: Sequence[int] | None = None) -> Tensor:
         """Xᵀv. values: [fits, layers, classes, rows] -> [fits, layers, classes, width + 1]."""
         narrow = _flushed(values).to(self.product_dtype)
         total = values.new_zeros(*values.shape[:-1], self.centre.shape[1])
-        for rows, block in self._blocks():
-            total += torch.einsum("flcr,lrw->flcw", narrow[..., rows], block.to(narrow.dtype))
+        for layers, rows, block in self._pieces(only):
+            total[:, layers] += torch.einsum("flcr,lrw->flcw", narrow[:, layers, :, rows], block)
         return self.ranks.add_up(
             torch.cat([self._gained(total), values.sum(-1, keepdim=True)], dim=-1)
         )
 
+    def gram_times(self, vectors: Tensor) -> Tensor:
+        """[count, width] -> their images under XᵀX, in the first fit's scale: [layers, those]."""
+        gain = torch.ones_like(self.centre[:, None]) if self.gain is None else self.gain[0]
+        scaled = vectors * gain
+        total = torch.zeros_like(scaled)
+        for layers, _, block in self._pieces(None):
+            total[layers].baddbmm_(scaled[layers] @ block.mT, block)
+        return self.ranks.add_up(total.mul_(gain))
+
     def grams(self, row_weights: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor]]:
-        """Each given layer's XᵀDX, with its weights, [rows], as D, in the first fit's scale."""
+        """Each given layer's XᵀDX, with its weights, [rows], as D, in the first fit's scale.
+
+        Only the lower triangle is filled, which is all that Cholesky reads.
+        """
         size = self.centre.shape[1] + 1
+        stripe = max(NARROWEST_STRIPE, -(-size // STRIPES))
         for _, group in groupby(
             sorted(row_weights), lambda layer: layer // self.allowance.hessians
         ):
@@ -92,15 +110,29 @@ class Features:
             first = min(roots)
             for rows, block in self._blocks(slice(first, max(roots) + 1)):
                 for layer, root in roots.items():
-                    own = block[layer - first]
+                    own, root = block[layer - first], root[rows]
+                    if not root.all():
+                        own, root = own[root > 0], root[root > 0]
                     own = own if self.gain is None else own * self.gain[0, layer]
-                    weighted = pad(own, (0, 1), value=1).mul_(root[rows, None])
-                    totals[layer].addmm_(weighted.T, weighted)
+                    weighted = pad(own, (0, 1), value=1).mul_(root[:, None])
+                    for start in range(0, size, stripe):
+                        part, before = slice(start, start + stripe), slice(start + stripe)
+                        totals[layer][part, before].addmm_(weighted[:, part].T, weighted[:, before])
             for layer in roots:
                 yield layer, self.ranks.add_up(totals.pop(layer))
 
     def _gained(self, values: Tensor) -> Tensor:
         return values if self.gain is None else values * self.gain
+
+    def _pieces(self, only: Sequence[int] | None) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Neighbouring layers, some rows, and their X in `product_dtype`. `only` must rise."""
+        only = range(len(self.centre)) if only is None else only
+        runs = [[n for _, n in run] for _, run in groupby(enumerate(only), lambda p: p[1] - p[0])]
+        span = slice(only[0], only[-1] + 1) if only else slice(0)
+        for rows, block in self._blocks(span) if only else ():
+            for run in runs:
+                own = block[run[0] - span.start : run[-1] + 1 - span.start]
+                yield slice(run[0], run[-1] + 1), rows, own.to(self.product_dtype)
 
     def _blocks(self, layers: slice = ALL) -> Iterator[tuple[slice, Tensor]]:
         """Some rows, and their X: [layers, those rows, width], float32."""
@@ -120,18 +152,23 @@ class Features:
     def _mean(self) -> Tensor:
         total = torch.zeros_like(self.centre, dtype=self.dtype)
         for _, block in self._blocks():
-            total += block.sum(1, dtype=self.dtype)
+            total += block.sum(1)  # In pairs, and so good to the last digits of float32.
         return self.ranks.add_up(total) / self.n_rows
 
     def _spread(self) -> Tensor:
         total = self.centre.new_zeros(len(self.centre), dtype=self.dtype)
         for _, block in self._blocks():
-            total += block.square().sum((1, 2))
+            total += torch.linalg.vector_norm(block, dim=2).to(self.dtype).square().sum(1)
         spread = (self.ranks.add_up(total) / self.n_rows / self.centre.shape[1]).sqrt()
         # By the median, since in 16 bits a few huge features would hide what the others show.
         last_bit = torch.finfo(self._rows.states.dtype).eps / 2 * self.centre.abs().median(1).values
         rounding = torch.maximum(SAME_STATE * self.centre.square().mean(1).sqrt(), last_bit)
         return spread.where(self.ranks.any(spread > rounding), 0)
+
+
+def check_summable(sums: Tensor) -> None:
+    if not sums.isfinite().all():
+        raise InputError("The states are too large for float32 sums. Choose another --data.site.")
 
 
 def _flushed(per_row: Tensor) -> Tensor:

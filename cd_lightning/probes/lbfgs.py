@@ -11,7 +11,8 @@ from cd_lightning.probes.preconditioner import Preconditioner
 from cd_lightning.probes.stack import joined, parted
 
 HISTORY = 20
-FIRST_REFIT = 12
+# A refit costs about as much as one step for every 64 features, so it waits for that many steps.
+FIRST_REFIT, LATEST_REFIT, FEATURES_PER_STEP = 16, 32, 64
 # A probe goes on past convergence, since at an early layer test rows lie within 1e-4 of the
 # boundary. With large states rounding hides a gap this small, so a negligible gain ends it too.
 TARGET_GAP = 1e-13
@@ -23,8 +24,9 @@ LINE_SEARCH_SLOPE = 0.01
 class StackedLBFGS(torch.optim.Optimizer):
     """Takes two groups: a stack's weight, with its `weight_decay`, and then its bias.
 
-    Call `start` once. Each `step` then reads the states twice: for the direction's logits, and for
-    the new gradient. The history is not saved, since a resumed run regains it in a few steps.
+    Call `start` once. Each `step` then reads the unfinished layers' states twice: for the
+    direction's logits, and for the new gradient. The history is not saved, since a resumed run
+    regains it in a few steps.
     """
 
     evaluation: Evaluation
@@ -39,7 +41,8 @@ class StackedLBFGS(torch.optim.Optimizer):
         self._decay: float = self.param_groups[0]["weight_decay"]
         self._precondition = Preconditioner(loss.features, self._decay, loss.strengths)
         self.evaluation = loss.evaluate(joined(*self._weight_and_bias()), self._decay)
-        self._steps, self._next_refit = 0, FIRST_REFIT
+        wait = loss.features.centre.shape[1] // FEATURES_PER_STEP
+        self._steps, self._next_refit = 0, min(max(FIRST_REFIT, wait), LATEST_REFIT)
         self.frozen = self._any(self.evaluation.gap <= TARGET_GAP)
 
     @torch.no_grad()
@@ -52,12 +55,15 @@ class StackedLBFGS(torch.optim.Optimizer):
         before, parameters = self.evaluation, joined(*self._weight_and_bias())
         # A finished probe's history is 0/0, so it is left where it is.
         direction = torch.where(_each(self.frozen), 0, self._direction(before.gradient))
-        change = self._loss.features.times(direction)
+        moving = (~self.frozen).any(0).nonzero()[:, 0].tolist()
+        change = self._loss.features.times(direction, moving)
         length = _each(self._search_line(parameters, direction, change))
         parameters = parameters + length * direction
         for parameter, values in zip(self._weight_and_bias(), parted(parameters), strict=True):
             parameter.copy_(values)
-        after = self._loss.evaluate(parameters, self._decay, before.logits + length * change)
+        after = self._loss.evaluate(
+            parameters, self._decay, before.logits + length * change, (moving, before)
+        )
         self._remember(length * direction, after.gradient - before.gradient)
         self.evaluation = after
         stalled = self._any(before.value - after.value <= NEGLIGIBLE_GAIN * after.value)

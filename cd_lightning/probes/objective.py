@@ -56,16 +56,27 @@ class CrossEntropy:
         return self.features.ranks.add_up((self.shares * self.rows.losses(logits)).sum((-2, -1)))
 
     def evaluate(
-        self, parameters: Tensor, weight_decay: float, logits: Tensor | None = None
+        self,
+        parameters: Tensor,
+        weight_decay: float,
+        logits: Tensor | None = None,
+        moved: tuple[list[int], Evaluation] | None = None,
     ) -> Evaluation:
-        """parameters: [fits, layers, classes, width + 1]. Known `logits` save one pass."""
+        """parameters: [fits, layers, classes, width + 1]. Known `logits` save one pass.
+
+        With `moved`, only these layers have changed since that evaluation, and only they are read.
+        """
         if logits is None:
             logits = self.features.times(parameters)
         residuals, curvatures = self.derivatives(logits)
         loss, curvature = self._over_rows(self.shares * self.rows.losses(logits), curvatures)
         weight = penalized(parameters)
         value = loss + weight_decay / 2 * dot(weight, weight)
-        gradient = self.features.transposed_times(residuals) + weight_decay * weight
+        only, before = moved or (None, None)
+        gradient = self.features.transposed_times(residuals, only) + weight_decay * weight
+        if before is not None:
+            gradient, fresh = before.gradient.clone(), gradient
+            gradient[:, only] = fresh[:, only]
         # The penalty makes the objective strongly convex in the weights, so at most ‖g‖²/(2·decay)
         # is left to gain. The intercept has no penalty: its share is what a Newton step would gain.
         in_weights = gradient[..., :-1].square().sum((-2, -1)) / weight_decay

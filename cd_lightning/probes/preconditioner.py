@@ -2,22 +2,21 @@
 
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from cd_lightning.base.errors import InputError
 from cd_lightning.base.files import writing_to
-from cd_lightning.probes.features import Features
+from cd_lightning.probes.features import Features, check_summable
+from cd_lightning.probes.sketch import Sketch
 
-CURVATURE = 0.05  # A typical p(1 - p) near the optimum.
+NEGLECTED = 0.01  # Of the rows' curvature.
 _Key = tuple[int, float]  # A layer, and its fits' strength.
 
 
 class Preconditioner:
-    """(XᵀDX + decay·I)⁻¹ for each layer. At first each row's curvature, D, is a typical one.
+    """(XᵀDX + decay·I)⁻¹ for each layer: at first from a sketch, and after a refit in full.
 
     Fits with one λ share a factor. The ranks take the layers in turn: each factors, keeps and
     solves only its own.
@@ -33,11 +32,9 @@ class Preconditioner:
         self._factors: dict[_Key, Tensor] | _FactorFile = (
             {} if spill is None else _FactorFile(spill, width + 1, features.centre.device)
         )
-        typical = features.centre.new_full([features.n_rows], CURVATURE / features.n_rows)
-        for layer, hessian in self._own_grams(dict.fromkeys(range(layers), typical)):
-            for strength in self._fits:
-                scaled = hessian if len(self._fits) == 1 == strength else strength * hessian
-                self._factors[layer, strength] = self._factor(scaled)
+        self._refitted: set[_Key] = set()
+        self._turns = slice(features.ranks.index, None, features.ranks.count)
+        self._sketch = Sketch(features, self._turns, weight_decay, strengths)
 
     def refit(self, curvatures: Tensor, slow: Tensor) -> None:
         """Use the rows' own curvatures, which on separable rows are nearly all near 0.
@@ -47,33 +44,28 @@ class Preconditioner:
         for strength, fits in self._fits.items():
             served = slow & fits[:, None]
             means = {
-                layer: curvatures[served[:, layer], layer].mean((0, 1))
+                layer: _weighty(curvatures[served[:, layer], layer].mean((0, 1)))
                 for layer in served.any(0).nonzero()[:, 0].tolist()
             }
-            for layer, hessian in self._own_grams(means):
-                self._factors[layer, strength] = self._factor(hessian)
+            for layer, hessian in self._features.grams(means):
+                check_summable(hessian.diagonal())
+                if layer in self._own:
+                    self._factors[layer, strength] = self._factor(hessian)
+                    self._refitted.add((layer, strength))
 
     def __call__(self, gradients: Tensor, wanted: Tensor) -> Tensor:
         """gradients: [any, fits, layers, classes, width + 1]; wanted: [fits, layers]."""
         solved = torch.zeros_like(gradients)
+        solved[:, :, self._turns] = self._sketch(gradients[:, :, self._turns])
         for strength, fits in self._fits.items():
             for layer in (wanted & fits[:, None]).any(0).nonzero()[:, 0].tolist():
-                if layer in self._own:
+                if (layer, strength) in self._refitted:
                     upper, own = self._factors[layer, strength], gradients[:, fits, layer]
                     columns = own.flatten(0, 2).T.float()
                     half = torch.linalg.solve_triangular(upper.T, columns, upper=False)
                     whole = torch.linalg.solve_triangular(upper, half, upper=True)
                     solved[:, fits, layer] = whole.T.reshape_as(own).to(own.dtype)
         return self._features.ranks.add_up(solved)
-
-    def _own_grams(self, curvatures: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor]]:
-        for layer, hessian in self._features.grams(curvatures):
-            if not hessian.diagonal().isfinite().all():
-                raise InputError(
-                    "The states are too large for float32 sums. Choose another --data.site."
-                )
-            if layer in self._own:
-                yield layer, hessian
 
     def _factor(self, hessian: Tensor) -> Tensor:
         """Cholesky's upper factor."""
@@ -88,6 +80,13 @@ class Preconditioner:
                 upper: Tensor = lower.T.contiguous()
                 return upper
         return hessian.diagonal().sqrt().diag()
+
+
+def _weighty(curvatures: Tensor) -> Tensor:
+    """With 0 for the lightest rows. On separable rows those are most, and cost most of the time."""
+    ordered = curvatures.sort()
+    light = ordered.values.cumsum(0) < NEGLECTED * curvatures.sum()
+    return curvatures.index_fill(0, ordered.indices[light], 0)
 
 
 class _FactorFile:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cd_lightning.base.errors import InputError
-from cd_lightning.llm import tree_attention
+from cd_lightning.llm import products, tree_attention
 from cd_lightning.llm.passes import Passes
 from cd_lightning.llm.sites import Sites
 from tests import tiny
@@ -38,6 +38,7 @@ def run(model, way, prompts, batch_tokens, site="mlp_input", pooling="last", lay
 def small_blocks(monkeypatch):
     monkeypatch.setattr(tree_attention, "CPU_BLOCK", 8)
     monkeypatch.setattr(tree_attention, "GPU_BLOCK", 8)
+    monkeypatch.setattr(products, "FEWEST_WEIGHTS", 0)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "opt"])
@@ -82,9 +83,7 @@ def test_each_prefix_goes_through_once_wherever_the_batches_are_cut(batch_tokens
 
 
 def test_the_comparison_would_notice_a_leak_between_branches(monkeypatch):
-    monkeypatch.setattr(
-        "cd_lightning.llm.tree.PrefixTree.sees", lambda _, nodes, others: others <= nodes[:, None]
-    )
+    monkeypatch.setattr(tree_attention, "sees", lambda nodes, others, _: others <= nodes[:, None])
     model, prompts = tiny.model(), branching_prompts(0)
     assert relative_error(run(model, "tree", prompts, 50), plain_states(model, prompts)) > 0.1
 

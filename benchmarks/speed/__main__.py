@@ -1,0 +1,39 @@
+"""From the repository's root, on Linux: python -m benchmarks.speed [PART ...] [--device cuda]"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.speed import extraction, probes, processes
+from benchmarks.speed.lines import Line
+from benchmarks.speed.workers import Bench
+from cd_lightning.base.devices import find_device
+from cd_lightning.base.words import aligned
+
+PARTS = [*extraction.ROWS, "probes", "processes"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("make bench")
+    parser.add_argument("parts", nargs="*", help=f"by default all: {' '.join(PARTS)}")
+    parser.add_argument("--device", help="by default a GPU, if there is one")
+    asked = parser.parse_args()
+    if unknown := set(asked.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
+    parts, device, lines = asked.parts or PARTS, find_device(asked.device), list[Line]()
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(device, Path(folder))
+        if datasets := [each for each in parts if each in extraction.ROWS]:
+            lines += extraction.measure(bench, datasets)
+        lines += probes.measure(bench) if "probes" in parts else []
+        lines += processes.measure(bench) if "processes" in parts else []
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    header = ["work", "against", "theirs", "ours", "ratio", "target", ""]
+    print(*aligned([header, *(line.cells() for line in lines)], "<<"), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""Extraction against the baseline, the peers and the machine's limit.
+
+Heats on a few rows find each peer's best batch size. The fastest peer then runs all rows, half
+before ours and half after. Peers get their rows sorted by length, which spares them most padding.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.speed.extractors import CONTENDERS, LLM
+from benchmarks.speed.lines import Line, note
+from benchmarks.speed.workers import PEERS, Bench, Worker, prompts_and_labels
+from cd_lightning.base.matmul import linear
+from cd_lightning.llm.tree import build_tree
+
+ROWS = {"cities": 1496, "strategyqa": 512, "stsa": 512, "imdb": 512}
+TARGETS = {"cities": (12, 4), "strategyqa": (10, 6), "stsa": (None, 1.3), "imdb": (None, 1.3)}
+OF_LIMIT, MEMORY, AGREEMENT = 0.8, 1.5, 1e-4
+BATCH_TOKENS = {"cpu": (256, 512, 1024, 2048), "cuda": (2048, 8192, 32768)}
+BASELINE_ROWS = 16
+
+
+def measure(bench: Bench, datasets: Sequence[str]) -> list[Line]:
+    with ExitStack() as stack:
+        team = {name: stack.enter_context(bench.worker("extractors", name)) for name in CONTENDERS}
+        loaded = _memory(team["ours"], "VmRSS")
+        for worker in team.values():
+            worker(list("abcdef"), 2)  # The first call sets things up.
+        return [line for name in datasets for line in _contest(bench, team, name, loaded)]
+
+
+def _contest(bench: Bench, team: dict[str, Worker], dataset: str, loaded: float) -> Iterator[Line]:
+    given, _ = prompts_and_labels(dataset, ROWS[dataset])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(LLM)
+    ids = dict(zip(given, map(tuple, tokenizer(given)["input_ids"]), strict=True))
+    prompts = sorted(given, key=lambda each: len(ids[each]))
+
+    def scaled(seconds: float, some: Sequence[str]) -> float:
+        return seconds * sum(len(ids[p]) for p in prompts) / sum(len(ids[p]) for p in some)
+
+    usual = mean(len(ids[each]) for each in prompts)
+    sizes = sorted({max(1, round(tokens / usual)) for tokens in BATCH_TOKENS[bench.device.type]})
+    middle = sum(len(ids[each]) < usual for each in prompts)
+    heat = prompts[max(0, middle - sizes[-1] // 2) :][: sizes[-1]]
+    heats = _heats(team, heat, sizes)
+    name = min(heats, key=heats.__getitem__)
+    peer, size = team[name], heats[name][1]
+
+    step = len(prompts) // BASELINE_ROWS
+    spread = slice(step // 2, None, step)
+    batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
+    # The last batch may be short, and stays last in its half.
+    halves = [[each for batch in batches[half::2] for each in batch] for half in (0, 1)]
+    first, first_plain = peer(halves[0], size), team["baseline"](prompts[spread], 1)
+    before = _rates(bench.device)
+    Path(f"/proc/{team['ours'].pid}/clear_refs").write_text("5")  # Starts the peak anew.
+    ours, states = team["ours"](prompts, 0)
+    peak, after = _memory(team["ours"], "VmHWM"), _rates(bench.device)
+    plain, second = team["baseline"](prompts[spread], 1), peer(halves[1], size)
+    _check_agreement("ours", states[spread], plain[1])
+    if name != "lmprobe":
+        places = {prompt: place for place, prompt in enumerate(prompts)}
+        for half, (_, found) in zip(halves, (first, second), strict=True):
+            _check_agreement(name, found, states[[places[each] for each in half]])
+
+    work, (over_baseline, over_peer) = f"{dataset}, {len(prompts):,} rows", TARGETS[dataset]
+    paper = scaled(mean([first_plain[0], plain[0]]), prompts[spread])
+    yield Line(work, "the baseline, scaled", paper, ours, over_baseline)
+    yield Line(work, f"{name}, batch {size}", first[0] + second[0], ours, over_peer)
+    for other, (seconds, its_size) in heats.items():
+        if other != name:
+            its = (first[0] + second[0]) * seconds / heats[name][0]
+            yield Line(work, f"{other}, batch {its_size}, scaled", its, ours)
+    mixed = given[: 3 * sizes[-1]]
+    yield Line(work, f"{name}, unsorted, scaled", scaled(peer(mixed, size)[0], mixed), ours)
+    flop, best, plainest = _flop(list(ids.values())), *map(mean, zip(before, after, strict=True))
+    yield Line(work, f"the limit, at {best / 1e9:.0f} GFLOP/s", flop / best, ours, OF_LIMIT)
+    yield Line(work, f"the same at torch.mm's {plainest / 1e9:.0f}", flop / plainest, ours)
+    yield Line(work, "the loaded model's memory", loaded, peak, at_most=MEMORY, unit="GB")
+
+
+def _heats(
+    team: dict[str, Worker], heat: list[str], sizes: list[int]
+) -> dict[str, tuple[float, int]]:
+    """Each peer's best seconds, and their batch size."""
+    peers = [name for name in team if name in PEERS]
+    truth = {site: team[site](heat[:2], 1)[1] for site in ("baseline", "outputs")}
+    times: dict[str, list[tuple[float, int]]] = {name: [] for name in peers}
+    for size in sizes:
+        for name in peers:
+            seconds, states = team[name](heat, size)
+            _check_agreement(
+                name, states[:2], truth["outputs" if name == "lmprobe" else "baseline"]
+            )
+            times[name].append((seconds, size))
+    note("Heats:", {name: [(round(t, 2), size) for t, size in own] for name, own in times.items()})
+    return {name: min(own) for name, own in times.items()}
+
+
+def _check_agreement(name: str, found: Any, expected: Any) -> None:
+    error = (np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()
+    if not error < AGREEMENT:
+        raise SystemExit(f"The states of {name} are off by {error:.1e}.")
+
+
+def _flop(prompts: list[tuple[int, ...]]) -> float:
+    """2 × the layers' parameters × the tree's tokens, and attention's two products per edge."""
+    config, tree = transformers.AutoConfig.from_pretrained(LLM), build_tree(prompts)
+    with torch.device("meta"):
+        layers = transformers.AutoModel.from_config(config).layers
+    per_edge = 4 * config.num_attention_heads * config.head_dim * len(layers)
+    parameters = sum(each.numel() for each in layers.parameters())
+    return float(2 * parameters * len(tree) + per_edge * int((tree.depths + 1).sum()))
+
+
+def _rates(device: torch.device) -> tuple[float, float]:
+    """FLOP/s on large squares: of the faster of torch's two kernels, and of its usual one."""
+    size = 2048 if device.type == "cpu" else 8192
+    left, right = torch.randn(2, size, size, device=device)
+
+    def rate(product: Any) -> float:
+        started = time.perf_counter()
+        float(product(left, right)[0, 0])
+        return 2 * size**3 / (time.perf_counter() - started)
+
+    other, usual = map(
+        median, zip(*((rate(linear), rate(torch.mm)) for _ in range(9)), strict=True)
+    )
+    return max(other, usual), usual
+
+
+def _memory(worker: Worker, key: str) -> float:
+    status = Path(f"/proc/{worker.pid}/status").read_text()
+    return int(status.partition(f"{key}:")[2].split()[0]) * 1024 / 1e9

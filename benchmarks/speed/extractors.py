@@ -1,0 +1,123 @@
+"""The contenders in extraction. Each loads the model, and gives (prompts, batch size) -> states.
+
+States are [prompts, layers, width], of the last token, at the input of the feed-forward block.
+"""
+
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+LLM = "HuggingFaceTB/SmolLM2-135M"
+Extract = Callable[[list[str], int], Any]
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def ours(device: str) -> Extract:
+    """The whole public call: tokenizing, hashing, the self-check, and an empty cache's writing."""
+    from cd_lightning import hidden_states
+
+    model = transformers.AutoModel.from_pretrained(LLM, dtype=torch.float32).to(device)
+    options = {"llm": model, "tokenizer": _tokenizer(), "progress": False}
+
+    def extract(prompts: list[str], _: int) -> Any:
+        with tempfile.TemporaryDirectory() as cache:
+            return hidden_states(prompts, cache_dir=cache, **options).numpy()
+
+    return extract
+
+
+def baseline(device: str, site: str = "post_attention_layernorm") -> Extract:
+    """The paper's way: one prompt at a time through the full model."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(LLM, dtype=torch.float32).to(device)
+    tokenizer, seen = _tokenizer(), list[Tensor]()
+    for layer in model.model.layers:
+        layer.get_submodule(site).register_forward_hook(lambda _, __, out: seen.append(out[:, -1]))
+
+    def one(prompts: list[str]) -> Tensor:
+        seen.clear()
+        model(**tokenizer(prompts, return_tensors="pt").to(device))
+        return torch.stack(seen, 1)
+
+    return lambda prompts, _: _batched(one)(prompts, 1)
+
+
+def lmprobe(device: str) -> Extract:
+    """It reads each layer's output, and no other site."""
+    from lmprobe.extraction import ActivationExtractor
+
+    extractor = ActivationExtractor(LLM, device, layers="all", dtype=torch.float32)
+    layers = extractor.layer_indices
+
+    def batch(prompts: list[str]) -> Tensor:
+        states, mask = extractor.extract_batch(prompts, layers)
+        return states[range(len(prompts)), mask.cumsum(1).argmax(1)].unflatten(1, (len(layers), -1))
+
+    return _batched(batch)
+
+
+def transformer_lens(device: str) -> Extract:
+    from transformer_lens.model_bridge import TransformerBridge
+
+    model, tokenizer = TransformerBridge.boot_transformers(LLM, device=device), _tokenizer()
+    names = [f"blocks.{layer}.ln2.hook_out" for layer in range(model.cfg.n_layers)]
+
+    def batch(prompts: list[str]) -> Tensor:
+        given = _left_padded(tokenizer, prompts, device)
+        options = {"names_filter": names, "pos_slice": -1, "logits_to_keep": 1, "use_cache": False}
+        _, cache = model.run_with_cache(given.pop("input_ids"), **options, **given)
+        return torch.stack([cache[name].reshape(len(prompts), -1) for name in names], 1)
+
+    return _batched(batch)
+
+
+def nnsight(device: str) -> Extract:
+    from nnsight import NNsight
+
+    model = transformers.AutoModel.from_pretrained(LLM, dtype=torch.float32).to(device)
+    traced, tokenizer = NNsight(model), _tokenizer()
+
+    def batch(prompts: list[str]) -> Tensor:
+        seen, given = [], _left_padded(tokenizer, prompts, device)
+        with traced.trace(**given, use_cache=False) as tracer:
+            for layer in traced.layers:
+                seen.append(layer.post_attention_layernorm.output[:, -1].clone())
+            tracer.stop()
+        return torch.stack(seen, 1)
+
+    return _batched(batch)
+
+
+def _tokenizer() -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(LLM, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def _left_padded(tokenizer: Any, prompts: list[str], device: str) -> dict[str, Tensor]:
+    given = dict(tokenizer(prompts, padding=True, return_tensors="pt").to(device))
+    return given | {"position_ids": (given["attention_mask"].cumsum(1) - 1).clamp(min=0)}
+
+
+def _batched(batch: Callable[[list[str]], Tensor]) -> Extract:
+    @torch.no_grad()
+    def extract(prompts: list[str], size: int) -> Any:
+        parts = (prompts[start : start + size] for start in range(0, len(prompts), size))
+        return np.concatenate([batch(each).cpu().numpy() for each in parts])
+
+    return extract
+
+
+CONTENDERS = {
+    "ours": ours,
+    "baseline": baseline,
+    "outputs": lambda device: baseline(device, site=""),  # To check lmprobe against.
+    "lmprobe": lmprobe,
+    "transformer-lens": transformer_lens,
+    "nnsight": nnsight,
+}

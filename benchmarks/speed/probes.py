@@ -1,0 +1,134 @@
+"""Training against each peer's fastest setting that reaches our objective on every layer."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.speed.lines import Line, note
+from benchmarks.speed.solvers import CONTENDERS
+from benchmarks.speed.workers import Bench, Worker, prompts_and_labels
+from cd_lightning import hidden_states
+from tests.oracles import objective
+
+TARGET = 3
+SAME = 1e-6  # Relative, as for a layer to count as converged.
+TOLERANCES = (1e-3, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8)
+SOLVERS = {
+    "scikit-learn": [
+        ("lbfgs", "float32"),
+        ("lbfgs", "float64"),
+        ("newton-cg", "float32"),
+        ("newton-cholesky", "float32"),
+    ],
+    "probekit": [("newton-cg",), ("newton-cholesky",)],
+}
+
+
+def measure(bench: Bench) -> list[Line]:
+    lines = []
+    for make, heat, repeats in ((_cities, range(30), 5), (_like_gemma, [4, 13], 1)):
+        states, labels = make(bench)
+        for name, values in (("states", states), ("labels", labels)):
+            np.save(bench.folder / f"{name}.npy", values)
+        with ExitStack() as stack:
+            team = {name: stack.enter_context(bench.worker("solvers", name)) for name in CONTENDERS}
+            lines += _Contest(bench.folder, team, states, labels).lines(list(heat), repeats)
+    return lines
+
+
+class _Contest:
+    def __init__(self, folder: Path, team: dict[str, Worker], states: Any, labels: Any) -> None:
+        self._folder, self._team, self._states, self._labels = folder, team, states, labels
+        self._all = list(range(len(states)))
+        self._best = self._run("ours", self._all, ())[1]
+
+    def lines(self, heat: list[int], repeats: int) -> Iterator[Line]:
+        """Settings are tried on the layers of the `heat`. Only the fastest peer then runs all."""
+        found = {name: self._fastest(name, heat) for name in SOLVERS}
+        name = min(found, key=found.__getitem__)
+        *solver, loosest = found[name][1]
+        first, setting = self._reach(name, self._all, solver, loosest)
+        times = [(self._run("ours", self._all, ())[0], first)]
+        times += [
+            (self._run("ours", self._all, ())[0], self._run(name, self._all, setting)[0])
+            for _ in range(repeats - 1)
+        ]
+        ours, theirs = map(median, zip(*times, strict=True))
+        work, share = (
+            "probes, {} × {:,} × {:,}".format(*self._states.shape),
+            len(self._all) / len(heat),
+        )
+        yield Line(work, " ".join(map(str, [name, *setting])), theirs, ours, TARGET)
+        mark = ", scaled" if share > 1 else ""
+        for other, (seconds, its) in found.items():
+            if other != name:
+                yield Line(work, " ".join(map(str, [other, *its])) + mark, seconds * share, ours)
+        seconds, values = self._run("scikit-learn", heat, "defaults")
+        excess = self._excess(values, heat)
+        yield Line(work, f"the baseline, {excess:.0e} short{mark}", seconds * share, ours)
+
+    def _fastest(self, name: str, layers: list[int]) -> tuple[float, tuple[Any, ...]]:
+        found: list[tuple[float, tuple[Any, ...]]] = []
+        for solver in SOLVERS[name]:
+            patience = min((seconds for seconds, _ in found), default=np.inf)
+            found.append(self._reach(name, layers, solver, TOLERANCES[0], patience))
+        note("Heats:", name, found)
+        return min(found)
+
+    def _reach(
+        self, name: str, layers: list[int], solver: Any, loosest: float, patience: float = np.inf
+    ) -> tuple[float, tuple[Any, ...]]:
+        """With the loosest tolerance that reaches the objective. Infinite if none does in time."""
+        for tolerance in (each for each in TOLERANCES if each <= loosest):
+            seconds, values = self._run(name, layers, (*solver, tolerance))
+            if self._excess(values, layers) <= SAME:
+                return seconds, (*solver, tolerance)
+            if seconds > patience:
+                break
+        return np.inf, (*solver, tolerance)
+
+    def _excess(self, values: Any, layers: list[int]) -> float:
+        excess = values / self._best[layers] - 1
+        if excess.min() < -SAME / 100:
+            raise SystemExit(f"A peer's objective is below ours, by {-excess.min():.1e}.")
+        return float(excess.max())
+
+    def _run(self, name: str, layers: list[int], setting: Any) -> tuple[float, Any]:
+        """The seconds, and each layer's objective in float64."""
+        self._team[name](self._folder, layers, None)
+        seconds, (weights, biases) = self._team[name](self._folder, layers, setting)
+        values = []
+        for layer, weight, bias in zip(layers, weights, biases, strict=True):
+            own = self._states[layer]
+            # Not by BLAS, whose threads would still spin during the next run.
+            values.append(
+                objective(own, self._labels, weight, np.einsum("rw,w->r", own, weight) + bias)
+            )
+        return seconds, np.array(values)
+
+
+def _cities(bench: Bench) -> tuple[Any, Any]:
+    prompts, labels = prompts_and_labels("cities", 1196)
+    states = hidden_states(prompts, device=bench.device, cache_dir=bench.folder, progress=False)
+    return states.transpose(0, 1).contiguous().numpy(), np.array(labels)
+
+
+def _like_gemma(_: Bench) -> tuple[Any, Any]:
+    """Features of mean variance 1, whose spectrum falls as 1/rank. Later layers show more."""
+    torch.manual_seed(0)
+    layers, rows, width = 18, 5536, 2048
+    labels, spectrum = torch.arange(rows) % 2, 1 / torch.arange(1.0, width + 1)
+    mixing = (spectrum / spectrum.mean()).sqrt()[:, None] * torch.linalg.qr(
+        torch.randn(width, width)
+    ).Q
+    states = torch.empty(layers, rows, width)
+    for layer in range(layers):
+        hidden = torch.randn(rows, width)
+        hidden[:, 8:24] += (labels[:, None] - 0.5) * (layer + 1) / layers
+        states[layer] = hidden @ mixing + torch.randn(width)
+    return states.numpy(), labels.numpy()

@@ -1,0 +1,47 @@
+"""Faster matrix products on a CPU, which are nearly all of a forward pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from cd_lightning.base.matmul import HAS_ONEDNN, linear, product_dtype
+
+FEWEST_WEIGHTS = 2**15  # Smaller products spend their time in setting up.
+
+
+def speedable(llm: nn.Module) -> list[nn.Module]:
+    """Plain linear layers on a CPU. Subclasses, quantized and offloaded ones are left alone."""
+    return [
+        module
+        for module in llm.modules()
+        if type(module) in (nn.Linear, Conv1D)
+        and "forward" not in vars(module)
+        and type(module.weight) is nn.Parameter
+        and module.weight.device.type == "cpu"
+        and module.weight.numel() >= FEWEST_WEIGHTS
+        and HAS_ONEDNN
+        and product_dtype(module.weight) == torch.float32
+    ]
+
+
+@contextmanager
+def fast_products(layers: list[nn.Module]) -> Iterator[None]:
+    """Hooks still run, and the model is left as it was found."""
+    try:
+        for layer in layers:
+            layer.forward = partial(_forward, layer)
+        yield
+    finally:
+        for layer in layers:
+            vars(layer).pop("forward", None)
+
+
+def _forward(layer: Any, input: Tensor) -> Tensor:
+    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+    bias = None if layer.bias is None else layer.bias.float()
+    return linear(input.float(), weight.float(), bias).to(input.dtype)
