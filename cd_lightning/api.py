@@ -63,8 +63,8 @@ def probe(
     """
     # Lightning takes seconds to import, and `hidden_states` does without it.
     from cd_lightning.datamodule import HiddenStateDataModule
+    from cd_lightning.harness.unattended import fit
     from cd_lightning.module import LayerProbes
-    from cd_lightning.unattended import fit
 
     of_model, of_data = (
         inspect.signature(kind).parameters for kind in (LayerProbes, HiddenStateDataModule)

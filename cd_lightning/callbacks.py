@@ -47,7 +47,9 @@ class ConceptDepth(Callback):
         self._conclude(trainer, probes, probes.scores)
 
     def _conclude(self, trainer: Trainer, probes: "LayerProbes", scores: "Scores") -> Result:
-        from cd_lightning.assessment import assess  # Slow to import, and `--help` must be quick.
+        from cd_lightning.pipeline.assessment import (
+            assess,  # Slow to import, and `--help` must be quick.
+        )
 
         self.result = assess(
             probes.server, probes.trained, probes.stack, scores, probes.settings.statistics

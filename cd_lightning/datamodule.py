@@ -11,7 +11,6 @@ from lightning.pytorch import LightningDataModule
 
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.team import Team
-from cd_lightning.checkpoints import NAMES, Trained, find_checkpoint
 from cd_lightning.data.options import DataOptions
 from cd_lightning.llm import inventory
 from cd_lightning.llm.options import (
@@ -22,14 +21,15 @@ from cd_lightning.llm.options import (
     Pooling,
     Quantization,
 )
+from cd_lightning.pipeline.checkpoints import NAMES, Trained, find_checkpoint
 from cd_lightning.probes.budget import Load
 from cd_lightning.probes.rows import WholeBatch
 from cd_lightning.reporting import terminal
 
 if TYPE_CHECKING:  # The others are imported when they are used, so that `--help` is quick.
     from cd_lightning.module import LayerProbes
-    from cd_lightning.planning import Plan
-    from cd_lightning.serving import Server
+    from cd_lightning.pipeline.planning import Plan
+    from cd_lightning.pipeline.serving import Server
 
 DEFAULT_SEED = 0
 Plain = TypeVar("Plain", str, int)
@@ -188,7 +188,7 @@ class HiddenStateDataModule(LightningDataModule):
         `test` and `predict` do it later, when Lightning has restored the probes.
         """
         if stage == "fit":
-            from cd_lightning.planning import plan_fit
+            from cd_lightning.pipeline.planning import plan_fit
 
             self._serve(self._agreed(plan_fit))
 
@@ -198,14 +198,14 @@ class HiddenStateDataModule(LightningDataModule):
 
     def test_dataloader(self) -> WholeBatch:
         """This rank's share of the run's test rows, or of all rows of another dataset."""
-        from cd_lightning.reuse import plan_test
+        from cd_lightning.pipeline.reuse import plan_test
 
         self._serve(self._agreed(plan_test, self._trained()))
         return WholeBatch(self.server.own_rows(self.plan.split.test))
 
     def predict_dataloader(self) -> WholeBatch:
         """This rank's share of all rows, whose states reach only as deep as they must."""
-        from cd_lightning.reuse import plan_predict
+        from cd_lightning.pipeline.reuse import plan_predict
 
         trained, layer = self._trained(), self._probes.chosen_layer()
         plan = self._agreed(plan_predict, trained)
@@ -254,7 +254,7 @@ class HiddenStateDataModule(LightningDataModule):
         return plan
 
     def _serve(self, plan: "Plan") -> None:
-        from cd_lightning.serving import Server
+        from cd_lightning.pipeline.serving import Server
 
         team, is_wanted = self._team, self.is_wanted
         if is_wanted and not team.gather(lambda: team.rank == 0 and is_wanted(plan))[0]:

@@ -12,15 +12,16 @@ from lightning.pytorch.cli import OptimizerCallable
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
-from cd_lightning import checkpoints
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.precision import exact_products
 from cd_lightning.base.records import Outcome
 from cd_lightning.callbacks import ConceptDepth
-from cd_lightning.checkpoints import ROW_FLAGS, Trained
 from cd_lightning.data.options import locate
 from cd_lightning.data.overlap import remember
 from cd_lightning.datamodule import HiddenStateDataModule
+from cd_lightning.harness.checks import check_trainer
+from cd_lightning.pipeline import checkpoints
+from cd_lightning.pipeline.checkpoints import ROW_FLAGS, Trained
 from cd_lightning.probes.budget import Load
 from cd_lightning.probes.design import Design
 from cd_lightning.probes.fitting import Fitting, load_of, new_stack
@@ -32,12 +33,11 @@ from cd_lightning.probes.training import build_optimizer, default_optimizer
 from cd_lightning.probes.weighting import ClassWeight, checked_weight
 from cd_lightning.reporting.settings import Settings
 from cd_lightning.reporting.tensorboard import training_tag
-from cd_lightning.trainer_checks import check_trainer
 
 if TYPE_CHECKING:
-    from cd_lightning.planning import Plan
+    from cd_lightning.pipeline.planning import Plan
+    from cd_lightning.pipeline.serving import Server
     from cd_lightning.reporting.scores import Scores
-    from cd_lightning.serving import Server
 
 
 class LayerProbes(LightningModule):

@@ -10,7 +10,7 @@ from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 
 from cd_lightning import HiddenStateDataModule
 from cd_lightning.data.loading import load_rows
-from cd_lightning.planning import plan_fit
+from cd_lightning.pipeline.planning import plan_fit
 from tests.oracles import sklearn_probe
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.conftest import ROOT
 
-FOLDERS = ["base", "data", "llm", "probes", "analysis", "anchoring", "reporting"]
+FOLDERS = ["base", "data", "llm", "probes", "analysis", "anchoring", "reporting", "pipeline"]
 
 
 @pytest.mark.parametrize("folder", FOLDERS)

@@ -13,6 +13,7 @@ from cd_lightning.cli.grid import read_cells, sliced
 from cd_lightning.cli.sweeping import Sweep
 from cd_lightning.data.catalogue import CATALOGUE, JUDGE
 from cd_lightning.llm import loading
+from cd_lightning.reporting.projection import Projection
 from tests import tiny
 from tests.conftest import ROOT
 from tests.processes import finished, start
@@ -140,6 +141,10 @@ def test_two_ranks_go_through_new_finished_and_failing_cells_together(rows, llam
     assert [len(load(LOGS / "m/a.csv" / name).provenance.ranks) for name in "ac"] == [1, 2]
     texts, labels, _ = zip(*facts(40), strict=True)
     assert_equals_sklearn(LOGS / "m/a.csv/c", tiny.states(texts, site="residual"), labels)
+    sweep("--slice", "2/3", "--name", "alone")
+    both, alone = (load(LOGS.with_name(name) / "m/a.csv/c") for name in ("study", "alone"))
+    both, alone = (Projection.from_csv(run.projected, run.n_layers) for run in (both, alone))
+    assert both.points == pytest.approx(alone.points, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,6 @@ from cd_lightning.base.errors import InputError, Notice
 from cd_lightning.data.catalogue import is_confidential
 from cd_lightning.data.examples import fingerprint
 from cd_lightning.data.loading import load_rows
-from cd_lightning.data.noise import with_noise
 from cd_lightning.data.options import DataOptions
 from cd_lightning.data.template import PLAIN
 from cd_lightning.llm.options import LlmOptions
@@ -60,10 +59,7 @@ class Interview:
             raise InputError("An untrained LLM has no answers. Leave out --data.random_weights.")
         self._llm, self._loaded = llm.llm, load_rows(data)
         self._question = question_for(self._loaded, asking.answers)
-        texts = [
-            with_noise(row, self._loaded.template, data.seed) if data.noise else row.texts
-            for row in self._loaded.rows
-        ]
+        texts = self._loaded.texts()
         self._speaker: Speaker
         if asking.endpoint is None:
             self._speaker = LocalSpeaker(llm, self._question, texts, device)

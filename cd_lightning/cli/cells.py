@@ -16,19 +16,19 @@ from cd_lightning.base.errors import InputError, Notice
 from cd_lightning.base.files import writing_to
 from cd_lightning.base.words import counted
 from cd_lightning.callbacks import SilentDepth
-from cd_lightning.checkpoints import NAMES
 from cd_lightning.cli.grid import Cell
 from cd_lightning.cli.interviews import OWN_FLAGS, asking_of
 from cd_lightning.cli.trainer import ConceptDepthCLI, rank, worded_errors
 from cd_lightning.datamodule import UnwantedError
+from cd_lightning.harness.checks import check_trainer
+from cd_lightning.pipeline.checkpoints import NAMES
 from cd_lightning.reporting.anchors import write_anchor
 from cd_lightning.reporting.cell_names import CellNames
 from cd_lightning.reporting.result import Result
 from cd_lightning.reporting.stored import load
-from cd_lightning.trainer_checks import check_trainer
 
 if TYPE_CHECKING:
-    from cd_lightning.planning import Plan
+    from cd_lightning.pipeline.planning import Plan
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class CellRun(ConceptDepthCLI):
     def preview(self) -> Preview:
         """Without the weights, which are neither downloaded nor hashed."""
         from cd_lightning.llm.tree import build_tree
-        from cd_lightning.planning import plan_fit
+        from cd_lightning.pipeline.planning import plan_fit
 
         data = self.datamodule
         options = replace(data.llm_options, without_weights=True)

@@ -14,8 +14,8 @@ from cd_lightning.base.devices import find_device
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.words import aligned, shown
 from cd_lightning.cli.anchor import SUMMARY
-from cd_lightning.cli.quiet import set_up_logging
 from cd_lightning.datamodule import HiddenStateDataModule
+from cd_lightning.harness.quiet import set_up_logging
 from cd_lightning.llm.origin import keeping_llms
 from cd_lightning.reporting import terminal
 from cd_lightning.reporting.anchors import Anchor, write_anchor

@@ -13,7 +13,7 @@ from cd_lightning.reporting.predictions import DEFAULT_NAME, PredictionFile
 
 if TYPE_CHECKING:
     from cd_lightning.module import LayerProbes
-    from cd_lightning.planning import Plan
+    from cd_lightning.pipeline.planning import Plan
 
 
 def add_arguments(parser: LightningArgumentParser) -> None:

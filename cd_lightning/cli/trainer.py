@@ -17,21 +17,21 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_only
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
-from cd_lightning import checkpoints
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.team import LOST
 from cd_lightning.cli import OWN_SUBCOMMANDS, predicting
 from cd_lightning.cli.configs import configs_first
-from cd_lightning.cli.quiet import QuietLibraries, set_up_logging
 from cd_lightning.cli.saving import WholeCheckpoints, WholeConfig
 from cd_lightning.data.options import check_seed, locate
 from cd_lightning.datamodule import DEFAULT_SEED, HiddenStateDataModule
+from cd_lightning.harness.checks import NO_SHARDING, TRAINER_DEFAULTS, check_trainer
+from cd_lightning.harness.progress import ConvergenceBar
+from cd_lightning.harness.quiet import QuietLibraries, set_up_logging
 from cd_lightning.module import LayerProbes
-from cd_lightning.progress import ConvergenceBar
+from cd_lightning.pipeline import checkpoints
 from cd_lightning.reporting.files import claim_version
 from cd_lightning.reporting.predictions import DEFAULT_NAME, check_output
 from cd_lightning.reporting.stored import RESULTS
-from cd_lightning.trainer_checks import NO_SHARDING, TRAINER_DEFAULTS, check_trainer
 
 _SUBCOMMANDS = {
     "fit": ("Probe every layer of an LLM, and draw its curve.", "[--config FILE]"),

@@ -9,6 +9,7 @@ from cd_lightning.base.words import counted, shown
 from cd_lightning.data import labels
 from cd_lightning.data.columns import matching, named_column, role_column
 from cd_lightning.data.examples import Example
+from cd_lightning.data.noise import with_noise
 from cd_lightning.data.options import NO_GROUPS, DataOptions
 from cd_lightning.data.reading import Ledger
 from cd_lightning.data.sources import open_source
@@ -39,6 +40,11 @@ class Loaded:
     template: Template
     options: DataOptions
     ledger: Ledger
+
+    def texts(self) -> list[tuple[str, ...]]:
+        """Each row's, as they go into the template."""
+        noise, seed = self.options.noise, self.options.seed
+        return [with_noise(row, self.template, seed) if noise else row.texts for row in self.rows]
 
 
 def load_rows(options: DataOptions, known: Known | None = None, labelled: bool = True) -> Loaded:

@@ -41,7 +41,7 @@ def test_training_stays_within_its_budget(shape, megabytes):
 
 
 def test_the_papers_largest_case_has_a_plan_for_any_budget_from_a_gigabyte():
-    tight, roomy = (allot(each, LARGEST, 1, SCRATCH, Load(logits=2)) for each in (1e9, 10.9e9))
+    tight, roomy = (allot(each, LARGEST, 1, SCRATCH, Load(logits=2)) for each in (1e9, 10.7e9))
     assert tight.least_bytes < 1e9
     assert (tight.spill, tight.spill_bytes) == (SCRATCH, 40 * 5121**2 * 4)
     assert (roomy.spill, roomy.held_rows) == (None, 5536)

@@ -16,12 +16,13 @@ from cd_lightning.analysis.notices import curve_notices, label_notices
 from cd_lightning.analysis.points import blind_layers, depth_points
 from cd_lightning.analysis.significance import Units
 from cd_lightning.analysis.verdict import verdict
-from cd_lightning.checkpoints import Trained
 from cd_lightning.data.examples import Example
 from cd_lightning.data.folds import shuffled_labels
 from cd_lightning.data.overlap import Overlap
 from cd_lightning.data.split import sample
-from cd_lightning.planning import Plan
+from cd_lightning.pipeline.checkpoints import Trained
+from cd_lightning.pipeline.planning import Plan
+from cd_lightning.pipeline.serving import Server
 from cd_lightning.probes.logits import log_odds, predictions
 from cd_lightning.probes.metrics import layer_curves
 from cd_lightning.probes.stack import ProbeStack
@@ -31,7 +32,6 @@ from cd_lightning.reporting.projection import Projection
 from cd_lightning.reporting.result import Baselines, Result, Statistics, Transfer
 from cd_lightning.reporting.scores import Scores
 from cd_lightning.reporting.settings import Provenance, library_versions
-from cd_lightning.serving import Server
 
 
 def assess(

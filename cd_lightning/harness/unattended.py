@@ -16,13 +16,13 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from cd_lightning.callbacks import SilentDepth
-from cd_lightning.cli.quiet import LIGHTNING_LOGGERS, STRAY_WARNINGS
 from cd_lightning.datamodule import HiddenStateDataModule
+from cd_lightning.harness.checks import TRAINER_DEFAULTS
+from cd_lightning.harness.progress import ConvergenceBar
+from cd_lightning.harness.quiet import LIGHTNING_LOGGERS, STRAY_WARNINGS
 from cd_lightning.module import LayerProbes
-from cd_lightning.progress import ConvergenceBar
 from cd_lightning.reporting.files import claim_version
 from cd_lightning.reporting.result import Result
-from cd_lightning.trainer_checks import TRAINER_DEFAULTS
 
 
 def fit(

@@ -17,7 +17,7 @@ from cd_lightning.data.split import inseparable
 from cd_lightning.llm import inventory
 from cd_lightning.llm.division import readers
 from cd_lightning.llm.supply import supply_states
-from cd_lightning.planning import Plan
+from cd_lightning.pipeline.planning import Plan
 from cd_lightning.probes.budget import Allowance, Load, allot, budget_bytes
 from cd_lightning.probes.rows import ALL, Rows
 from cd_lightning.reporting.scores import Scores

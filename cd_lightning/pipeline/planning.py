@@ -10,7 +10,6 @@ from cd_lightning.base.words import counted
 from cd_lightning.data.examples import Example, fingerprint
 from cd_lightning.data.folds import fold_numbers
 from cd_lightning.data.loading import Loaded, load_rows
-from cd_lightning.data.noise import with_noise
 from cd_lightning.data.options import DataOptions
 from cd_lightning.data.overlap import Overlap
 from cd_lightning.data.reading import Reading
@@ -77,11 +76,7 @@ def _divided(loaded: Loaded, prompts: Prompts) -> Split:
 def tokenized(
     llm: LlmOptions, loaded: Loaded, device: torch.device
 ) -> tuple[StatePlan, dict[int, TokenIds]]:
-    template, data = loaded.template, loaded.options
-    texts = [
-        with_noise(row, template, data.seed) if data.noise else row.texts for row in loaded.rows
-    ]
-    states = plan_states(llm, template, texts, device)
+    states = plan_states(llm, loaded.template, loaded.texts(), device)
     return states, dict(zip((row.id for row in loaded.rows), states.prompts.ids, strict=True))
 
 

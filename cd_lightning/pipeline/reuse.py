@@ -6,7 +6,6 @@ import torch
 
 from cd_lightning.base.errors import InputError, Notice
 from cd_lightning.base.words import counted, shown
-from cd_lightning.checkpoints import Trained
 from cd_lightning.data.loading import Known, load_rows
 from cd_lightning.data.options import DataOptions
 from cd_lightning.data.overlap import Overlap, overlap
@@ -14,7 +13,8 @@ from cd_lightning.data.spellings import correspond
 from cd_lightning.data.split import Split
 from cd_lightning.llm.fingerprint import IN_MEMORY
 from cd_lightning.llm.options import LlmOptions
-from cd_lightning.planning import Plan, assembled, plan_fit, tokenized
+from cd_lightning.pipeline.checkpoints import Trained
+from cd_lightning.pipeline.planning import Plan, assembled, plan_fit, tokenized
 
 # With any of these changed, a probe's weights mean nothing. The others only shift the states.
 _BINDING = ("site", "pooling", "quantization", "random_weights")

@@ -1,0 +1,1 @@
+"""What is set up around a Trainer, for the command line and for `probe` alike."""
