@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from cd_lightning.base.errors import InputError, Notice, described
-from cd_lightning.base.memory import is_out_of_memory, keep_freed_memory, release_memory
+from cd_lightning.base.memory import is_out_of_memory, keeping_freed_memory, release_memory
 from cd_lightning.llm.architecture import batching_horizon, input_device, text_config
 from cd_lightning.llm.loading import SMALLER
 from cd_lightning.llm.options import TokenIds
@@ -38,7 +38,6 @@ class Batcher:
         self._paced = not any(each.is_meta for each in llm.parameters())
         self._size = GPU_BATCH_TOKENS
         if input_device(llm).type == "cpu":
-            keep_freed_memory()
             self._size = CPU_BATCH_TOKENS
             flop = 2 * llm.num_parameters(exclude_embeddings=True) * self._size
             self._pace(flop / THREAD_FLOP / torch.get_num_threads())
@@ -46,9 +45,10 @@ class Batcher:
         self.notices: list[Notice] = []
 
     def batches(self, prompts: Sequence[TokenIds]) -> Iterator[Batch]:
-        yield from self._finish([each for each in prompts if len(each) <= self._horizon], None)
         alone = [each for each in prompts if len(each) > self._horizon]
-        yield from self._finish(alone, self._passes.plain)
+        with keeping_freed_memory():
+            yield from self._finish([each for each in prompts if len(each) <= self._horizon], None)
+            yield from self._finish(alone, self._passes.plain)
 
     def _finish(self, prompts: Sequence[TokenIds], run: Pass | None) -> Iterator[Batch]:
         """Starts the pass again on what is left, whenever the batches change."""

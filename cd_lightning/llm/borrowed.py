@@ -1,10 +1,8 @@
 """A model that the user has in memory. It runs where and as it is, and is left as it was found."""
 
-import copy
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -20,6 +18,7 @@ from cd_lightning.llm.fingerprint import IN_MEMORY
 from cd_lightning.llm.options import LlmOptions, Quantization
 from cd_lightning.llm.origin import Running
 from cd_lightning.llm.passes import Passes
+from cd_lightning.llm.prompts import spared
 from cd_lightning.llm.sites import Sites
 
 _QUANTIZED: dict[str, Quantization] = {"Linear8bitLt": "int8", "Linear4bit": "nf4"}
@@ -35,7 +34,7 @@ class BorrowedLlm:
         self._tower = architecture.text_tower(inner, inner.config)
         # PEFT adds virtual tokens, and switches some adapters on, only in its own forward.
         self._wrapper = self._model if self._model is not inner else None
-        self._tokenizer = options.tokenizer
+        self._tokenizer = spared(options.tokenizer)
         if self._tokenizer is None:
             raise InputError("A model in memory needs its tokenizer. Pass tokenizer=...")
         self.name = inner.name_or_path or type(inner).__name__
@@ -53,12 +52,7 @@ class BorrowedLlm:
                 )
 
     def tokenizer(self) -> Any:
-        """A copy, since a call resets a fast tokenizer's padding and truncation."""
-        return self._copy
-
-    @cached_property
-    def _copy(self) -> Any:
-        return copy.deepcopy(self._tokenizer)
+        return self._tokenizer
 
     def dtype(self, device: torch.device | None = None) -> str:
         return str(self._tower.dtype).removeprefix("torch.")

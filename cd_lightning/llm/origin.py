@@ -1,6 +1,5 @@
 """Where an LLM comes from, and the usual answer: files, which are loaded only when needed."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -15,6 +14,7 @@ from cd_lightning.llm import inventory, loading, preflight, remote_code
 from cd_lightning.llm.cache import StateSpec
 from cd_lightning.llm.fingerprint import weights_fingerprint
 from cd_lightning.llm.options import LlmOptions, Quantization
+from cd_lightning.llm.prompts import spared
 from cd_lightning.llm.sites import HEAD
 from cd_lightning.llm.source import find_source
 
@@ -99,7 +99,7 @@ class StoredLlm:
         preflight.check_device_map(self._source, self.config, options.device_map)
 
     def tokenizer(self) -> Any:
-        return copy.deepcopy(self._options.tokenizer) or loading.load_tokenizer(self._source)
+        return spared(self._options.tokenizer) or loading.load_tokenizer(self._source)
 
     def dtype(self, device: torch.device) -> str:
         return loading.resolve_dtype(self._options.dtype, device)

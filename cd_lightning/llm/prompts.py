@@ -1,5 +1,6 @@
 """From texts to token ids: the template, the chat template, and cuts to fit the context."""
 
+import copy
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -36,6 +37,13 @@ class Prompts:
     chat: bool
     max_tokens: int | None
     notices: list[Notice]
+
+
+def spared(tokenizer: Any) -> Any:
+    """A user's tokenizer, or a copy if it has padding or truncation, which a call would reset."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    has_settings = backend is not None and (backend.padding or backend.truncation)
+    return copy.deepcopy(tokenizer) if has_settings else tokenizer
 
 
 class Prompter:
