@@ -12,7 +12,7 @@ grids:
     datasets: [cities, counterfact, stsa, sarcasm, strategyqa]
   - models: [HuggingFaceTB/SmolLM2-135M]
     datasets: [stsa, sarcasm]
-    flags: {data.limit: 400}
+    flags: {data.limit: 200} # int8 takes a second for each row.
     variants:
       32-bit: {data.dtype: float32}
       noise: {data.dtype: float32, data.noise: true}
