@@ -85,7 +85,6 @@ def widest(root: Path) -> None:
     inside = {"intermediate_size": 16, "head_dim": 8, "initializer_range": 0.02}
     tiny.save(root / "llm", hidden_size=5120, num_hidden_layers=40, **inside)
     run(root, 6920, 1)
-    run(root, 6920, 4)
 
 
 def gemma(root: Path) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from cd_lightning.base.matmul import HAS_ONEDNN, linear, product_dtype
 
@@ -15,11 +14,14 @@ FEWEST_WEIGHTS = 2**15  # Smaller products spend their time in setting up.
 
 
 def speedable(llm: nn.Module) -> list[nn.Module]:
-    """Plain linear layers on a CPU. Subclasses, quantized and offloaded ones are left alone."""
+    """Plain linear layers on a CPU. Subclasses, quantized and offloaded ones are left alone.
+
+    So is GPT-2's Conv1D, since transposing its weights costs more than is gained.
+    """
     return [
         module
         for module in llm.modules()
-        if type(module) in (nn.Linear, Conv1D)
+        if type(module) is nn.Linear
         and "forward" not in vars(module)
         and type(module.weight) is nn.Parameter
         and module.weight.device.type == "cpu"
@@ -42,6 +44,5 @@ def fast_products(layers: list[nn.Module]) -> Iterator[None]:
 
 
 def _forward(layer: Any, input: Tensor) -> Tensor:
-    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
     bias = None if layer.bias is None else layer.bias.float()
-    return linear(input.float(), weight.float(), bias).to(input.dtype)
+    return linear(input.float(), layer.weight.float(), bias).to(input.dtype)

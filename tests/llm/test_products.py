@@ -21,7 +21,7 @@ def calls(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "opt", "bloom", "bert", "t5"])
+@pytest.mark.parametrize("family", ["llama", "opt", "bloom", "bert", "t5"])
 def test_the_faster_products_give_the_plain_states(family, calls, extract):
     found = extract(tiny.save("llm", family))
     assert calls
