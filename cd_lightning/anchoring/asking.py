@@ -20,6 +20,7 @@ from cd_lightning.data.loading import load_rows
 from cd_lightning.data.options import DataOptions
 from cd_lightning.data.template import PLAIN
 from cd_lightning.llm.options import LlmOptions
+from cd_lightning.probes.metrics import layer_curves
 from cd_lightning.reporting.anchors import Anchor, Source
 from cd_lightning.reporting.tables import Cell, as_csv
 
@@ -111,6 +112,7 @@ class Interview:
             accuracy=right / len(labels),
             interval=list(map(float, binomtest(right, len(labels)).proportion_ci(method="wilson"))),
             majority=max(map(labels.count, set(labels))) / len(labels),
+            auc=_auc(replies, labels),
             settings={
                 **self._speaker.settings,
                 **{name: getattr(options, name) for name in ("noise", "limit", "seed")},
@@ -158,6 +160,14 @@ class Interview:
             return as_csv(columns | {"reply": [each.text for each in replies]})
         by_class = zip(*(each.probabilities or () for each in replies), strict=True)
         return as_csv(columns | {f"probability_{n}": each for n, each in enumerate(by_class)})
+
+
+def _auc(replies: list[Reply], labels: list[int]) -> float | None:
+    odds = torch.tensor([each.probabilities or [] for each in replies], dtype=torch.float64)
+    if odds.shape[1] != 2:
+        return None
+    logits = (odds[:, 1].log() - odds[:, 0].log()).nan_to_num()
+    return layer_curves(logits[None, None], torch.tensor(labels)).auc[0]
 
 
 def _answer(reply: Reply, question: Question) -> int | None:

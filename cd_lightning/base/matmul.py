@@ -5,7 +5,8 @@ import platform
 import torch
 from torch import Tensor
 
-# torch sends float32 to MKL, which is slower on AMD's processors than the oneDNN that it ships too.
+# torch sends float32 to MKL. The oneDNN that it ships too is level with that on large batches, and
+# faster on the small ones that large models get.
 HAS_ONEDNN = platform.machine() in ("x86_64", "AMD64") and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )

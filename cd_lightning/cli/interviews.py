@@ -107,7 +107,7 @@ def _parser(exit_on_error: bool = True) -> ArgumentParser:
 def _summary(done: Mapping[Path, Anchor]) -> list[str]:
     """The hardest dataset comes first, as in the paper's table 2."""
     header = ("dataset", "folder", "rows", "unreadable", "majority", "accuracy", "95% interval")
-    rows: list[tuple[str, ...]] = [(*header, "paper")]
+    rows: list[tuple[str, ...]] = [(*header, "AUC", "paper")]
     doubts = []
     for folder, each in sorted(done.items(), key=lambda pair: pair[1].accuracy):
         name, theirs = shown(each.source.dataset), paper.mean_accuracy(each.source.dataset)
@@ -118,7 +118,7 @@ def _summary(done: Mapping[Path, Anchor]) -> list[str]:
                 *(f"{count:,}" for count in (each.n_rows, each.n_unreadable)),
                 *(f"{share:.3f}" for share in (each.majority, each.accuracy)),
                 "{:.3f} to {:.3f}".format(*each.interval),
-                "" if theirs is None else f"{theirs:.3f}",
+                *("" if value is None else f"{value:.3f}" for value in (each.auc, theirs)),
             )
         )
         doubts += [f"Warning ({name}): {notice.message}" for notice in each.warnings]

@@ -38,6 +38,7 @@ class Anchor:
         n_asked: The distinct questions that had no kept answer.
         interval: Wilson's, of 95%.
         majority: The share of the commonest label.
+        auc: Of a local LLM's odds between two answers. A leaning to one of them does not lower it.
     """
 
     llm: str
@@ -51,6 +52,7 @@ class Anchor:
     accuracy: float
     interval: list[float]
     majority: float
+    auc: float | None
     settings: dict[str, Any]
     warnings: list[Notice]
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from sklearn.metrics import roc_auc_score
 
 from cd_lightning.cli import main
 from cd_lightning.data.catalogue import JUDGE
@@ -30,7 +31,7 @@ def plain_odds(model, tokenizer, ids):
 
 
 def assert_equals_the_plain_pass(folder, model, tokenizer, encode, limit=20):
-    right, rows = 0, rows_of("geography", limit=limit)
+    right, odds, rows = 0, [], rows_of("geography", limit=limit)
     for row, stored in zip(rows, table(folder / "answers.csv"), strict=True):
         prompt = JUDGE.format(text=row.text) + "\nAnswer with one word: True or False."
         false, true = plain_odds(model, tokenizer, encode(prompt))
@@ -38,7 +39,10 @@ def assert_equals_the_plain_pass(folder, model, tokenizer, encode, limit=20):
         assert found == pytest.approx([false, true], rel=1e-3)
         assert (int(stored["id"]), int(stored["answer"])) == (row.id, true > false)
         right += (true > false) == row.label
-    assert json.loads((folder / "anchor.json").read_text())["accuracy"] == right / limit
+        odds.append(found[1] / found[0])
+    scored = json.loads((folder / "anchor.json").read_text())
+    assert scored["accuracy"] == right / limit
+    assert scored["auc"] == pytest.approx(roc_auc_score([row.label for row in rows], odds))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from statistics import fmean
 import numpy as np
 from scipy import stats
 
+from cd_lightning.base.words import counted
 from cd_lightning.reporting.study import paper
 from cd_lightning.reporting.study.records import Run, Study, by_model, grouped
 from cd_lightning.reporting.study.table import Table
@@ -36,12 +37,12 @@ def table_5(study: Study) -> Table:
     for name, source, *_ in _ranked(study):
         rows.append([name])
         for own in (found.get((model, name)) for model in models):
-            rows[-1] += [own.accuracy, own.n_rows, own.n_unreadable] if own else [None] * 3
+            rows[-1] += [own.accuracy, own.auc, own.n_rows, own.n_unreadable] if own else [None] * 4
         rows[-1] += paper.TABLE_5.get(source, [None] * len(paper.ANCHORS))
     header = ["dataset"]
     for number, model in enumerate(models, 1):
         mark = f" ({number})" if len(models) > 1 else ""
-        header += [f"{model} accuracy{mark}", f"rows{mark}", f"unreadable{mark}"]
+        header += [f"{model} accuracy{mark}", f"AUC{mark}", f"rows{mark}", f"unreadable{mark}"]
     caption = (
         "Each anchor's accuracy, beside those in Jin et al. 2025. An unreadable reply counts as "
         "not right."
@@ -71,7 +72,19 @@ def correlations(study: Study) -> Table:
         "peak accuracy and with three depths, each with its two-sided p. A depth that is never "
         f"reached counts as the deepest. It takes {FEWEST_DATASETS} datasets."
     )
-    return Table("correlations", caption, header, rows)
+    doubts = (f" {model} {words}" for model, words in one_sided(study))
+    return Table("correlations", caption + "".join(doubts), header, rows)
+
+
+def one_sided(study: Study) -> list[tuple[str, str]]:
+    """Anchors that hardly vary their answer. Their accuracy only ranks the labels' shares."""
+    found = []
+    for model, own in grouped(study.anchors, lambda each: each.model).items():
+        codes = [warning.code for each in own for warning in each.anchor.warnings]
+        if count := codes.count("one_answer"):
+            words = f"gives nearly always one answer on {count} of {counted(len(own), 'dataset')}"
+            found.append((model, f"{words}, so its ranking says little."))
+    return found
 
 
 def spearman(first: Sequence[float], second: Sequence[float]) -> list[float | None]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from cd_lightning.base.words import counted
 from cd_lightning.reporting.study import paper
 from cd_lightning.reporting.study.contrasts import Contrast, Kind
+from cd_lightning.reporting.study.difficulty import one_sided
 from cd_lightning.reporting.study.records import Run, Study, by_model, grouped
 from cd_lightning.reporting.study.table import Table
 
@@ -46,15 +47,16 @@ def findings(study: Study, contrasts: Sequence[Contrast], correlations: Table) -
         found.append(
             Finding(title, [(f"{b} against {a}", _changes(v)) for (a, b), v in pairs.items()])
         )
+    doubts = [(model, f"As an anchor, it {words}") for model, words in one_sided(study)]
     agreements = [
         (
-            f"{model} and {anchor}",
+            f"Probes of {model}, against {anchor}",
             f"Over {count} datasets, the rank correlation is {_rho(*numbers[:2])} with peak "
             f"accuracy, and {_rho(*numbers[2:4])} with the depth of comprehension.",
         )
         for anchor, model, count, *numbers in correlations.rows
     ]
-    found.append(Finding("Probes and anchors", agreements))
+    found.append(Finding("Probes and anchors", [*doubts, *agreements]))
     return [each for each in found if each.items]
 
 
@@ -75,10 +77,10 @@ def _type(run: Run) -> str | None:
 
 
 def _gist(run: Run) -> str:
-    assert run.points.peak is not None
-    return (
-        f"{run.dataset} (peak {run.points.peak.accuracy:.2f} at depth {run.points.peak.depth:.2f})"
-    )
+    peak, start = run.points.peak, run.points.comprehension
+    assert peak is not None
+    since = f"from depth {start.depth:.2f}, " if start and _type(run) != "hard" else ""
+    return f"{run.dataset} ({since}peak {peak.accuracy:.2f})"
 
 
 def _changes(contrasts: Sequence[Contrast]) -> str:
@@ -100,7 +102,7 @@ def _changes(contrasts: Sequence[Contrast]) -> str:
 
 
 def _change(contrast: Contrast, name: str) -> str:
-    return f"{contrast.first.dataset} ({contrast.differences[name].difference:+.2f})"
+    return f"{contrast.first.dataset} ({contrast.differences[name].difference:+z.2f})"
 
 
 def _rho(value: object, p: object) -> str:

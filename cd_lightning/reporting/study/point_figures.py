@@ -58,7 +58,7 @@ def shared_datasets(runs: Sequence[Run]) -> list[str]:
 def figure_6(runs: Sequence[Run], pens: Mapping[str, Pen]) -> Picture:
     spokes, models = shared_datasets(runs), by_model(runs)
     angles = np.linspace(0, 2 * math.pi, len(spokes), endpoint=False)
-    figure, axes = style.panels(len(_MEASURES), 3, 2.1, subplot_kw={"projection": "polar"})
+    figure, axes = style.panels(len(_MEASURES), 3, 2.0, subplot_kw={"projection": "polar"})
     for panel, (measure, title) in zip(axes, _MEASURES.items(), strict=True):
         polar: Any = panel
         polar.set_theta_offset(math.pi / 2)
@@ -71,12 +71,16 @@ def figure_6(runs: Sequence[Run], pens: Mapping[str, Pen]) -> Picture:
             panel.plot([*turned, turned[0]], [*values, values[0]], **pens[name].line, linewidth=1)
             for angle, run in zip(turned, ring, strict=True):
                 _draw_point(panel, angle, run, measure, pens[name])
-        panel.set_xticks(angles, [style.folded(name, 14) for name in spokes], fontsize=7)
+        panel.set_xticks(angles, [""] * len(spokes))
+        for angle, name in zip(angles, spokes, strict=True):  # Along the rim, and upright.
+            turn = -math.degrees(angle) + (180 if math.cos(angle) < 0 else 0)
+            place = {"rotation": turn, "ha": "center", "va": "center", "rotation_mode": "anchor"}
+            panel.text(angle, 1.16, style.folded(name, 14), place, fontsize=7)
         panel.set_ylim(0, 1.02)
         panel.set_yticks([0.25, 0.5, 0.75, 1], ["", "0.5", "", "1"], fontsize=6)
         polar.set_rlabel_position(180 / len(spokes))
         polar.spines["polar"].set_visible(False)
-        panel.set_title(title)
+        panel.set_title(title, pad=16)
     style.add_legend(figure, {name: pens[name].line | pens[name].mark for name in models})
     return Picture("figure6", f"Convergence and peak on the datasets in common. {_BARS}", figure)
 

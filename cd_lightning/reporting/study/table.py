@@ -76,7 +76,7 @@ class Table:
 def _worded(cell: Cell, escape: Callable[[str], str]) -> str:
     if isinstance(cell, str):
         return escape(cell)
-    return "" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else f"{cell:,}"
+    return "" if cell is None else f"{cell:z.3f}" if isinstance(cell, float) else f"{cell:,}"
 
 
 def _for_markdown(text: str) -> str:

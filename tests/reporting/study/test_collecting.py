@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.base.errors import InputError, Notice
 from cd_lightning.reporting.anchors import Anchor, Source, write_anchor
 from cd_lightning.reporting.stored import to_json
 from cd_lightning.reporting.study import difficulty, paper
@@ -157,24 +157,19 @@ def test_anchors_meet_the_probes_and_the_paper_by_dataset():
     for (name, curve), accuracy in zip(curves.items(), (0.5, 0.6, 0.7), strict=True):
         theirs(f"{name}_m", curve)
         for llm, rows, gain in (("a", 10, 0), ("a", 5, 0.2), ("b", 10, 0.1)):
-            counts = (rows, 0, 1, [], accuracy + gain, [0, 1], 0.5)
-            anchor = Anchor(llm, Source(name), "", [], *counts, {}, [])
+            counts = (rows, 0, 1, [], accuracy + gain, [0, 1], 0.5, 0.8)
+            anchor = Anchor(
+                llm, Source(name), "", [], *counts, {}, [Notice("one_answer", "")] * (llm == "b")
+            )
             write_anchor(Path("logs", name, f"{llm}{rows}"), anchor, b"")
     study = collect(["logs"])
     assert len(study.notes) == 3
     assert difficulty.table_2(study).cells()[1] == ["cities", "0.550", "2", "0.920"]
-    assert difficulty.table_5(study).rows[0] == [
-        "cities",
-        0.5,
-        10,
-        1,
-        0.6,
-        10,
-        1,
-        0.7687,
-        0.9973,
-        0.9953,
-    ]
+    ours = ["cities", 0.5, 0.8, 10, 1, 0.6, 0.8, 10, 1]
+    assert difficulty.table_5(study).rows[0] == [*ours, 0.7687, 0.9973, 0.9953]
+    assert difficulty.correlations(study).caption.endswith(
+        "datasets. b gives nearly always one answer on 3 of 3 datasets, so its ranking says little."
+    )
     by_anchor = {row[0]: row[3:6:2] for row in difficulty.correlations(study).rows}
     assert by_anchor["a"] == pytest.approx([-1, 1])
     assert by_anchor[difficulty.PAPERS] == pytest.approx([1, -1])

@@ -101,7 +101,8 @@ def check_page(path, run):
         page.goto(path.as_uri())
         titles, curves = page.locator("#charts h3"), page.locator("#charts .curve")
         assert page.locator("h2").all_inner_texts() == ["Findings", "Curves", "Figures", "Tables"]
-        assert f"{ODD} (peak {run.peak.accuracy:.2f}" in page.inner_text("#findings")
+        assert f"{ODD} (" in page.inner_text("#findings")
+        assert f"peak {run.peak.accuracy:.2f})" in page.inner_text("#findings")
         assert titles.all_inner_texts() == ["cities", "1.csv", "2.csv", ODD]
         assert curves.count() == 8
         assert "x" not in page.locator("b").all_inner_texts()
