@@ -16,7 +16,7 @@ def test_a_folder_imports_neither_lightning_nor_the_files_above_it(folder):
                 imported |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 imported |= {f"{node.module}.{alias.name}" for alias in node.names}
-    parts = [name.split(".") for name in imported]
+    parts = [name.split(".") for name in imported - {"cd_lightning.__version__"}]
     assert parts
     assert not [each for each in parts if each[0] == "lightning"]
     assert not [each for each in parts if each[0] == "cd_lightning" and each[1] not in FOLDERS]

@@ -1,4 +1,4 @@
-"""The one device of work that has no Trainer to choose it."""
+"""Devices: choosing one where no Trainer does, and sending to it."""
 
 import torch
 
@@ -12,3 +12,8 @@ def find_device(given: str | torch.device | None) -> torch.device:
         return torch.empty(0, device=given).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"There is no device {given} here. Pass cpu as the device.") from error
+
+
+def sent(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting for a CUDA device, which takes its own copy of the source at once."""
+    return values.to(device, non_blocking=device.type == "cuda")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from cd_lightning.base.devices import sent
 from cd_lightning.base.errors import InputError
 from cd_lightning.base.precision import exact_products
 from cd_lightning.llm.architecture import input_device
@@ -92,7 +93,7 @@ class Passes:
 
     def _tree_pool(self, tree: PrefixTree, batch: TreeBatch, last: Tensor, start: int) -> Pool:
         if self._pooling == "last":
-            places = (last - start).to(self._device, non_blocking=True)
+            places = sent(last - start, self._device)
             return lambda _, values: values[places.to(values.device)]
         members = sees(last, batch.nodes, tree.ends[batch.nodes]).float()
         shares = (members / members.sum(1, keepdim=True)).to(self._device)
@@ -143,13 +144,13 @@ class Passes:
             states.append(pool(layer, values).to(device, dtype))
 
         arguments = {
-            name: value.to(device, non_blocking=True) if isinstance(value, Tensor) else value
+            name: sent(value, device) if isinstance(value, Tensor) else value
             for name, value in arguments.items()
         }
         can_autocast = torch.amp.is_autocast_available(device.type)
         no_autocast = torch.autocast(device.type, enabled=False) if can_autocast else nullcontext()
         with torch.no_grad(), exact_products(), no_autocast, self._sites.reading(read):
             model = self._llm if wrapper is None else wrapper
-            model(input_ids=input_ids.to(device, non_blocking=True), use_cache=False, **arguments)
+            model(input_ids=sent(input_ids, device), use_cache=False, **arguments)
         stacked = torch.stack(states, dim=1).cpu()
         return Batch(prompts, stacked, input_ids.numel(), time.monotonic() - started)

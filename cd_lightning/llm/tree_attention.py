@@ -15,6 +15,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from cd_lightning.base.devices import sent
 from cd_lightning.base.matmul import product_dtype
 from cd_lightning.llm.architecture import text_config
 from cd_lightning.llm.tree import PrefixTree, sees
@@ -53,7 +54,7 @@ class TreeBatch:
         self.nodes: Tensor = own if before is None else torch.cat([before._open_nodes, own])
         still_open = (tree.ends[self.nodes] > stop).nonzero()[:, 0]
         self._open_nodes: Tensor = self.nodes[still_open]
-        self._open = still_open.to(device, non_blocking=True)
+        self._open = sent(still_open, device)
         self._inherited: dict[Hashable, Tensor] = {} if before is None else before._bequeathed
         self._bequeathed: dict[Hashable, Tensor] = {}
         self._calls = 0
@@ -65,7 +66,7 @@ class TreeBatch:
         keys = ((self.nodes <= last) & (tree.ends[self.nodes] > first)).nonzero()[:, 0]
         # Only the numbers of the nodes travel, and the mask is made where it is used.
         parts = torch.stack([keys, self.nodes[keys], tree.ends[self.nodes[keys]]])
-        keys, nodes, ends = parts.to(self._device, non_blocking=True)
+        keys, nodes, ends = sent(parts, self._device)
         seen = sees(torch.arange(first, last + 1, device=self._device), nodes, ends)
         # A boolean mask is silently misread by eager attention.
         mask = torch.zeros_like(seen, dtype=self._dtype)

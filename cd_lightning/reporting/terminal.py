@@ -1,5 +1,6 @@
 """What a run prints: first the account of its rows, and at the end the table of its layers."""
 
+import os
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -19,7 +20,10 @@ def show(lines: Iterable[str]) -> None:
     text, encoding = "\n".join(lines), sys.stdout.encoding or "ascii"
     if not "█".encode(encoding, "ignore"):
         text = text.replace("█", "#")
-    print(text.encode(encoding, "replace").decode(encoding), flush=True)
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)
+    except BrokenPipeError:  # As after `| head`. The run goes on, and its files are written.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def wrapped(lines: Iterable[str]) -> list[str]:

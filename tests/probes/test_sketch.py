@@ -30,3 +30,9 @@ def test_the_inverse_is_positive_definite_whatever_the_states(scale, rows, width
     states[:, 0] *= 1e4
     inverse = inverse_of(states)
     assert torch.linalg.eigvalsh(inverse + inverse.T).min() > 0
+
+
+def test_a_rank_may_have_no_layer():
+    features = Features(Rows(torch.randn(2, 9, 4), torch.zeros(9)), torch.device("cpu"))
+    sketch = Sketch(features, slice(2, None, 3), 0.1, torch.ones(1).double())
+    assert sketch(torch.ones(1, 1, 0, 1, 5).double()).shape == (1, 1, 0, 1, 5)

@@ -176,7 +176,7 @@ def test_the_gap_never_understates_the_distance_to_the_optimum(case):
     while not training.finished:
         training.iterate()
         now = training.evaluation
-        assert (1 - best / now.value[0] <= now.gap[0] + 1e-7).all()
+        assert (1 - best / now.value[0] <= now.gap[0] + 3e-7).all()  # The logits are float32 sums.
 
 
 def test_a_finished_layer_stays_as_it_is():

@@ -2,6 +2,7 @@ import base64
 import csv
 import io
 import json
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -146,3 +147,12 @@ def test_a_result_becomes_a_dataframe_and_draws_into_given_axes():
     assert RESULT.plot(right) is figure
     assert right.lines
     assert not left.lines
+
+
+def test_a_reader_that_has_gone_does_not_end_the_run(monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe:
+        monkeypatch.setattr("sys.stdout", pipe)
+        terminal.show(["lost"])
+        assert os.path.samestat(os.fstat(writing), os.stat(os.devnull))
