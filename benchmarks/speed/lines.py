@@ -20,6 +20,8 @@ class Line:
         note(*self.cells())  # The whole run is long, and may be stopped.
 
     def cells(self) -> list[str]:
+        if self.theirs == float("inf"):
+            return [self.work, self.against, "given up", "", "", "", ""]
         ratio, target, is_met = self.theirs / self.ours, "", True
         if self.at_least is not None:
             target, is_met = f">= {self.at_least:.3g}", ratio >= self.at_least

@@ -20,9 +20,9 @@ SAME = 1e-6  # Relative, as for a layer to count as converged.
 TOLERANCES = (1e-3, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8)
 SOLVERS = {
     "scikit-learn": [
+        ("newton-cg", "float32"),
         ("lbfgs", "float32"),
         ("lbfgs", "float64"),
-        ("newton-cg", "float32"),
         ("newton-cholesky", "float32"),
     ],
     "probekit": [("newton-cg",), ("newton-cholesky",)],
@@ -44,6 +44,7 @@ def measure(bench: Bench) -> list[Line]:
 class _Contest:
     def __init__(self, folder: Path, team: dict[str, Worker], states: Any, labels: Any) -> None:
         self._folder, self._team, self._states, self._labels = folder, team, states, labels
+        self._record = np.inf  # A setting that is slower than this, and still short, is given up.
         self._all = list(range(len(states)))
         self._best = self._run("ours", self._all, ())[1]
 
@@ -75,8 +76,8 @@ class _Contest:
     def _fastest(self, name: str, layers: list[int]) -> tuple[float, tuple[Any, ...]]:
         found: list[tuple[float, tuple[Any, ...]]] = []
         for solver in SOLVERS[name]:
-            patience = min((seconds for seconds, _ in found), default=np.inf)
-            found.append(self._reach(name, layers, solver, TOLERANCES[0], patience))
+            found.append(self._reach(name, layers, solver, TOLERANCES[0], self._record))
+            self._record = min(self._record, found[-1][0])
         note("Heats:", name, found)
         return min(found)
 

@@ -79,8 +79,10 @@ def probekit(device: str) -> Solve:
     def solve(states: Any, labels: Any, setting: Any) -> Any:
         x, y = (torch.from_numpy(each).to(device) for each in (states, labels))
         centre, (solver, tol) = x.mean(1), setting
+        # Without these bounds it takes minutes on wide states, where float32 ends its progress.
+        bounds = {"max_iter": 15, "cg_max_iter": 60, "max_damping_steps": 1}
         probes = fit_logistic_batch(
-            x - centre[:, None], y, normalize=False, solver=solver, tol=tol, max_iter=15
+            x - centre[:, None], y, normalize=False, solver=solver, tol=tol, **bounds
         )
         weight, bias = (each.double() for each in probes.to_tensor(device))
         return weight.cpu().numpy(), (bias - (weight * centre).sum(1)).cpu().numpy()
