@@ -14,7 +14,7 @@ from sklearn.model_selection import GroupShuffleSplit
 
 from cd_lightning.cli import main as fit
 from tests.oracles import plain_states, relative_error, sklearn_probe
-from tests.runs import plan_of, results, scores
+from tests.run_folders import plan_of, results, scores
 
 SPLITS = 20
 

@@ -16,7 +16,7 @@ import transformers
 from cd_lightning.cli import main as fit
 from tests import tiny
 from tests.oracles import plain_states, relative_error
-from tests.runs import plan_of, results
+from tests.run_folders import plan_of, results
 
 COMPARED = 40
 SMOL = "HuggingFaceTB/SmolLM2-135M"
@@ -43,7 +43,7 @@ def measure(flags: dict[str, object], root: str) -> str:
     run, plan = results(Path(root, "lightning_logs/version_0")), plan_of(**flags)
     prompts = random.Random(0).sample(list(plan.prompts.values()), COMPARED)
     states = plan.cache.states(prompts)[:, :].transpose(0, 1)
-    model = tiny.auto_class(plan.states.origin.config.model_type).from_pretrained(
+    model = tiny.auto_class(plan.extractor.llm.config.model_type).from_pretrained(
         run["llm"], dtype=torch.float32
     )
     expected = plain_states(model, prompts, pooling=run["settings"]["pooling"])

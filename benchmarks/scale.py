@@ -19,7 +19,7 @@ import transformers
 import benchmarks.comparisons  # noqa: F401
 from tests import tiny
 from tests.oracles import plain_states, relative_error
-from tests.runs import plan_of, results
+from tests.run_folders import plan_of, results
 
 GEMMA_2B = {
     "vocab_size": 256_000,

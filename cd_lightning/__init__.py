@@ -3,17 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from cd_lightning.config import VERSION
+
 if TYPE_CHECKING:
     from cd_lightning.api import hidden_states, probe
-    from cd_lightning.base.errors import InputError
     from cd_lightning.callbacks import ConceptDepth
+    from cd_lightning.config.errors import InputError
     from cd_lightning.datamodule import HiddenStateDataModule
     from cd_lightning.module import LayerProbes
-    from cd_lightning.reporting.comparison import compare
-    from cd_lightning.reporting.result import Result
-    from cd_lightning.reporting.stored import load
+    from cd_lightning.reporting.result import Result, load
+    from cd_lightning.runs.comparison import compare
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "ConceptDepth",
     "HiddenStateDataModule",
@@ -30,12 +31,12 @@ __all__ = [
 _HOMES = {
     "ConceptDepth": "callbacks",
     "HiddenStateDataModule": "datamodule",
-    "InputError": "base.errors",
+    "InputError": "config.errors",
     "LayerProbes": "module",
     "Result": "reporting.result",
-    "compare": "reporting.comparison",
+    "compare": "runs.comparison",
     "hidden_states": "api",
-    "load": "reporting.stored",
+    "load": "reporting.result",
     "probe": "api",
 }
 

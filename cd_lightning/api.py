@@ -1,7 +1,5 @@
 """`probe` and `hidden_states`: the ways in from a notebook."""
 
-import difflib
-import inspect
 import logging
 import os
 from collections.abc import Collection, Iterable, Iterator
@@ -14,23 +12,23 @@ import transformers
 from torch import Tensor
 
 from cd_lightning.base.devices import find_device
-from cd_lightning.base.errors import InputError
-from cd_lightning.base.team import Team
+from cd_lightning.base.files import scratch_folder
+from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.fields import Tag, tagged
+from cd_lightning.config.settings import DEFAULT_SEED, DataSettings, InMemory, ProbeSettings
+from cd_lightning.config.wording import suggestion
 from cd_lightning.data.columns import role_column
-from cd_lightning.data.options import DataOptions
 from cd_lightning.data.readers import memory
 from cd_lightning.data.table import Table
 from cd_lightning.data.template import PLAIN, TEXT, parse_template
-from cd_lightning.llm import inventory
-from cd_lightning.llm.borrowed import can_be_cached
-from cd_lightning.llm.options import DEFAULT_LLM, LlmOptions
-from cd_lightning.llm.plan import plan_states
-from cd_lightning.llm.supply import supply_states
-from cd_lightning.probes.budget import budget_bytes
-from cd_lightning.probes.rows import ALL
+from cd_lightning.llm.in_memory import can_be_cached
+from cd_lightning.probes.batch import ALL
 from cd_lightning.reporting.result import Result
+from cd_lightning.store.coverage import fill_cache
+from cd_lightning.store.extraction import plan_states
 
-Llm = str | os.PathLike[str] | torch.nn.Module
+LlmOrName = str | os.PathLike[str] | torch.nn.Module
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +37,7 @@ def probe(
     texts: Any,
     labels: Iterable[Any] | str | None = None,
     *,
-    llm: Llm = DEFAULT_LLM,
+    llm: LlmOrName = DataSettings.llm,
     tokenizer: Any = None,
     groups: Iterable[Any] | str | None = None,
     root_dir: str | os.PathLike[str] | None = None,
@@ -63,18 +61,19 @@ def probe(
     """
     # Lightning takes seconds to import, and `hidden_states` does without it.
     from cd_lightning.datamodule import HiddenStateDataModule
-    from cd_lightning.harness.unattended import fit
+    from cd_lightning.experiments.run import fit_quietly
     from cd_lightning.module import LayerProbes
 
-    of_model, of_data = (
-        inspect.signature(kind).parameters for kind in (LayerProbes, HiddenStateDataModule)
+    of_model = {each.name for each in fields(ProbeSettings)}
+    _check_names(
+        "probe", options, {*of_model, *(each.name for each in fields(DataSettings))} - {"dataset"}
     )
-    _check_names("probe", options, {*of_model, *of_data} - {"dataset"})
     probes = LayerProbes(**{name: options.pop(name) for name in of_model if name in options})
     data = HiddenStateDataModule(**options)
-    data.data_options = _with_rows(data.data_options, texts, {"label": labels, "group": groups})
-    with _loading_bars(progress), _with_llm(data.llm_options, llm, tokenizer) as data.llm_options:
-        result = fit(probes, data, find_device(device), root_dir, progress)
+    settings, table = _with_rows(data.settings, texts, {"label": labels, "group": groups})
+    with _loading_bars(progress), _with_llm(settings, llm) as (data.settings, model):
+        data.in_memory = InMemory(table, model, tokenizer)
+        result = fit_quietly(probes, data, find_device(device), root_dir, progress)
     for warning in result.warnings:
         log.warning("Warning: %s", warning.message)
     return result
@@ -83,7 +82,7 @@ def probe(
 def hidden_states(
     prompts: Any,
     *,
-    llm: Llm = DEFAULT_LLM,
+    llm: LlmOrName = DataSettings.llm,
     tokenizer: Any = None,
     template: str = PLAIN,
     device: str | torch.device | None = None,
@@ -101,11 +100,13 @@ def hidden_states(
         progress: Whether to show a progress bar.
         **options: Any `--data.*` flag of the LLM, such as `site`, `pooling` or `dtype`.
     """
+    of_states = tagged(DataSettings, Tag.STATES | Tag.MACHINE)
     _check_names(
         "hidden_states",
         options,
-        {each.name for each in fields(LlmOptions)} - {"model", "without_weights"},
+        {"seed", *(each.name for each in of_states)} - {"noise", "data_dir"},
     )
+    options.setdefault("seed", DEFAULT_SEED)
     table = memory.from_object(prompts)
     if not len(table):
         raise InputError("There are no prompts. Pass a list with at least one.")
@@ -116,24 +117,28 @@ def hidden_states(
     for column in columns:
         _check_present(table, column)
     texts = list(zip(*map(table.texts, columns), strict=True))
-    options["cache_dir"], where = (
-        inventory.cache_root(options.get("cache_dir")),
-        find_device(device),
-    )
-    with _loading_bars(progress), _with_llm(LlmOptions(**options), llm, tokenizer) as chosen:
-        plan = plan_states(chosen, parsed, texts, where)
-        extractor = plan.extractor(where, budget_bytes(chosen.memory_gb, torch.device("cpu")))
-        supply = supply_states(extractor, plan.prompts.ids, Team(), progress=progress)
-        states = plan.cache.states(plan.prompts.ids)[ALL, ALL].transpose(0, 1)
-    for warning in (*plan.origin.notices, *plan.prompts.notices, *supply.notices):
+    with (
+        _loading_bars(progress),
+        _with_llm(DataSettings(**options), llm) as (settings, model),
+    ):
+        in_memory = InMemory(model=model, tokenizer=tokenizer)
+        extractor, tokens = plan_states(settings, parsed, texts, find_device(device), in_memory)
+        coverage = fill_cache(extractor, tokens.ids, ProcessGroup(), progress)
+        states = extractor.cache.states(tokens.ids)[ALL, ALL].transpose(0, 1)
+    for warning in (*extractor.llm.notices, *tokens.notices, *coverage.notices):
         log.warning("Warning: %s", warning.message)
     return states
 
 
-def _with_rows(options: DataOptions, texts: Any, roles: dict[str, Any]) -> DataOptions:
-    """`roles` has, for the label and the group, a column's name, a list of values, or None."""
+def _with_rows(
+    settings: DataSettings, texts: Any, roles: dict[str, Any]
+) -> tuple[DataSettings, Table | None]:
+    """The settings that name the rows, and their table if it is in memory.
+
+    `roles` has, for the label and the group, a column's name, a list of values, or None.
+    """
     given = {role: each for role, each in roles.items() if each is not None}
-    if twice := [role for role in given if getattr(options, f"{role}_column") is not None]:
+    if twice := [role for role in given if getattr(settings, f"{role}_column") is not None]:
         raise InputError(f"Pass either {twice[0]}s or {twice[0]}_column, and not both.")
     lists = {role: each for role, each in given.items() if not isinstance(each, str)}
     columns: dict[str, Any] = {
@@ -144,25 +149,26 @@ def _with_rows(options: DataOptions, texts: Any, roles: dict[str, Any]) -> DataO
             raise InputError(
                 "texts is one string, but there are many labels. Pass a list of texts."
             )
-        return replace(options, dataset=os.fspath(texts), **columns)
+        return replace(settings, dataset=os.fspath(texts), **columns), None
     memory.check_aligned(texts, *lists.values())
-    table = memory.from_object(texts, options.subset)
+    table = memory.from_object(texts, settings.subset)
     if len(table.columns) == 1 and "label" not in given:
         raise InputError("There are texts, but no labels. Pass them too: probe(texts, labels).")
     for role, values in lists.items():
         table = memory.with_column(table, role, values, f"{role}s")
-    return replace(options, dataset=table.name, table=table, **columns)
+    return replace(settings, dataset=table.name, **columns), table
 
 
 @contextmanager
-def _with_llm(options: LlmOptions, llm: Llm, tokenizer: Any) -> Iterator[LlmOptions]:
+def _with_llm(settings: DataSettings, llm: LlmOrName) -> Iterator[tuple[DataSettings, Any]]:
+    """Gives the settings that name the LLM, and the model if it is in memory."""
     if isinstance(llm, str | os.PathLike):
-        yield replace(options, llm=os.fspath(llm), tokenizer=tokenizer)
+        yield replace(settings, llm=os.fspath(llm)), None
     elif can_be_cached(llm):
-        yield replace(options, model=llm, tokenizer=tokenizer)
+        yield settings, llm
     else:
-        with inventory.scratch_folder(options.cache_dir) as folder:
-            yield replace(options, model=llm, tokenizer=tokenizer, cache_dir=folder)
+        with scratch_folder(settings.cache_dir) as folder:
+            yield replace(settings, cache_dir=folder), llm
 
 
 @contextmanager
@@ -180,17 +186,12 @@ def _loading_bars(wanted: bool) -> Iterator[None]:
 def _check_names(function: str, options: Iterable[str], known: Collection[str]) -> None:
     for name in options:
         if name not in known:
-            guesses = difflib.get_close_matches(name, known, n=1)
-            hint = (
-                f"Did you mean {guesses[0]}?"
-                if guesses
-                else f"It takes: {', '.join(sorted(known))}."
-            )
-            raise InputError(f"{function} has no option {name}. {hint}")
+            hint = suggestion(name, known) or f" It takes: {', '.join(sorted(known))}."
+            raise InputError(f"{function} has no option {name}.{hint}")
 
 
 def _check_present(table: Table, column: str) -> None:
-    """A row cannot be left out here, since the states are paired with the rows by their places."""
+    """Refuses a missing prompt, since the states are paired with the rows by their places."""
     values = table.values(table.columns.index(column))
     for row, (value, text) in enumerate(zip(values, table.texts(column), strict=True)):
         if not text and not isinstance(value, str):

@@ -1,10 +1,11 @@
 """The LightningModule: every layer's probe at once."""
 
 import os
-from collections import Counter
-from dataclasses import asdict, replace
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -12,96 +13,65 @@ from lightning.pytorch.cli import OptimizerCallable
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.base.precision import exact_products
-from cd_lightning.base.records import Outcome
+from cd_lightning.base.devices import widest_float
+from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.base.records import Curves
 from cd_lightning.callbacks import ConceptDepth
-from cd_lightning.data.options import locate
-from cd_lightning.data.overlap import remember
-from cd_lightning.datamodule import HiddenStateDataModule
-from cd_lightning.harness.checks import check_trainer
-from cd_lightning.pipeline import checkpoints
-from cd_lightning.pipeline.checkpoints import ROW_FLAGS, Trained
-from cd_lightning.probes.budget import Load
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.fields import picked, takes_flags
+from cd_lightning.config.settings import ProbeSettings
+from cd_lightning.probes.batch import ALL, Ranks, StateBatch
+from cd_lightning.probes.budget import over_budget
 from cd_lightning.probes.design import Design
-from cd_lightning.probes.fitting import Fitting, load_of, new_stack
-from cd_lightning.probes.logits import logit_count, probabilities
-from cd_lightning.probes.options import Kind, ProbeSettings, checked_l2
-from cd_lightning.probes.rows import ALL, Ranks, Rows, widest_float
+from cd_lightning.probes.logits import probabilities
+from cd_lightning.probes.optimizers import build_optimizer, default_optimizer
 from cd_lightning.probes.stack import ProbeStack, stack_for
-from cd_lightning.probes.training import build_optimizer, default_optimizer
-from cd_lightning.probes.weighting import ClassWeight, checked_weight
-from cd_lightning.reporting.settings import Settings
+from cd_lightning.probes.tasks import task_for
+from cd_lightning.probes.training import Training, new_stack, workload_of
 from cd_lightning.reporting.tensorboard import training_tag
+from cd_lightning.runs.checkpoints import CheckpointInfo, find_checkpoint, store_info, stored_info
+from cd_lightning.runs.scores import ScoredProbes, gathered_scores
+from cd_lightning.trainer_checks import check_trainer
 
 if TYPE_CHECKING:
-    from cd_lightning.pipeline.planning import Plan
-    from cd_lightning.pipeline.serving import Server
-    from cd_lightning.reporting.scores import Scores
+    from cd_lightning.runs.plan import Plan
 
 
 class LayerProbes(LightningModule):
-    """One probe per layer, all trained at once."""
+    """One probe per layer, all trained at once.
+
+    Attributes:
+        trained: What a checkpoint says of the probes.
+        scored: The test rows' scores, for callbacks: after training, `test` and `predict`.
+        layer: The one that answers in `predict`. By default the run's choice, or its peak.
+    """
 
     stack: ProbeStack
-    trained: Trained
-    scores: "Scores"
+    trained: CheckpointInfo
 
-    def __init__(
-        self,
-        *,
-        probe: Kind = "logistic",
-        l2: float | list[float] = 1.0,
-        standardize: bool = False,
-        class_weight: ClassWeight | None = None,
-        choose_layer: bool = False,
-        statistics: bool = True,
-        optimizer: OptimizerCallable | None = None,
-    ) -> None:
-        """One probe per layer, all trained at once.
-
-        Args:
-            probe: Logistic regression, as in the paper; an MLP with one hidden layer; or the
-                difference of the class means.
-            l2: The paper's lambda, in mean cross-entropy + lambda/(2n) * |weights|^2. It equals
-                1/C in scikit-learn. From a list, each layer takes the one that does best in
-                cross-validation on the training rows.
-            standardize: Scale every feature to unit variance on the training rows.
-            class_weight: How much each label's rows count in the loss: balanced, so that all labels
-                count alike, or weights by label. By default all rows count alike.
-            choose_layer: Choose the layer for predict by cross-validation on the training rows, as
-                a list of l2 does too.
-            statistics: Add intervals, the significant jump, the onset, a text baseline, a control
-                with shuffled labels, and a verdict.
-            optimizer: A torch optimizer to use in place of the built-in L-BFGS, such as
-                torch.optim.Adam. The objective stays the same, but may take far more epochs.
-        """
+    @takes_flags(ProbeSettings)
+    def __init__(self, *, optimizer: OptimizerCallable | None = None, **flags: Any) -> None:
         super().__init__()
-        if optimizer is not None and probe == "mean_difference":
+        settings, name = ProbeSettings(**flags), "none"
+        if settings.probe != "mean_difference":
+            # A trial, so that a faulty optimizer is refused before the LLM runs.
+            factory = optimizer or default_optimizer(settings.probe, 1)
+            name = type(build_optimizer(ProbeStack(1, 1, 1, 1), factory, 1)).__name__
+        elif optimizer is not None:
             raise InputError("The difference of the class means needs no --model.optimizer.")
+        self.settings, self._optimizer_factory = replace(settings, optimizer=name), optimizer
         self.automatic_optimization = False
-        self._optimizer_factory = optimizer
-        # A trial, so that a faulty optimizer is refused before the LLM runs.
-        trial = build_optimizer(ProbeStack(1, 1, 1, 1), optimizer or default_optimizer(probe, 1), 1)
-        self.settings = ProbeSettings(
-            probe=probe,
-            l2=checked_l2(l2),
-            standardize=standardize,
-            class_weight=checked_weight(class_weight),
-            choose_layer=choose_layer,
-            statistics=statistics,
-            optimizer="none" if probe == "mean_difference" else type(trial).__name__,
-        )
-        self.layer: int | None = None  # Of `predict`.
-        self.has_iterated = False
-        self._fitting: Fitting | None = None
-        self._describes_next_weights: Trained | None = None
+        self.layer: int | None = None
+        self.scored: ScoredProbes | None = None
+        self._training: Training | None = None
+        self._held_out: StateBatch | None = None
+        self._describes_next_weights: CheckpointInfo | None = None
         self.register_load_state_dict_pre_hook(_make_room)  # type: ignore[no-untyped-call]
 
     @classmethod
     def from_run(cls, run: str | os.PathLike[str]) -> Self:
         """The trained probes of a run's folder, or of a checkpoint, on the CPU."""
-        path, trained = checkpoints.find_checkpoint(run)
+        path, trained = find_checkpoint(run)
         probes = cls.load_from_checkpoint(path, map_location="cpu", weights_only=True)
         probes.trained = trained
         return probes
@@ -113,131 +83,107 @@ class LayerProbes(LightningModule):
         """
         return self.stack.answers(states)[0].transpose(1, 2).squeeze(2)
 
-    @property
-    def server(self) -> "Server":
-        return self._data.server
-
     def configure_callbacks(self) -> list[Callback]:
-        # The one hook that precedes extraction, which nobody should sit through to be refused.
-        check_trainer(self.trainer, getattr(self.trainer, "datamodule", None))
+        check_trainer(self.trainer, getattr(self.trainer, "datamodule", None))  # The first hook.
         listed = self.trainer.callbacks  # type: ignore[attr-defined]
         return [] if any(isinstance(each, ConceptDepth) for each in listed) else [ConceptDepth()]
 
-    def prepare_for(self, plan: "Plan") -> Load:
-        """Called before extraction, so that what does not suit the rows is refused at once."""
-        classes, seed = plan.settings.classes, plan.settings.seed
-        self._design = Design(self.settings, plan.split, classes, plan.prompts, seed)
-        return load_of(self.settings, self._design, len(classes))
-
-    def chosen_layer(self) -> int:
-        choices = (self.layer, self.trained.outcome.best_layer, self.trained.peak)
-        layer, layers = next((n for n in choices if n is not None), None), len(self.stack.centre)
-        if layer is None or not 0 <= layer < layers:
-            fault = "The run's peak is not known" if layer is None else f"--layer is {layer}"
-            raise InputError(f"{fault}. Pass a --layer from 0 to {layers - 1}.")
-        return layer
-
     def setup(self, stage: str) -> None:
-        if stage != "fit":
-            return
-        plan, dtype = self.server.plan, widest_float(self.trainer.strategy.root_device)
-        shape = (plan.cache.spec.layers, len(plan.settings.classes), self.server.supply.width)
-        self.stack = new_stack(self.settings, self._design, shape, dtype, plan.settings.seed)
-        self.server.team.check_same(asdict(self.settings))
-        counts, data = Counter(row.label for row in plan.split.train), self._data
-        self.trained = Trained(
-            settings=Settings(**vars(plan.settings), **vars(self.settings)),
-            fingerprints=plan.fingerprints,
-            row_flags={name: getattr(data.data_options, name) for name in ROW_FLAGS},
-            llm_location=data.llm_options.location,
-            dataset_location=locate(data.data_options.dataset),
-            class_counts=[counts[label] for label in range(len(plan.settings.classes))],
-            seen=remember(plan.split.train, plan.prompts),
-            state_scale=[],
-            outcome=Outcome([], [], [], [], None, 0, 0),
-        )
-        self._fitting, self.has_iterated = None, False
+        """Lays out the fits, and before the LLM runs refuses what does not suit the plan."""
+        self.scored = self._training = None
+        if stage == "fit":
+            plan, group = self._plan, ProcessGroup.of(self.trainer)
+            group.check_same(vars(self.settings))
+            self._design = Design(
+                self.settings, plan.split, plan.task, plan.prompts, plan.settings.seed
+            )
+            plan.check_room(workload_of(self.settings, self._design), group)
+            self.trained = plan.untrained(self.settings)
+            self._build_stack(plan.extractor.width)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         usual = default_optimizer(self.settings.probe, self.stack.weight.shape[-1])
-        decay = self.settings.penalties[0] / sum(self.trained.class_counts)
+        decay = self.settings.penalties[0] / len(self._plan.split.train)
         return build_optimizer(self.stack, self._optimizer_factory or usual, decay)
 
-    def training_step(self, rows: Rows) -> None:
+    def on_train_batch_start(self, batch: StateBatch, batch_idx: int) -> None:
+        width = batch.states.shape[2]
+        if width != self.stack.weight.shape[-1]:  # Some sites show their width only as they run.
+            self._build_stack(width)
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+    def training_step(self, batch: StateBatch) -> None:
         """One iteration over all training rows."""
         optimizer = self.optimizers()
         assert isinstance(optimizer, LightningOptimizer)
-        if self._fitting is None:
-            ranks = Ranks(self.global_rank, self.trainer.world_size, self._add_up)
-            self._fitting = Fitting(
-                self.settings, self._design, self.stack, optimizer.optimizer, rows, ranks
-            )
-            self._record(self._fitting)
+        if self._training is None:
+            self._training = self._start_training(batch, optimizer.optimizer)
+            self._record(self._training)
         # Through Lightning's wrapper, whose count of steps is what triggers a checkpoint.
-        self._fitting.iterate(optimizer.step)
-        self._record(self._fitting)
-        self.has_iterated = True
-        if self._fitting.finished:
+        self._training.solver.iterate(optimizer.step)
+        self._record(self._training)
+        if self._training.solver.finished:
             self.trainer.should_stop = True
 
     def on_train_end(self) -> None:
-        if self._fitting is not None:
-            self._fitting.close()
-        self._fitting = None
+        if self._training is not None and self._held_out is not None:
+            self._training.solver.close()
+            held_out, self._training, self._held_out = self._held_out, None, None
+            accuracy = self._score(held_out, notices=self._notices).curves.accuracy
+            self.trained = replace(self.trained, peak=accuracy.index(max(accuracy)))
 
-    def test_step(self, rows: Rows) -> None:
-        self.scores = self.score(rows)
+    def test_step(self, batch: StateBatch) -> None:
+        self._score(batch)
 
-    def predict_step(self, rows: Rows) -> Tensor:
+    def predict_step(self, batch: StateBatch) -> Tensor:
         """All ranks' rows in the input's order: [rows], or for more than two [rows, classes]."""
-        layer = self.chosen_layer()
-        self.scores = self.score(rows, slice(layer, layer + 1))
-        return probabilities(self.scores.logits[0]).T.squeeze(1)
-
-    def score(self, rows: Rows, layers: slice = ALL) -> "Scores":
-        """Of all ranks' test rows, given this rank's. In folds, by the probes that lacked them."""
-        folds, device = self.server.plan.split.folds, self.stack.weight.device
-        parts = torch.tensor([folds.get(each, -1) + 1 for each in rows.ids], device=device).long()
-
-        @torch.no_grad()
-        @exact_products()
-        def own_logits() -> Tensor:
-            shape = (len(self.stack.centre[layers]), logit_count(len(self.trained.class_counts)))
-            # Made beforehand, since small tensors kept between the blocks stop memory being reused.
-            logits = torch.empty(2, *shape, len(parts), dtype=torch.float64)
-            for block in rows.blocks(layers=layers):
-                states = rows.states[layers, block].to(device)
-                logits[..., block] = self.stack.answers(states, parts[block], layers).cpu()
-            return logits
-
-        has_control = bool(self.stack.chosen[int(bool(folds)), 1, 0] >= 0)
-        return self.server.test_scores(own_logits, has_control)
+        layer = self.trained.layer_to_predict(self.layer)
+        logits = self._score(batch, slice(layer, layer + 1)).scores.logits
+        return probabilities(logits[0]).T.squeeze(1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.store(checkpoint, self.trained)
+        store_info(checkpoint, self.trained)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoints.stored(checkpoint)
-        if self._trainer is not None and self.trainer.state.fn == "fit":
-            stored.check_resumable(self.server.plan.facts | asdict(self.settings))
-            self._describes_next_weights = self.trained
-        else:
-            self._describes_next_weights = stored
+        self._describes_next_weights = stored = stored_info(checkpoint)
         if self._trainer is None:
-            self.settings = replace(stored.probe_settings, optimizer=self.settings.optimizer)
+            self.settings = picked(
+                ProbeSettings, stored.settings, optimizer=self.settings.optimizer
+            )
+        elif self.trainer.state.fn == "fit":
+            stored.check_resumable(self._plan.facts | vars(self.settings))
+            self._describes_next_weights = self.trained
 
     @property
-    def _data(self) -> HiddenStateDataModule:
-        data: HiddenStateDataModule = self.trainer.datamodule  # type: ignore[attr-defined]
-        return data
+    def _plan(self) -> "Plan":
+        return cast("Plan", self.trainer.datamodule.plan)  # type: ignore[attr-defined]
 
-    def _add_up(self, total: Tensor) -> Tensor:
-        result: Tensor = self.trainer.strategy.reduce(total, reduce_op="sum")
-        return result
+    def _build_stack(self, width: int) -> None:
+        plan, device = self._plan, self.trainer.strategy.root_device
+        shape, dtype = (plan.cache.spec.layers, width), widest_float(device)
+        self.stack = new_stack(self.settings, self._design, shape, dtype, plan.settings.seed).to(
+            device
+        )
 
-    def _record(self, fitting: Fitting) -> None:
-        outcome = fitting.outcome(self.global_step)
-        self.trained = replace(self.trained, outcome=outcome, state_scale=fitting.state_scale)
+    def _start_training(self, batch: StateBatch, optimizer: torch.optim.Optimizer) -> Training:
+        plan, group, (_, rows, width) = (
+            self._plan,
+            ProcessGroup.of(self.trainer),
+            batch.states.shape,
+        )
+        batch.budget = plan.memory_budget(
+            rows, width, group.size, workload_of(self.settings, self._design)
+        )
+        least = max(group.gather(lambda: batch.budget.least_bytes))
+        self._notices, self._held_out = over_budget(plan.given.memory_gb, least), batch.held_out
+        ranks = Ranks(
+            group.rank, group.size, partial(self.trainer.strategy.reduce, reduce_op="sum")
+        )
+        return Training(self.settings, self._design, self.stack, optimizer, batch, ranks)
+
+    def _record(self, training: Training) -> None:
+        outcome = training.summary(self.global_step)
+        self.trained = replace(self.trained, outcome=outcome, state_scale=training.state_scale)
         summary = {
             "objective": fmean(outcome.objective),
             "converged": float(sum(outcome.converged)),
@@ -247,9 +193,26 @@ class LayerProbes(LightningModule):
         for logger in self.loggers:
             logger.log_metrics(by_layer, step=self.global_step)
 
+    def _score(
+        self, batch: StateBatch, layers: slice = ALL, notices: Iterable[Notice] = ()
+    ) -> ScoredProbes:
+        """Scores all ranks' test rows, given this rank's. The rows to predict get no curves."""
+        task = task_for(self.trained.settings)
+        scores = gathered_scores(self.stack, task, batch, ProcessGroup.of(self.trainer), layers)
+        curves = Curves() if self.trainer.predicting else task.curves(scores.logits, scores.labels)
+        self.scored = ScoredProbes(
+            self.trained,
+            scores,
+            curves,
+            self.stack.for_raw_states(),
+            self.settings.statistics,
+            [*notices],
+        )
+        return self.scored
+
 
 def _make_room(probes: LayerProbes, stored: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Outside `fit`, and in the process that ddp_spawn starts from, `setup` has made no stack.
+    """Makes the stack that a state dictionary is about to be loaded into, if none fits it.
 
     Weights that come without their checkpoint, as from ddp_spawn, must not inherit an old account.
     """

@@ -13,6 +13,7 @@ from cd_lightning.cli import main
 from cd_lightning.data import geography
 from cd_lightning.data.catalogue import JUDGE
 from tests import tiny
+from tests.extracting import extract, on_load  # noqa: F401
 
 ROOT = Path(__file__).parent.parent
 PAPER_DATA = Path(os.environ.get("CD_LIGHTNING_DATA", ROOT.parent / "shared/data/paper")).resolve()

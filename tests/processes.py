@@ -1,8 +1,10 @@
-"""Runs the command line in real processes, and as a script lets faults happen to its LLM.
+"""Runs the command line in real processes, and lets faults happen to its LLM.
 
-FAULT lists, with commas, "die <rank> <forward passes before>" or "slow <rank> <seconds per pass>".
+Most are forked from a server that has done the imports, which take seconds. `launch` starts anew.
 """
 
+import gc
+import multiprocessing
 import os
 import signal
 import socket
@@ -12,9 +14,20 @@ import time
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import torch
 
 ROOT = Path(__file__).parent.parent
-QUIET = ("--trainer.enable_progress_bar", "false")
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(
+    [
+        *("tests.processes", "cd_lightning.cli.fit", "cd_lightning.runs.assessment"),
+        *("cd_lightning.reporting.plot", "cd_lightning.analysis.text_baseline"),
+        *("transformers.models.llama.modeling_llama", "torch.utils.tensorboard"),
+    ]
+)
+PATIENCE = 240
 
 
 @dataclass
@@ -24,13 +37,16 @@ class Finished:
     stderr: str
 
 
-def start(llm, *flags, subcommand="fit", launcher=(), fault=None, **variables):
-    module = "tests.processes" if fault else "cd_lightning"
-    variables = {"PYTHONPATH": ROOT, "FAULT": fault, **variables}
-    flags = [*(["--data.llm", llm] if llm else []), "--trainer.accelerator", "cpu", *QUIET, *flags]
+def arguments(llm, flags, subcommand):
+    usual = ["--trainer.accelerator", "cpu", "--trainer.enable_progress_bar", "false"]
+    return list(map(str, [subcommand, *(["--data.llm", llm] if llm else []), *usual, *flags]))
+
+
+def launch(llm, *flags, subcommand="fit", launcher=()):
+    """A new interpreter, as a user starts it."""
     return subprocess.Popen(
-        [sys.executable, *map(str, [*launcher, "-m", module, subcommand, *flags])],
-        env=os.environ | {name: str(value) for name, value in variables.items()},
+        [sys.executable, *launcher, "-m", "cd_lightning", *arguments(llm, flags, subcommand)],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -38,10 +54,34 @@ def start(llm, *flags, subcommand="fit", launcher=(), fault=None, **variables):
     )
 
 
+class Forked:
+    """Stands for a `Popen`."""
+
+    def __init__(self, args, variables, fault):
+        self._outputs = [NamedTemporaryFile("r") for _ in range(2)]  # noqa: SIM115
+        names = [each.name for each in self._outputs]
+        self._process = FORKS.Process(target=_main, args=(args, variables, fault, names))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def communicate(self, timeout=None):
+        self._process.join(timeout)
+        if (status := self._process.exitcode) is None:
+            raise subprocess.TimeoutExpired("cd-lightning", timeout)
+        self.returncode = status
+        with self._outputs[0] as stdout, self._outputs[1] as stderr:
+            return stdout.read(), stderr.read()
+
+
+def start(llm, *flags, subcommand="fit", fault="", **variables):
+    """`fault` lists, with commas, "die <rank> <passes before>" or "slow <rank> <seconds>"."""
+    variables = os.environ | {name: str(value) for name, value in variables.items()}
+    return Forked(arguments(llm, flags, subcommand), variables, fault)
+
+
 def finished(process, succeeds=True):
-    """Waits for the pipes to close, and so for every process that it has started too."""
     try:
-        stdout, stderr = process.communicate(timeout=240)
+        stdout, stderr = process.communicate(timeout=PATIENCE)
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         raise AssertionError(f"it hangs: {process.communicate()[1]}") from None
@@ -65,13 +105,42 @@ def start_nodes(llm, *flags, each=({}, {}), **options):
     ]
 
 
-def _with_faults():
-    import torch
+def start_ranks(llm, ranks, *flags, **options):
+    """One machine's ranks, as a cluster starts them."""
+    flags = ["--trainer.devices", ranks, "--trainer.strategy", "ddp", *flags]
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": ranks}
+    return [start(llm, *flags, LOCAL_RANK=rank, **shared, **options) for rank in range(ranks)]
+
+
+def all_finished(processes):
+    """With their outputs joined."""
+    done = list(map(finished, processes))
+    return Finished(0, "".join(each.stdout for each in done), "".join(each.stderr for each in done))
+
+
+def _main(args, variables, fault, outputs):
+    from lightning.pytorch.utilities import rank_zero_only
 
     from cd_lightning.cli import main
-    from cd_lightning.llm import batching, cache
 
-    faults = [each.split() for each in os.environ["FAULT"].split(",")]
+    os.setsid()
+    for number, name in enumerate(outputs, 1):
+        os.dup2(os.open(name, os.O_WRONLY | os.O_APPEND), number)
+    os.environ.clear()
+    os.environ.update(variables)
+    # What the imports would have read from the environment.
+    rank_zero_only.rank = int(variables.get("LOCAL_RANK", 0))
+    torch.set_num_threads(int(variables.get("OMP_NUM_THREADS", 1)))
+    gc.freeze()
+    if fault:
+        _install([each.split() for each in fault.split(",")])
+    main(args)
+
+
+def _install(faults):
+    from cd_lightning.forward import batching
+    from cd_lightning.store import cache
+
     passes = count()
 
     def strike(module, _):
@@ -88,8 +157,3 @@ def _with_faults():
     # A small model's run, cut as finely as a large one's.
     batching.CPU_BATCH_TOKENS, cache.SHARD_SECONDS = 64, 0
     torch.nn.modules.module.register_module_forward_pre_hook(strike)
-    main()
-
-
-if __name__ == "__main__":
-    _with_faults()

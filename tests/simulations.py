@@ -7,7 +7,7 @@ import torch
 from scipy.stats import norm
 
 from cd_lightning.analysis.bands import bands
-from cd_lightning.analysis.depths import Depths, with_intervals
+from cd_lightning.analysis.depths import PointFinder, with_intervals
 from cd_lightning.analysis.points import depth_points
 from cd_lightning.analysis.significance import Units
 from cd_lightning.probes.metrics import layer_curves
@@ -41,7 +41,7 @@ def found_points(truth, dependence, runs, rows=300):
     generator, counts = np.random.default_rng(0), {}
     for _ in range(runs):
         logits, labels, units = draw(truth, rows, dependence, generator)
-        for name, point in Depths((logits > 0) == labels, labels, units).observed.named():
+        for name, point in PointFinder((logits > 0) == labels, 0.5, units).observed.named():
             counts.setdefault(name, Counter())[point and point.layer] += 1
     return counts
 
@@ -74,7 +74,7 @@ def point_coverage(truth, dependence, runs, rows=300):
     covered = {name: [] for name in layers}
     for seed in range(runs):
         logits, labels, units = draw(truth, rows, dependence, generator)
-        depths = Depths((logits > 0) == labels, labels, units)
+        depths = PointFinder((logits > 0) == labels, 0.5, units)
         for name, point in with_intervals(depths.observed, depths.resampled(seed))[0].named():
             if point and name in layers:
                 covered[name].append(point.interval[0] <= layers[name] <= point.interval[1])

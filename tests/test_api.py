@@ -16,7 +16,7 @@ import torch
 from cd_lightning import InputError, hidden_states, load, probe
 from tests import tiny
 from tests.oracles import plain_states, relative_error
-from tests.runs import assert_equals_sklearn, scores
+from tests.run_folders import assert_equals_sklearn, scores
 from tests.tables import facts, write_csv
 
 TEXTS, LABELS, CITIES = map(list, zip(*facts(80), strict=True))
@@ -213,7 +213,7 @@ def test_importing_the_package_and_its_loader_imports_nothing_slow():
 
 def test_the_command_line_imports_nothing_slow_beyond_lightning():
     added = imported_by(
-        "import lightning.pytorch.cli; known = set(sys.modules); import cd_lightning.cli.trainer; "
+        "import lightning.pytorch.cli; known = set(sys.modules); import cd_lightning.cli.fit; "
         "[sys.modules.pop(name) for name in known if name != 'sys']"
     )
     slow = {

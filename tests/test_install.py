@@ -16,7 +16,7 @@ import pytest
 
 from cd_lightning.cli import main
 from tests.conftest import ROOT
-from tests.runs import results
+from tests.run_folders import results
 
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 ALONE = ["--no-deps", "--no-index", "--no-build-isolation"]

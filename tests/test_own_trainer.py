@@ -6,10 +6,10 @@ from lightning.pytorch import Trainer
 
 from cd_lightning import ConceptDepth, HiddenStateDataModule, InputError, LayerProbes
 from cd_lightning.data.catalogue import JUDGE
-from cd_lightning.llm.cache import StateCache
+from cd_lightning.store.cache import StateCache
 from tests import tiny
 from tests.conftest import ROOT
-from tests.runs import assert_equals_sklearn, results, scores
+from tests.run_folders import assert_equals_sklearn, results, scores
 from tests.tables import facts, labelled
 
 
@@ -84,7 +84,7 @@ def test_the_test_rows_never_influence_training_or_its_stopping(choosing, llama)
         add(training, kept)
         add(testing, 1000 * torch.randn(len(testing), *kept.shape[1:]))
     second, second_trainer = train(data, choosing)
-    assert data.server.supply.extraction.computed == 0
+    assert data.loader.coverage.extraction.computed == 0
     assert first_trainer.global_step == second_trainer.global_step
     for name, value in first.state_dict().items():
         assert torch.equal(value, second.state_dict()[name])

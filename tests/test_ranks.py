@@ -3,11 +3,21 @@
 import pytest
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
 
 from cd_lightning import HiddenStateDataModule, LayerProbes
 from tests import tiny
-from tests.processes import finished, free_port, start, start_nodes
-from tests.runs import assert_equals_sklearn, results, scores
+from tests.processes import (
+    FORKS,
+    all_finished,
+    finished,
+    free_port,
+    launch,
+    start,
+    start_nodes,
+    start_ranks,
+)
+from tests.run_folders import assert_equals_sklearn, results, scores
 
 BY_ROW = ("--data.group_column", "none")
 
@@ -32,8 +42,7 @@ def assert_same_run(folder, alone):
 def test_three_ranks_divide_uneven_rows_and_give_one_ranks_result(
     llama, llama_truth, fit, tmp_path
 ):
-    flags = ["--trainer.devices", 3, "--trainer.strategy", "ddp", "--data.memory_gb", 2e-4]
-    done = finished(start(llama, *flags, *BY_ROW))
+    done = all_finished(start_ranks(llama, 3, "--data.memory_gb", 2e-4, *BY_ROW))
     folder = only_run(tmp_path)
     assert (done.stdout.count("Saved in"), done.stderr) == (1, "")
     assert_equals_sklearn(folder, *llama_truth)
@@ -51,9 +60,9 @@ def test_three_ranks_divide_uneven_rows_and_give_one_ranks_result(
     assert_same_run(folder, alone)
 
 
-def test_under_ddp_spawn_a_rank_may_have_no_rows_at_all(llama, fit, tmp_path):
+def test_a_rank_may_have_no_rows_at_all(llama, fit, tmp_path):
     rows = ["--data.limit", 4, "--data.test_size", 0.5, *BY_ROW]
-    done = finished(start(llama, "--trainer.devices", 3, "--trainer.strategy", "ddp_spawn", *rows))
+    done = finished(start(llama, "--trainer.devices", 3, "--trainer.strategy", "ddp_fork", *rows))
     folder = only_run(tmp_path)
     assert done.stderr == ""
     assert by_rank(folder, "n_train") == by_rank(folder, "n_test") == [1, 1, 0]
@@ -63,7 +72,7 @@ def test_under_ddp_spawn_a_rank_may_have_no_rows_at_all(llama, fit, tmp_path):
 def test_torchrun_computes_only_what_one_device_left(llama, llama_truth, fit, tmp_path):
     fit("--data.limit", len(llama_truth[1]) - 1)
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    finished(start(llama, "--trainer.devices", 2, launcher=launcher))
+    finished(launch(llama, "--trainer.devices", 2, launcher=launcher))
     folder = tmp_path / "lightning_logs/version_1"
     assert sorted(by_rank(folder, "computed")) == [0, 1]
     assert_equals_sklearn(folder, *llama_truth)
@@ -71,11 +80,11 @@ def test_torchrun_computes_only_what_one_device_left(llama, llama_truth, fit, tm
 
 def test_two_nodes_with_caches_of_their_own_outlast_the_time_out(llama, llama_truth, tmp_path):
     each = [{"CD_LIGHTNING_CACHE": f"cache_{node}", "OMP_NUM_THREADS": node + 1} for node in (0, 1)]
-    strategy = ["--trainer.strategy", "DDPStrategy", "--trainer.strategy.timeout", "0:00:10"]
-    for node in start_nodes(llama, *strategy, each=each, fault="slow 1 0.35"):
+    strategy = ["--trainer.strategy", "DDPStrategy", "--trainer.strategy.timeout", "0:00:05"]
+    for node in start_nodes(llama, *strategy, each=each, fault="slow 1 0.18"):
         finished(node)
     folder = only_run(tmp_path)
-    assert results(folder)["extraction"]["seconds"] > 13
+    assert results(folder)["extraction"]["seconds"] > 6.5
     assert_equals_sklearn(folder, *llama_truth)
     assert all(list(tmp_path.glob(f"cache_{node}/states/*/*/*.safetensors")) for node in (0, 1))
 
@@ -103,8 +112,9 @@ def test_nodes_with_other_weights_under_one_name_are_refused(tmp_path):
 
 def test_after_ddp_spawn_the_starting_process_has_the_probes(llama, tmp_path):
     probes, data = LayerProbes(), HiddenStateDataModule(llm=llama, limit=40)
+    strategy = DDPStrategy(start_method=FORKS.get_start_method())  # As spawn, less its imports.
     options = {"enable_progress_bar": False, "enable_model_summary": False}
-    trainer = Trainer(accelerator="cpu", devices=2, strategy="ddp_spawn", max_epochs=99, **options)
+    trainer = Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=99, **options)
     trainer.fit(probes, datamodule=data)
     saved = LayerProbes.load_from_checkpoint(trainer.checkpoint_callback.best_model_path)
     assert probes.stack.weight.any()
@@ -115,6 +125,6 @@ def test_after_ddp_spawn_the_starting_process_has_the_probes(llama, tmp_path):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs more CUDA devices")
 def test_two_gpus_give_one_devices_result(llama, llama_truth, tmp_path):
     flags = ["--trainer.accelerator", "cuda", "--trainer.devices", 2, "--data.dtype", "float32"]
-    finished(start(llama, *flags))
+    finished(launch(llama, *flags))
     assert by_rank(only_run(tmp_path), "device") == ["cuda:0", "cuda:1"]
     assert_equals_sklearn(only_run(tmp_path), *llama_truth)

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from cd_lightning import HiddenStateDataModule
-from cd_lightning.llm.tree import build_tree
+from cd_lightning.forward.tree import build_tree
 from tests.oracles import plain_states, relative_error
-from tests.runs import assert_equals_sklearn, plan_of, results
+from tests.run_folders import assert_equals_sklearn, plan_of, results
 
 pytestmark = pytest.mark.real
 
@@ -54,7 +54,7 @@ def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):
     # The whole set takes over a minute. A sample shares less, so it is the harder case.
     data = HiddenStateDataModule(dataset="strategyqa", data_dir=paper_data, limit=150)
     data.setup("fit")
-    spent = data.server.supply.extraction.tokens + data.server.supply.extraction.check_tokens
+    spent = data.loader.coverage.extraction.tokens + data.loader.coverage.extraction.check_tokens
     assert spent <= 0.2 * sum(map(len, data.plan.prompts.values()))
 
 

@@ -12,7 +12,7 @@ import torch
 from cd_lightning.cli import main
 from tests import tiny
 from tests.processes import finished, start
-from tests.runs import assert_equals_sklearn, faults, results
+from tests.run_folders import assert_equals_sklearn, faults, results
 
 SMALL = ("--data.limit", 60)
 
@@ -138,7 +138,8 @@ def test_a_run_that_stops_short_says_so_and_resumes_with_its_settings(fit, llama
     more = results(
         fit("--ckpt_path", short, "--config", short / "config.yaml", "--trainer.max_epochs", 3)
     )
-    assert more["training"]["objective"] < results(short)["training"]["objective"]
+    pairs = zip(more["training"]["objective"], results(short)["training"]["objective"], strict=True)
+    assert [after < before for after, before in pairs] == [True] * 3
     assert torch.load(next(short.glob("checkpoints/*.ckpt")))["global_step"] == 2
     with pytest.raises(SystemExit, match="No iteration was left"):
         fit("--ckpt_path", short, "--trainer.max_epochs", 2)

@@ -10,7 +10,7 @@ from benchmarks.speed import extraction, probes, processes
 from benchmarks.speed.lines import Line
 from benchmarks.speed.workers import Bench
 from cd_lightning.base.devices import find_device
-from cd_lightning.base.words import aligned
+from cd_lightning.config.wording import aligned
 
 PARTS = [*extraction.ROWS, "probes", "processes"]
 

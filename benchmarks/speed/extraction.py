@@ -18,8 +18,8 @@ import transformers
 from benchmarks.speed.extractors import CONTENDERS, LLM
 from benchmarks.speed.lines import Line, note
 from benchmarks.speed.workers import PEERS, Bench, Worker, prompts_and_labels
-from cd_lightning.base.matmul import linear
-from cd_lightning.llm.tree import build_tree
+from cd_lightning.forward.linear_kernels import has_onednn, onednn_linear
+from cd_lightning.forward.tree import build_tree
 
 ROWS = {"cities": 1496, "strategyqa": 512, "stsa": 512, "imdb": 512}
 TARGETS = {"cities": (12, 4), "strategyqa": (10, 6), "stsa": (None, 1.3), "imdb": (None, 1.3)}
@@ -126,14 +126,14 @@ def _rates(device: torch.device) -> tuple[float, float]:
     size = 2048 if device.type == "cpu" else 8192
     left, right = torch.randn(2, size, size, device=device)
 
+    fast = onednn_linear if device.type == "cpu" and has_onednn() else torch.mm
+
     def rate(product: Any) -> float:
         started = time.perf_counter()
         float(product(left, right)[0, 0])
         return 2 * size**3 / (time.perf_counter() - started)
 
-    other, usual = map(
-        median, zip(*((rate(linear), rate(torch.mm)) for _ in range(9)), strict=True)
-    )
+    other, usual = map(median, zip(*((rate(fast), rate(torch.mm)) for _ in range(9)), strict=True))
     return max(other, usual), usual
 
 

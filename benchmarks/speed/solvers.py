@@ -27,19 +27,23 @@ def _problem(folder: Path, layers: tuple[int, ...]) -> tuple[Any, Any]:
 def ours(device: str) -> Solve:
     import torch
 
+    from cd_lightning.probes.batch import StateBatch
     from cd_lightning.probes.features import Features
     from cd_lightning.probes.lbfgs import StackedLBFGS
-    from cd_lightning.probes.objective import CrossEntropy
-    from cd_lightning.probes.rows import Rows
+    from cd_lightning.probes.objective import Objective
+    from cd_lightning.probes.optimizers import build_optimizer
+    from cd_lightning.probes.solvers import start_solver
     from cd_lightning.probes.stack import ProbeStack
-    from cd_lightning.probes.training import Training, build_optimizer
+    from cd_lightning.probes.tasks import Binary
 
     def solve(states: Any, labels: Any, _: object) -> Any:
         (layers, rows, width), labels = states.shape, torch.from_numpy(labels).to(device)
-        features = Features(Rows(torch.from_numpy(states), labels), torch.device(device))
-        loss = CrossEntropy(features, labels[None], torch.ones_like(labels)[None])
+        features = Features(StateBatch(torch.from_numpy(states), labels), torch.device(device))
+        loss = Objective(features, Binary("01"), labels[None], torch.ones_like(labels)[None])
         stack = ProbeStack(1, layers, 1, width).to(device)
-        training = Training(stack, loss, build_optimizer(stack, StackedLBFGS, 1 / rows), 1 / rows)
+        training = start_solver(
+            stack, loss, build_optimizer(stack, StackedLBFGS, 1 / rows), 1 / rows
+        )
         while not training.finished:
             training.iterate()
         weight, bias = (each.detach().cpu().numpy()[0, :, 0] for each in (stack.weight, stack.bias))

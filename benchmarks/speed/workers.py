@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks.speed.lines import note
-from cd_lightning import HiddenStateDataModule
+from cd_lightning.config.settings import DataSettings
 from cd_lightning.data.loading import load_rows
 
 ROOT = Path(__file__).parents[2]
@@ -57,7 +57,7 @@ class Worker:
 
 
 def prompts_and_labels(dataset: str, rows: int) -> tuple[list[str], list[int]]:
-    loaded = load_rows(HiddenStateDataModule(dataset=dataset, limit=rows).data_options)
+    loaded = load_rows(DataSettings(dataset=dataset, limit=rows))
     prompts = [loaded.template.render(row.texts) for row in loaded.rows]
     return prompts, [row.label for row in loaded.rows]
 

@@ -1,6 +1,5 @@
 """95% intervals of each layer's metrics, from the same resamples at every layer."""
 
-from dataclasses import asdict
 from statistics import NormalDist
 
 import numpy as np
@@ -18,11 +17,14 @@ FEW = 10  # With fewer errors or hits than this, resamples understate the doubt.
 def bands(
     curves: Curves, guesses: Integers, odds: Array, labels: Integers, units: Units, seed: int
 ) -> dict[str, Band]:
-    """By metric. guesses: [layers, rows]; odds: [layers, logits, rows]; labels: [rows]."""
+    """Each metric's interval at every layer, by the metric's name.
+
+    guesses: [layers, rows]; odds: [layers, logits, rows]; labels: [rows].
+    """
     parts = [resampled(guesses, odds, labels, units, each) for each in units.resamples(seed)]
     counts = np.bincount(labels)
     found: dict[str, Band] = {}
-    for name, values in asdict(curves).items():
+    for name, values in curves.items():
         draws = np.concatenate([part[name] for part in parts]).T
         rows = _rows_behind(name, counts[counts > 0], odds.shape[1])
         found[name] = [_interval(*each, rows) for each in zip(values, draws, strict=True)]

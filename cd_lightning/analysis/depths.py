@@ -4,33 +4,32 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cd_lightning.analysis.points import Point, Points, depth_points, jump_layers
 from cd_lightning.analysis.significance import Array, Flags, Units, beats, exceeds
 
 
-class Depths:
-    """correct: [layers, rows]; labels: [rows].
+class PointFinder:
+    """Finds a curve's points, on the test rows as they are and on resamples of them.
 
-    `chance` is the commonest label's share, which no answer that ignores the prompt can beat.
+    correct: [layers, rows]. `chance` is the score that no answer which ignores the prompt can beat.
     """
 
     def __init__(
         self,
         correct: Flags,
-        labels: NDArray[np.int64],
+        chance: float,
         units: Units,
         classes: int = 2,
-        blind_layers: Collection[int] = (),
+        constant_layers: Collection[int] = (),
     ) -> None:
         self.units, self.hits = units, units.sums(correct)
-        self.chance = float(np.bincount(labels).max() / len(labels))
-        self._classes, self._blind = classes, blind_layers
-        (self.observed,) = self.points(units.as_they_are)
+        self.chance = chance
+        self._classes, self._constant = classes, constant_layers
+        (self.observed,) = self.points(units.unit_weights)
 
     def points(self, weights: Array) -> list[Points]:
-        """For each draw of weights, [draws, units]."""
+        """The points under each draw of weights: [draws, units]."""
         curves = weights @ self.hits.T / (weights @ self.units.sizes)[:, None]
         above = exceeds(self.hits, self.units, self.chance, weights)
         rises = beats(self.hits[1:], self.hits[:-1], weights)
@@ -40,9 +39,9 @@ class Depths:
         return [each for weights in self.units.resamples(seed) for each in self.points(weights)]
 
     def _of_curve(self, accuracy: list[float], above: list[bool], rises: list[bool]) -> Points:
-        points = depth_points(accuracy, self._blind, self._classes)
+        points = depth_points(accuracy, self._constant, self._classes)
         assert points.peak is not None
-        jumps = (i for i in jump_layers(accuracy, self._blind) if above[i] and rises[i - 1])
+        jumps = (i for i in jump_layers(accuracy, self._constant) if above[i] and rises[i - 1])
         onset = points.peak.layer + 1
         while onset and above[onset - 1]:
             onset -= 1
@@ -54,7 +53,7 @@ class Depths:
 
 
 def with_intervals(observed: Points, resampled: list[Points]) -> tuple[Points, dict[str, float]]:
-    """Also, for every point by name, the share of the resamples that have it."""
+    """The points with their intervals, and by name the share of the resamples that have each."""
     points, shares = {}, {}
     for name, point in observed.named():
         layers = [found.layer for each in resampled if (found := getattr(each, name))]

@@ -31,7 +31,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Points:
-    """`None` is a point that the curve does not have. The last two need tests on the rows."""
+    """A curve's points. None is one that it does not have. The last two need tests on the rows."""
 
     jump: Point | None
     converge: Point | None
@@ -50,9 +50,12 @@ class Points:
 
 
 def depth_points(
-    accuracy: Sequence[float], blind: Collection[int] = (), classes: int = 2
+    accuracy: Sequence[float], constant: Collection[int] = (), classes: int = 2
 ) -> Points:
-    """Jump and converge are definitions 2 and 3 of Jin et al. 2025."""
+    """The five points that follow from the accuracies alone.
+
+    Jump and converge are definitions 2 and 3 of Jin et al. 2025.
+    """
     layers = range(len(accuracy))
     rates = _rates(accuracy)
 
@@ -63,7 +66,7 @@ def depth_points(
         return first(i for i in layers if reaches(accuracy[i], level))
 
     return Points(
-        jump=first(jump_layers(accuracy, blind)),
+        jump=first(jump_layers(accuracy, constant)),
         converge=first(i for i in reversed(rates) if not reaches(abs(rates[i] - 1), CONVERGE_BAND)),
         peak=first_to_reach(max(accuracy)),
         comprehension=first_to_reach(1 / classes + COMPREHENSION * (1 - 1 / classes)),
@@ -71,13 +74,14 @@ def depth_points(
     )
 
 
-def jump_layers(accuracy: Sequence[float], blind: Collection[int]) -> list[int]:
-    """A rise from a `blind` layer, whose states say nothing of the prompt, is no jump."""
+def jump_layers(accuracy: Sequence[float], constant: Collection[int]) -> list[int]:
+    """The layers at which accuracy jumps. A rise from a `constant` layer is no jump."""
     rates = _rates(accuracy)
-    return [i for i in rates if reaches(rates[i], JUMP_RATE) and i - 1 not in blind]
+    return [i for i in rates if reaches(rates[i], JUMP_RATE) and i - 1 not in constant]
 
 
-def blind_layers(state_scale: Sequence[float]) -> list[int]:
+def constant_layers(state_scale: Sequence[float]) -> list[int]:
+    """The layers at which every prompt has the same state."""
     return [layer for layer, scale in enumerate(state_scale) if scale == 0]
 
 

@@ -17,12 +17,12 @@ Flags = NDArray[np.bool_]
 
 
 class Units:
-    """`numbers` gives each row's unit."""
+    """The sets of test rows that count as independent. `numbers` gives each row's set."""
 
     def __init__(self, numbers: NDArray[np.int64]) -> None:
         _, self.of_row, counts = np.unique(numbers, return_inverse=True, return_counts=True)
         self.sizes = counts.astype(float)
-        self.as_they_are = np.ones((1, len(counts)))
+        self.unit_weights = np.ones((1, len(counts)))
 
     def __len__(self) -> int:
         return len(self.sizes)

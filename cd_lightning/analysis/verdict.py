@@ -11,14 +11,14 @@ EARLY = 0.25  # The depth before which a concept counts as understood early.
 
 @dataclass(frozen=True)
 class Verdict:
-    """`early`, `sudden` and `hard` are the paper's three types."""
+    """A curve's type and its sentence. `early`, `sudden` and `hard` are the paper's three types."""
 
     type: Literal["early", "sudden", "gradual", "hard", "undecided"]
     sentence: str
 
 
 def verdict(accuracy: Sequence[float], points: Points, chance: float, ceiling: float) -> Verdict:
-    """`ceiling` is the upper end of the peak's interval."""
+    """Classifies a curve. `ceiling` is the upper end of the peak's interval."""
     peak, onset, jump = points.peak, points.onset, points.significant_jump
     assert peak is not None and points.saturation is not None  # noqa: PT018
     level, layers = chance + COMPREHENSION * (1 - chance), len(accuracy)

@@ -1,1 +1,1 @@
-"""What every other folder stands on: errors, whole-file writes, exact products and ranks."""
+"""Plumbing that all layers share: whole-file writes, devices, ranks and plain records."""

@@ -1,19 +1,81 @@
-"""Devices: choosing one where no Trainer does, and sending to it."""
+"""Devices: choosing one, its memory, and keeping its arithmetic exact."""
+
+import ctypes
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
+
+CPU = torch.device("cpu")
+DEFAULT_BYTES = 4e9
+# torch has a type of error for CUDA's allocator alone. The others are known only by their words.
+_SIGNS = ("can't allocate memory", "cannot allocate memory", "out of memory", "alloc_failed")
 
 
 def find_device(given: str | torch.device | None) -> torch.device:
     if given is None:
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        return torch.accelerator.current_accelerator(check_available=True) or CPU
     try:
         return torch.empty(0, device=given).device
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"There is no device {given} here. Pass cpu as the device.") from error
 
 
-def sent(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Without waiting for a CUDA device, which takes its own copy of the source at once."""
+def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies without waiting for a CUDA device, which takes its own copy of the source at once."""
     return values.to(device, non_blocking=device.type == "cuda")
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """The dtype of parameters and sums. Apple's GPUs have no float64."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+@contextmanager
+def exact_products() -> Iterator[None]:
+    """Suspends TF32 and bfloat16 shortcuts, which Lightning's tips lead many users to turn on."""
+    backends = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
+@contextmanager
+def exact_inference(device: torch.device) -> Iterator[None]:
+    """Runs a model without gradients, and without the autocast or shortcuts of its caller."""
+    can_autocast = torch.amp.is_autocast_available(device.type)
+    no_autocast = torch.autocast(device.type, enabled=False) if can_autocast else nullcontext()
+    with torch.no_grad(), exact_products(), no_autocast:
+        yield
+
+
+def budget_bytes(gigabytes: float | None, device: torch.device = CPU) -> float:
+    """The memory to use. A CPU's default is fixed: a job's limit may lie far below what is free."""
+    if device.type != "cuda":
+        return DEFAULT_BYTES if gigabytes is None else gigabytes * 1e9
+    free, _ = torch.cuda.mem_get_info(device)
+    return free / 2 if gigabytes is None else min(gigabytes * 1e9, 0.8 * free)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _SIGNS)
+
+
+def release_memory() -> None:
+    gc.collect()
+    # glibc keeps what was freed, and the next phase's large tensors would come on top of that.
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        torch.get_device_module(accelerator).empty_cache()

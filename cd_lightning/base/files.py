@@ -3,15 +3,17 @@
 import hashlib
 import os
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
 
 ABANDONED_SECONDS = 600
+SCRATCH, SCRATCH_PREFIX = "scratch", "run-"
 
 
 def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
@@ -20,9 +22,9 @@ def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
 
 
 def write_together(folder: Path, files: dict[str, bytes], durable: bool = True) -> None:
-    """Renames none until all are written. While the last file is there, the rest belong to it.
+    """Writes files that belong together, and renames none until all are written.
 
-    `durable` files are whole after a power cut too.
+    While the last file is there, the rest belong to it. `durable` files outlast a power cut.
     """
     partials = {name: folder / f".{uuid.uuid4().hex}.partial" for name in files}
     with writing_to(folder):
@@ -54,8 +56,18 @@ def writing_to(folder: Path) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def scratch_folder(cache_dir: Path) -> Iterator[Path]:
+    """A temporary folder in the cache: for offloaded weights, or states that are not to be kept."""
+    with writing_to(cache_dir / SCRATCH):
+        (cache_dir / SCRATCH).mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=cache_dir / SCRATCH)
+    with folder as path:
+        yield Path(path)
+
+
 def remove_abandoned(folder: Path) -> None:
-    """The half-written files of killed runs. Younger ones may belong to a run that is alive."""
+    """Removes the half-written files of killed runs. Younger ones may be a live run's."""
     for partial in folder.glob(".*.partial"):
         with suppress(OSError):
             if time.time() - partial.stat().st_mtime > ABANDONED_SECONDS:
@@ -67,14 +79,6 @@ def disk_of(folder: Path) -> tuple[int, int]:
     folder = folder.absolute()
     existing = next(each for each in (folder, *folder.parents) if os.path.exists(each))
     return existing.stat().st_dev, shutil.disk_usage(existing).free
-
-
-def size_in_words(size: float) -> str:
-    for unit in ("bytes", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} TB"
 
 
 def file_sha256(path: Path) -> str:

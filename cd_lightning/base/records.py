@@ -1,13 +1,16 @@
 """What extraction, training and scoring report. A result loads without their code."""
 
 from dataclasses import dataclass
+from typing import Annotated, Any
 
+CURVES = ("accuracy", "balanced_accuracy", "f1", "auc")
+"""The names of the scores that a run has for every layer."""
 Band = list[list[float] | None]
 """Each layer's 95% interval, as its two ends."""
 
 
 @dataclass(frozen=True)
-class Extraction:
+class ExtractionSummary:
     """What a run had to compute, on all ranks together.
 
     Attributes:
@@ -24,7 +27,7 @@ class Extraction:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingSummary:
     """How training ended. Each list has a value per layer.
 
     `best_layer` is the one that cross-validation on the training rows chose, if there was any.
@@ -39,14 +42,19 @@ class Outcome:
     seconds: float
 
 
-@dataclass(frozen=True)
-class Curves:
-    """One value per layer. `None` is a metric that the rows do not define.
+class Curves(dict[str, list[Any]]):
+    """Named scores, each with a value per layer, or None where the rows do not define it.
 
-    With more than two classes, F1 and the one-against-the-rest AUC are means over the classes.
+    A name is an attribute too: `curves.accuracy`.
     """
 
-    accuracy: list[float]
-    balanced_accuracy: list[float]
-    f1: list[float | None]
-    auc: list[float | None]
+    def __getattr__(self, name: str) -> list[Any]:
+        if name not in self:
+            raise AttributeError(f"There is no curve {name}. There are: {', '.join(self)}.")
+        return self[name]
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _: object, handler: Any) -> Any:
+        from pydantic import AfterValidator
+
+        return handler(Annotated[dict[str, list[float | None]], AfterValidator(cls)])

@@ -1,31 +1,23 @@
-"""The command line. Lightning takes seconds to import, so only its own subcommands load it."""
+"""The command line. Lightning takes seconds to import, so only the chosen command is loaded."""
 
 import errno
 import sys
+from importlib import import_module
 
-from cd_lightning.base.errors import EchoedError, InputError
-from cd_lightning.cli import anchor, cache, compare, report, sweep
-from cd_lightning.cli.importing import quick_imports
-
-OWN_SUBCOMMANDS = {
-    "sweep": sweep,
-    "anchor": anchor,
-    "report": report,
-    "compare": compare,
-    "cache": cache,
-}
+from cd_lightning.cli.arguments import split_command
+from cd_lightning.cli.process import keep_freed_memory, quick_imports
+from cd_lightning.config.errors import EchoedError, InputError
 
 
 def main(args: list[str] | None = None) -> None:
-    args = sys.argv[1:] if args is None else args
+    if args is None:
+        args = sys.argv[1:]
+        keep_freed_memory()
     try:
-        if args and args[0] in OWN_SUBCOMMANDS:
-            OWN_SUBCOMMANDS[args[0]].run(args[1:])
-        else:
-            with quick_imports():
-                from cd_lightning.cli import trainer
-
-            trainer.run(args)
+        command, args = split_command(args)
+        with quick_imports():
+            module = import_module(f"{__name__}.{command}")
+        module.run(args)
     except EchoedError:
         sys.exit(1)
     except InputError as error:

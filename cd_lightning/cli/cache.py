@@ -1,27 +1,30 @@
 """`cd-lightning cache`: lists the stored states, and removes those that are asked for."""
 
-import argparse
 from datetime import datetime
 from pathlib import Path
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.base.files import size_in_words
-from cd_lightning.base.words import aligned
-from cd_lightning.llm import inventory
-from cd_lightning.llm.inventory import Entry
+from jsonargparse import ArgumentParser
 
-SUMMARY = "List the cached hidden states with their sizes, or remove some."
+from cd_lightning.cli.arguments import parser_for, split_flags
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.fields import Tag, tagged
+from cd_lightning.config.settings import DataSettings
+from cd_lightning.config.wording import aligned, size_in_words
+from cd_lightning.store import inventory
+from cd_lightning.store.inventory import Entry
+
 ID_LENGTH = 8
 
 
 def run(args: list[str]) -> None:
     parser = _parser()
-    asked = parser.parse_intermixed_args(args)
+    flags, names = split_flags(args, ["--data.cache_dir"], ["--all"])
+    asked = parser.parse_args(names + flags)
     if asked.action == "list" and (asked.names or asked.all):
         parser.error("names and --all belong to `cache remove`")
     if asked.action == "remove" and bool(asked.names) == asked.all:
         parser.error("`cache remove` takes either the ids or LLMs that `cache` lists, or --all")
-    root = inventory.cache_root(asked.cache_dir)
+    root = DataSettings(cache_dir=asked.data.cache_dir).cache_dir
     stored = inventory.entries(root)
     if asked.action == "list":
         print(_listing(root, stored))
@@ -38,8 +41,8 @@ def run(args: list[str]) -> None:
     print(f"Freed {size_in_words(freed)} in {root}")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("cd-lightning cache", description=SUMMARY, allow_abbrev=False)
+def _parser() -> ArgumentParser:
+    parser = parser_for("cache")
     parser.add_argument("action", nargs="?", default="list", choices=["list", "remove"])
     parser.add_argument(
         "names", nargs="*", metavar="ID_OR_LLM", help="an id, or an LLM for all of its entries"
@@ -47,7 +50,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--all", action="store_true", help="remove all states")
     parser.add_argument(
         "--data.cache_dir",
-        dest="cache_dir",
         metavar="FOLDER",
         help="by default CD_LIGHTNING_CACHE, or else your cache folder",
     )
@@ -82,7 +84,8 @@ def _listing(root: Path, stored: list[Entry]) -> str:
 
 
 def _row(entry: Entry) -> tuple[str, ...]:
-    settings = (entry.spec.get(name) for name in ("site", "pooling", "dtype", "quantization"))
+    keyed = [each.name for each in tagged(DataSettings, Tag.STATES, but=Tag.UNKEYED)]
+    settings = map(entry.spec.get, dict.fromkeys(["site", "pooling", *keyed]))
     return (
         entry.folder.name[:ID_LENGTH],
         size_in_words(entry.size),

@@ -1,19 +1,18 @@
 """`cd-lightning report`: figures, tables and a page from folders of runs."""
 
-import argparse
 from pathlib import Path
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.base.words import counted, shown
+from jsonargparse import ArgumentParser
 
-SUMMARY = "Make the paper's figures and tables, and a page, from folders of runs."
+from cd_lightning.cli.arguments import parser_for
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.wording import counted, shown
+from cd_lightning.reporting import terminal
+from cd_lightning.reporting.study.collecting import collect
 
 
 def run(args: list[str]) -> None:
     asked = _parser().parse_args(args)
-    from cd_lightning.reporting import terminal
-    from cd_lightning.reporting.study.collecting import collect
-
     study, output = collect(asked.runs), Path(asked.output).expanduser()
     by_folder = {run.path.parent.resolve(): run for run in study.runs if run.result}
     wanted = [Path(each).expanduser().resolve() for each in asked.project]
@@ -30,8 +29,8 @@ def run(args: list[str]) -> None:
     terminal.show([*report.notes, f"Wrote {made}. Open {output / PAGE}"])
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("cd-lightning report", description=SUMMARY, allow_abbrev=False)
+def _parser() -> ArgumentParser:
+    parser = parser_for("report")
     parser.add_argument(
         "runs",
         nargs="*",

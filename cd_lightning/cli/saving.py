@@ -1,33 +1,33 @@
-"""Lightning's own files, config.yaml and the checkpoints, written whole or not at all."""
+"""config.yaml and the checkpoints, written whole or not at all."""
 
 import io
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.cli import SaveConfigCallback
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from cd_lightning.base.files import write_whole
+from cd_lightning.runs.files import CONFIG
 
 
-class WholeConfig(SaveConfigCallback):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        kwargs["save_to_log_dir"] = False
-        super().__init__(*args, **kwargs)
+class SaveConfig(Callback):
+    """Writes config.yaml into the run's folder: in `fit`, once the states are there."""
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._folder = Path(trainer.log_dir or trainer.default_root_dir)  # All ranks must ask.
-        super().setup(trainer, pl_module, stage)
+    def __init__(self, text: str) -> None:
+        self._text = text
 
-    def save_config(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        text = self.parser.dump(self.config, skip_none=False)
-        write_whole(self._folder / self.config_filename, text.encode(), durable=True)
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        folder = Path(trainer.log_dir or trainer.default_root_dir)  # A broadcast: all ranks ask.
+        if trainer.is_global_zero:
+            write_whole(folder / CONFIG, self._text.encode(), durable=True)
+
+    on_test_start = on_predict_start = on_train_start
 
 
 class WholeCheckpoints(TorchCheckpointIO):
-    """Lightning stages a checkpoint in the temporary folder, and from another disk must copy it."""
+    """Saves by renaming, where Lightning would copy from a temporary folder on another disk."""
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None

@@ -1,18 +1,20 @@
 """`cd-lightning sweep`: every model on every dataset in every variant."""
 
-import argparse
 from pathlib import Path
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.cli.configs import find_config
-from cd_lightning.cli.grid import read_cells, sliced
-from cd_lightning.cli.importing import quick_imports
+from jsonargparse import ArgumentParser
 
-SUMMARY = "Run `fit` for every model, dataset and variant that a file names."
+from cd_lightning.cli.arguments import CONFIG_FLAGS, find_config, parser_for, split_flags
+from cd_lightning.cli.process import quick_imports
+from cd_lightning.config.errors import InputError
+from cd_lightning.experiments.grid import read_cells, sliced
+
+_SWITCHES = ("--dry_run", "--dry-run", "-h", "--help")
 
 
 def run(args: list[str]) -> None:
-    asked, extra = _parser().parse_known_args(args)
+    own, extra = split_flags(args, (*CONFIG_FLAGS, "--name", "--slice"), _SWITCHES)
+    asked = _parser().parse_args(own)
     path = Path(find_config(asked.config))
     cells = read_cells(path)
     if fixed := [
@@ -21,7 +23,7 @@ def run(args: list[str]) -> None:
         raise InputError(f"{fixed[0]} would make all cells alike. Change it in {path}.")
     cells = sliced(cells, asked.slice)
     with quick_imports():
-        from cd_lightning.cli.sweeping import Sweep
+        from cd_lightning.cli.sweep_progress import Sweep
     sweep = Sweep(asked.name or path.stem, cells, extra)
     sweep.check_flags()
     if asked.dry_run:
@@ -30,12 +32,9 @@ def run(args: list[str]) -> None:
         sweep.run()
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "cd-lightning sweep",
-        description=SUMMARY,
-        epilog="Any other flag is one of `fit`, such as --trainer.devices, for all cells.",
-        allow_abbrev=False,
+def _parser() -> ArgumentParser:
+    parser = parser_for(
+        "sweep", epilog="Any other flag is one of `fit`, such as --trainer.devices, for all cells."
     )
     parser.add_argument(
         "-c", "--config", required=True, help="a file, or paper, ablation or laptop"

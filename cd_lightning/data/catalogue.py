@@ -1,16 +1,20 @@
 """The datasets known by name: the paper's nine, with its prompts (appendix A.4), and geography."""
 
-import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.wording import suggestion
 from cd_lightning.data import geography
-from cd_lightning.data.download import Download, imdb_download
+from cd_lightning.data.download import Download
 from cd_lightning.data.table import Table
 
 AUTHORS_FILES = (
     "https://raw.githubusercontent.com/Luckfort/CD/4902d58365f7cdc603cfe71c0b627dfbcd1a1125/dataset"
+)
+IMDB_FILE = (
+    "https://huggingface.co/datasets/stanfordnlp/imdb/resolve/main/plain_text/"
+    "test-00000-of-00001.parquet"
 )
 JUDGE = "Judge the statement is True or False. {text}"
 
@@ -96,7 +100,7 @@ CATALOGUE = {
     ),
     "imdb": Dataset(
         template="{text} According to the movie review, judge whether it is Positive or Negative.",
-        source=imdb_download(),
+        source=Download("imdb.jsonl", IMDB_FILE, sha256=None, from_parquet=True),
         text_column="text",
         classes=("negative", "positive"),
         per_label=1000,
@@ -174,8 +178,7 @@ def is_confidential(name: str) -> bool:
 
 
 def no_such_dataset(name: str) -> InputError:
-    guesses = difflib.get_close_matches(name.lower(), CATALOGUE, n=1)
-    hint = f" Did you mean {guesses[0]}?" if guesses else ""
+    hint = suggestion(name.lower(), CATALOGUE)
     return InputError(
         f'There is no dataset or file "{name}".{hint} --data.dataset takes a path, an owner/name '
         f"on the Hugging Face Hub, or one of: {', '.join(CATALOGUE)}."

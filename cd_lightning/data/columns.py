@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.base.words import listed, shown
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.table import Table, name_key
 
+COLUMN_ROLES = ("text", "label", "group", "split")
 USUAL = {
     "text": (
         *("texts", "sentence", "statement", "claim", "prompt", "question", "input", "example"),
@@ -41,7 +42,10 @@ def named_column(table: Table, name: str, cure: str) -> str:
 def role_column(
     table: Table, role: str, given: str | None, preferred: str | None, taken: Sequence[str | None]
 ) -> str:
-    """`role` is text or label. `preferred` is a run's column, and `taken` have other roles."""
+    """The column of the `role`, text or label: the given one, a run's `preferred`, or a usual one.
+
+    `taken` columns have other roles.
+    """
     flag = f"--data.{role}_column"
     if given is not None:
         return named_column(table, given, f"Pass one as {flag}")

@@ -1,17 +1,11 @@
 """Finds a dataset's file in the data folder, or downloads it there."""
 
-import hashlib
-import http.client
-import io
-import json
 import logging
-import urllib.request
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.base.files import file_sha256, write_whole
+from cd_lightning.base.files import file_sha256, write_whole, writing_to
+from cd_lightning.config.errors import InputError, described
 
 TIMEOUT_SECONDS = 30
 
@@ -20,38 +14,35 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Download:
-    """A file and its address.
+    """A dataset's file and its address.
 
     Attributes:
         terms: What the user is told before the download.
-        convert: From the bytes at `url` to those of `file`, where they differ.
-        by_hand: How to do that conversion oneself.
+        from_parquet: Whether the address has a Parquet file, which is kept as JSON Lines.
     """
 
     file: str
     url: str
     sha256: str | None
     terms: str = ""
-    convert: Callable[[bytes], bytes] | None = None
-    by_hand: str = ""
+    from_parquet: bool = False
 
 
-def imdb_download() -> Download:
-    return Download(
-        "imdb.jsonl",
-        "https://huggingface.co/datasets/stanfordnlp/imdb/resolve/main/plain_text/"
-        "test-00000-of-00001.parquet",
-        sha256=None,
-        convert=_parquet_to_json_lines,
-        by_hand=', as JSON Lines with the keys "text" and "label"',
-    )
-
-
-def obtain(download: Download, folder: Path) -> Path:
+def fetch_dataset(download: Download, folder: Path) -> Path:
     """The path of the file, which matches its checksum if it has one."""
     path = folder / download.file
     if not path.is_file():
-        write_whole(path, _fetch(download, path))
+        with writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        try:
+            _download(download, path)
+        except (OSError, ValueError) as error:  # pooch raises the latter for a wrong checksum.
+            by_hand = ', as JSON Lines with the keys "text" and "label"' * download.from_parquet
+            raise InputError(
+                f"{download.file} is not in {folder}, and its download failed: {described(error)}."
+                f"\nGet it from {download.url}\n"
+                f"and save it as {path}{by_hand}. Or name its folder with --data.data_dir."
+            ) from error
     elif download.sha256 and file_sha256(path) != download.sha256:
         raise InputError(
             f"{path} is not the paper's file: its SHA-256 should be {download.sha256}. "
@@ -60,35 +51,18 @@ def obtain(download: Download, folder: Path) -> Path:
     return path
 
 
-def _fetch(download: Download, path: Path) -> bytes:
-    def failure(cause: object) -> InputError:
-        return InputError(
-            f"{download.file} is not in {path.parent}, and its download failed: {cause}.\n"
-            f"Get it from {download.url}\n"
-            f"and save it as {path}{download.by_hand}. Or name its folder with --data.data_dir."
-        )
+def _download(download: Download, path: Path) -> None:
+    import pandas  # Both are slow to import, and needed once.
+    import pooch
 
-    log.info("Downloading %s to %s", download.file, path.parent)
     if download.terms:
         log.warning(download.terms)
-    try:
-        with urllib.request.urlopen(download.url, timeout=TIMEOUT_SECONDS) as response:
-            content: bytes = response.read()
-    except (OSError, http.client.HTTPException) as error:
-        raise failure(getattr(error, "reason", error)) from error
-    if download.sha256 and hashlib.sha256(content).hexdigest() != download.sha256:
-        raise failure("what arrived has the wrong checksum")
-    try:
-        return download.convert(content) if download.convert else content
-    except ValueError as error:
-        raise failure(error) from error
-
-
-def _parquet_to_json_lines(content: bytes) -> bytes:
-    import pyarrow.parquet  # Slow to import, and needed once.
-
-    try:
-        rows = pyarrow.parquet.read_table(io.BytesIO(content)).to_pylist()
-    except (ValueError, OSError) as error:
-        raise ValueError("what arrived is not a Parquet file") from error
-    return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+    name = f"{path.stem}.parquet" if download.from_parquet else path.name
+    over_http = pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS)
+    got = Path(pooch.retrieve(download.url, download.sha256, name, path.parent, None, over_http))
+    if download.from_parquet:
+        try:
+            rows = pandas.read_parquet(got).to_json(orient="records", lines=True)
+        finally:
+            got.unlink()
+        write_whole(path, rows.encode())

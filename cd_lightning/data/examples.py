@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -13,16 +14,23 @@ class Example:
     Attributes:
         id: Its place among the rows of its source, from 0.
         texts: One for each field of the template.
-        label: Its class's number. Rows to predict all have 0.
-        group: Rows of one group are never split up.
+        label: What its task has made of the label: a class's number. Rows to predict have 0.
+        group: StateBatch of one group are never split up.
         side: `train` or `test`, if the user has split the rows.
+        bin: Its stratum, where the task's labels are too many to be strata themselves.
     """
 
     id: int
     texts: tuple[str, ...]
-    label: int
+    label: Any
     group: str | None = None
     side: str | None = None
+    bin: int | None = None
+
+    @property
+    def stratum(self) -> int:
+        """Samples, splits and folds keep each stratum's share of the rows."""
+        return int(self.label) if self.bin is None else self.bin
 
     @property
     def text(self) -> str:

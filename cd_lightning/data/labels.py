@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from cd_lightning.base.errors import InputError, Notice
-from cd_lightning.base.words import listed, shown
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.spellings import (
     POLAR,
     SENTIMENT,
@@ -27,7 +27,7 @@ _LETTERS = {"t": "true", "f": "false", "y": "yes", "n": "no"}
 
 @dataclass(frozen=True)
 class Classes:
-    """Of two `names`, the second is the positive one.
+    """A column's classes. Of two `names`, the second is the positive one.
 
     Attributes:
         numbers: Each spelling's place in `names`.
@@ -44,7 +44,10 @@ class Classes:
 def find_classes(
     spellings: Sequence[str], where: str, wanted: Sequence[str] | None, order: Sequence[str] = ()
 ) -> Classes:
-    """`where` names the column. `wanted` picks labels, and `order` is the source's own."""
+    """The classes that the spellings stand for.
+
+    `where` names the column. `wanted` picks labels, and `order` is the source's own.
+    """
     counts = Counter(spellings)
     groups = _alike(counts, where, wanted or ())
     notes = [

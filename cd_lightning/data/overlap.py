@@ -9,12 +9,15 @@ import xxhash
 from cd_lightning.data.examples import Example
 from cd_lightning.data.spellings import label_key
 
-Prompts = Mapping[int, Sequence[int]]
+TokensById = Mapping[int, Sequence[int]]
 
 
 @dataclass(frozen=True)
 class Seen:
-    """Hashes of 8 bytes each. `prompts` has the texts' too, which outlast a change of template."""
+    """The training rows, as hashes of 8 bytes each.
+
+    `prompts` has the texts' hashes too, which outlast a change of template.
+    """
 
     prompts: bytes
     groups: bytes
@@ -22,7 +25,7 @@ class Seen:
 
 @dataclass(frozen=True)
 class Overlap:
-    """With the training rows.
+    """What some rows share with the training rows.
 
     Attributes:
         prompts: The rows whose prompt or text was there.
@@ -35,12 +38,12 @@ class Overlap:
     unseen: frozenset[int]
 
 
-def remember(rows: Sequence[Example], prompts: Prompts) -> Seen:
+def remember(rows: Sequence[Example], prompts: TokensById) -> Seen:
     hashes = (each for row in rows for each in _prompt_hashes(row, prompts))
     return Seen(_packed(hashes), _packed(_group_hash(row.group) for row in rows if row.group))
 
 
-def overlap(seen: Seen, rows: Sequence[Example], prompts: Prompts) -> Overlap:
+def overlap(seen: Seen, rows: Sequence[Example], prompts: TokensById) -> Overlap:
     known_prompts, known_groups = _unpacked(seen.prompts), _unpacked(seen.groups)
     repeats = {row.id for row in rows if known_prompts.intersection(_prompt_hashes(row, prompts))}
     groups = {row.id: _group_hash(row.group) for row in rows if row.group}
@@ -52,7 +55,7 @@ def overlap(seen: Seen, rows: Sequence[Example], prompts: Prompts) -> Overlap:
     )
 
 
-def _prompt_hashes(row: Example, prompts: Prompts) -> tuple[bytes, bytes]:
+def _prompt_hashes(row: Example, prompts: TokensById) -> tuple[bytes, bytes]:
     ids = np.array(prompts[row.id], dtype="<u4").tobytes()
     return xxhash.xxh3_64_digest(ids), xxhash.xxh3_64_digest(row.text.strip().encode(), seed=1)
 

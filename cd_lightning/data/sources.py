@@ -1,65 +1,96 @@
 """The table that `--data.dataset` names, and for a catalogue's the flags that go with it."""
 
+import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.data.catalogue import CATALOGUE, Dataset
-from cd_lightning.data.columns import USUAL_NAMES
-from cd_lightning.data.download import Download, obtain
-from cd_lightning.data.options import DataOptions
-from cd_lightning.data.readers import read_table
-from cd_lightning.data.reading import Ledger
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.settings import DataSettings
+from cd_lightning.config.wording import shown
+from cd_lightning.data.catalogue import CATALOGUE, Dataset, no_such_dataset
+from cd_lightning.data.columns import COLUMN_ROLES, USUAL_NAMES
+from cd_lightning.data.download import Download, fetch_dataset
+from cd_lightning.data.readers import SUFFIXES, read_table
+from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import label_key
-from cd_lightning.data.table import Hints, Table
+from cd_lightning.data.table import IN_MEMORY, ReaderHints, Table
 from cd_lightning.data.template import braced
 
 _CURE = "Mend the file, or remove it to have it downloaded again."
 
 
 def open_source(
-    options: DataOptions, names: Sequence[str | None], classes: Sequence[str] | None
-) -> tuple[Ledger, list[int], DataOptions]:
-    """The table in its ledger, the rows that count, and the options with the catalogue's filled in.
+    settings: DataSettings,
+    table: Table | None,
+    names: Sequence[str | None],
+    classes: Sequence[str] | None,
+) -> tuple[RowLog, list[int], DataSettings]:
+    """The table in its log, the rows that count, and the settings with the catalogue's filled in.
 
-    `names` are more columns that a header may have. `classes` are as in `Hints`.
+    A `table` in memory stands in for the dataset. `names` are more columns that a header may have,
+    and `classes` are as in `ReaderHints`.
     """
-    options.check_dataset()
-    if options.table is None and options.dataset in CATALOGUE:
-        return _from_catalogue(CATALOGUE[options.dataset], options)
-    given = (options.text_column, options.label_column, options.group_column, options.split_column)
-    wanted = [*USUAL_NAMES, *filter(None, [*given, *names]), *braced(options.template or "")]
-    table = options.table
+    if table is None and settings.dataset in CATALOGUE:
+        return _from_catalogue(CATALOGUE[settings.dataset], settings)
     if table is None:
-        table = read_table(
-            options.dataset, Hints(wanted, options.encoding, options.subset, classes)
-        )
+        _check_name(settings.dataset)
+        given = [getattr(settings, f"{role}_column") for role in COLUMN_ROLES]
+        wanted = [*USUAL_NAMES, *filter(None, [*given, *names]), *braced(settings.template or "")]
+        hints = ReaderHints(wanted, settings.encoding, settings.subset, classes)
+        table = read_table(settings.dataset, hints)
     if not len(table):
         raise InputError(f"{table.name} has no rows. It needs one for each text.")
-    return Ledger(table), list(range(len(table))), options
+    return RowLog(table), list(range(len(table))), settings
+
+
+def locate(dataset: str) -> str:
+    """A dataset's name, as it would be found from any folder."""
+    path = os.path.expanduser(dataset)
+    return os.path.realpath(path) if dataset not in CATALOGUE and os.path.exists(path) else dataset
+
+
+def _check_name(name: str) -> None:
+    """Refuses at once what could be neither a file nor a name on the Hub."""
+    if os.path.exists(os.path.expanduser(name)):
+        return
+    if name == IN_MEMORY:
+        raise InputError("The run's rows were only in memory. Pass a file as --data.dataset.")
+    if "://" in name:
+        raise InputError(f"--data.dataset takes no address. Download {shown(name, 80)} first.")
+    if re.fullmatch(r"[\w-]*", name):
+        raise no_such_dataset(name)
+    on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
+    if not on_hub or name.lower().endswith(SUFFIXES):
+        raise InputError(
+            f"There is no file {os.path.abspath(os.path.expanduser(name))}. "
+            "Check the spelling of --data.dataset."
+        )
 
 
 def _from_catalogue(
-    dataset: Dataset, options: DataOptions
-) -> tuple[Ledger, list[int], DataOptions]:
+    dataset: Dataset, settings: DataSettings
+) -> tuple[RowLog, list[int], DataSettings]:
     own = {"text_column": dataset.text_column, "label_column": dataset.label_column}
     for flag in (*own, "subset", "encoding"):
-        if getattr(options, flag) not in (None, own.get(flag)):
+        if getattr(settings, flag) not in (None, own.get(flag)):
             raise InputError(
-                f"--data.{flag} does not apply to {options.dataset}, which is read as in the "
+                f"--data.{flag} does not apply to {settings.dataset}, which is read as in the "
                 "paper. Leave it out, or pass a file's path as --data.dataset."
             )
     if isinstance(dataset.source, Download):
-        path = obtain(dataset.source, options.data_dir)
-        table = read_table(str(path), Hints(list(own.values())))
+        path = fetch_dataset(dataset.source, settings.data_dir)
+        table = read_table(str(path), ReaderHints(list(own.values())))
     else:
         table = dataset.source()
     labels = _labels(dataset, table)
     cells = list(table.cells)
     cells[table.columns.index(dataset.label_column)] = labels
     orders = {dataset.label_column: dataset.classes}
-    ledger = Ledger(replace(table, name=options.dataset, cells=cells, orders=orders, padded=False))
+    row_log = RowLog(
+        replace(table, name=settings.dataset, cells=cells, orders=orders, padded=False)
+    )
     counts: Counter[str] = Counter()
     rows = []
     for row, label in enumerate(labels):
@@ -72,15 +103,15 @@ def _from_catalogue(
             f"{table.name} has {sizes[0]} and {sizes[1]} rows of the two labels, where the paper "
             f"uses {dataset.per_label} of each. {_CURE}"
         )
-    ledger.leave_out("not used in the paper", set(range(len(table))) - set(rows), by_choice=True)
+    row_log.leave_out("not used in the paper", set(range(len(table))) - set(rows), by_choice=True)
     filled = replace(
-        options,
+        settings,
         text_column=dataset.text_column,
         label_column=dataset.label_column,
-        group_column=options.group_column or dataset.group_column,
-        template=options.template or dataset.template,
+        group_column=settings.group_column or dataset.group_column,
+        template=settings.template or dataset.template,
     )
-    return ledger, rows, filled
+    return row_log, rows, filled
 
 
 def _labels(dataset: Dataset, table: Table) -> list[str]:

@@ -30,7 +30,7 @@ SIDES = {
 
 
 def label_key(spelling: str) -> str:
-    """The same for `Yes ` and `yes`, and for `1.0` and `1`."""
+    """A label as it is compared: the same for `Yes ` and `yes`, and for `1.0` and `1`."""
     key = " ".join(unicodedata.normalize("NFKC", spelling).casefold().split()).replace("−", "-")
     whole = re.fullmatch(r"([+-]?[0-9]{1,18})(?:\.0*|,00?)?", key)
     return str(int(whole[1])) if whole else key

@@ -1,25 +1,28 @@
-"""Seeded, stratified samples and splits, and the user's own."""
+"""Seeded, stratified samples, splits and folds, the user's own split, and shuffled labels."""
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.base.words import shown
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.wording import shown
 from cd_lightning.data.examples import Example
-from cd_lightning.data.reading import Ledger
+from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import SIDES, TEST, TRAIN, VALIDATION, label_key
 
-Prompts = Mapping[int, Hashable]
+PromptsById = Mapping[int, Hashable]
 """By a row's id, what the LLM is given. Texts that differ may still have the same tokens."""
 
 
 @dataclass(frozen=True)
 class Split:
-    """In cross-validation both sides have all rows, and `folds` has each one's fold by its id."""
+    """The training and the test rows.
+
+    In cross-validation both sides have all rows, and `folds` has each one's fold by its id.
+    """
 
     train: list[Example]
     test: list[Example]
@@ -35,17 +38,17 @@ def sample(rows: Sequence[Example], size: int, seed: int) -> list[Example]:
     """`size` rows with the labels' shares kept, in their first order."""
     if size >= len(rows):
         return list(rows)
-    chosen = draw([[row] for row in rows], quotas(rows, size), seed)
+    chosen = draw([[row] for row in rows], stratum_quotas(rows, size), seed)
     return [row for row in rows if row.id in chosen]
 
 
 def split(
-    rows: Sequence[Example], test_size: float, seed: int, prompts: Prompts | None = None
+    rows: Sequence[Example], test_size: float, seed: int, prompts: PromptsById | None = None
 ) -> Split:
-    """Stratified as far as whole groups allow. Rows with the same prompt count as a group too."""
+    """A random split, stratified as far as whole groups allow. One prompt is one group too."""
     # Rounded first, since 0.07 * 100 is a little over 7.
-    wanted = quotas(rows, math.ceil(round(test_size * len(rows), 6)))
-    units = inseparable(rows, prompts)
+    wanted = stratum_quotas(rows, math.ceil(round(test_size * len(rows), 6)))
+    units = linked_rows(rows, prompts)
     chosen = draw(units, wanted, seed)
     result = Split(
         train=[row for row in rows if row.id not in chosen],
@@ -59,9 +62,12 @@ def split(
     return result
 
 
-def user_sides(ledger: Ledger, rows: Sequence[Example], column: str) -> list[Example]:
-    """Validation rows are the test rows if there are no others, and else are left out."""
-    table = ledger.table
+def user_sides(row_log: RowLog, rows: Sequence[Example], column: str) -> list[Example]:
+    """The rows with the sides that a column gives them.
+
+    Validation rows are the test rows if there are no others, and else are left out.
+    """
+    table = row_log.table
     cells = table.texts(column)
     sides = {row.id: SIDES.get(label_key(cells[row.id])) for row in rows if cells[row.id].strip()}
     if (odd := next((row for row, side in sides.items() if side is None), None)) is not None:
@@ -71,24 +77,24 @@ def user_sides(ledger: Ledger, rows: Sequence[Example], column: str) -> list[Exa
         )
     if TEST not in sides.values() and VALIDATION in sides.values():
         sides = {row: TRAIN if side == TRAIN else TEST for row, side in sides.items()}
-        ledger.notes.append("The validation rows are the test rows, since there are no others.")
-    ledger.leave_out("in neither train nor test", (row.id for row in rows if row.id not in sides))
-    ledger.leave_out("for validation", (at for at in sides if sides[at] == VALIDATION), True)
+        row_log.notes.append("The validation rows are the test rows, since there are no others.")
+    row_log.leave_out("in neither train nor test", (row.id for row in rows if row.id not in sides))
+    row_log.leave_out("for validation", (at for at in sides if sides[at] == VALIDATION), True)
     return [replace(row, side=sides[row.id]) for row in rows if sides.get(row.id) in (TRAIN, TEST)]
 
 
-def user_split(ledger: Ledger, rows: Sequence[Example], prompts: Prompts) -> Split:
+def user_split(row_log: RowLog, rows: Sequence[Example], prompts: PromptsById) -> Split:
     """By the rows' own sides, less the test rows whose prompt is among the training rows."""
     train, test = ([row for row in rows if row.side == side] for side in (TRAIN, TEST))
     groups = {label_key(row.group) for row in train if row.group}
     if torn := next((row for row in test if row.group and label_key(row.group) in groups), None):
         raise InputError(
-            f"The group of {ledger.table.place(torn.id)} of {ledger.table.name} is on both sides "
+            f"The group of {row_log.table.place(torn.id)} of {row_log.table.name} is on both sides "
             "of --data.split_column. Mend the split, or leave out --data.group_column."
         )
     seen = {prompts[row.id] for row in train}
     repeats = (row.id for row in test if prompts[row.id] in seen)
-    ledger.leave_out("in the test split with a training row's prompt", repeats)
+    row_log.leave_out("in the test split with a training row's prompt", repeats)
     result = Split(train, [row for row in test if prompts[row.id] not in seen])
     if side := _side_without_labels(result):
         raise InputError(f"--data.split_column leaves the {side}. Mend it, or leave it out.")
@@ -96,23 +102,23 @@ def user_split(ledger: Ledger, rows: Sequence[Example], prompts: Prompts) -> Spl
 
 
 def _side_without_labels(parts: Split) -> str | None:
-    train, test = ({row.label for row in part} for part in (parts.train, parts.test))
+    train, test = ({row.stratum for row in part} for part in (parts.train, parts.test))
     if len(train) < 2 or len(test) < 2:
         both = "both labels" if len(train | test) <= 2 else "two labels"
         return f"{'training' if len(train) < 2 else 'test'} set without {both}"
     return "training set without one of the labels" if test - train else None
 
 
-def quotas(rows: Sequence[Example], size: int) -> Counter[int]:
-    """Each label's part of `size`, by largest remainder."""
-    counts = Counter(row.label for row in rows)
+def stratum_quotas(rows: Sequence[Example], size: int) -> Counter[int]:
+    """Each stratum's part of `size`, by largest remainder."""
+    counts = Counter(row.stratum for row in rows)
     shares = Counter({label: count * size // len(rows) for label, count in counts.items()})
     by_remainder = sorted(counts, key=lambda label: (-(counts[label] * size % len(rows)), label))
     shares.update(by_remainder[: size - shares.total()])
     return shares
 
 
-def inseparable(rows: Sequence[Example], prompts: Prompts | None = None) -> list[list[Example]]:
+def linked_rows(rows: Sequence[Example], prompts: PromptsById | None = None) -> list[list[Example]]:
     """The smallest sets of rows that share no prompt and no group with another."""
     from scipy.cluster.hierarchy import DisjointSet  # Slow to import.
 
@@ -137,10 +143,43 @@ def draw(units: Sequence[Sequence[Example]], wanted: Counter[int], seed: int) ->
     chosen: set[int] = set()
     for must_fit in (True, False):
         for unit in (units[index] for index in order):
-            labels = Counter(row.label for row in unit)
+            labels = Counter(row.stratum for row in unit)
             fits = all(count <= room[label] for label, count in labels.items())
             gain = sum(abs(room[label]) - abs(room[label] - n) for label, n in labels.items())
             if unit[0].id not in chosen and (fits if must_fit else gain > 0):
                 room.subtract(labels)
                 chosen.update(row.id for row in unit)
     return chosen
+
+
+def fold_numbers(
+    rows: Sequence[Example], count: int, seed: int, prompts: PromptsById, flag: str
+) -> dict[int, int]:
+    """Each row's fold by its id, stratified as far as groups allow. `flag` asked for the folds."""
+    units = left = linked_rows(rows, prompts)
+    folds: dict[int, int] = {}
+    for fold in range(count):
+        rest = [row for unit in left for row in unit]
+        chosen = (
+            draw(left, stratum_quotas(rest, len(rest) // (count - fold)), seed) if rest else set()
+        )
+        chosen = chosen or {row.id for unit in sorted(left, key=len)[:1] for row in unit}
+        trained_on = {row.stratum for row in rows if row.id not in chosen}
+        if not chosen or trained_on != {row.stratum for row in rows}:
+            raise InputError(
+                f"{len(rows)} rows in {len(units)} groups cannot make {count} folds that each "
+                f"leave every label to train on. Add rows, or change {flag} or --data.group_column."
+            )
+        folds |= dict.fromkeys(chosen, fold)
+        left = [unit for unit in left if unit[0].id not in chosen]
+    return folds
+
+
+def shuffled_labels(parts: Iterable[Sequence[Example]], seed: int) -> dict[int, int]:
+    """The control's labels by id. They move only within a part, and so say nothing of another's."""
+    labels: dict[int, int] = {}
+    for rows in parts:
+        generator = np.random.RandomState([seed, rows[0].id])
+        moved = generator.permutation([row.label for row in rows]).tolist()
+        labels.update(zip((row.id for row in rows), moved, strict=True))
+    return labels

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from cd_lightning.base.errors import InputError, Notice
-from cd_lightning.base.words import shown
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.wording import shown
 
 CELL_LIMIT = 1_000_000  # Characters. The longest IMDb review has about 13,000.
 NESTING_LIMIT = 32
@@ -20,7 +20,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
-class Hints:
+class ReaderHints:
     """What a reader is told beside its source.
 
     Attributes:
@@ -36,7 +36,7 @@ class Hints:
 
 @dataclass(frozen=True)
 class Column:
-    """Taken from the rows only if it is used, since many sparse columns would fill a square."""
+    """A column that is built only if it is used, since many sparse ones would fill a square."""
 
     rows: Sequence[Any]
     cell_of: Callable[[Any], object]
@@ -79,7 +79,7 @@ class Table:
         return list(cells.to_pylist() if hasattr(cells, "to_pylist") else cells)
 
     def texts(self, column: str) -> list[str]:
-        """A missing cell is ""."""
+        """A column's cells as text. A missing cell is ""."""
         texts = []
         for row, value in enumerate(self.values(self.columns.index(column))):
             text = as_text(value)
@@ -139,6 +139,6 @@ def as_text(value: object) -> str | None:
 
 
 def name_key(name: str) -> str:
-    """`Gold label ` and `gold_label` name the same column."""
+    """A column's name as it is compared: the same for `Gold label ` and `gold_label`."""
     plain = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\s_\-\ufeff\u200b]+", "_", plain).strip("_")

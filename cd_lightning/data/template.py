@@ -4,19 +4,26 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.base.words import listed, shown
+import xxhash
+
+from cd_lightning.config.checks import template_without_field
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.columns import matching
+from cd_lightning.data.examples import Example
 
 TEXT = "text"
 PLAIN = "{text}"
+NOISES = ("aaa ", "bbb ")
 _NAME = r"[^\W\d][\w .-]*"
 _BRACES = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{([^{{}}]+)\}}")
 
 
 @dataclass(frozen=True)
 class Template:
-    """`parts` are the literal stretches, and between them stand the `fields` that `slots` number.
+    """A prompt with fields for a row's texts.
+
+    `parts` are the literal stretches, and between them stand the `fields` that `slots` number.
 
     A field is a column's name, or `text` for the text column.
     """
@@ -26,7 +33,7 @@ class Template:
     fields: tuple[str, ...]
 
     def render(self, texts: Sequence[str]) -> str:
-        """`texts` has one per field. Braces in them stay text."""
+        """The prompt for `texts`, one per field. Braces in them stay text."""
         filled = (texts[slot] + part for slot, part in zip(self.slots, self.parts[1:], strict=True))
         return self.parts[0] + "".join(filled)
 
@@ -37,7 +44,10 @@ def braced(template: str) -> list[str]:
 
 
 def parse_template(template: str, columns: Sequence[str] = ()) -> Template:
-    """`{{name}}` is a literal `{name}`, and braces around anything but a name stay as typed."""
+    """The template, given the columns that it may name.
+
+    `{{name}}` is a literal `{name}`, and braces around anything but a name stay as typed.
+    """
     parts, names, end = [""], [], 0
     for match in _BRACES.finditer(template):
         escaped, name = match.groups()
@@ -56,13 +66,16 @@ def parse_template(template: str, columns: Sequence[str] = ()) -> Template:
             parts[-1] += escaped or match[0]
     parts[-1] += template[end:]
     if not names:
-        raise no_field(template)
+        raise template_without_field(template)
     fields = tuple(dict.fromkeys(names))
     return Template(tuple(parts), tuple(map(fields.index, names)), fields)
 
 
-def no_field(template: str) -> InputError:
-    return InputError(
-        f'--data.template "{shown(template)}" has no {PLAIN}, so every prompt would be the same. '
-        f"Put {PLAIN}, or a column's name in braces, where the text belongs."
-    )
+def with_noise(row: Example, template: Template, seed: int) -> tuple[str, ...]:
+    """The paper's ablation (appendix A.3): a meaningless word before `{text}` or the first field.
+
+    The coin is a hash of the texts, so copies of a row stay copies, and the split stays the same.
+    """
+    noise = NOISES[xxhash.xxh3_64_intdigest(row.text.casefold().encode(), seed) % 2]
+    marked = template.fields.index(TEXT) if TEXT in template.fields else 0
+    return tuple(noise + text if at == marked else text for at, text in enumerate(row.texts))

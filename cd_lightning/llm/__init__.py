@@ -1,1 +1,1 @@
-"""From prompts to hidden states: loading, sites, batching, extraction and the cache."""
+"""Finding and loading an LLM, and all that depends on its architecture or its tokenizer."""

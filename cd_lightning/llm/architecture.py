@@ -7,7 +7,10 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
+
+HEAD = "(the input of the LM head)"
+USUAL_SITES = ("mlp_input", "residual")
 
 # The norm before this block has no one name, and `post_attention_layernorm` is another norm in
 # Gemma 2 and OLMo 2. So the site is the block's input, whatever made it.
@@ -29,7 +32,7 @@ def text_config(config: Any) -> Any:
 
 
 def has_decoder_half(config: Any) -> bool:
-    """By its type too, since T5's encoder, saved alone, denies it."""
+    """Whether it is an encoder-decoder. Its type counts too: T5's lone encoder denies it."""
     text = text_config(config)
     return bool(
         config.is_encoder_decoder or text.is_encoder_decoder or type(text).is_encoder_decoder
@@ -61,13 +64,18 @@ def text_tower(model: Any, config: Any) -> Any:
 
 
 def input_device(llm: nn.Module) -> torch.device:
-    """Weights that a device map has offloaded are on `meta`, and are fetched when they are used."""
+    """The device for token ids. Weights that a device map has offloaded are on `meta`."""
     devices = (each.device for each in llm.parameters() if not each.is_meta)
     return next(devices, torch.device("cpu"))
 
 
 def site_modules(llm: Any, site: str) -> list[nn.Module]:
-    """For each layer, the module whose input (`mlp_input`) or else output is read."""
+    """For each layer, the module whose input (`mlp_input`) or else output is read.
+
+    `HEAD` is a site with a single module.
+    """
+    if site == HEAD:
+        return [llm.get_output_embeddings()]
     count = text_config(llm.config).num_hidden_layers
     for module in llm.modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
@@ -75,6 +83,18 @@ def site_modules(llm: Any, site: str) -> list[nn.Module]:
     raise InputError(
         f"{type(llm).__name__} has no list of {count} layers to read. Choose another --data.llm."
     )
+
+
+def site_width(tower: Any, site: str) -> int:
+    """The width that a site's states are expected to have. A wrong name is refused."""
+    module, usual = site_modules(tower, site)[0], hidden_width(tower.config)
+    if site in USUAL_SITES:
+        return usual
+    return int(getattr(module, "out_features", getattr(module, "nf", usual)))
+
+
+def hidden_width(config: Any) -> int:
+    return int(getattr(text_config(config), "hidden_size", 1))
 
 
 def _site_in(layer: nn.Module, number: int, site: str) -> nn.Module:
@@ -94,7 +114,7 @@ def _site_in(layer: nn.Module, number: int, site: str) -> nn.Module:
     )
 
 
-def batching_horizon(text: Any) -> float:
+def longest_batchable(text: Any) -> float:
     """The longest prompt whose states cannot depend on how it is batched.
 
     Past it a window hides early tokens, or RoPE is rescaled by the longest prompt of the batch.
@@ -112,7 +132,7 @@ def context_length(text: Any, tokenizer: Any) -> int | None:
     return _positions(text) or _least([tokenizer.model_max_length])
 
 
-def extrapolates(text: Any) -> bool:
+def runs_past_context(text: Any) -> bool:
     """Whether the model runs at all past its context. A table of positions does not."""
     return bool(getattr(text, "rope_parameters", None)) or _positions(text) is None
 

@@ -10,12 +10,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from cd_lightning.base.errors import InputError
 from cd_lightning.base.files import file_sha256, write_whole
-from cd_lightning.llm import inventory, loading
+from cd_lightning.config.errors import InputError
+from cd_lightning.llm import loading
 from cd_lightning.llm.source import Source
 
-IN_MEMORY = "memory:"  # Begins the fingerprint of a model that has no files.
 # Entries of config.json that describe the saving or text generation. Any other may change a state.
 _NO_EFFECT = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 
@@ -44,13 +43,15 @@ def _hash(path: Path, cache_root: Path) -> str:
     status = path.stat()
     # The change time gives away new weights even where a copy kept the size and modification time.
     identity = (path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return remembered(cache_root, identity, "[0-9a-f]{64}", lambda: file_sha256(path))
+    return cached_on_disk(cache_root, identity, "[0-9a-f]{64}", lambda: file_sha256(path))
 
 
-def remembered(root: Path, identity: Sequence[object], form: str, find: Callable[[], str]) -> str:
+def cached_on_disk(
+    root: Path, identity: Sequence[object], form: str, find: Callable[[], str]
+) -> str:
     """What `find` gave for this identity before, if that still has the right form."""
     name = hashlib.sha256(" ".join(map(ascii, map(str, identity))).encode()).hexdigest()
-    memo = root / inventory.HASHES / name
+    memo = root / "hashes" / name
     if memo.is_file() and re.fullmatch(form.encode(), known := memo.read_bytes()):
         return known.decode()
     found = find()

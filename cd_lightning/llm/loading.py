@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import transformers
 
-from cd_lightning.base.errors import InputError, described
-from cd_lightning.base.memory import is_out_of_memory
+from cd_lightning.base.devices import is_out_of_memory
+from cd_lightning.config.errors import InputError, described
+from cd_lightning.config.settings import DeviceMap, RecordedSettings
 from cd_lightning.llm import remote_code
 from cd_lightning.llm.architecture import has_decoder_half, text_config, text_tower
-from cd_lightning.llm.options import DeviceMap, Dtype, Quantization
 from cd_lightning.llm.source import Source
 
 _WHOLE = "Check that --data.llm is a whole model, of a type that transformers knows"
@@ -34,7 +34,7 @@ class Placement:
     folder: Path | None = None
 
 
-def resolve_dtype(dtype: Dtype, device: torch.device) -> str:
+def resolve_dtype(dtype: str, device: torch.device) -> str:
     if dtype != "auto":
         return dtype
     if device.type == "cpu":
@@ -78,12 +78,12 @@ def load_skeleton(source: Source, config: Any) -> Any:
         return _untrained(source, config)
 
 
-def random_llm(source: Source, dtype: str, seed: int, device: torch.device) -> Any:
+def random_llm(source: Source, settings: RecordedSettings, device: torch.device) -> Any:
     """The text tower as it is before training. It is made on the CPU, and so alike everywhere."""
     config = load_config(source)
     with _reading(source, "architecture"), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        llm = text_tower(_untrained(source, config, getattr(torch, dtype)), config)
+        torch.default_generator.manual_seed(settings.seed)
+        llm = text_tower(_untrained(source, config, getattr(torch, settings.dtype)), config)
         return llm.to(device).eval().requires_grad_(False)
 
 
@@ -95,23 +95,20 @@ def _untrained(source: Source, config: Any, dtype: torch.dtype = torch.float32) 
 
 
 def load_llm(
-    source: Source,
-    dtype: str,
-    quantization: Quantization | None,
-    placement: Placement,
-    with_head: bool = False,
+    source: Source, settings: RecordedSettings, placement: Placement, with_head: bool = False
 ) -> Any:
     """The frozen text tower. Heads, other towers and a decoder half are dropped, or never read.
 
     `with_head` gives the whole language model instead.
     """
     options: dict[str, Any] = {}
-    if quantization is not None:
+    dtype = getattr(torch, settings.dtype)
+    if (quantization := settings.quantization) is not None:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_8bit=quantization == "int8",
             load_in_4bit=quantization == "nf4",
             bnb_4bit_quant_type="nf4",
-            bnb_4bit_compute_dtype=getattr(torch, dtype),
+            bnb_4bit_compute_dtype=dtype,
         )
     config = load_config(source)
     with _reading(
@@ -123,7 +120,7 @@ def load_llm(
         model, report = kind.from_pretrained(
             source.folder,
             config=config,
-            dtype=getattr(torch, dtype),
+            dtype=dtype,
             device_map=placement.device_map or {"": str(placement.device)},
             offload_folder=placement.folder,
             trust_remote_code=source.trust_remote_code,
@@ -134,6 +131,20 @@ def load_llm(
     llm = model if with_head else text_tower(model, config)
     _check_whole(source, model, llm, report)
     return llm.eval().requires_grad_(False)
+
+
+def check_device_map(source: Source, config: Any, device_map: DeviceMap | None) -> None:
+    """Refuses a map that leaves weights out, which transformers would silently keep on the CPU."""
+    if not isinstance(device_map, dict) or "" in device_map:
+        return
+    skeleton = load_skeleton(source, config)
+    prefixes = tuple(f"{name}." for name in device_map)
+    weights = (name for name, _ in skeleton.named_parameters())
+    if left_out := next((name for name in weights if not f"{name}.".startswith(prefixes)), None):
+        raise InputError(
+            f"--data.device_map gives no device to {left_out}. Name the modules of the model "
+            f"without its head: {', '.join(name for name, _ in skeleton.named_children())}."
+        )
 
 
 def _model_class(source: Source, config: Any) -> Any:
@@ -147,7 +158,7 @@ def _model_class(source: Source, config: Any) -> Any:
 
 
 def _check_whole(source: Source, model: Any, llm: Any, report: dict[str, Any]) -> None:
-    """transformers fills what a checkpoint lacks with random numbers."""
+    """Refuses a checkpoint that lacks weights, which transformers fills with random numbers."""
     used = {id(each) for each in chain(llm.parameters(), llm.buffers())}
     tensors = model.state_dict(keep_vars=True)
     unusable = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
@@ -175,7 +186,7 @@ def _reading(source: Source, part: str, cure: str = _WHOLE) -> Iterator[None]:
     except Exception as error:  # A damaged file fails in every possible way.
         if is_out_of_memory(error):
             raise InputError(f"{source.name} does not fit in memory. {SMALLER}.") from error
-        if "trust_remote_code=True" in str(error):
+        if isinstance(error, ValueError) and remote_code.is_withheld(source, part):
             raise InputError(
                 f"The {part} of {source.name} needs Python code of its own. If you have read it "
                 "and trust it, pass --data.trust_remote_code true."

@@ -1,19 +1,23 @@
 """From texts to token ids: the template, the chat template, and cuts to fit the context."""
 
 import copy
+import hashlib
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from cd_lightning.base.errors import InputError, Notice, described
-from cd_lightning.base.words import shown
-from cd_lightning.data.template import Template
-from cd_lightning.llm.architecture import context_length, extrapolates
-from cd_lightning.llm.options import TokenIds
+import numpy as np
 
+from cd_lightning.config.errors import InputError, Notice, described
+from cd_lightning.config.settings import RecordedSettings
+from cd_lightning.config.wording import shown
+from cd_lightning.data.template import Template
+from cd_lightning.llm.architecture import context_length, runs_past_context
+
+TokenIds = tuple[int, ...]
 Texts = tuple[str, ...]
 """A row's texts, one for each field of the template."""
 
@@ -29,44 +33,38 @@ _FIXED_CLOCK += " }}{% endmacro %}\n"
 
 @dataclass(frozen=True)
 class Prompts:
-    """A row's texts and its prompt's ids. `texts` are as they went in, so `n_cut` are shorter."""
+    """Each row's prompt as token ids. `texts` are as they went in, `n_cut` of them cut."""
 
     texts: list[Texts]
     ids: list[TokenIds]
     n_cut: int
-    chat: bool
-    max_tokens: int | None
     notices: list[Notice]
 
 
-def spared(tokenizer: Any) -> Any:
+def private_copy(tokenizer: Any) -> Any:
     """A user's tokenizer, or a copy if it has padding or truncation, which a call would reset."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     has_settings = backend is not None and (backend.padding or backend.truncation)
     return copy.deepcopy(tokenizer) if has_settings else tokenizer
 
 
-class Prompter:
-    """`config` is the text tower's. Without `max_tokens`, the limit is the LLM's context."""
+class PromptTokenizer:
+    """Turns rows' texts into prompts of token ids. `config` is the text tower's."""
 
     def __init__(
-        self, tokenizer: Any, config: Any, template: Template, chat: bool, max_tokens: int | None
+        self, tokenizer: Any, config: Any, template: Template, settings: RecordedSettings
     ) -> None:
-        self._tokenizer, self._config, self._template, self._chat = (
-            tokenizer,
-            config,
-            template,
-            chat,
-        )
+        self._tokenizer, self._config, self._template = tokenizer, config, template
+        self._chat, max_tokens = settings.chat_template, settings.max_tokens
         self._context = context_length(config, tokenizer)
-        self._limit = int(max_tokens) if max_tokens else self._context
+        self._limit = max_tokens or self._context
         self._shared: dict[int, int] = {}
-        if chat and not tokenizer.chat_template:
+        if self._chat and not tokenizer.chat_template:
             raise InputError(
                 "The LLM's tokenizer has no chat template. Leave out --data.chat_template, or "
                 "pass an instruction-tuned --data.llm."
             )
-        if self._beyond_context(self._limit or 0) and not extrapolates(config):
+        if self._beyond_context(self._limit or 0) and not runs_past_context(config):
             raise InputError(
                 f"--data.max_tokens is {max_tokens}, but the LLM has only {self._context} "
                 "positions. Pass that many or fewer."
@@ -90,10 +88,10 @@ class Prompter:
                 "vocabulary. Save the model's own tokenizer beside its weights."
             )
         n_cut = sum(short != whole for short, whole in zip(kept, texts, strict=True))
-        return Prompts(kept, ids, n_cut, self._chat, self._limit, self._notices(ids, n_cut))
+        return Prompts(kept, ids, n_cut, self._notices(ids, n_cut))
 
     def _tokenize(self, texts: Sequence[Texts]) -> list[TokenIds]:
-        """Whole prompts, since tokens merge across the seam between template and text."""
+        """Tokenizes whole prompts, since tokens merge across the seam between template and text."""
         prompts = list(map(self._template.render, texts))
         encoded = self._tokenizer(
             self._as_chats(prompts) if self._chat else prompts,
@@ -192,3 +190,10 @@ class Prompter:
             )
             notices.append(Notice("beyond_context", message))
         return notices
+
+
+def tokens_fingerprint(prompts: Iterable[TokenIds]) -> str:
+    digest = hashlib.sha256()
+    for ids in prompts:
+        digest.update(np.array([len(ids), *ids], dtype="<u4").tobytes())
+    return digest.hexdigest()

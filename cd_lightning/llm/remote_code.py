@@ -1,12 +1,14 @@
 """Models that bring Python code of their own, which runs only if the user allows it."""
 
 import inspect
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, dynamic_module_utils
 
-from cd_lightning.base.errors import InputError, Notice
+from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.llm.source import Source
 
 _AUTO_CLASSES = (
@@ -44,6 +46,15 @@ def own_class(source: Source) -> Any:
         revision=None if "--" in reference else source.commit,
         local_files_only=source.offline and source.commit is not None,
     )
+
+
+def is_withheld(source: Source, part: str) -> bool:
+    """Whether the tokenizer or the configuration names code of its own that may not run."""
+    file = {"tokenizer": "tokenizer_config.json", "configuration": "config.json"}.get(part)
+    with suppress(OSError, ValueError):
+        if file and not source.trust_remote_code:
+            return "auto_map" in json.loads((source.folder / file).read_bytes())
+    return False
 
 
 def code_files(*classes: Any) -> list[Path]:

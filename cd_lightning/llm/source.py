@@ -10,7 +10,7 @@ from typing import Any
 
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-from cd_lightning.base.errors import InputError, described
+from cd_lightning.config.errors import InputError, described
 
 # In the order in which transformers looks for them.
 _WEIGHT_FILES = (
@@ -23,7 +23,10 @@ _WEIGHT_FILES = (
 
 @dataclass(frozen=True)
 class Source:
-    """`folder` holds config.json. `commit` pins every later download, and is None for a folder."""
+    """Where an LLM's files are.
+
+    `folder` holds config.json. `commit` pins every later download, and is None for a folder.
+    """
 
     name: str
     folder: Path
@@ -105,7 +108,7 @@ def find_source(name: str, revision: str | None = None, trust_remote_code: bool 
 
 
 def _answers(url: str) -> bool:
-    """Asked once, since without a connection the Hub's client retries each file for 20 seconds."""
+    """Whether the Hub answers. Without a connection, its client retries each file for 20 s."""
     try:
         get_hf_file_metadata(url, timeout=10)
     except Exception as error:  # The client's versions differ in their HTTP library.

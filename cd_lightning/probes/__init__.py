@@ -1,1 +1,1 @@
-"""The stack of logistic probes, its objective, its optimizer and its metrics."""
+"""The probes: their tasks, their weights, and the solvers that train them."""

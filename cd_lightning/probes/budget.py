@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+from cd_lightning.config.errors import Notice
 
-DEFAULT_BYTES = 4e9
 USABLE = 0.9  # The allocator loses some memory between tensors.
 BLOCK_BYTES = 2**24
 LEAST_BLOCK_BYTES = 2**17  # Smaller ones would spend their time in Python.
@@ -19,7 +18,7 @@ HESSIAN_ROWS = 256  # With fewer rows to a block, summing Hessians is bound by m
 
 
 @dataclass(frozen=True)
-class Allowance:
+class MemoryBudget:
     """What one rank may keep on its device.
 
     Attributes:
@@ -40,26 +39,25 @@ class Allowance:
 
 
 @dataclass(frozen=True)
-class Load:
-    """For each layer, the `logits` of one row in all fits, and the preconditioner's `factors`."""
+class Workload:
+    """What training needs for each layer: a row's `logits` in all fits, and Hessians' `factors`."""
 
     logits: int = 1
     factors: int = 1
 
 
-def budget_bytes(gigabytes: float | None, device: torch.device) -> float:
-    """A CPU's default is fixed, since a job's limit may lie far below its machine's free memory."""
-    if device.type != "cuda":
-        return DEFAULT_BYTES if gigabytes is None else gigabytes * 1e9
-    free, _ = torch.cuda.mem_get_info(device)
-    return free / 2 if gigabytes is None else min(gigabytes * 1e9, 0.8 * free)
-
-
 def allot(
-    budget: float, shape: tuple[int, int, int], ranks: int, scratch: Path, load: Load | None = None
-) -> Allowance:
-    """shape: [layers, this rank's rows, width]. The preconditioner comes before the states."""
-    (layers, rows, width), load = shape, load or Load()
+    budget: float,
+    shape: tuple[int, int, int],
+    ranks: int,
+    scratch: Path,
+    load: Workload | None = None,
+) -> MemoryBudget:
+    """Shares out `budget` bytes. The preconditioner comes before the states.
+
+    shape: [layers, this rank's rows, width].
+    """
+    (layers, rows, width), load = shape, load or Workload()
     budget *= USABLE
     row, hessian = 4 * layers * width, 4 * (width + 1) ** 2
     factors = -(-layers // ranks) * load.factors * hessian
@@ -77,7 +75,7 @@ def allot(
         more = int(
             max(0, min(layers - 1, left // hessian, block // (4 * width * HESSIAN_ROWS) - 1))
         )
-    return Allowance(
+    return MemoryBudget(
         block_bytes=block,
         held_rows=int(min(rows, (left - more * hessian) // row)),
         hessians=1 + more,
@@ -85,3 +83,14 @@ def allot(
         spill_bytes=factors if spilled else 0,
         least_bytes=int((fixed + BLOCK_COPIES * least_block) / USABLE),
     )
+
+
+def over_budget(gigabytes: float | None, least_bytes: int) -> list[Notice]:
+    """The warning that a run has used more than --data.memory_gb, if it has."""
+    if gigabytes is None or gigabytes >= least_bytes / 1e9:
+        return []
+    message = (  # Rounded up, so that the figure can be passed as it stands.
+        f"--data.memory_gb is {gigabytes:g}, but these states need at least "
+        f"{1.005 * least_bytes / 1e9:.3g}, which is what the run used."
+    )
+    return [Notice("over_budget", message)]

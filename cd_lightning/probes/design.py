@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.data.examples import Example
-from cd_lightning.data.folds import fold_numbers, shuffled_labels
-from cd_lightning.data.split import Prompts, Split
-from cd_lightning.probes.options import ProbeSettings
-from cd_lightning.probes.weighting import class_weights
+from cd_lightning.data.split import PromptsById, Split, fold_numbers, shuffled_labels
+from cd_lightning.probes.tasks import Task
 
 REAL, CONTROL, INNER = range(3)
 INNER_FOLDS = 5
@@ -18,7 +17,10 @@ INNER_FOLDS = 5
 
 @dataclass(frozen=True)
 class Fit:
-    """Part 0 has all training rows, and part k all but fold k - 1. `penalty` is a place in `l2`."""
+    """One probe per layer, for real labels, for shuffled ones, or in an inner cross-validation.
+
+    Part 0 has all training rows, and part k all but fold k - 1. `penalty` is a place in `l2`.
+    """
 
     part: int
     role: int
@@ -26,22 +28,22 @@ class Fit:
 
 
 class Design:
-    """`labels`, `weights` and `held_out` are [fits, training rows].
+    """All fits of a run, with `labels`, `weights` and `held_out`: [fits, training rows].
 
     Attributes:
-        weights: The classes' weights, and 0 for a row that the fit does not train on.
-        held_out: For an inner fit, the classes' weights on the rows that judge it. Otherwise 0.
+        weights: The rows' weights, and 0 for a row that the fit does not train on.
+        held_out: For an inner fit, the weights of the rows that judge it. Otherwise 0.
     """
 
     def __init__(
         self,
         settings: ProbeSettings,
         split: Split,
-        classes: Sequence[str],
-        prompts: Prompts,
+        task: Task,
+        prompts: PromptsById,
         seed: int,
     ) -> None:
-        self._settings, self._classes, rows = settings, classes, split.train
+        self._settings, self.task, rows = settings, task, split.train
         self._places = {row.id: place for place, row in enumerate(rows)}
         self.fits: list[Fit] = []
         self._columns: list[tuple[Tensor, Tensor, Tensor]] = []
@@ -80,10 +82,9 @@ class Design:
         rows: Sequence[Example],
         held_out: Sequence[Example] = (),
     ) -> None:
-        column = torch.tensor([labels[each] for each in self._places])
+        column = torch.tensor([labels[each] for each in self._places], dtype=self.task.label_dtype)
         inside, outside = (self._mask(each) for each in (rows, held_out))
-        counts = column[inside].bincount(minlength=len(self._classes))
-        weights = class_weights(self._settings.class_weight, self._classes, counts)[column]
+        weights = self.task.row_weights(self._settings, column, inside)
         for penalty in range(len(self._settings.penalties)):
             self.fits.append(Fit(part, role, penalty))
             self._columns.append((column, weights * inside, weights * outside))

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink, pad
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.probes.rows import ALL, Ranks, Rows, widest_float
+from cd_lightning.base.devices import widest_float
+from cd_lightning.config.errors import InputError
+from cd_lightning.probes.batch import ALL, Ranks, StateBatch
 
 SAME_STATE = 1e-5  # Relative differences below this are the LLM's rounding, even in float32.
 STRIPES, NARROWEST_STRIPE = 12, 97  # Of a triangle. Narrower products are slow.
@@ -25,8 +26,8 @@ class Features:
     `rescale`, each fit sees X times its own `gain`: [fits, layers, 1, width].
     """
 
-    def __init__(self, rows: Rows, device: torch.device, ranks: Ranks | None = None) -> None:
-        self.ranks, self.allowance = ranks or Ranks(), rows.allowance
+    def __init__(self, rows: StateBatch, device: torch.device, ranks: Ranks | None = None) -> None:
+        self.ranks, self.budget = ranks or Ranks(), rows.budget
         self.dtype = widest_float(device)
         self.product_dtype = torch.float32
         self._rows = rows
@@ -35,7 +36,7 @@ class Features:
         self.n_rows = int(self.ranks.add_up(torch.tensor(count, device=device)))
         self.centre = torch.zeros(layers, width, dtype=torch.float32, device=device)
         self._constant: list[int] = []
-        self._held = self.centre.new_empty(layers, min(count, self.allowance.held_rows), width)
+        self._held = self.centre.new_empty(layers, min(count, self.budget.held_rows), width)
         for block in rows.blocks(stop=self._held.shape[1]):
             self._held[:, block] = rows.states[ALL, block]
         self.centre = self._mean().float()
@@ -78,7 +79,7 @@ class Features:
 
     def transposed_times(self, values: Tensor, only: Sequence[int] | None = None) -> Tensor:
         """Xᵀv. values: [fits, layers, classes, rows] -> [fits, layers, classes, width + 1]."""
-        narrow = _flushed(values).to(self.product_dtype)
+        narrow = _without_denormals(values).to(self.product_dtype)
         total = values.new_zeros(*values.shape[:-1], self.centre.shape[1])
         for layers, rows, block in self._pieces(only):
             total[:, layers] += torch.einsum("flcr,lrw->flcw", narrow[:, layers, :, rows], block)
@@ -102,10 +103,10 @@ class Features:
         """
         size = self.centre.shape[1] + 1
         stripe = max(NARROWEST_STRIPE, -(-size // STRIPES))
-        for _, group in groupby(
-            sorted(row_weights), lambda layer: layer // self.allowance.hessians
-        ):
-            roots = {layer: _flushed(row_weights[layer]).sqrt().float() for layer in group}
+        for _, group in groupby(sorted(row_weights), lambda layer: layer // self.budget.hessians):
+            roots = {
+                layer: _without_denormals(row_weights[layer]).sqrt().float() for layer in group
+            }
             totals = {layer: self.centre.new_zeros(size, size) for layer in roots}
             first = min(roots)
             for rows, block in self._blocks(slice(first, max(roots) + 1)):
@@ -171,6 +172,6 @@ def check_summable(sums: Tensor) -> None:
         raise InputError("The states are too large for float32 sums. Choose another --data.site.")
 
 
-def _flushed(per_row: Tensor) -> Tensor:
+def _without_denormals(per_row: Tensor) -> Tensor:
     """Confident rows' values would be denormal in float32, which a CPU multiplies slowly."""
     return hardshrink(per_row, 1e-25)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from cd_lightning.probes.objective import CrossEntropy, Evaluation, dot, penalized
+from cd_lightning.probes.objective import Evaluation, Objective, dot, penalized
 from cd_lightning.probes.preconditioner import Preconditioner
-from cd_lightning.probes.stack import joined, parted
+from cd_lightning.probes.stack import joined, split_parameters
 
 HISTORY = 20
 # A refit costs about as much as one step for every 64 features, so it waits for that many steps.
@@ -22,7 +22,7 @@ LINE_SEARCH_SLOPE = 0.01
 
 
 class StackedLBFGS(torch.optim.Optimizer):
-    """Takes two groups: a stack's weight, with its `weight_decay`, and then its bias.
+    """L-BFGS over two groups: a stack's weight, with its `weight_decay`, and then its bias.
 
     Call `start` once. Each `step` then reads the unfinished layers' states twice: for the
     direction's logits, and for the new gradient. The history is not saved, since a resumed run
@@ -36,7 +36,7 @@ class StackedLBFGS(torch.optim.Optimizer):
         self._history: list[tuple[Tensor, Tensor, Tensor]] = []
 
     @torch.no_grad()
-    def start(self, loss: CrossEntropy) -> None:
+    def start(self, loss: Objective) -> None:
         self._loss, self._any = loss, loss.features.ranks.any
         self._decay: float = self.param_groups[0]["weight_decay"]
         self._precondition = Preconditioner(loss.features, self._decay, loss.strengths)
@@ -59,7 +59,9 @@ class StackedLBFGS(torch.optim.Optimizer):
         change = self._loss.features.times(direction, moving)
         length = _each(self._search_line(parameters, direction, change))
         parameters = parameters + length * direction
-        for parameter, values in zip(self._weight_and_bias(), parted(parameters), strict=True):
+        for parameter, values in zip(
+            self._weight_and_bias(), split_parameters(parameters), strict=True
+        ):
             parameter.copy_(values)
         after = self._loss.evaluate(
             parameters, self._decay, before.logits + length * change, (moving, before)
@@ -80,7 +82,7 @@ class StackedLBFGS(torch.optim.Optimizer):
         self._history = []
 
     def _refit_preconditioner(self) -> None:
-        """Only for slow layers, and ever more rarely, since it costs as much as many steps."""
+        """Refits it for the slow layers, and ever more rarely, since that costs many steps."""
         _, curvatures = self._loss.derivatives(self.evaluation.logits)
         self._precondition.refit(curvatures, ~self.frozen)
         self._history = []

@@ -4,10 +4,6 @@ import torch
 from torch import Tensor
 
 
-def logit_count(labels: int) -> int:
-    return 1 if labels == 2 else labels
-
-
 def predictions(logits: Tensor) -> Tensor:
     """[..., rows]: the most probable label, and of equals the first."""
     return (logits[..., 0, :] > 0).long() if logits.shape[-2] == 1 else logits.argmax(-2)
@@ -18,7 +14,7 @@ def probabilities(logits: Tensor) -> Tensor:
 
 
 def log_odds(logits: Tensor) -> Tensor:
-    """Of each class against the rest: in the order of its probability, but never rounded to 1."""
+    """Each class's log-odds against the rest, which never round to a tie as probabilities do."""
     if logits.shape[-2] == 1:
         return logits
     best = logits.argmax(-2, keepdim=True)

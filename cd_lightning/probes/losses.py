@@ -3,34 +3,46 @@
 logits: [fits, layers, classes, rows]; labels: [fits, rows].
 """
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 
+class RowLoss(Protocol):
+    """A convex loss of each row's logits, which is all that the solvers need of a task."""
+
+    def losses(self, logits: Tensor) -> Tensor:
+        """The loss itself: [fits, layers, 1, rows]."""
+
+    def derivatives(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The first and the second derivative by each logit, shaped like the logits."""
+
+    def along(self, logits: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
+        """Those two as the logits move by `change`: [fits, layers, 1, rows]."""
+
+
 class Logistic:
-    """For two labels, which share one logit."""
+    """Cross-entropy for two labels, which share one logit."""
 
     def __init__(self, labels: Tensor, dtype: torch.dtype) -> None:
         self._signs = (2 * labels.to(dtype) - 1)[:, None, None]
 
     def losses(self, logits: Tensor) -> Tensor:
-        """[fits, layers, 1, rows]."""
         return -logsigmoid(self._signs * logits)
 
     def derivatives(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The first and the second by each logit, shaped like the logits."""
         wrong = torch.sigmoid(-self._signs * logits)
         return -self._signs * wrong, wrong * (1 - wrong)
 
     def along(self, logits: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
-        """The first and the second as the logits move by `change`: [fits, layers, 1, rows]."""
         first, second = self.derivatives(logits)
         return first * change, second * change.square()
 
 
 class Softmax:
-    """For more labels, with a logit each, as scikit-learn has it."""
+    """Cross-entropy for more labels, with a logit each, as scikit-learn has it."""
 
     def __init__(self, labels: Tensor, classes: int) -> None:
         numbers = torch.arange(classes, device=labels.device)

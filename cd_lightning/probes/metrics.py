@@ -4,18 +4,22 @@ from statistics import fmean
 
 import torch
 from torch import Tensor
-from torchmetrics.functional.classification import binary_auroc, multiclass_stat_scores
 
 from cd_lightning.base.records import Curves
 from cd_lightning.probes.logits import log_odds, predictions
 
 
 def layer_curves(logits: Tensor, labels: Tensor) -> Curves:
-    """logits: [layers, classes, rows], with one logit for two labels; labels: [rows]."""
+    """The scores of every layer's logits.
+
+    logits: [layers, classes, rows], with one logit for two labels; labels: [rows].
+    """
+    from torchmetrics.functional.classification import multiclass_stat_scores  # Slow to import.
+
     logits, labels = logits.cpu(), labels.cpu()
     classes = max(2, logits.shape[1])
     scored = range(classes) if classes > 2 else [1]
-    curves = Curves([], [], [], [])
+    curves = Curves(accuracy=[], balanced_accuracy=[], f1=[], auc=[])
     for layer in logits:
         # Hard predictions, since torchmetrics takes logits all in [0, 1] for probabilities. Its
         # counts are divided here, since its own ratios are float32: 7 of 10 would be below 0.7.
@@ -37,6 +41,8 @@ def _mean(values: list[float]) -> float | None:
 
 
 def _auc(scores: Tensor, positive: Tensor) -> float:
+    from torchmetrics.functional.classification import binary_auroc
+
     # Ranks keep order and ties at any scale, where a sigmoid would round large logits into ties.
     _, ranks = scores.unique(return_inverse=True)
     return float(binary_auroc(ranks.double() / len(ranks), positive.to(torch.long)))

@@ -1,4 +1,4 @@
-"""The paper's objective: mean cross-entropy + λ/(2n)·‖θ‖², with a free intercept."""
+"""The paper's objective: a task's mean loss + λ/(2n)·‖θ‖², with a free intercept."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cd_lightning.probes.features import Features
-from cd_lightning.probes.losses import Logistic, Softmax
+from cd_lightning.probes.tasks import Task
 
 CONVERGED_GAP = 1e-6
 
@@ -31,7 +31,7 @@ class Evaluation:
         return self.gap <= CONVERGED_GAP
 
 
-class CrossEntropy:
+class Objective:
     """The data's part of the objective. labels and row_weights: [fits, rows].
 
     A fit's weights of 0 leave rows out. Its strength c multiplies them all, and so acts as λ/c.
@@ -40,19 +40,19 @@ class CrossEntropy:
     def __init__(
         self,
         features: Features,
+        task: Task,
         labels: Tensor,
         row_weights: Tensor,
-        classes: int = 2,
         strengths: Sequence[float] | None = None,
     ) -> None:
         self.features, self.labels = features, labels
-        self.rows = Logistic(labels, features.dtype) if classes == 2 else Softmax(labels, classes)
+        self.rows = task.loss(labels, features.dtype)
         weights = row_weights.to(features.dtype)
         self.strengths = weights.new_tensor(strengths or [1.0] * len(labels))
         self.shares = (weights * self.strengths[:, None] / features.n_rows)[:, None, None]
 
     def total(self, logits: Tensor) -> Tensor:
-        """[fits, layers]."""
+        """The mean loss: [fits, layers]."""
         return self.features.ranks.add_up((self.shares * self.rows.losses(logits)).sum((-2, -1)))
 
     def evaluate(
@@ -62,9 +62,10 @@ class CrossEntropy:
         logits: Tensor | None = None,
         moved: tuple[list[int], Evaluation] | None = None,
     ) -> Evaluation:
-        """parameters: [fits, layers, classes, width + 1]. Known `logits` save one pass.
+        """The objective at `parameters`: [fits, layers, classes, width + 1].
 
-        With `moved`, only these layers have changed since that evaluation, and only they are read.
+        Known `logits` save one pass. With `moved`, only these layers have changed since that
+        evaluation, and only they are read.
         """
         if logits is None:
             logits = self.features.times(parameters)

@@ -23,12 +23,12 @@ class Preconditioner:
     """
 
     def __init__(self, features: Features, weight_decay: float, strengths: Tensor) -> None:
-        """strengths: [fits], as in `CrossEntropy`."""
+        """strengths: [fits], as in `Objective`."""
         self._features, self._decay = features, weight_decay
         layers, width = features.centre.shape
         self._own = range(features.ranks.index, layers, features.ranks.count)
         self._fits = {each: strengths == each for each in sorted(set(strengths.tolist()))}
-        spill = features.allowance.spill
+        spill = features.budget.spill
         self._factors: dict[_Key, Tensor] | _FactorFile = (
             {} if spill is None else _FactorFile(spill, width + 1, features.centre.device)
         )
@@ -44,7 +44,7 @@ class Preconditioner:
         for strength, fits in self._fits.items():
             served = slow & fits[:, None]
             means = {
-                layer: _weighty(curvatures[served[:, layer], layer].mean((0, 1)))
+                layer: _without_lightest(curvatures[served[:, layer], layer].mean((0, 1)))
                 for layer in served.any(0).nonzero()[:, 0].tolist()
             }
             for layer, hessian in self._features.grams(means):
@@ -82,7 +82,7 @@ class Preconditioner:
         return hessian.diagonal().sqrt().diag()
 
 
-def _weighty(curvatures: Tensor) -> Tensor:
+def _without_lightest(curvatures: Tensor) -> Tensor:
     """With 0 for the lightest rows. On separable rows those are most, and cost most of the time."""
     ordered = curvatures.sort()
     light = ordered.values.cumsum(0) < NEGLECTED * curvatures.sum()

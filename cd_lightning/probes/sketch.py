@@ -24,8 +24,8 @@ class Sketch:
         trials = torch.linalg.qr(trials).Q.T.to(features.centre.device)
         images = features.gram_times(trials).mul_(CURVATURE / features.n_rows)
         check_summable(images)
-        roots = _whitening(images[layers] @ trials.T)[0] @ images[layers]
-        turn, values = _whitening(roots @ roots.mT)
+        roots = _whiten(images[layers] @ trials.T)[0] @ images[layers]
+        turn, values = _whiten(roots @ roots.mT)
         self._directions = turn @ roots  # [layers, rank, width]
         values = values.to(strengths).maximum(WEAKEST * values[:, -1:].to(strengths))
         inverse = 1 / (strengths[:, None, None, None] * values[:, None] + decay)
@@ -40,7 +40,7 @@ class Sketch:
         return torch.cat([strong + weights * self._of_rest, intercepts * self._of_intercept], -1)
 
 
-def _whitening(squares: Tensor) -> tuple[Tensor, Tensor]:
+def _whiten(squares: Tensor) -> tuple[Tensor, Tensor]:
     """Λ^(-1/2)·Vᵀ and the rising Λ, of small symmetric matrices. What rounding hides becomes 0."""
     values, vectors = torch.linalg.eigh(squares.cpu().double())
     scales = values.rsqrt().where(values > 1e-6 * values[:, -1:].clamp(min=1e-20), 0)

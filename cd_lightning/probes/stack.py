@@ -5,13 +5,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from cd_lightning.probes.rows import ALL
+from cd_lightning.probes.batch import ALL
 
 HIDDEN = 64
 
 
 class ProbeStack(nn.Module):
-    """weight: [fits, layers, classes, width]; bias: [fits, layers, classes].
+    """Linear probes for every fit and layer.
+
+    weight: [fits, layers, classes, width]; bias: [fits, layers, classes].
 
     Two labels need one logit, so `classes` is 1 for them. The probes act on states minus `centre`,
     which moves the free intercept and nothing else, and times `gain`, which standardizes.
@@ -66,7 +68,7 @@ class ProbeStack(nn.Module):
 
 
 class MlpStack(ProbeStack):
-    """With one hidden layer of ReLUs, which `weight` and `bias` feed. All probes start alike."""
+    """Probes with one hidden layer of ReLUs, which `weight` and `bias` feed. All start alike."""
 
     def __init__(
         self, fits: int, layers: int, classes: int, width: int, parts: int = 1, seed: int = 0
@@ -97,7 +99,7 @@ class MlpStack(ProbeStack):
 
 
 def stack_for(stored: Mapping[str, Tensor]) -> ProbeStack:
-    """One that this state dictionary fits."""
+    """An empty stack that this state dictionary fits."""
     (fits, layers, classes, width), parts = stored["weight"].shape, len(stored["chosen"])
     if "head_bias" in stored:
         return MlpStack(fits, layers, stored["head_bias"].shape[-1], width, parts)
@@ -109,6 +111,6 @@ def joined(weight: Tensor, bias: Tensor) -> Tensor:
     return torch.cat([weight, bias[..., None]], dim=-1).detach()
 
 
-def parted(flat: Tensor) -> tuple[Tensor, Tensor]:
+def split_parameters(flat: Tensor) -> tuple[Tensor, Tensor]:
     """The inverse of `joined`: views of the weight's part and of the bias's."""
     return flat[..., :-1], flat[..., -1]

@@ -1,165 +1,116 @@
-"""One iteration at a time, with our optimizer or with any of torch's, on the same objective."""
+"""Trains all fits of a design on one rank's rows, and chooses among them by training rows alone."""
 
-import inspect
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+import math
+import time
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.base.precision import exact_products
-from cd_lightning.probes.centroids import CentroidSolver
-from cd_lightning.probes.lbfgs import StackedLBFGS
-from cd_lightning.probes.objective import CrossEntropy, Evaluation, penalized
-from cd_lightning.probes.options import Kind
-from cd_lightning.probes.perceptron import PerceptronSolver, learning_rate
-from cd_lightning.probes.stack import MlpStack, ProbeStack, parted
-
-OptimizerFactory = Callable[[Any], Optimizer]
-Step = Callable[..., object]
-
-# Their `weight_decay` is known to add decay·θ to the gradient. In others it shrinks the weights
-# beside the gradient (AdamW), which has another optimum, or does not exist (LBFGS).
-_L2_DECAY = (StackedLBFGS, torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop)
+from cd_lightning.base.devices import exact_products
+from cd_lightning.base.records import TrainingSummary
+from cd_lightning.config.settings import ProbeSettings
+from cd_lightning.probes.batch import Ranks, StateBatch
+from cd_lightning.probes.budget import Workload
+from cd_lightning.probes.design import CONTROL, INNER, REAL, Design
+from cd_lightning.probes.features import Features
+from cd_lightning.probes.objective import Objective
+from cd_lightning.probes.solvers import start_solver
+from cd_lightning.probes.stack import HIDDEN, MlpStack, ProbeStack
 
 
-def default_optimizer(kind: Kind, width: int) -> OptimizerFactory:
-    if kind == "mlp":
-        return partial(torch.optim.Adam, lr=learning_rate(width))
-    return StackedLBFGS if kind == "logistic" else torch.optim.SGD
+def workload_of(settings: ProbeSettings, design: Design) -> Workload:
+    # An MLP's hidden units are in float32, and have half as many companions as a logit.
+    logits = design.task.outputs + (HIDDEN // 4 if settings.probe == "mlp" else 0)
+    factors = len(settings.penalties) if settings.probe == "logistic" else 0
+    return Workload(len(design.fits) * logits, factors)
 
 
-def build_optimizer(stack: ProbeStack, factory: OptimizerFactory, weight_decay: float) -> Optimizer:
-    """An optimizer that decays the weights by `weight_decay` if it can do so rightly, else by 0."""
-    try:
-        trial = factory(list(stack.parameters()))
-    except (ValueError, TypeError) as error:
-        raise InputError(
-            f"Cannot build --model.optimizer: {error}. Check its arguments."
-        ) from error
-    usual = inspect.signature(type(trial)).parameters.get("weight_decay")
-    if trial.defaults.get("weight_decay", 0) not in (0, usual and usual.default):
-        raise InputError(
-            "The optimizer's own weight_decay would change the objective. "
-            "Leave it out, and set the penalty with --model.l2."
-        )
-    decays = type(trial) in _L2_DECAY and not trial.defaults.get("decoupled_weight_decay")
-    if decays and not isinstance(stack, MlpStack):
-        return factory(
-            [
-                {"params": [stack.weight], "weight_decay": weight_decay},
-                {"params": [stack.bias], "weight_decay": 0.0},
-            ]
-        )
-    for group in trial.param_groups:
-        group["weight_decay"] = 0.0
-    return trial
+def new_stack(
+    settings: ProbeSettings,
+    design: Design,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    seed: int,
+) -> ProbeStack:
+    """Untrained probes for all fits of the design. shape: [layers, width]."""
+    (layers, width), fits = shape, len(design.fits)
+    if settings.probe == "mlp":
+        return MlpStack(fits, layers, design.task.outputs, width, design.parts, seed)
+    return ProbeStack(fits, layers, design.task.outputs, width, dtype, design.parts)
 
 
 class Training:
-    """Moves `stack` towards the optimum. `evaluation` always describes its present parameters."""
+    """The training of a design. Its `solver` iterates, and `summary` picks the stack's `chosen`."""
 
     @exact_products()
     def __init__(
         self,
+        settings: ProbeSettings,
+        design: Design,
         stack: ProbeStack,
-        loss: CrossEntropy,
         optimizer: Optimizer,
-        weight_decay: float,
-        kind: Kind = "logistic",
+        rows: StateBatch,
+        ranks: Ranks,
     ) -> None:
-        stack.centre.copy_(loss.features.centre)
-        self._optimizer = optimizer
-        if loss.features.gain is not None:
-            stack.gain.copy_(loss.features.gain)
-        self._solver: _BuiltIn | _Injected | PerceptronSolver | CentroidSolver
-        if isinstance(stack, MlpStack):
-            self._solver = PerceptronSolver(loss, stack, weight_decay)
-        elif kind == "mean_difference":
-            self._solver = CentroidSolver(loss, stack)
-        elif isinstance(optimizer, StackedLBFGS):
-            self._solver = _BuiltIn(optimizer, loss)
-        else:
-            self._solver = _Injected(optimizer, loss, stack, weight_decay)
+        self._settings, self._design, self._stack = settings, design, stack
+        self._started, device = time.perf_counter(), stack.weight.device
+        features = Features(rows, device, ranks)
+        self.state_scale: list[float] = features.scale.tolist()
+        places = design.places(rows.ids)
+        self._labels = design.labels[:, places].to(device)
+        weights, self._held_out = (
+            each[:, places].to(features.dtype).to(device)
+            for each in (design.weights, design.held_out)
+        )
+        if settings.standardize or settings.probe == "mlp":
+            features.rescale(weights > 0, each_feature=settings.standardize)
+        # The optimizer has one weight decay, the first λ's. Weights of c make that act as λ/c.
+        penalties = settings.penalties
+        self._strengths = [penalties[0] / penalties[fit.penalty] for fit in design.fits]
+        self._loss = Objective(features, design.task, self._labels, weights, self._strengths)
+        decay = penalties[0] / features.n_rows
+        self.solver = start_solver(stack, self._loss, optimizer, decay, settings.probe)
 
-    @property
-    def evaluation(self) -> Evaluation:
-        return self._solver.evaluation
+    def summary(self, iterations: int) -> TrainingSummary:
+        """Where training stands. A layer has converged when all of its fits have."""
+        penalties, best_layer = self._choose()
+        last, fits = self.solver.evaluation, self._stack.chosen[0, REAL].tolist()
+        values, is_convex = last.value.tolist(), self._settings.probe == "logistic"
+        return TrainingSummary(
+            converged=last.converged.all(0).tolist(),
+            objective=[values[fit][layer] / self._strengths[fit] for layer, fit in enumerate(fits)],
+            gap=[g if is_convex and math.isfinite(g) else None for g in last.gap.amax(0).tolist()],
+            l2=[self._settings.penalties[each] for each in penalties],
+            best_layer=best_layer,
+            iterations=iterations,
+            seconds=time.perf_counter() - self._started,
+        )
 
-    @property
-    def finished(self) -> bool:
-        return bool(self._solver.finished().all())
+    def _choose(self) -> tuple[list[int], int | None]:
+        """Part 0's λ by layer, as places in the list, and its best layer if it has inner fits."""
+        design, choices = self._design, range(len(self._settings.penalties))
+        merits = self._merits() if design.numbers(0, INNER, 0) else None
+        found = []
+        for part in range(design.parts):
+            best, best_layer = [0] * len(self.state_scale), None
+            if merits is not None and design.numbers(part, INNER, 0):
+                totals = [merits[design.numbers(part, INNER, k)].sum(0) for k in choices]
+                # Rounded, since sums of class weights tie only up to the order of adding.
+                by_layer = torch.stack(totals, dim=1).round(decimals=6).tolist()
+                best = [each.index(max(each)) for each in by_layer]
+                best_layer = list(map(max, by_layer)).index(max(map(max, by_layer)))
+            for role in (REAL, CONTROL):
+                fits = [(design.numbers(part, role, k) or [-1])[0] for k in choices]
+                self._stack.chosen[part, role] = torch.tensor([fits[each] for each in best])
+            found.append((best, best_layer))
+        return found[0]
 
-    @exact_products()
-    def iterate(self, step: Step | None = None) -> None:
-        """One pass of the optimizer. `step` stands in for its own, where a trainer wraps it."""
-        self._solver.advance(step or self._optimizer.step)
-        if not self.evaluation.value.isfinite().all():
-            raise InputError(
-                f"Training diverged with {type(self._optimizer).__name__}. "
-                "Lower its learning rate, or leave out --model.optimizer."
-            )
-
-    def close(self) -> None:
-        """A trainer keeps its optimizer, which must not keep the states in memory."""
-        self._solver.close()
-
-
-class _BuiltIn:
-    """Our L-BFGS, which evaluates the objective and freezes its layers itself."""
-
-    def __init__(self, optimizer: StackedLBFGS, loss: CrossEntropy) -> None:
-        self._optimizer = optimizer
-        optimizer.start(loss)
-
-    @property
-    def evaluation(self) -> Evaluation:
-        return self._optimizer.evaluation
-
-    def finished(self) -> Tensor:
-        return self._optimizer.frozen
-
-    def advance(self, step: Step) -> None:
-        step()
-
-    def close(self) -> None:
-        self._optimizer.close()
-
-
-class _Injected:
-    """Any other optimizer, which is handed the objective's gradient through a closure."""
-
-    def __init__(
-        self, optimizer: Optimizer, loss: CrossEntropy, stack: ProbeStack, weight_decay: float
-    ) -> None:
-        self._optimizer, self._loss, self._stack = optimizer, loss, stack
-        self._decay = weight_decay
-        self._evaluated_at = stack.flat()
-        self.evaluation = loss.evaluate(self._evaluated_at, weight_decay)
-
-    def finished(self) -> Tensor:
-        return self._loss.features.ranks.any(self.evaluation.converged)
-
-    def advance(self, step: Step) -> None:
-        step(closure=self._set_gradients)
-        self._evaluate()
-
-    def close(self) -> None:
-        """The optimizer was never given the states."""
-
-    def _evaluate(self) -> None:
-        parameters = self._stack.flat()
-        if not torch.equal(parameters, self._evaluated_at):
-            self.evaluation = self._loss.evaluate(parameters, self._decay)
-            self._evaluated_at = parameters
-
-    def _set_gradients(self) -> Tensor:
-        self._evaluate()
-        its_own_part = self._optimizer.param_groups[0]["weight_decay"]
-        gradient = self.evaluation.gradient - its_own_part * penalized(self._evaluated_at)
-        weight, bias = parted(gradient)
-        self._stack.weight.grad, self._stack.bias.grad = weight.contiguous(), bias.contiguous()
-        return self.evaluation.value.sum()
+    def _merits(self) -> Tensor:
+        """[fits, layers, 2]: the held-out rows' merit, and to break ties, minus their loss."""
+        logits, weights = self.solver.evaluation.logits, self._held_out[:, None]
+        right = self._design.task.merit(logits, self._labels[:, None]) * weights
+        losses = self._loss.rows.losses(logits)[:, :, 0] * weights
+        return self._loss.features.ranks.add_up(
+            torch.stack([right.sum(-1), -losses.sum(-1)], -1)
+        ).cpu()

@@ -1,1 +1,1 @@
-"""A result on disk, in a plot, in TensorBoard and in the terminal."""
+"""Shows runs: in the terminal, a notebook, figures, TensorBoard and the report."""

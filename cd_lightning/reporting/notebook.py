@@ -4,11 +4,11 @@ import base64
 from html import escape
 
 from cd_lightning.reporting.plot import curve_png
-from cd_lightning.reporting.result import Result
 from cd_lightning.reporting.terminal import account, findings, point_table, sizes
+from cd_lightning.runs.record import RunRecord
 
 
-def as_html(result: Result) -> str:
+def as_html(result: RunRecord) -> str:
     picture = base64.b64encode(curve_png(result)).decode()
     head, *points = point_table(result)
     return "".join(

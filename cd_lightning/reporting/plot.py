@@ -4,14 +4,13 @@ import io
 import math
 import textwrap
 import warnings
-from dataclasses import asdict
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cd_lightning.reporting.result import Result
+from cd_lightning.runs.record import RunRecord
 
 # Okabe and Ito's colours. Shapes and sizes differ too, since points often share a layer.
 _LINES = {
@@ -34,13 +33,13 @@ _MARKS = {
 
 
 class NotebookFigure(Figure):
-    """One that a notebook shows without pyplot, which would keep every figure alive."""
+    """A figure that a notebook shows without pyplot, which would keep every one alive."""
 
     def _repr_png_(self) -> bytes:
         return _png(self, dpi=90)
 
 
-def curve_png(result: Result) -> bytes:
+def curve_png(result: RunRecord) -> bytes:
     return _png(curve_figure(result), dpi=150)
 
 
@@ -53,7 +52,7 @@ def _png(figure: Figure, dpi: int) -> bytes:
     return content.getvalue()
 
 
-def curve_figure(result: Result, axes: Axes | None = None) -> Figure:
+def curve_figure(result: RunRecord, axes: Axes | None = None) -> Figure:
     if axes is None:
         axes = NotebookFigure(figsize=(10, 5.4), layout="constrained").subplots()
         if result.verdict:
@@ -77,7 +76,7 @@ def curve_figure(result: Result, axes: Axes | None = None) -> Figure:
     return figure
 
 
-def _variant(result: Result) -> str:
+def _variant(result: RunRecord) -> str:
     """How the run departs from the paper's usual one."""
     settings = result.settings
     parts = [
@@ -89,8 +88,8 @@ def _variant(result: Result) -> str:
     return "".join(f", {each}" for each in parts if each)
 
 
-def _draw_metrics(axes: Axes, result: Result) -> None:
-    curves = asdict(result.curves)
+def _draw_metrics(axes: Axes, result: RunRecord) -> None:
+    curves = dict(result.curves)
     if not result.is_imbalanced:
         del curves["balanced_accuracy"]
     if result.transfer and result.transfer.unseen and result.transfer.n_unseen < result.n_test:
@@ -118,7 +117,7 @@ def _draw_metrics(axes: Axes, result: Result) -> None:
         axes.plot(short, heights, "x", color="red", label="Not converged")
 
 
-def _draw_points(axes: Axes, result: Result) -> None:
+def _draw_points(axes: Axes, result: RunRecord) -> None:
     for name, point in result.named_points():
         marker, colour, size = _MARKS[name]
         where = f"layer {point.layer}" if point else "none"

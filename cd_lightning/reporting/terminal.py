@@ -5,12 +5,13 @@ import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from cd_lightning.base.errors import Notice
-from cd_lightning.base.records import Extraction
-from cd_lightning.base.words import aligned, counted, shown
-from cd_lightning.data.reading import Reading
-from cd_lightning.reporting.result import Result
-from cd_lightning.reporting.settings import DataSettings
+from cd_lightning.base.records import ExtractionSummary
+from cd_lightning.config.errors import Notice
+from cd_lightning.config.settings import RecordedSettings
+from cd_lightning.config.wording import aligned, counted, shown
+from cd_lightning.data.columns import COLUMN_ROLES
+from cd_lightning.data.row_log import RowReport
+from cd_lightning.runs.record import RunRecord
 
 BAR_WIDTH = 16
 MOST_LABELS = 12
@@ -31,41 +32,40 @@ def wrapped(lines: Iterable[str]) -> list[str]:
     return [textwrap.fill(line, 80, subsequent_indent="  ", **options) for line in lines]  # type: ignore[arg-type]
 
 
-def account(settings: DataSettings, reading: Reading) -> list[str]:
+def account(settings: RecordedSettings, rows: RowReport) -> list[str]:
     """Which columns were taken, which label is positive, and what became of every row."""
-    roles = ("text", "label", "group", "split")
     columns = [
         f'{role} "{shown(column)}"'
-        for role in roles
+        for role in COLUMN_ROLES
         if (column := getattr(settings, f"{role}_column")) is not None
     ]
     if settings.text_column is None:
         columns.insert(0, "those of the template")
     lines = [
-        f"Rows: {reading.n_used:,} of the {reading.n_rows:,} in {settings.dataset}",
+        f"Rows: {rows.n_used:,} of the {rows.n_rows:,} in {settings.dataset}",
         f"Columns: {', '.join(columns)}",
     ]
-    if reading.class_counts:
-        pairs = zip(settings.classes[:MOST_LABELS], reading.class_counts, strict=False)
+    if rows.class_counts and (classes := settings.classes):
+        pairs = zip(classes[:MOST_LABELS], rows.class_counts, strict=False)
         labels = ", ".join(f'"{shown(name)}" ({count:,})' for name, count in pairs)
-        if len(settings.classes) == 2:
-            labels += f'. The positive one is "{shown(settings.classes[1])}".'
-        elif len(settings.classes) > MOST_LABELS:
-            labels += f" and {len(settings.classes) - MOST_LABELS:,} more"
+        if len(classes) == 2:
+            labels += f'. The positive one is "{shown(classes[1])}".'
+        elif len(classes) > MOST_LABELS:
+            labels += f" and {len(classes) - MOST_LABELS:,} more"
         lines.append(f"Labels: {labels}")
-    if reading.left_out:
-        lines.append(f"Left out: {'; '.join(map(str, reading.left_out))}")
-    return lines + reading.notes
+    if rows.left_out:
+        lines.append(f"Left out: {'; '.join(map(str, rows.left_out))}")
+    return lines + rows.notes
 
 
-def sizes(result: Result) -> str:
+def sizes(result: RunRecord) -> str:
     if folds := result.settings.folds:
         return f"{counted(result.n_test, 'row')} in {folds} folds"
     return f"{counted(result.n_train, 'training row')}, {counted(result.n_test, 'test row')}"
 
 
-def point_table(result: Result) -> list[list[str]]:
-    """With its header."""
+def point_table(result: RunRecord) -> list[list[str]]:
+    """The table of the points, with its header."""
     shares = result.statistics.point_shares
     rows = [["point", "layer", "depth", "accuracy", "95% interval", "in resamples"]]
     for name, point in result.named_points():
@@ -77,7 +77,7 @@ def point_table(result: Result) -> list[list[str]]:
     return rows if shares else [row[:4] for row in rows]
 
 
-def findings(result: Result) -> list[str]:
+def findings(result: RunRecord) -> list[str]:
     """The baselines, what was chosen, and the verdict."""
     text = result.baselines.text
     words = "" if text is None else f", words alone {text:.3f}"
@@ -87,14 +87,14 @@ def findings(result: Result) -> list[str]:
     return lines + ([result.verdict.sentence] if result.verdict else [])
 
 
-def brief(result: Result) -> str:
+def brief(result: RunRecord) -> str:
     head = f"{result.title}: {result.n_layers} layers, {sizes(result)}"
     prose = [*findings(result), *account(result.settings, result.data)]
     body = [*aligned(point_table(result), "<"), *wrapped(prose)]
     return "\n".join([head, *body, *warnings(result.warnings)])
 
 
-def summary(result: Result) -> list[str]:
+def summary(result: RunRecord) -> list[str]:
     lines = ["", f"{result.title}: {sizes(result)}", "", *_table(result), ""]
     lines += [*aligned(point_table(result), "<"), "", *wrapped(findings(result))]
     if transfer := result.transfer:
@@ -116,7 +116,7 @@ def summary(result: Result) -> list[str]:
     return [*lines, *warnings(result.warnings), f"Saved in {result.folder}"]
 
 
-def work(extraction: Extraction, ranks: int) -> str:
+def work(extraction: ExtractionSummary, ranks: int) -> str:
     return (
         f"States: {extraction.computed:,} of {extraction.prompts:,} prompts computed "
         f"({extraction.tokens:,} tokens){f' on {ranks} ranks' if ranks > 1 else ''}, "
@@ -128,7 +128,7 @@ def warnings(notices: Sequence[Notice]) -> list[str]:
     return wrapped(f"Warning: {notice.message}" for notice in notices)
 
 
-def _table(result: Result) -> list[str]:
+def _table(result: RunRecord) -> list[str]:
     scores: dict[str, Sequence[float | None]] = {"F1": result.f1, "AUC": result.auc}
     if control := result.statistics.control_accuracy:
         scores["control"] = control

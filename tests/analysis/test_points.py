@@ -3,8 +3,8 @@ from fractions import Fraction
 
 import pytest
 
-from cd_lightning.analysis.notices import curve_notices
 from cd_lightning.analysis.points import Point, depth_points
+from cd_lightning.analysis.warnings import training_warnings
 
 
 def layers(accuracy, **options):
@@ -33,7 +33,7 @@ def test_a_rate_whose_divisor_is_zero_is_skipped():
 
 
 def test_a_rise_from_a_blind_layer_is_no_jump():
-    assert layers([0.5, 0.6, 0.7], blind=[0])["jump"] == 2
+    assert layers([0.5, 0.6, 0.7], constant=[0])["jump"] == 2
 
 
 @pytest.mark.parametrize("rows", [100, 200, 300])
@@ -54,11 +54,11 @@ def test_points_equal_exact_arithmetic_also_on_the_thresholds(rows):
 
 
 def test_notices_name_their_layers():
-    short, blind = curve_notices([False, False, False, True, False], blind_layers=[0])
+    short, blind = training_warnings([False, False, False, True, False], constant_layers=[0])
     assert (short.code, blind.code) == ("not_converged", "constant_layer")
     assert "layers 0-2, 4," in short.message
     assert "layer 0," in blind.message
-    assert curve_notices([True], []) == []
+    assert training_warnings([True], []) == []
 
 
 def test_with_four_classes_comprehension_is_as_far_from_chance():

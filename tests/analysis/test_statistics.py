@@ -6,11 +6,11 @@ from scipy.stats import binomtest, bootstrap
 from sklearn.metrics import accuracy_score, balanced_accuracy_score, f1_score, roc_auc_score
 
 from cd_lightning.analysis.bands import bands, resampled
-from cd_lightning.analysis.depths import Depths, with_intervals
-from cd_lightning.analysis.doubts import doubts
+from cd_lightning.analysis.depths import PointFinder, with_intervals
 from cd_lightning.analysis.significance import Units, beats, exceeds
 from cd_lightning.analysis.text_baseline import text_guesses
 from cd_lightning.analysis.verdict import verdict
+from cd_lightning.analysis.warnings import significance_warnings
 from cd_lightning.probes.logits import log_odds, predictions
 from cd_lightning.probes.metrics import layer_curves
 
@@ -23,7 +23,9 @@ def right(accuracy, rows=400):
 
 def depths_of(accuracy, rows=400, labels=None, **options):
     labels = np.arange(rows) % 2 if labels is None else labels
-    return Depths(right(accuracy, rows), labels, Units(np.arange(rows)), **options)
+    return PointFinder(
+        right(accuracy, rows), np.bincount(labels).max() / rows, Units(np.arange(rows)), **options
+    )
 
 
 def layers(points):
@@ -89,8 +91,8 @@ def test_on_single_rows_the_tests_decide_as_the_exact_ones_or_a_row_later(rows):
         ),
     )
     for found in (
-        exceeds(hits, units, 0.5, units.as_they_are),
-        beats(hits, 1 - hits, units.as_they_are),
+        exceeds(hits, units, 0.5, units.unit_weights),
+        beats(hits, 1 - hits, units.unit_weights),
     ):
         assert exact <= found[0].tolist().index(True) <= exact + 1
 
@@ -105,7 +107,7 @@ def test_the_significant_jump_passes_over_noise_at_chance():
     [
         ([0.1, 0.5, 0.5], {}),  # It does not end above chance.
         ([0.9, 0.98, 0.98], {}),  # It is certain, but under 10%.
-        ([0.5, 0.9, 0.9], {"blind_layers": [0]}),
+        ([0.5, 0.9, 0.9], {"constant_layers": [0]}),
         ([0.6, 0.9, 0.9], {"labels": 1 * (np.arange(400) < 40)}),  # So does the commonest label.
     ],
 )
@@ -154,7 +156,9 @@ def test_the_verdict_follows_its_rule(accuracy, rows, kind):
     ],
 )
 def test_doubts_are_raised_only_where_they_apply(accuracy, text, rows, codes):
-    found = doubts(depths_of(accuracy, rows), right([text], rows)[0], 2, 0.1, rows="by row")
+    found = significance_warnings(
+        depths_of(accuracy, rows), right([text], rows)[0], 2, 0.1, rows="by row"
+    )
     assert [notice.code for notice in found] == codes
 
 
@@ -166,6 +170,8 @@ def test_the_text_baseline_reads_any_script(words):
 
 
 def test_in_a_split_by_group_words_that_mislead_are_no_sign_of_twins():
-    assert not doubts(depths_of([0.5, 0.9]), right([0.2])[0], 2, 0.1, rows="by group")
-    (notice,) = doubts(depths_of([0.5, 0.9]), None, 2, 0.25, rows="by group")
+    assert not significance_warnings(
+        depths_of([0.5, 0.9]), right([0.2])[0], 2, 0.1, rows="by group"
+    )
+    (notice,) = significance_warnings(depths_of([0.5, 0.9]), None, 2, 0.25, rows="by group")
     assert notice.code == "few_test_rows"

@@ -3,8 +3,9 @@ import resource
 
 import pytest
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.base.files import size_in_words, write_together
+from cd_lightning.base.files import write_together
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.wording import size_in_words
 
 OLD = {"curve": b"old", "results": b"old"}
 

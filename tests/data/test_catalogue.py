@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
 from cd_lightning.data.catalogue import CATALOGUE
-from tests.runs import rows_of
+from tests.run_folders import rows_of
 
 COUNTS = {
     "cities": (748, 748),
@@ -84,7 +84,7 @@ class TestImdbFile:
     @pytest.fixture
     def load(self, tmp_path, monkeypatch):
         monkeypatch.setitem(CATALOGUE, "imdb", replace(CATALOGUE["imdb"], per_label=2))
-        monkeypatch.setattr("cd_lightning.data.loading.FEWEST_ROWS", 4)
+        monkeypatch.setattr("cd_lightning.data.class_labels.FEWEST_ROWS", 4)
 
         def run(content):
             (tmp_path / "imdb.jsonl").write_bytes(content)

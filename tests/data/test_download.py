@@ -6,10 +6,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
 from cd_lightning.data.catalogue import CATALOGUE
-from cd_lightning.data.download import Download, obtain
-from tests.runs import rows_of
+from cd_lightning.data.download import Download, fetch_dataset
+from tests.run_folders import rows_of
 
 CONTENT = b"statement,label\nWater is wet.,1\n"
 
@@ -22,14 +22,14 @@ def download(server):
 
 def test_a_file_is_downloaded_once(download, server, tmp_path):
     for _ in range(2):
-        assert obtain(download, tmp_path / "new").read_bytes() == CONTENT
+        assert fetch_dataset(download, tmp_path / "new").read_bytes() == CONTENT
     assert server.requests == ["/facts.csv"]
 
 
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [
-        ((200, {}, b"<html>Log in to the wifi</html>"), "wrong checksum"),
+        ((200, {}, b"<html>Log in to the wifi</html>"), "does not match the known hash"),
         ((200, {"Content-Length": 999}, CONTENT[:9]), "IncompleteRead"),
         ((404, {}, b""), "Not Found"),
     ],
@@ -37,7 +37,7 @@ def test_a_file_is_downloaded_once(download, server, tmp_path):
 def test_a_failed_download_leaves_no_file(download, server, tmp_path, answer, cause):
     server.routes["/facts.csv"] = answer
     with pytest.raises(InputError, match=cause):
-        obtain(download, tmp_path)
+        fetch_dataset(download, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
@@ -46,7 +46,7 @@ def test_offline_the_error_names_the_file_its_address_and_its_place(download, tm
         silent.bind(("127.0.0.1", 0))  # Ours, and not listening.
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/facts.csv"
         with pytest.raises(InputError) as error:
-            obtain(replace(download, url=url), tmp_path)
+            fetch_dataset(replace(download, url=url), tmp_path)
     for part in ("facts.csv is not in", url, str(tmp_path / "facts.csv"), "--data.data_dir"):
         assert part in str(error.value)
 
@@ -54,12 +54,12 @@ def test_offline_the_error_names_the_file_its_address_and_its_place(download, tm
 def test_a_changed_file_is_refused_and_kept(download, tmp_path):
     (tmp_path / "facts.csv").write_bytes(b"my own work")
     with pytest.raises(InputError, match="not the paper's file"):
-        obtain(download, tmp_path)
+        fetch_dataset(download, tmp_path)
     assert (tmp_path / "facts.csv").read_bytes() == b"my own work"
 
 
 def test_hatevals_terms_are_shown_when_it_is_downloaded(download, tmp_path, caplog):
-    obtain(replace(download, terms=CATALOGUE["hateeval"].source.terms), tmp_path)
+    fetch_dataset(replace(download, terms=CATALOGUE["hateeval"].source.terms), tmp_path)
     assert "non-commercial" in caplog.text
     assert "offensive" in caplog.text
 
@@ -68,7 +68,7 @@ def test_hatevals_terms_are_shown_when_it_is_downloaded(download, tmp_path, capl
 def imdb(server, monkeypatch):
     source = replace(CATALOGUE["imdb"].source, url=f"{server.url}/t")
     monkeypatch.setitem(CATALOGUE, "imdb", replace(CATALOGUE["imdb"], source=source, per_label=2))
-    monkeypatch.setattr("cd_lightning.data.loading.FEWEST_ROWS", 4)
+    monkeypatch.setattr("cd_lightning.data.class_labels.FEWEST_ROWS", 4)
     return "imdb"
 
 
@@ -84,5 +84,5 @@ def test_imdb_arrives_as_parquet_and_is_kept_as_json_lines(imdb, server, tmp_pat
 
 def test_imdb_that_is_not_parquet_is_refused(imdb, server, tmp_path):
     server.routes["/t"] = (200, {}, b"<html>Log in to the wifi</html>")
-    with pytest.raises(InputError, match="not a Parquet file"):
+    with pytest.raises(InputError, match=r"download failed: .*Parquet"):
         rows_of(imdb)

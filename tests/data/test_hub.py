@@ -22,15 +22,15 @@ FILES = {
     "backward.jsonl": "".join(json.dumps({"text": x, "label": y}) + "\n" for x, y in ROWS[::-1]),
 }
 SCRIPT = """
-import json, pathlib
+import json
 from cd_lightning import InputError
 from cd_lightning.data.loading import load_rows
-from cd_lightning.data.options import DataOptions
+from cd_lightning.config.settings import DataSettings
 
 cases = [("facts", "backward"), ("facts", "forward/train"), ("facts", None), ("x", None)]
 for name, subset in cases:
     try:
-        rows = load_rows(DataOptions(f"acme/{name}", pathlib.Path(), subset)).rows
+        rows = load_rows(DataSettings(dataset=f"acme/{name}", subset=subset)).rows
         print(json.dumps([(row.text, row.label) for row in rows]))
     except InputError as error:
         print(error)

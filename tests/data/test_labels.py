@@ -1,9 +1,9 @@
 import pytest
 
-from cd_lightning import HiddenStateDataModule
-from cd_lightning.base.errors import InputError
-from cd_lightning.data.loading import Known, load_rows
-from tests.runs import loaded
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.settings import DataSettings
+from cd_lightning.data.loading import DatasetHints, load_rows
+from tests.run_folders import loaded
 from tests.tables import labelled
 
 
@@ -60,13 +60,13 @@ def test_the_user_can_settle_the_labels(spellings, flags, classes, numbers):
 
 
 def test_marks_that_were_read_as_no_label_are_named():
-    (note,) = loaded(labelled(["!", ".", "?", ""] * 6)).ledger.notes
+    (note,) = loaded(labelled(["!", ".", "?", ""] * 6)).row_log.notes
     assert note == "Read as no label, unless --data.classes lists it: ?"
 
 
 def test_merged_words_and_rare_labels_get_a_warning():
     for labels, code in (([1, "yes", 0] * 6, "merged_labels"), ([0, 1] * 9 + [7, 7], "rare_label")):
-        assert [notice.code for notice in loaded(labelled(labels)).ledger.notices] == [code]
+        assert [notice.code for notice in loaded(labelled(labels)).row_log.notices] == [code]
 
 
 @pytest.mark.parametrize(
@@ -92,8 +92,10 @@ def test_labels_that_cannot_be_probed_are_refused(labels, flags, message):
 
 
 def transferred(spellings, classes):
-    options = HiddenStateDataModule(dataset=labelled(spellings)).data_options
-    return [row.label for row in load_rows(options, Known(classes, None, None, None)).rows]
+    options = DataSettings(dataset=labelled(spellings))
+    return [
+        row.label for row in load_rows(options, hints=DatasetHints(classes, None, None, None)).rows
+    ]
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,10 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
 from cd_lightning.data.readers import sheets
 from cd_lightning.data.table import CELL_LIMIT
-from tests.runs import loaded, rows_of
+from tests.run_folders import loaded, rows_of
 from tests.tables import LABELS, ROWS, TEXTS, write_csv
 
 FRAME = pd.DataFrame({"text": TEXTS, "label": LABELS})
@@ -34,7 +34,7 @@ def saved(name, content):
 
 def left_out(name, **flags):
     found = loaded(name, **flags)
-    return {each.reason: each.first for each in found.ledger.reading(found.rows, 2).left_out}
+    return {each.reason: each.first for each in found.row_log.report(found.rows, 2).left_out}
 
 
 def workbook(name, **by_title):
@@ -133,7 +133,7 @@ def test_nested_fields_are_columns():
 def test_spaces_around_a_text_are_dropped_only_where_they_are_accidents():
     rows = [(f" {text} ", label) for text, label in ROWS]
     assert read(write_csv("a.csv", list(FRAME), rows)) == ROWS
-    assert "dropped in 12 rows" in loaded("a.csv").ledger.notes[0]
+    assert "dropped in 12 rows" in loaded("a.csv").row_log.notes[0]
     assert read(saved("a.json", json.dumps([{"text": x, "label": y} for x, y in rows]))) == rows
     spaced = "label, text\n" + "".join(f'{i % 2}, "a, {i}"\n' for i in range(10))
     assert read(saved("b.csv", spaced))[0] == ("a, 0", 0)
@@ -154,17 +154,24 @@ def test_every_row_that_is_left_out_is_named():
         "without a text": ["line 3"],
         "without a label": ["line 4", "line 6", "line 18"],
     }
-    (notice,) = loaded("a.csv").ledger.all_notices()
+    (notice,) = loaded("a.csv").row_log.all_notices()
     assert notice.message.startswith("Left out 4 rows of a.csv: 1 without a text (line 3); 3 ")
 
 
 def test_another_encoding_is_never_guessed_in_silence():
-    assert "é" in loaded(write_csv("a.csv", list(FRAME), ROWS, "cp1252")).ledger.notices[0].message
+    assert "é" in loaded(write_csv("a.csv", list(FRAME), ROWS, "cp1252")).row_log.notices[0].message
     for encoding, text in (("cp1251", "Привет"), ("gbk", "你好世界"), ("shift_jis", "こんにちは")):
-        saved("b.csv", f"text,label\n{FILLER}{text},1".encode(encoding))
+        saved("b.csv", (f"text,label\n{FILLER}" + f"{text},1\n" * 10).encode(encoding))
         with pytest.raises(InputError, match=r"Line 12 of b.csv .* --data.encoding"):
             read("b.csv")
         assert read("b.csv", encoding=encoding)[-1] == (text, 1)
+
+
+def test_a_stray_word_in_another_encoding_is_shown_as_it_was_read():
+    for stray, shown in (("Привет".encode("cp1251"), "Ï"), ("é".encode() + b" \xe9", "Ã")):
+        saved("b.csv", f"text,label\n{FILLER}".encode() + stray + b",1")
+        (notice,) = loaded("b.csv").row_log.notices
+        assert (notice.code, shown in notice.message) == ("encoding", True)
 
 
 def test_one_of_several_tables_must_be_chosen():
@@ -207,7 +214,7 @@ REFUSED = {
     "stray quotes": ("a.csv", f'text,label\n{FILLER}"a,1\nb,0\nc",1\n', "quote in line 12"),
     "a column twice": ("a.csv", f"text,label,label\n{FILLER}", '2 columns "label"'),
     "two texts": ("a.csv", f"review,label,comment\n{FILLER}", "review, comment.* --data.text_col"),
-    "damaged UTF-8": ("a.csv", "text,label\né,1\n".encode() + b"\xe9,0", "Line 3 .* not valid"),
+    "damaged UTF-8": ("a.csv", "text,label\n“é”,1\n".encode() + b"\xe9,0", "Line 3 .* not valid"),
     "huge cell": ("a.csv", f"text,label\n{'x' * (CELL_LIMIT + 1)},1", "line 2 .* 1,000,000"),
     "huge string": ("a.json", json.dumps([{"text": "x" * (CELL_LIMIT + 1), "y": 1}]), "1,000,000"),
     "deep objects": ("a.json", f"[{NESTED}]", "more than 32 levels"),
@@ -275,5 +282,5 @@ def test_a_dataset_that_is_not_there_is_refused(name, message):
 )
 def test_public_files_are_read_as_they_are(file, counts, extra_data):
     found = loaded(extra_data / file)
-    reading = found.ledger.reading(found.rows, len(found.classes))
+    reading = found.row_log.report(found.rows, len(found.classes))
     assert (reading.class_counts, reading.left_out) == (counts, [])

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
 from cd_lightning.data.examples import Example, fingerprint
 from cd_lightning.data.split import sample, split
 

@@ -1,7 +1,7 @@
 import pytest
 
-from cd_lightning.base.errors import InputError
-from tests.runs import loaded
+from cd_lightning.config.errors import InputError
+from tests.run_folders import loaded
 from tests.tables import write_csv
 
 HEADER = ["Premise ", "hypothesis (en)", "text", "label"]

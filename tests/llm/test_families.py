@@ -4,11 +4,12 @@ import pytest
 import torch
 import transformers
 
+from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.llm import loading
 from cd_lightning.llm.architecture import is_encoder
 from cd_lightning.llm.source import find_source
 from tests import tiny
-from tests.llm.conftest import PROMPTS
+from tests.extracting import PROMPTS
 from tests.oracles import plain_states, relative_error
 
 CANNOT_SHARE = ("bloom", "lfm2", "mamba")
@@ -66,7 +67,9 @@ def test_an_encoder_is_known_by_its_config(family):
 
 def test_only_the_text_tower_is_kept(family):
     _, folder, _ = family
-    llm = loading.load_llm(find_source(folder), "float32", None, loading.Placement("cpu"))
+    llm = loading.load_llm(
+        find_source(folder), RecordedSettings(dtype="float32"), loading.Placement("cpu")
+    )
     names = " ".join(name for name, _ in llm.named_modules())
     assert not [word for word in ("vision", "lm_head", "cls", "EncDec") if word in names]
 
@@ -81,7 +84,7 @@ def test_t5s_encoder_saved_alone_is_read_too(extract, tmp_path):
 def test_a_model_that_looks_ahead_unannounced_is_caught_by_the_self_check(
     extract, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("cd_lightning.llm.extraction.is_encoder", lambda _: False)
+    monkeypatch.setattr("cd_lightning.llm.base.is_encoder", lambda _: False)
     found = extract(tiny.save(tmp_path / "llm", "bert"))
     assert found.notices == ["slow_path"]
     assert relative_error(found.states, plain_states(tiny.model("bert"), PROMPTS)) < 1e-4

@@ -5,9 +5,10 @@ import pytest
 import torch
 import transformers
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.data.template import parse_template
-from cd_lightning.llm.prompts import Prompter
+from cd_lightning.llm.prompts import PromptTokenizer
 from tests import tiny
 
 CHAT = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}"
@@ -19,7 +20,8 @@ def prompter(template="{text}", chat=None, max_tokens=None, config=None, tokeniz
     tokenizer = copy.deepcopy(tokenizer or tiny.tokenizer())
     tokenizer.chat_template = chat
     parsed = parse_template(template, ["a", "b"])
-    made = Prompter(tokenizer, config or tiny.config(), parsed, chat is not None, max_tokens)
+    settings = RecordedSettings(chat_template=chat is not None, max_tokens=max_tokens)
+    made = PromptTokenizer(tokenizer, config or tiny.config(), parsed, settings)
     return lambda texts: made([(each,) if isinstance(each, str) else each for each in texts])
 
 

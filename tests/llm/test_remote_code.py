@@ -7,7 +7,7 @@ import pytest
 
 from cd_lightning.cli import main
 from tests import tiny
-from tests.runs import assert_equals_sklearn, faults, results
+from tests.run_folders import assert_equals_sklearn, faults, results
 
 SMALL = ("--data.limit", 40)
 TRUST = ("--data.trust_remote_code", "true")

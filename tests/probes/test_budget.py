@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from cd_lightning.probes.budget import Load, allot
+from cd_lightning.probes.budget import Workload, allot
 from tests.probes.test_training import start
 
 SCRATCH = Path("scratch")
@@ -28,11 +28,11 @@ def peak_bytes(work):
 def test_training_stays_within_its_budget(shape, megabytes):
     torch.manual_seed(0)
     states, labels = 30 * torch.randn(shape), torch.randint(2, [shape[1]])
-    allowance = allot(megabytes * 1e6, shape, 1, SCRATCH)
-    assert allowance.least_bytes <= megabytes * 1e6
+    budget = allot(megabytes * 1e6, shape, 1, SCRATCH)
+    assert budget.least_bytes <= megabytes * 1e6
 
     def train():
-        _, training = start(states, labels, allowance=allowance)
+        _, training = start(states, labels, budget=budget)
         training._optimizer._loss.features.product_dtype = torch.float64  # The worst case.
         for _ in range(22):  # Past the refit of the preconditioner.
             training.iterate()
@@ -41,7 +41,7 @@ def test_training_stays_within_its_budget(shape, megabytes):
 
 
 def test_the_papers_largest_case_has_a_plan_for_any_budget_from_a_gigabyte():
-    tight, roomy = (allot(each, LARGEST, 1, SCRATCH, Load(logits=2)) for each in (1e9, 10.7e9))
+    tight, roomy = (allot(each, LARGEST, 1, SCRATCH, Workload(logits=2)) for each in (1e9, 10.7e9))
     assert tight.least_bytes < 1e9
     assert (tight.spill, tight.spill_bytes) == (SCRATCH, 40 * 5121**2 * 4)
     assert (roomy.spill, roomy.held_rows) == (None, 5536)

@@ -1,14 +1,14 @@
 import pytest
 import torch
 
+from cd_lightning.probes.batch import StateBatch
 from cd_lightning.probes.features import Features
-from cd_lightning.probes.rows import Rows
 from cd_lightning.probes.sketch import CURVATURE, Sketch
 
 
 def inverse_of(states, strength=1.0, decay=0.01):
     """The sketch's, for one layer's weights: [width, width]."""
-    features = Features(Rows(states[None], torch.zeros(len(states))), torch.device("cpu"))
+    features = Features(StateBatch(states[None], torch.zeros(len(states))), torch.device("cpu"))
     sketch = Sketch(features, slice(None), decay, torch.tensor([strength]).double())
     units = torch.eye(states.shape[1] + 1).double()
     return sketch(units[:, None, None, None])[:-1, 0, 0, 0, :-1]
@@ -33,6 +33,6 @@ def test_the_inverse_is_positive_definite_whatever_the_states(scale, rows, width
 
 
 def test_a_rank_may_have_no_layer():
-    features = Features(Rows(torch.randn(2, 9, 4), torch.zeros(9)), torch.device("cpu"))
+    features = Features(StateBatch(torch.randn(2, 9, 4), torch.zeros(9)), torch.device("cpu"))
     sketch = Sketch(features, slice(2, None, 3), 0.1, torch.ones(1).double())
     assert sketch(torch.ones(1, 1, 0, 1, 5).double()).shape == (1, 1, 0, 1, 5)

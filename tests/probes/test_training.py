@@ -4,15 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.probes.budget import Allowance
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.settings import RecordedSettings
+from cd_lightning.probes.batch import StateBatch
+from cd_lightning.probes.budget import MemoryBudget
 from cd_lightning.probes.features import Features
 from cd_lightning.probes.lbfgs import StackedLBFGS
-from cd_lightning.probes.logits import logit_count
-from cd_lightning.probes.objective import CrossEntropy
-from cd_lightning.probes.rows import Rows
+from cd_lightning.probes.objective import Objective
+from cd_lightning.probes.optimizers import build_optimizer
+from cd_lightning.probes.solvers import start_solver
 from cd_lightning.probes.stack import ProbeStack
-from cd_lightning.probes.training import Training, build_optimizer
+from cd_lightning.probes.tasks import task_for
 from tests.oracles import objective, sklearn_probe
 
 CPU = torch.device("cpu")
@@ -29,18 +31,16 @@ def problem(rows=300, width=40, signal=1.0, positive=0.5, seed=0):
     return states + shift * labels[:, None], labels
 
 
-def start(
-    states, labels, l2=1.0, factory=StackedLBFGS, device=CPU, row_weights=None, allowance=None
-):
+def start(states, labels, l2=1.0, factory=StackedLBFGS, device=CPU, row_weights=None, budget=None):
     """labels: [rows], or [fits, rows]."""
     labels = labels.reshape(-1, states.shape[1])
-    classes = int(labels.max()) + 1
-    stack = ProbeStack(len(labels), len(states), logit_count(classes), states.shape[2]).to(device)
+    task = task_for(RecordedSettings(classes=list(range(int(labels.max()) + 1))))
+    stack = ProbeStack(len(labels), len(states), task.outputs, states.shape[2]).to(device)
     row_weights = torch.ones_like(labels) if row_weights is None else row_weights
-    features = Features(Rows(states, labels[0], allowance), device)
-    loss = CrossEntropy(features, labels.to(device), row_weights.to(device), classes)
+    features = Features(StateBatch(states, labels[0], budget), device)
+    loss = Objective(features, task, labels.to(device), row_weights.to(device))
     decay = l2 / states.shape[1]
-    return stack, Training(stack, loss, build_optimizer(stack, factory, decay), decay)
+    return stack, start_solver(stack, loss, build_optimizer(stack, factory, decay), decay)
 
 
 def finish(training, limit=1000):
@@ -135,9 +135,9 @@ def test_streamed_states_and_spilled_factors_reach_the_same_optimum(
 ):
     states, labels = HARD[case]()
     before = states.clone()
-    allowance = Allowance(4 * 3 * states.shape[2] * 13, held_rows, 2, tmp_path / "scratch")
-    assert len(list(Rows(states[:, :30], labels, allowance).blocks())) == 3
-    assert_optimal(states, labels, allowance=allowance, device=device)
+    budget = MemoryBudget(4 * 3 * states.shape[2] * 13, held_rows, 2, tmp_path / "scratch")
+    assert len(list(StateBatch(states[:, :30], labels, budget).blocks())) == 3
+    assert_optimal(states, labels, budget=budget, device=device)
     assert torch.equal(states, before)
     assert not list((tmp_path / "scratch").iterdir())
 
@@ -232,7 +232,7 @@ def test_the_scale_is_the_spread_and_zero_for_mere_rounding():
     states, labels = problem()
     states[0] = states[0, 0] * (1 + 1e-7 * torch.randn_like(states[0]))
     expected = states.var(1, correction=0).mean(1).sqrt()
-    scale = Features(Rows(states, labels), CPU).scale
+    scale = Features(StateBatch(states, labels), CPU).scale
     assert scale.tolist() == pytest.approx([0, *expected[1:].tolist()], rel=1e-5)
 
 
@@ -244,6 +244,6 @@ def test_a_probe_learns_nothing_from_rounding_that_follows_the_labels(dtype, hel
     states[1] = states[1, 0].clone()
     states[1, labels == 1, :4] *= 1 + torch.finfo(dtype).eps
     assert len(states[1].unique(dim=0)) == 2
-    stack, training = start(states, labels, 1e-3, allowance=Allowance(held_rows=held_rows))
+    stack, training = start(states, labels, 1e-3, budget=MemoryBudget(held_rows=held_rows))
     finish(training)
     assert [bool(layer.any()) for layer in stack.weight[0]] == [True, False, True]

@@ -3,12 +3,13 @@
 import torch
 
 from cd_lightning.analysis.points import depth_points
-from cd_lightning.base.errors import Notice
-from cd_lightning.base.records import Curves, Extraction, Outcome
-from cd_lightning.data.reading import LeftOut, Reading
-from cd_lightning.reporting.result import Baselines, Result
-from cd_lightning.reporting.scores import Scores
-from cd_lightning.reporting.settings import Fingerprints, Provenance, Rank, Settings
+from cd_lightning.base.records import Curves, ExtractionSummary, TrainingSummary
+from cd_lightning.config.errors import Notice
+from cd_lightning.config.settings import Settings
+from cd_lightning.data.row_log import LeftOut, RowReport
+from cd_lightning.reporting.result import Result
+from cd_lightning.runs.record import Baselines, Fingerprints, Provenance, Rank
+from cd_lightning.runs.scores import Scores
 
 ACCURACY = [0.45, 0.6, 0.68, 0.6]
 SCORES = Scores(
@@ -46,17 +47,22 @@ RESULT = Result(
         class_weight=None,
         optimizer="StackedLBFGS",
     ),
-    data=Reading(11, 10, [5, 5], [LeftOut("without a label", 1, ["line 4"])], []),
+    data=RowReport(11, 10, [5, 5], [LeftOut("without a label", 1, ["line 4"])], []),
     n_train=8,
     n_test=2,
     n_truncated=0,
     scored=SCORES.to_csv(),
-    curves=Curves(ACCURACY, ACCURACY, [None, 0.5, 0.6, 0.7], [0.5, 0.6, 0.7, None]),
+    curves=Curves(
+        accuracy=ACCURACY,
+        balanced_accuracy=ACCURACY,
+        f1=[None, 0.5, 0.6, 0.7],
+        auc=[0.5, 0.6, 0.7, None],
+    ),
     points=depth_points(ACCURACY),
     baselines=Baselines(0.5),
     state_scale=[1.0] * 4,
-    extraction=Extraction(10, 9, 50, 12, 0.5),
-    training=Outcome(
+    extraction=ExtractionSummary(10, 9, 50, 12, 0.5),
+    training=TrainingSummary(
         [True, True, True, False], [0.6] * 4, [0, 0, 0, None], [1.0] * 4, None, 5, 0.1
     ),
     warnings=[Notice("not_converged", "Short of the optimum.")],

@@ -12,16 +12,16 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 from cd_lightning import load
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
 from cd_lightning.reporting import terminal
-from cd_lightning.reporting.files import claim_version, write_run
-from cd_lightning.reporting.plot import curve_figure
+from cd_lightning.reporting.plot import curve_figure, curve_png
+from cd_lightning.runs.files import claim_version, write_run
 from tests.reporting.examples import ACCURACY, RESULT, SCORES
-from tests.runs import results, scores
+from tests.run_folders import results, scores
 
 
 def test_a_runs_files_hold_its_result(tmp_path):
-    write_run(tmp_path, RESULT)
+    write_run(tmp_path, RESULT, curve_png(RESULT))
     run = results(tmp_path)
     promised = {
         "format": 1,
@@ -98,7 +98,7 @@ def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
 
 
 def test_a_result_is_loaded_as_it_was_written(tmp_path):
-    write_run(tmp_path, RESULT)
+    write_run(tmp_path, RESULT, curve_png(RESULT))
     assert load(tmp_path) == load(tmp_path / "results.json") == RESULT
     assert load(tmp_path).folder == tmp_path
     with pytest.raises(InputError, match=r"lacks its probes\.safetensors"):
@@ -114,14 +114,14 @@ def test_a_result_is_loaded_as_it_was_written(tmp_path):
     ],
 )
 def test_a_result_that_cannot_be_read_is_refused(change, message, tmp_path):
-    write_run(tmp_path, RESULT)
+    write_run(tmp_path, RESULT, curve_png(RESULT))
     (tmp_path / "results.json").write_text(json.dumps(results(tmp_path) | change))
     with pytest.raises(InputError, match=message):
         load(tmp_path)
 
 
 def test_loading_the_folder_of_all_runs_names_one(tmp_path):
-    write_run(tmp_path / "lightning_logs/version_7", RESULT)
+    write_run(tmp_path / "lightning_logs/version_7", RESULT, curve_png(RESULT))
     with pytest.raises(InputError, match=r"like .*version_7"):
         load(tmp_path / "lightning_logs")
 

@@ -4,7 +4,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-from tests.runs import results
+from tests.run_folders import results
 
 
 def test_tensorboard_has_training_curves_metrics_by_layer_and_the_points(fit):

@@ -5,10 +5,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
 from cd_lightning.data.readers import arrow, delimited, lines, records, sheets
 from cd_lightning.data.readers.decoding import decode
-from cd_lightning.data.table import Hints, Table, check_no_subset
+from cd_lightning.data.table import ReaderHints, Table, check_no_subset
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITED = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
@@ -25,8 +25,8 @@ _UNREAD = {
 }
 
 
-def read_table(source: str, hints: Hints) -> Table:
-    """`source` is a path, or else a dataset on the Hugging Face Hub."""
+def read_table(source: str, hints: ReaderHints) -> Table:
+    """The table at a path, or else of a dataset on the Hugging Face Hub."""
     path = Path(source).expanduser()
     if not os.path.isfile(path):
         return arrow.read_dataset(source, hints.subset)
@@ -36,7 +36,7 @@ def read_table(source: str, hints: Hints) -> Table:
         raise InputError(f"Cannot read {source}: {error.strerror or error}.") from error
 
 
-def _read_file(path: Path, name: str, hints: Hints) -> Table:
+def _read_file(path: Path, name: str, hints: ReaderHints) -> Table:
     with path.open("rb") as file:
         start = file.read(32)
     if fault := next((why for magic, why in _UNREAD.items() if start.startswith(magic)), None):
@@ -52,7 +52,7 @@ def _read_file(path: Path, name: str, hints: Hints) -> Table:
     return replace(_read_text(text, name, path.suffix.lower(), hints), notices=notices)
 
 
-def _read_text(text: str, name: str, suffix: str, hints: Hints) -> Table:
+def _read_text(text: str, name: str, suffix: str, hints: ReaderHints) -> Table:
     if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return records.read(text, name, hints.subset)
     check_no_subset(name, hints.subset)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cd_lightning.base.errors import InputError, described
-from cd_lightning.base.words import listed
+from cd_lightning.config.errors import InputError, described
+from cd_lightning.config.wording import listed
 from cd_lightning.data.table import NESTING_LIMIT, SPLIT, Table, too_deep
 
 
@@ -27,7 +27,7 @@ def read_parquet(path: Path, name: str) -> Table:
 
 
 def read_dataset(source: str, subset: str | None) -> Table:
-    """`subset` is a configuration, a split, or `configuration/split`."""
+    """A dataset in a folder or on the Hub. `subset` is a configuration, a split, or both."""
     import datasets
 
     folder = Path(source).expanduser()
@@ -35,16 +35,24 @@ def read_dataset(source: str, subset: str | None) -> Table:
     with _reading(source, is_folder=os.path.isdir(folder)):
         if any((folder / file).is_file() for file in ("state.json", "dataset_dict.json")):
             return from_dataset(datasets.load_from_disk(address), source, subset)
-        configuration = None
-        if subset is not None:
-            first, _, rest = subset.partition("/")
-            if rest or first in datasets.get_dataset_config_names(address):
-                configuration, subset = first, rest or None
-        return from_dataset(datasets.load_dataset(address, configuration), source, subset)
+        names, configuration = datasets.get_dataset_config_names(address), None
+        first, _, rest = (subset or "").partition("/")
+        if rest or first in names:
+            configuration, subset = first, rest or None
+        try:
+            dataset = datasets.load_dataset(address, configuration)
+        except ValueError as error:
+            if configuration in names or (configuration is None and len(names) == 1):
+                raise
+            raise InputError(
+                f"{source} has several configurations. Pass --data.subset, one of: "
+                f"{', '.join(names)}."
+            ) from error
+        return from_dataset(dataset, source, subset)
 
 
 def from_dataset(dataset: Any, name: str, split: str | None) -> Table:
-    """Several splits become one table, with a column that names each row's."""
+    """A Dataset or a DatasetDict as one table, with a column that names each row's split."""
     import pyarrow
 
     parts = dict(dataset) if isinstance(dataset, Mapping) else {}
@@ -66,7 +74,7 @@ def from_dataset(dataset: Any, name: str, split: str | None) -> Table:
 
 
 def from_arrow(rows: Any, name: str) -> Table:
-    """Nested fields become `outer.inner`, and a `ClassLabel`'s numbers become its names."""
+    """An Arrow table. Nested fields become `outer.inner`, and a `ClassLabel` becomes its names."""
     import pyarrow
 
     orders = _class_names(rows.schema)
@@ -99,11 +107,6 @@ def _reading(source: str, is_folder: bool) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # The library has no one kind of error.
-        if "Config name is missing" in str(error) or "BuilderConfig" in str(error):
-            choices = str(error).partition("[")[2].partition("]")[0].replace("'", "")
-            raise InputError(
-                f"{source} has several configurations. Pass --data.subset, one of: {choices}."
-            ) from error
         if is_folder:
             raise InputError(
                 f"The folder {source} holds no dataset that can be read: {described(error)}. "

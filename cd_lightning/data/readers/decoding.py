@@ -1,17 +1,20 @@
 """From a file's bytes to its text."""
 
-import json
 import re
 
-from cd_lightning.base.errors import InputError, Notice
-from cd_lightning.base.words import listed
+from charset_normalizer import from_bytes
 
-_CURE = "Name its encoding with --data.encoding, or save it as UTF-8."
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.wording import listed
+
+# Nothing in a file confirms these, as a BOM or the rules of UTF-8 do the others.
+_UNCERTAIN = {"cp1252": "Windows-1252", "utf_16_le": "UTF-16", "utf_16_be": "UTF-16"}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_32_le", "utf_32_be", *_UNCERTAIN]
 
 
 def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, list[Notice]]:
-    """Unicode, or else Windows-1252. Every line ends in \\n, inside cells too."""
-    chosen, notices = encoding or json.detect_encoding(content), []
+    """The text, by default as Unicode or Windows-1252. Every line ends in \\n, inside cells too."""
+    chosen, notices = encoding or _detected(content), []
     try:
         text = content.decode(chosen)
     except LookupError as error:
@@ -20,13 +23,14 @@ def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, list[N
         ) from error
     except UnicodeDecodeError as error:
         line = content[: error.start].decode(chosen, "replace").count("\n") + 1
-        if encoding or chosen != "utf-8" or not _is_western(content):
-            raise InputError(f"Line {line} of {name} is not valid {chosen}. {_CURE}") from error
-        text = content.decode("cp1252")
-        special = listed(sorted(set(re.findall(r"[^\x00-\x7f]", text))))
+        raise InputError(
+            f"Line {line} of {name} is not valid {chosen}. Name its encoding with "
+            "--data.encoding, or save it as UTF-8."
+        ) from error
+    if chosen in _UNCERTAIN and not encoding and (special := re.findall(r"[^\x00-\x7f]", text)):
         message = (
-            f"{name} is not UTF-8, and was read as Windows-1252, which gives these characters: "
-            f"{special}. If they are wrong, pass --data.encoding."
+            f"{name} was read as {_UNCERTAIN[chosen]}, and not as UTF-8, which gives these "
+            f"characters: {listed(sorted(set(special)))}. If they are wrong, pass --data.encoding."
         )
         notices.append(Notice("encoding", message))
     if "\x00" in text:
@@ -38,8 +42,6 @@ def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, list[N
     return re.sub("\r{0,2}\n|\r", "\n", text.removeprefix("\ufeff")), notices
 
 
-def _is_western(content: bytes) -> bool:
-    """Other scripts give whole words of high bytes, and damaged UTF-8 keeps its pairs."""
-    return not re.search(
-        rb"[\xc0-\xff]{5}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]|\xc3[\x80-\xbf]|\xe2\x80", content
-    )
+def _detected(content: bytes) -> str:
+    best = from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    return best.encoding if best else "utf-8"

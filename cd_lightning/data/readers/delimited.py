@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
 from cd_lightning.data.readers.grid import HEADER_SEARCH, Header, find_header, is_blank, to_table
 from cd_lightning.data.table import CELL_LIMIT, Table, too_long
 
@@ -19,7 +19,10 @@ _Row = tuple[int, list[str]]
 
 @dataclass(frozen=True)
 class Layout:
-    """`spaced` files have a space after each delimiter, which would hide an opening quote."""
+    """How a file is delimited, and where its header is.
+
+    `spaced` files have a space after each delimiter, which would hide an opening quote.
+    """
 
     delimiter: str
     header: Header
@@ -28,7 +31,7 @@ class Layout:
 
     @property
     def is_certain(self) -> bool:
-        """For a file whose suffix does not say that it has a header."""
+        """Whether the file has a header, even if its suffix does not say so."""
         known = self.header.known
         return known >= 2 or (known == 1 and not self.title and not self.header.recurs)
 
@@ -109,14 +112,14 @@ def _rows(lines: Sequence[str], name: str, layout: Layout, **options: Any) -> li
                 rows.append((number, cells))
                 number = above + reader.line_num + 1
     except csv.Error as error:
-        if "field limit" in str(error):
+        if sum(map(len, lines[number - 1 : above + reader.line_num])) > CELL_LIMIT:
             raise too_long(f"A cell in line {number} of {name}") from error
         raise _open_quote(number, name) from error
     return rows
 
 
 def _check_quotes(rows: Sequence[_Row], lines: Sequence[str], name: str, delimiter: str) -> None:
-    """Two stray quotes are valid CSV, and make one text of all the rows between them."""
+    """Refuses two stray quotes, which are valid CSV, and make one text of the rows between them."""
     width = len(rows[0][1])
     whole = [cells for _, cells in rows[1:] if len(cells) == width]
     others = [{cells[at] for cells in whole} - {""} for at in (0, -1)]

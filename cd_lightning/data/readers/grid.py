@@ -13,7 +13,9 @@ Row = tuple[int, Sequence[object]]
 
 @dataclass(frozen=True)
 class Header:
-    """`known` counts its cells that name a wanted column, and `alike` the rows of its width.
+    """The row that names the columns.
+
+    `known` counts its cells that name a wanted column, and `alike` the rows of its width.
 
     If such a name `recurs` in other rows, it may be a label, like "question".
     """
@@ -42,7 +44,7 @@ def find_header(rows: Sequence[Row], names: Collection[str]) -> Header:
 
 
 def to_table(name: str, rows: Iterable[Row], title: Sequence[int], unit: str) -> Table:
-    """`rows` begin with the header. `title` has the numbers of what stands above it."""
+    """The table of `rows`, which begin with the header. `title` numbers the rows above that."""
     (_, header), *body = rows
     while body and not _width(body[-1][1]):
         body.pop()

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from cd_lightning.data.spellings import correspond
 from cd_lightning.data.table import Table
 
-_LINE = re.compile(
-    r"\s*(?:__label__)?(\S*)[^\S\n]?(.*)"
-)  # fastText's prefix is no part of a label.
+# fastText's prefix is no part of a label.
+_LINE = re.compile(r"\s*(?:__label__)?(\S*)[^\S\n]?(.*)")
 
 
 def read(text: str, name: str, classes: Sequence[str] | None) -> Table:
-    """With `classes`, a first word is a label only if every line begins with one of them."""
+    """The table of the lines.
+
+    With `classes`, a first word is a label only if every line begins with one of them.
+    """
     # Not splitlines, which also breaks at U+0085, a character that some IMDb reviews hold.
     numbered = list(enumerate(text.rstrip("\n").split("\n"), 1))
     filled = {number: line for number, line in numbered if line.strip()}

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
-from cd_lightning.base.errors import InputError
+from cd_lightning.config.errors import InputError
 from cd_lightning.data.readers import arrow, records
 from cd_lightning.data.table import IN_MEMORY, Table
 
@@ -32,7 +32,7 @@ def from_object(rows: Any, subset: str | None = None) -> Table:
 
 
 def with_column(table: Table, name: str, values: Any, argument: str) -> Table:
-    """In place of any column of that name."""
+    """The table with one more column, in place of any of that name."""
     cells = as_list(values, argument)
     if len(cells) != len(table):
         raise InputError(
@@ -48,7 +48,7 @@ def with_column(table: Table, name: str, values: Any, argument: str) -> Table:
 
 
 def check_aligned(*parts: Any) -> None:
-    """Rows are paired by their places, where a user of pandas expects their index to count."""
+    """Refuses pandas objects whose indexes differ, since rows are paired by their places."""
     indexes = [
         each.index
         for each in parts

@@ -8,8 +8,8 @@ from dataclasses import replace
 from operator import methodcaller
 from typing import Any
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.base.words import listed, shown
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.spellings import SIDES
 from cd_lightning.data.table import NESTING_LIMIT, SPLIT, Column, Table, check_no_subset, too_deep
 
@@ -54,7 +54,7 @@ def from_document(document: Any, name: str, subset: str | None) -> Table:
 
 
 def from_records(rows: Sequence[Any], name: str, lines: Sequence[int] | None = None) -> Table:
-    """A row that is a string is a text. Nested keys become `outer.inner`."""
+    """A table of objects. A row that is a string is a text. Nested keys become `outer.inner`."""
     numbers, unit = (lines, "line") if lines else (range(1, len(rows) + 1), "row")
     flat: list[dict[str, object]] = []
     for number, row in zip(numbers, rows, strict=True):

@@ -9,16 +9,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from cd_lightning.base.errors import InputError, described
-from cd_lightning.base.files import size_in_words
-from cd_lightning.base.words import listed, shown
+from cd_lightning.config.errors import InputError, described
+from cd_lightning.config.wording import listed, shown, size_in_words
 from cd_lightning.data.readers.grid import HEADER_SEARCH, Row, find_header, is_blank, to_table
-from cd_lightning.data.table import Hints, Table
+from cd_lightning.data.table import ReaderHints, Table
 
 UNPACKED_LIMIT = 10**9  # Bytes. A million rows of 500 characters take about that.
 
 
-def read(path: Path, name: str, hints: Hints) -> Table:
+def read(path: Path, name: str, hints: ReaderHints) -> Table:
     """The sheet that is named, or else the only one whose header has a wanted column."""
     every = _sheets(path, name)
     filled = {

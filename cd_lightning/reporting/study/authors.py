@@ -6,11 +6,11 @@ import re
 from pathlib import Path
 
 from cd_lightning.analysis.points import depth_points
-from cd_lightning.base.errors import InputError, described
-from cd_lightning.reporting.anchors import Source
+from cd_lightning.config.errors import InputError, described
 from cd_lightning.reporting.study.naming import family_of, size_in
 from cd_lightning.reporting.study.paper import TABLE_5
 from cd_lightning.reporting.study.records import Run
+from cd_lightning.runs.anchors import Concept
 
 _KEYS = {"accuracy": "Acc", "f1": "F1", "auc": "AUC"}
 _NAME = re.compile(
@@ -22,7 +22,7 @@ _MARK = " (authors' code)"
 _START = 2**16
 
 
-def looks_like_theirs(path: Path) -> bool:
+def is_authors_file(path: Path) -> bool:
     try:
         with path.open("rb") as file:
             return b'"Acc"' in file.read(_START).replace(b"\0", b"")  # In UTF-16 too.
@@ -49,7 +49,7 @@ def read_authors(path: Path) -> Run:
         departures=departures,
         family=family_of(name["model"]) + _MARK,
         n_parameters=size_in(name["model"]),
-        source=Source(dataset),
+        source=Concept(dataset),
         metrics=metrics,
         points=depth_points([each or 0.0 for each in metrics["accuracy"]]),
         path=path,

@@ -6,15 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.reporting.anchors import ANCHOR, Source, load_anchor
-from cd_lightning.reporting.cell_names import CellNames
-from cd_lightning.reporting.result import short
-from cd_lightning.reporting.stored import RESULTS, load
+from cd_lightning.config.errors import InputError
+from cd_lightning.reporting.result import load
 from cd_lightning.reporting.study import naming
-from cd_lightning.reporting.study.authors import looks_like_theirs, read_authors
+from cd_lightning.reporting.study.authors import is_authors_file, read_authors
 from cd_lightning.reporting.study.paper import TABLE_5
 from cd_lightning.reporting.study.records import USUAL, NamedAnchor, Run, Study, by_size, grouped
+from cd_lightning.runs.anchors import ANCHOR, Concept, load_anchor
+from cd_lightning.runs.cell_names import CellNames
+from cd_lightning.runs.files import RESULTS
+from cd_lightning.runs.record import short
 
 
 def collect(places: Sequence[str | Path]) -> Study:
@@ -26,8 +27,8 @@ def collect(places: Sequence[str | Path]) -> Study:
     sources = [run.source if run.result else None for run in runs]
     sources += [each.anchor.source for each in anchors.values()]
     names = [run.dataset for run in runs] + [each.dataset for each in anchors.values()]
-    datasets = naming.told_apart(names, list(map(_facts, sources)))
-    models = naming.told_apart([run.model for run in runs], list(map(_weights, runs)), True)
+    datasets = naming.disambiguated(names, list(map(_facts, sources)))
+    models = naming.disambiguated([run.model for run in runs], list(map(_weights, runs)), True)
     runs = [replace(r, model=m, dataset=d) for r, m, d in zip(runs, models, datasets, strict=False)]
     for path, dataset in zip(anchors, datasets[len(runs) :], strict=True):
         anchors[path] = replace(anchors[path], dataset=dataset)
@@ -62,9 +63,7 @@ def _walk(top: Path) -> Iterator[Path]:
         seen.add(real)
         inner[:] = sorted(name for name in inner if is_new and not name.startswith("."))
         for path in (Path(folder, name) for name in sorted(names) if is_new):
-            if path.name in (RESULTS, ANCHOR) or (
-                path.suffix == ".json" and looks_like_theirs(path)
-            ):
+            if path.name in (RESULTS, ANCHOR) or (path.suffix == ".json" and is_authors_file(path)):
                 yield path
 
 
@@ -81,7 +80,7 @@ def _run(path: Path) -> Run:
         departures=naming.departures(result),
         family=naming.family_of(name) + mark,
         n_parameters=result.n_parameters,
-        source=Source.of(settings, settings.classes),
+        source=Concept.of(settings, result.classes),
         metrics={"accuracy": list(result.accuracy), "f1": result.f1, "auc": result.auc},
         points=result.points,
         path=path,
@@ -97,7 +96,7 @@ def _anchor(path: Path) -> NamedAnchor:
     return NamedAnchor(model, typed.dataset or short(anchor.source.dataset), anchor)
 
 
-def _facts(source: Source | None) -> dict[str, object]:
+def _facts(source: Concept | None) -> dict[str, object]:
     if source is None:
         return {}
     return {"" if key == "dataset" else key: value for key, value in asdict(source).items()}
@@ -110,7 +109,7 @@ def _weights(run: Run) -> dict[str, object]:
     return {"": settings.llm, "revision": str(settings.revision)[:8], "weights": weights[-8:]}
 
 
-def _rank(source: Source) -> int:
+def _rank(source: Concept) -> int:
     """The paper's datasets come first, in its order."""
     return [*TABLE_5, source.dataset].index(source.dataset)
 
@@ -127,7 +126,7 @@ def _with_variants(runs: list[Run]) -> list[Run]:
     """Of one model and dataset. Runs outside a sweep are named by what sets them apart."""
     names = [(r.variant == USUAL and ", ".join(r.departures)) or r.variant for r in runs]
     facts = [naming.other_settings(run.result) if run.result else {} for run in runs]
-    names = naming.told_apart(names, facts)
+    names = naming.disambiguated(names, facts)
     for length in (1, 0):  # Repeats of one run, by their folders.
         counts = Counter(names)
         names = [
@@ -142,7 +141,7 @@ def _one_each(anchors: dict[Path, NamedAnchor]) -> tuple[list[NamedAnchor], list
     paths = sorted(anchors, key=lambda path: (-anchors[path].anchor.n_rows, -path.stat().st_mtime))
     facts = [{"": each.anchor.llm} for each in map(anchors.__getitem__, paths)]
     models = dict(
-        zip(paths, naming.told_apart([anchors[p].model for p in paths], facts), strict=True)
+        zip(paths, naming.disambiguated([anchors[p].model for p in paths], facts), strict=True)
     )
     groups = grouped(paths, lambda path: (models[path], anchors[path].dataset)).values()
     notes = [

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import combinations, pairwise
 from typing import Literal
 
-from cd_lightning.base.errors import InputError
-from cd_lightning.reporting.comparison import Difference, compare
+from cd_lightning.config.errors import InputError
+from cd_lightning.data.writers import Cell
 from cd_lightning.reporting.study.records import Run, Study, by_dataset, by_size, grouped
 from cd_lightning.reporting.study.table import Table
-from cd_lightning.reporting.tables import Cell
+from cd_lightning.runs.comparison import Difference, compare
 
 Kind = Literal["size", "family", "variant"]
 LIKE_SIZE = 1.5  # Gemma-7B has 1.3 times the parameters of Llama-2-7B.

@@ -9,25 +9,25 @@ from matplotlib.figure import Figure
 
 from cd_lightning.reporting.study import style
 from cd_lightning.reporting.study.records import Run, Study, by_dataset, by_model, grouped
-from cd_lightning.reporting.study.style import Pen, Picture
+from cd_lightning.reporting.study.style import LineStyle, Picture
 
 MOST_MODELS = 5  # With more, each family gets a figure of its own.
 DEPTH = "Depth (layer / number of layers)"
 _BANDS = "Bands are 95% intervals, and the grey line is chance."
 
 
-def figure_3(study: Study, pens: Mapping[str, Pen]) -> Iterator[Picture]:
+def figure_3(study: Study, styles: Mapping[str, LineStyle]) -> Iterator[Picture]:
     many = len(by_model(study.main)) > MOST_MODELS
     families = grouped(study.main, lambda run: run.family if many else "each model")
     for number, (name, runs) in enumerate(families.items(), 1):
-        figure = _curves(by_dataset(runs), pens, lambda run: run.label)
+        figure = _curves(by_dataset(runs), styles, lambda run: run.label)
         caption = f"Accuracy of {name} by depth. {_BANDS}"
         yield Picture(f"figure3-{number}" if len(families) > 1 else "figure3", caption, figure)
 
 
-def figure_5(alike: Sequence[Run], pens: Mapping[str, Pen]) -> Picture:
+def figure_5(alike: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
     shared = {name: runs for name, runs in by_dataset(alike).items() if len(runs) > 1}
-    figure = _curves(shared or by_dataset(alike), pens, lambda run: run.label)
+    figure = _curves(shared or by_dataset(alike), styles, lambda run: run.label)
     return Picture("figure5", f"Accuracy of models of about one size. {_BANDS}", figure)
 
 
@@ -36,8 +36,8 @@ def figure_7(study: Study) -> Picture:
     for runs in study.ablations:
         title = f"{runs[0].model} on {runs[0].dataset}"
         titled[title if title not in titled else f"{title}, sample {len(titled) + 1}"] = runs
-    pens = style.pens_for(run.variant for runs in study.ablations for run in runs)
-    figure = _curves(titled, pens, lambda run: run.variant)
+    styles = style.styles_for(run.variant for runs in study.ablations for run in runs)
+    figure = _curves(titled, styles, lambda run: run.variant)
     return Picture("figure7", f"Variants of one model on the same rows. {_BANDS}", figure)
 
 
@@ -72,12 +72,12 @@ def heat_map(study: Study) -> Picture:
 
 
 def _curves(
-    titled: Mapping[str, Sequence[Run]], pens: Mapping[str, Pen], name: Callable[[Run], str]
+    titled: Mapping[str, Sequence[Run]], styles: Mapping[str, LineStyle], name: Callable[[Run], str]
 ) -> Figure:
     figure, axes = style.panels(len(titled), 3, 1.75 if len(titled) > 2 else 2.6, sharey=True)
     for panel, (title, runs) in zip(axes, titled.items(), strict=True):
         for run in runs:
-            pen, accuracy = pens[name(run)], style.heights(run.metrics["accuracy"])
+            pen, accuracy = styles[name(run)], style.heights(run.metrics["accuracy"])
             panel.plot(run.depths, accuracy, **pen.line)
             if band := run.band():
                 low, high = zip(*filter(None, band), strict=True)
@@ -94,7 +94,7 @@ def _curves(
     figure.supxlabel(DEPTH, fontsize=9)
     figure.supylabel("Accuracy", fontsize=9)
     drawn = [run for runs in titled.values() for run in runs]
-    looks = {key: pen.line for key, pen in pens.items() if key in map(name, drawn)}
+    looks = {key: pen.line for key, pen in styles.items() if key in map(name, drawn)}
     if not all(all(run.result.training.converged) for run in drawn if run.result):
         looks["Not converged"] = {"color": "red", "marker": "x", "linestyle": ""}
     style.add_legend(figure, looks)

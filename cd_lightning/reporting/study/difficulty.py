@@ -6,11 +6,11 @@ from statistics import fmean
 import numpy as np
 from scipy import stats
 
-from cd_lightning.base.words import counted
+from cd_lightning.config.wording import counted
+from cd_lightning.data.writers import Cell
 from cd_lightning.reporting.study import paper
 from cd_lightning.reporting.study.records import Run, Study, by_model, grouped
 from cd_lightning.reporting.study.table import Table
-from cd_lightning.reporting.tables import Cell
 
 PAPERS = "the paper's table 5"
 FEWEST_DATASETS = 3

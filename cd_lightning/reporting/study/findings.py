@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cd_lightning.base.words import counted
+from cd_lightning.config.wording import counted
 from cd_lightning.reporting.study import paper
 from cd_lightning.reporting.study.contrasts import Contrast, Kind
 from cd_lightning.reporting.study.difficulty import one_sided

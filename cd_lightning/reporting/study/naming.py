@@ -5,19 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import PurePath
 
-from cd_lightning.reporting.anchors import Source
+from cd_lightning.config.fields import Tag, non_default, tagged
+from cd_lightning.config.settings import Settings
 from cd_lightning.reporting.result import Result
 from cd_lightning.reporting.study.records import grouped
+from cd_lightning.runs.anchors import Concept
 
 _SIZE = re.compile(
     r"[-_](?:(\d+(?:\.\d+)?)([mb])|tiny|small|base|medium|large|x+l)(?![a-z\d])", re.I
 )
-# Each of these has its place in a model's or a dataset's name, or among the departures.
-_NAMED = {
-    *("llm", "revision", "random_weights", *asdict(Source(""))),
-    *("noise", "quantization", "site", "chat_template", "probe", "standardize", "l2"),
-    "class_weight",
-}
+# Each of these has its place in a model's or a dataset's name.
+_IN_NAMES = {"llm", "revision", "random_weights", *asdict(Concept(""))}
 
 
 def model_name(llm: str) -> str:
@@ -37,26 +35,26 @@ def size_in(name: str) -> int | None:
 
 
 def departures(result: Result) -> list[str]:
-    settings = result.settings
-    found = [
-        result.transfer and f"trained on {model_name(result.transfer.trained_on)}",
-        settings.noise and "noise",
-        settings.quantization,
-        settings.site != "mlp_input" and f"site {settings.site}",
-        settings.chat_template and "chat template",
-        settings.probe != "logistic" and f"{settings.probe} probe",
-        settings.standardize and "standardized",
-        settings.l2 != 1 and f"l2 {settings.l2}",
-        settings.class_weight and f"class weight {settings.class_weight}",
-    ]
-    return [each for each in found if isinstance(each, str)]
+    """The ways in which a run departs from the paper's usual one."""
+    found = [f"trained on {model_name(result.transfer.trained_on)}"] if result.transfer else []
+    for name, value in non_default(result.settings, Tag.STATES | Tag.PROBES).items():
+        if name in (words := _departure_words()):
+            found.append(words[name].format(name=name, value=value))
+    return found
 
 
 def other_settings(result: Result) -> dict[str, object]:
-    return {key: value for key, value in asdict(result.settings).items() if key not in _NAMED}
+    """The settings that stand neither in a name nor among the departures."""
+    named = {*_IN_NAMES, *_departure_words()}
+    return {key: value for key, value in vars(result.settings).items() if key not in named}
 
 
-def told_apart(
+def _departure_words() -> dict[str, str]:
+    settings = tagged(Settings, Tag.STATES | Tag.PROBES)
+    return {each.name: words for each in settings if (words := each.metadata["departure"])}
+
+
+def disambiguated(
     names: Sequence[str], facts: Sequence[Mapping[str, object]], only_first: bool = False
 ) -> list[str]:
     """Adds to a name the facts in which its bearers differ, or `only_first` that parts them all."""

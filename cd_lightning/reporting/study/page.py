@@ -7,11 +7,11 @@ from typing import Any
 
 import jinja2
 
-from cd_lightning import __version__
-from cd_lightning.base.words import counted
+from cd_lightning.config import VERSION
+from cd_lightning.config.wording import counted
 from cd_lightning.reporting.study.findings import Finding
 from cd_lightning.reporting.study.records import METRICS, Run, Study, by_dataset, by_size, grouped
-from cd_lightning.reporting.study.style import Picture, pens_for
+from cd_lightning.reporting.study.style import Picture, styles_for
 from cd_lightning.reporting.study.table import Table
 
 _DPI = 170
@@ -24,7 +24,7 @@ def page(
     tables: Sequence[Table],
     notes: Sequence[str],
 ) -> bytes:
-    models = pens_for(run.model for run in sorted(study.runs, key=by_size))
+    models = styles_for(run.model for run in sorted(study.runs, key=by_size))
     datasets = list(by_dataset(study.runs))
     cells = grouped(study.runs, lambda run: (run.model, run.dataset)).values()
     counts = {"run": study.runs, "model": models, "dataset": datasets, "anchor": study.anchors}
@@ -35,7 +35,7 @@ def page(
     }
     template = jinja2.Template(_own("page.html"), autoescape=True, undefined=jinja2.StrictUndefined)
     text: str = template.render(
-        version=__version__,
+        version=VERSION,
         counts=", ".join(counted(len(own), noun) for noun, own in counts.items() if own),
         findings=found,
         warnings=_warnings(study),

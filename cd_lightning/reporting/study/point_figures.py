@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from cd_lightning.reporting.study import style
 from cd_lightning.reporting.study.records import Run, by_dataset, by_model, grouped
-from cd_lightning.reporting.study.style import Pen, Picture
+from cd_lightning.reporting.study.style import LineStyle, Picture
 
 FEWEST_SPOKES = 3
 _MEASURES = {
@@ -20,7 +20,7 @@ _MEASURES = {
 _BARS = "Bars are 95% intervals."
 
 
-def figure_4(runs: Sequence[Run], pens: Mapping[str, Pen]) -> Picture:
+def figure_4(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
     models, datasets = by_model(runs), by_dataset(runs)
     offsets = {name: (at + 0.5) / len(models) * 0.8 - 0.4 for at, name in enumerate(models)}
     figure, axes = style.panels(len(_MEASURES), 1, 1.6, sharex=True)
@@ -32,7 +32,7 @@ def figure_4(runs: Sequence[Run], pens: Mapping[str, Pen]) -> Picture:
                     places, [_value(run, measure) for run in family], color="#888888", lw=0.7
                 )
                 for at, run in zip(places, family, strict=True):
-                    _draw_point(panel, at, run, measure, pens[run.label])
+                    _draw_point(panel, at, run, measure, styles[run.label])
             if place % 2:
                 panel.axvspan(place - 0.5, place + 0.5, color="#F2F2F2", zorder=0, linewidth=0)
         panel.set_ylabel(title)
@@ -41,7 +41,7 @@ def figure_4(runs: Sequence[Run], pens: Mapping[str, Pen]) -> Picture:
     axes[-1].set_xlim(-0.5, len(datasets) - 0.5)
     names = [style.folded(name, 24) for name in datasets]
     axes[-1].set_xticks(range(len(names)), names, rotation=20, ha="right", rotation_mode="anchor")
-    looks = {_sized(own[0]): pens[name].mark | {"linestyle": ""} for name, own in models.items()}
+    looks = {_sized(own[0]): styles[name].mark | {"linestyle": ""} for name, own in models.items()}
     style.add_legend(figure, looks)
     caption = (
         f"Convergence and peak by model size. A line joins a family, from small to large. {_BARS}"
@@ -55,7 +55,7 @@ def shared_datasets(runs: Sequence[Run]) -> list[str]:
     return [name for name, own in by_dataset(runs).items() if len(own) == count]
 
 
-def figure_6(runs: Sequence[Run], pens: Mapping[str, Pen]) -> Picture:
+def figure_6(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
     spokes, models = shared_datasets(runs), by_model(runs)
     angles = np.linspace(0, 2 * math.pi, len(spokes), endpoint=False)
     figure, axes = style.panels(len(_MEASURES), 3, 2.0, subplot_kw={"projection": "polar"})
@@ -68,9 +68,9 @@ def figure_6(runs: Sequence[Run], pens: Mapping[str, Pen]) -> Picture:
             # A little apart, so that one model's bar does not hide another's.
             turned = angles + 0.05 * (number - (len(models) - 1) / 2)
             values = [_value(run, measure) for run in ring]
-            panel.plot([*turned, turned[0]], [*values, values[0]], **pens[name].line, linewidth=1)
+            panel.plot([*turned, turned[0]], [*values, values[0]], **styles[name].line, linewidth=1)
             for angle, run in zip(turned, ring, strict=True):
-                _draw_point(panel, angle, run, measure, pens[name])
+                _draw_point(panel, angle, run, measure, styles[name])
         panel.set_xticks(angles, [""] * len(spokes))
         for angle, name in zip(angles, spokes, strict=True):  # Along the rim, and upright.
             turn = -math.degrees(angle) + (180 if math.cos(angle) < 0 else 0)
@@ -81,11 +81,11 @@ def figure_6(runs: Sequence[Run], pens: Mapping[str, Pen]) -> Picture:
         polar.set_rlabel_position(180 / len(spokes))
         polar.spines["polar"].set_visible(False)
         panel.set_title(title, pad=16)
-    style.add_legend(figure, {name: pens[name].line | pens[name].mark for name in models})
+    style.add_legend(figure, {name: styles[name].line | styles[name].mark for name in models})
     return Picture("figure6", f"Convergence and peak on the datasets in common. {_BARS}", figure)
 
 
-def _draw_point(panel: Axes, at: float, run: Run, measure: str, pen: Pen) -> None:
+def _draw_point(panel: Axes, at: float, run: Run, measure: str, pen: LineStyle) -> None:
     if found := run.measure(measure):
         value, interval = found
         if interval:

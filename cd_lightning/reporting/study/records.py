@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from cd_lightning.analysis.points import Points
 from cd_lightning.base.records import Band
-from cd_lightning.reporting.anchors import Anchor, Source
 from cd_lightning.reporting.result import Result
+from cd_lightning.runs.anchors import Anchor, Concept
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -31,7 +31,7 @@ class Run:
     departures: list[str]
     family: str
     n_parameters: int | None
-    source: Source
+    source: Concept
     metrics: dict[str, list[float | None]]
     points: Points
     path: Path

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cd_lightning.base.errors import InputError
 from cd_lightning.base.files import write_together, writing_to
-from cd_lightning.base.words import listed
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.wording import listed
 from cd_lightning.reporting.study import curve_figures, difficulty, point_figures, run_tables, style
 from cd_lightning.reporting.study.contrasts import contrasts, differences_table, like_sized
 from cd_lightning.reporting.study.findings import Finding, findings
@@ -66,7 +66,7 @@ def write_report(folder: Path, report: Report) -> None:
 
 def _pictures(study: Study, projected: Sequence[Run]) -> tuple[list[style.Picture], list[str]]:
     main, notes = study.main, []
-    pens, alike = style.pens_for(by_model(main)), like_sized(main)
+    styles, alike = style.styles_for(by_model(main)), like_sized(main)
     having = [run for run in main if run.result and run.result.projected]
     projected = projected or sorted(having, key=lambda run: run.measure("peak") or ())[-1:]
     pictures = [
@@ -75,14 +75,14 @@ def _pictures(study: Study, projected: Sequence[Run]) -> tuple[list[style.Pictur
     ]
     if not projected:
         notes.append("Figure 1 needs a run with its projection.csv.")
-    pictures += [*curve_figures.figure_3(study, pens), point_figures.figure_4(main, pens)]
+    pictures += [*curve_figures.figure_3(study, styles), point_figures.figure_4(main, styles)]
     if alike:
-        pictures.append(curve_figures.figure_5(alike, pens))
+        pictures.append(curve_figures.figure_5(alike, styles))
     else:
         notes.append("Figure 5 needs models of two families and about one size.")
     for runs in (alike, main):
         if len(point_figures.shared_datasets(runs)) >= point_figures.FEWEST_SPOKES:
-            pictures.append(point_figures.figure_6(runs, pens))
+            pictures.append(point_figures.figure_6(runs, styles))
             break
     else:
         notes.append("Figure 6 needs three datasets that the models have in common.")

@@ -2,9 +2,9 @@
 
 import math
 
+from cd_lightning.data.writers import Cell
 from cd_lightning.reporting.study.records import METRICS, Run, Study
 from cd_lightning.reporting.study.table import Table
-from cd_lightning.reporting.tables import Cell
 
 PLACES = {"first": 0.0, "25%": 0.25, "50%": 0.5, "67%": 0.67, "83%": 0.83, "last": 1.0}
 _POINTS = ("jump", "significant_jump", "comprehension", "saturation", "converge")

@@ -52,7 +52,7 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Pen:
+class LineStyle:
     number: int
 
     @property
@@ -72,8 +72,8 @@ class Pen:
         return {"color": self.colour, "marker": MARKS[self.number % len(MARKS)]}
 
 
-def pens_for(names: Iterable[str]) -> dict[str, Pen]:
-    return {name: Pen(number) for number, name in enumerate(dict.fromkeys(names))}
+def styles_for(names: Iterable[str]) -> dict[str, LineStyle]:
+    return {name: LineStyle(number) for number, name in enumerate(dict.fromkeys(names))}
 
 
 @contextmanager

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cd_lightning.base.words import aligned, shown
-from cd_lightning.reporting.tables import Cell, as_csv
+from cd_lightning.config.wording import aligned, shown
+from cd_lightning.data.writers import Cell, as_csv
 
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},

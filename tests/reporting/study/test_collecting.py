@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cd_lightning.base.errors import InputError, Notice
-from cd_lightning.reporting.anchors import Anchor, Source, write_anchor
-from cd_lightning.reporting.stored import to_json
+from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.reporting.study import difficulty, paper
 from cd_lightning.reporting.study.collecting import collect
 from cd_lightning.reporting.study.contrasts import contrasts, like_sized
@@ -17,6 +15,8 @@ from cd_lightning.reporting.study.naming import family_of, size_in
 from cd_lightning.reporting.study.report import Report, write_report
 from cd_lightning.reporting.study.run_tables import layers_at, table_3
 from cd_lightning.reporting.study.table import Table
+from cd_lightning.runs.anchors import Anchor, Concept, write_anchor
+from cd_lightning.runs.files import to_json
 from tests.reporting.examples import RESULT
 
 NUMBERS = count()
@@ -159,7 +159,7 @@ def test_anchors_meet_the_probes_and_the_paper_by_dataset():
         for llm, rows, gain in (("a", 10, 0), ("a", 5, 0.2), ("b", 10, 0.1)):
             counts = (rows, 0, 1, [], accuracy + gain, [0, 1], 0.5, 0.8)
             anchor = Anchor(
-                llm, Source(name), "", [], *counts, {}, [Notice("one_answer", "")] * (llm == "b")
+                llm, Concept(name), "", [], *counts, {}, [Notice("one_answer", "")] * (llm == "b")
             )
             write_anchor(Path("logs", name, f"{llm}{rows}"), anchor, b"")
     study = collect(["logs"])

@@ -16,11 +16,11 @@ from sklearn.decomposition import PCA
 
 from cd_lightning import compare, load
 from cd_lightning.cli import main
-from cd_lightning.reporting.projection import Projection
 from cd_lightning.reporting.study import curve_figures, style
 from cd_lightning.reporting.study.collecting import collect
+from cd_lightning.runs.projection import Projection
 from tests import tiny
-from tests.runs import scores, table
+from tests.run_folders import scores, table
 from tests.tables import facts, write_csv
 
 ODD = "<b>x</b> & 50%"

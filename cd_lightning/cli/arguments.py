@@ -1,0 +1,129 @@
+"""The commands, their parsers, and `--config`."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentParser
+
+from cd_lightning.config.errors import InputError, described
+
+CONFIG_FLAGS = ("-c", "--config")
+COMMANDS = {
+    "fit": (
+        "Probe every layer of an LLM, and draw its curve.",
+        "[--config FILE] [--FLAG VALUE ...]",
+    ),
+    "test": (
+        "Score a run's probes on another dataset.",
+        "--ckpt_path RUN [--data.dataset OTHER] [--FLAG VALUE ...]",
+    ),
+    "predict": (
+        "Write each row's probability at one layer.",
+        "--ckpt_path RUN --data.dataset NEW [--layer N] [--output FILE] [--FLAG VALUE ...]",
+    ),
+    "sweep": (
+        "Run `fit` for every model, dataset and variant that a file names.",
+        "--config FILE [--name NAME] [--slice I/N] [--dry_run] [--FLAG VALUE ...]",
+    ),
+    "anchor": (
+        "Ask an LLM each row's question, and score its answers.",
+        "[--data.llm LLM] [--datasets NAME ...] [--FLAG VALUE ...]",
+    ),
+    "report": (
+        "Make the paper's figures and tables, and a page, from folders of runs.",
+        "[FOLDER ...] [--output FOLDER] [--project RUN]",
+    ),
+    "compare": (
+        "Compare the depths of two runs on the same rows, with intervals.",
+        "RUN_A RUN_B [--json]",
+    ),
+    "cache": (
+        "List the cached hidden states with their sizes, or remove some.",
+        "[list | remove ID_OR_LLM ... | remove --all] [--data.cache_dir FOLDER]",
+    ),
+}
+"""Each command's summary and usage. Its code is `run`, in the module of its name."""
+_DESCRIPTION = "Find the layer at which a language model grasps a concept."
+_PACKAGE = Path(__file__).parent.parent
+
+
+def shipped() -> dict[str, Path]:
+    """The configs that come with the package: inside a wheel, or beside a checkout."""
+    inside = _PACKAGE / "configs"
+    folder = inside if inside.is_dir() else _PACKAGE.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_config(given: str) -> str:
+    """The path of a config: the user's file, or else the shipped one of that name."""
+    named = re.fullmatch(r"(?:configs/)?([\w-]+)(?:\.yaml)?", given)
+    if os.path.isfile(given) or named is None:
+        return given
+    if named[1] not in shipped():
+        raise InputError(
+            f"There is no config {given}. --config takes a file, or one of: {', '.join(shipped())}."
+        )
+    return str(shipped()[named[1]])
+
+
+def configs_first(args: list[str]) -> list[str]:
+    """Moves a command's configs ahead of its flags, which would otherwise lose to them."""
+    configs, flags = split_flags(args, CONFIG_FLAGS)
+    found = (find_config(each) if at % 2 else each for at, each in enumerate(configs))
+    return [*found, *flags]
+
+
+def split_flags(
+    args: Iterable[str], flags: Collection[str], switches: Collection[str] = ()
+) -> tuple[list[str], list[str]]:
+    """These `flags`, each followed by its value, and these `switches`; and then all the rest."""
+    own: list[str] = []
+    others: list[str] = []
+    rest = iter(args)
+    for arg in rest:
+        name, equals, value = arg.partition("=")
+        if name in flags:
+            own += [name, *([value] if equals else islice(rest, 1))]
+        else:
+            (own if arg in switches else others).append(arg)
+    return own, others
+
+
+def parser_for(command: str, **options: Any) -> ArgumentParser:
+    return ArgumentParser(**about(command), allow_abbrev=False, **options)
+
+
+def about(command: str) -> dict[str, Any]:
+    """What a command's parser says of it in --help."""
+    (summary, usage), name = COMMANDS[command], f"cd-lightning {command}"
+    return {"prog": name, "usage": f"{name} {usage} [--help]", "description": summary}
+
+
+def split_command(args: list[str]) -> tuple[str, list[str]]:
+    """The command and its arguments. A config ahead of it has them under the command's name."""
+    at = next((at for at, arg in enumerate(args) if arg in COMMANDS), len(args))
+    (configs, others), command = split_flags(args[:at], CONFIG_FLAGS), args[at : at + 1]
+    sections = []
+    for path in configs[1::2]:
+        try:
+            content = dict(yaml.safe_load(Path(path).read_bytes()))
+            command = command or [content.pop("subcommand", None) or next(iter(content))]
+            sections += ["--config", json.dumps(content[command[0]], default=str)]
+        except (OSError, ValueError, TypeError, KeyError, StopIteration, yaml.YAMLError) as error:
+            raise InputError(
+                f"{path} has no section for the command: {described(error)}. Pass --config after "
+                "the command, as in: cd-lightning fit --config FILE"
+            ) from error
+    if others or not command or command[0] not in COMMANDS:
+        parser = ArgumentParser(prog="cd-lightning", description=_DESCRIPTION)
+        listed = parser.add_subcommands()
+        for name, (summary, _) in COMMANDS.items():
+            listed.add_subcommand(name, ArgumentParser(), help=summary)
+        parser.parse_args(others + command)  # Prints the help or the error, and exits.
+    return command[0], sections + args[at + 1 :]

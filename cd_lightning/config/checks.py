@@ -1,0 +1,82 @@
+"""The checks of single settings that do not follow from their types. Each gives the value."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.fields import Parser
+from cd_lightning.config.wording import shown
+
+
+def positive(kind: type, unit: str) -> Parser:
+    def parse(flag: str, value: float) -> Any:
+        if not 0 < float(value) < math.inf or not kind(value):
+            raise InputError(f"{flag} is {value}. Pass a number of {unit}, or omit it.")
+        return kind(value)
+
+    return parse
+
+
+def share(flag: str, value: float) -> float:
+    if not 0 < float(value) < 1:
+        raise InputError(f"{flag} is {value}. Pass a share such as 0.2.")
+    return float(value)
+
+
+def folds(flag: str, value: int) -> int:
+    if int(value) < 2:
+        raise InputError(f"{flag} is {value}. Pass 2 or more, such as 5, or omit it.")
+    return int(value)
+
+
+def seed(flag: str, value: int | str) -> int:
+    if not 0 <= int(value) < 2**32:
+        raise InputError(f"{flag} is {value}. Pass a seed from 0 to {2**32 - 1}.")
+    return int(value)
+
+
+def labels(flag: str, value: Iterable[object]) -> list[str]:
+    if isinstance(value, str):
+        raise InputError(f"{flag} is {value!r}. Pass a list, such as [cat,dog].")
+    names = list(map(str, value))
+    if not 0 < len(set(names)) == len(names):
+        raise InputError(f"{flag} must list each label once, such as [cat,dog].")
+    return names
+
+
+def template(_: str, value: str) -> str:
+    if not re.search(r"\{[^{}]+\}", value):
+        raise template_without_field(value)
+    return value
+
+
+def template_without_field(template: str) -> InputError:
+    return InputError(
+        f'--data.template "{shown(template)}" has no {{text}}, so every prompt would be the same. '
+        "Put {text}, or a column's name in braces, where the text belongs."
+    )
+
+
+def penalties(flag: str, value: float | Iterable[float]) -> float | list[float]:
+    """One number, or several in rising order, so that the order in which they come is no matter."""
+    found = sorted(set(map(float, value))) if isinstance(value, Iterable) else [float(value)]
+    if not found or not all(0 < each < math.inf for each in found):
+        raise InputError(
+            f"{flag} is {value}. Pass a positive number (the paper's is 1), or a list of them: "
+            "without a penalty, rows that can be separated have no optimum."
+        )
+    return found if len(found) > 1 else found[0]
+
+
+def class_weight(flag: str, value: object) -> str | dict[str, float]:
+    if isinstance(value, str) and value == "balanced":
+        return value
+    if isinstance(value, Mapping) and all(
+        isinstance(each, int | float) and 0 < each < math.inf for each in value.values()
+    ):
+        return {str(label): float(weight) for label, weight in value.items()}
+    raise InputError(
+        f"{flag} is {value!r}. Pass balanced, or positive weights by label, such as {{spam: 5}}."
+    )

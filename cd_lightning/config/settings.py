@@ -1,0 +1,311 @@
+"""Every `--data.*` and `--model.*` setting. A new one needs a field here, and code that uses it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import platformdirs
+
+from cd_lightning.config import checks
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.fields import Tag, check_fields, setting
+
+DEFAULT_SEED = 0
+Label = str | int | float | bool  # YAML reads 1 and true as a number and a truth.
+ClassWeight = Literal["balanced"] | dict[str, float]
+DeviceMap = Literal["auto", "balanced", "balanced_low_0", "sequential"] | dict[str, int | str]
+_WEIGHTS = Tag.STATES | Tag.UNKEYED | Tag.LOADING
+_PROMPT = Tag.STATES | Tag.UNKEYED | Tag.PORTABLE
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordedSettings:
+    """The `--data.*` settings that a run records, with what was left open resolved."""
+
+    llm: str = setting(
+        "HuggingFaceTB/SmolLM2-135M",
+        _WEIGHTS | Tag.NAME,
+        "A model's name on the Hugging Face Hub, or its folder.",
+        departure=None,
+    )
+    dataset: str = setting(
+        "geography",
+        Tag.ROWS | Tag.NAME,
+        "Your file (CSV, TSV, JSON, JSON Lines, Parquet, xlsx, or lines of a label and a text), a "
+        "saved dataset's folder, an owner/name on the Hub, geography (embedded), or one of the "
+        "paper's: cities, common_claim, counterfact, stsa, imdb, sarcasm, hateeval, strategyqa, "
+        "coinflip.",
+    )
+    revision: str | None = setting(
+        None, _WEIGHTS | Tag.NAME, "The model's branch, tag or commit on the Hub.", departure=None
+    )
+    template: str | None = setting(
+        None,
+        _PROMPT,
+        "The prompt, with {text} where a row's text goes, and other columns' names in braces. By "
+        "default the dataset's own, and for a file the text alone.",
+        parse=checks.template,
+        departure=None,
+    )
+    noise: bool = setting(
+        False,
+        _PROMPT,
+        'Put "aaa " or "bbb " before each text, as in the paper\'s ablation.',
+        departure="noise",
+    )
+    dtype: str = setting(
+        "auto",
+        Tag.STATES | Tag.PORTABLE | Tag.LOADING,
+        "What the LLM computes in. auto is float32 on a CPU, and 16 bits on a GPU.",
+        accepts=Literal["auto", "float32", "bfloat16", "float16"],
+        departure=None,
+    )
+    quantization: Literal["int8", "nf4"] | None = setting(
+        None,
+        Tag.STATES | Tag.LOADING,
+        "Quantize the LLM's weights with bitsandbytes.",
+        departure="{value}",
+    )
+    site: str = setting(
+        "mlp_input",
+        Tag.STATES | Tag.PROBING,
+        "Where each layer is read: mlp_input (the input of its feed-forward block, as in the "
+        "paper), residual (its output), or a submodule's name, for that one's output.",
+    )
+    pooling: Literal["last", "mean"] | None = setting(
+        None,
+        Tag.STATES | Tag.PROBING,
+        "Take the last token's state, or the mean over the prompt. By default the last, as in the "
+        "paper, and for an encoder the mean.",
+        departure=None,
+    )
+    chat_template: bool = setting(
+        False,
+        _PROMPT | Tag.PROBING,
+        "Send the prompt as a user's turn in the model's chat template.",
+        departure="chat template",
+    )
+    max_tokens: int | None = setting(
+        None,
+        _PROMPT,
+        "Cut texts so that a prompt has at most this many tokens. By default the LLM's context.",
+        parse=checks.positive(int, "tokens"),
+        departure=None,
+    )
+    random_weights: bool = setting(
+        False,
+        _WEIGHTS | Tag.PROBING,
+        "As a control, use the LLM's architecture with untrained weights.",
+        departure=None,
+    )
+    text_column: str | None = setting(
+        None, Tag.ROWS, "The column of the texts. By default text, or another usual name."
+    )
+    label_column: str | None = setting(
+        None, Tag.ROWS, "The column of the labels. By default label, or another usual name."
+    )
+    classes: list[str] | None = setting(
+        None,
+        Tag.ROWS,
+        "Use only the rows with these labels, such as [cat,dog]. By default all.",
+        accepts=list[Label] | None,
+        parse=checks.labels,
+    )
+    subset: str | None = setting(
+        None,
+        Tag.ROWS,
+        "A workbook's sheet, a JSON file's list of rows, or a dataset's configuration, split, or "
+        "configuration/split.",
+    )
+    limit: int | None = setting(
+        None,
+        Tag.ROWS,
+        "Use a seeded, stratified sample of this many rows.",
+        parse=checks.positive(int, "rows"),
+    )
+    test_size: float = setting(
+        0.2,
+        Tag.ROWS | Tag.SPLIT,
+        "The share of the rows that is kept for testing.",
+        parse=checks.share,
+    )
+    group_column: str | None = setting(
+        None,
+        Tag.ROWS | Tag.SPLIT,
+        "Rows with the same value in this column stay on one side of the split. By default the "
+        "dataset's own groups; none splits by row, as the paper does.",
+    )
+    split_column: str | None = setting(
+        None,
+        Tag.ROWS | Tag.SPLIT,
+        "A column of train and test, to use as the split in place of a random one.",
+    )
+    folds: int | None = setting(
+        None,
+        Tag.ROWS | Tag.SPLIT,
+        "Cross-validate with this many folds, so that every row is tested once.",
+        parse=checks.folds,
+    )
+    seed: int = setting(
+        None,
+        Tag.ROWS,
+        "Seeds the sample, the split, the resamples and the controls. By default the seed of "
+        "seed_everything.",
+        accepts=int | None,
+        parse=checks.seed,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(RecordedSettings):
+    """The LLM, the dataset, and which hidden states are read."""
+
+    # A run records what these two led to: its classes, and the fingerprint of its rows.
+    positive_label: str | None = setting(
+        None,
+        Tag.ROWS,
+        "Of two labels, the one that F1 and the probabilities are of. By default the one that says "
+        "yes, or else the later one.",
+        accepts=Label | None,
+    )
+    encoding: str | None = setting(
+        None, Tag.ROWS, "A text file's encoding. By default Unicode, or else Windows-1252."
+    )
+    trust_remote_code: bool = setting(
+        False, Tag.MACHINE, "Run the Python code that comes with the model. Read it first."
+    )
+    device_map: DeviceMap | None = setting(
+        None,
+        Tag.MACHINE | Tag.LOADING,
+        "Spread a large LLM over several GPUs, the CPU and the disk: auto, another of "
+        "transformers' ways, or a mapping from modules to devices.",
+    )
+    memory_gb: float | None = setting(
+        None,
+        Tag.MACHINE | Tag.PROBING,
+        "The memory that each rank may use for states and training, beside the LLM. What does not "
+        "fit streams from disk. By default 4, or half of a GPU's free memory.",
+        parse=checks.positive(float, "gigabytes"),
+    )
+    data_dir: Path = setting(
+        None,
+        Tag.MACHINE,
+        "The folder of the datasets' files, which are downloaded there if absent. By default "
+        "CD_LIGHTNING_DATA, or else a folder in your cache folder.",
+        accepts=str | Path | None,
+    )
+    cache_dir: Path = setting(
+        None,
+        Tag.MACHINE,
+        "The folder of cached hidden states. By default CD_LIGHTNING_CACHE, or else your cache "
+        "folder.",
+        accepts=str | Path | None,
+    )
+
+    def __post_init__(self) -> None:
+        if self.seed is None:
+            vars(self)["seed"] = os.environ.get("PL_GLOBAL_SEED", DEFAULT_SEED)
+        check_fields(self, "data")
+        usual = platformdirs.user_cache_path("cd_lightning")
+        vars(self)["cache_dir"] = _folder(self.cache_dir, "CD_LIGHTNING_CACHE", usual)
+        vars(self)["data_dir"] = _folder(self.data_dir, "CD_LIGHTNING_DATA", usual / "data")
+        if self.random_weights and (self.quantization or self.device_map):
+            raise InputError(
+                "--data.random_weights builds a named model on one device. It cannot be used with "
+                "--data.quantization or --data.device_map."
+            )
+        has_split = self.split_column is not None or self.test_size != DataSettings.test_size
+        if self.folds and has_split:
+            raise InputError(
+                "--data.folds tests every row. Leave out --data.split_column and --data.test_size."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProbeSettings:
+    """One probe per layer, all trained at once."""
+
+    probe: Literal["logistic", "mlp", "mean_difference"] = setting(
+        "logistic",
+        Tag.PROBES,
+        "Logistic regression, as in the paper; an MLP with one hidden layer; or the difference of "
+        "the class means.",
+        departure="{value} probe",
+    )
+    standardize: bool = setting(
+        False,
+        Tag.PROBES,
+        "Scale every feature to unit variance on the training rows.",
+        departure="standardized",
+    )
+    l2: float | list[float] = setting(
+        1.0,
+        Tag.PROBES,
+        "The paper's lambda, in mean cross-entropy + lambda/(2n) * |weights|^2. It equals 1/C in "
+        "scikit-learn. From a list, each layer takes the one that does best in cross-validation on "
+        "the training rows.",
+        parse=checks.penalties,
+    )
+    class_weight: ClassWeight | None = setting(
+        None,
+        Tag.PROBES,
+        "How much each label's rows count in the loss: balanced, so that all labels count alike, "
+        "or weights by label. By default all rows count alike.",
+        parse=checks.class_weight,
+        departure="class weight {value}",
+    )
+    choose_layer: bool = setting(
+        False,
+        Tag.PROBES,
+        "Choose the layer for predict by cross-validation on the training rows, as a list of l2 "
+        "does too.",
+        departure=None,
+    )
+    statistics: bool = setting(
+        True,
+        Tag.PROBES | Tag.PORTABLE,
+        "Add intervals, the significant jump, the onset, a text baseline, a control with shuffled "
+        "labels, and a verdict.",
+        departure=None,
+    )
+    optimizer: str = setting(  # The flag takes an optimizer, and a run records its class's name.
+        "StackedLBFGS",
+        Tag.PROBES | Tag.PORTABLE,
+        "A torch optimizer to use in place of the built-in L-BFGS, such as torch.optim.Adam. The "
+        "objective stays the same, but may take far more epochs.",
+        departure=None,
+    )
+
+    def __post_init__(self) -> None:
+        check_fields(self, "model")
+        if self.probe == "mean_difference" and (self.l2 != 1 or self.class_weight is not None):
+            raise InputError(
+                "The difference of the class means has no loss and no penalty. Leave out "
+                "--model.l2 and --model.class_weight."
+            )
+
+    @property
+    def penalties(self) -> list[float]:
+        return self.l2 if isinstance(self.l2, list) else [self.l2]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(ProbeSettings, RecordedSettings):
+    """All that decided a run, as in its results.json."""
+
+    def __post_init__(self) -> None:
+        """Checks nothing: a model in memory, for one, may have a dtype that no flag takes."""
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """A notebook's objects, which stand in for the files that `dataset` and `llm` name."""
+
+    table: Any = None
+    model: Any = None
+    tokenizer: Any = None
+
+
+def _folder(given: str | Path | None, variable: str, usual: Path) -> Path:
+    return Path(given or os.environ.get(variable) or usual).expanduser()

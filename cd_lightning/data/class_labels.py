@@ -1,0 +1,71 @@
+"""Reads a column of labels as classes, for the tasks that classify."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.settings import DataSettings
+from cd_lightning.config.wording import counted, shown
+from cd_lightning.data import labels
+from cd_lightning.data.examples import Example
+from cd_lightning.data.row_log import RowLog
+
+FEWEST_ROWS = 10
+RARE_ROWS = 5
+
+
+def read_classes(
+    row_log: RowLog, rows: list[Example], settings: DataSettings, trained_on: Sequence[str] | None
+) -> tuple[list[Example], list[str]]:
+    """The rows that have a label, with its number, and the classes' names.
+
+    With the classes that probes were `trained_on`, the labels are numbered as those are.
+    """
+    table, column = row_log.table, str(settings.label_column)
+    every, where = table.texts(column), f'The column "{shown(column)}" of {table.name}'
+    spellings = [every[row.id] for row in rows]
+    found = labels.find_classes(spellings, where, settings.classes, table.orders.get(column, ()))
+    if trained_on is None:
+        labels.check_classes(found, spellings, where, chosen=settings.classes is not None)
+        found = labels.with_positive(found, settings.positive_label)
+    else:
+        found = labels.as_in_run(found, trained_on, where)
+    row_log.notes += found.notes
+    row_log.notices += found.notices
+    others = [row.id for row in rows if every[row.id] not in found.numbers]
+    row_log.leave_out("without a label", (at for at in others if every[at] not in found.unwanted))
+    unwanted = (at for at in others if every[at] in found.unwanted)
+    row_log.leave_out("not in --data.classes", unwanted, by_choice=True)
+    kept = (row for row in rows if every[row.id] in found.numbers)
+    return [replace(row, label=found.numbers[every[row.id]]) for row in kept], found.names
+
+
+def check_enough(
+    row_log: RowLog, rows: Sequence[Example], chosen: Sequence[Example], classes: Sequence[str]
+) -> None:
+    """Refuses too few rows, in all or of any class. `chosen` are those within --data.limit."""
+    table, counts = row_log.table, Counter(row.label for row in rows)
+    if len(rows) < FEWEST_ROWS:
+        raise InputError(
+            f"{table.name} has {counted(len(rows), 'usable row')}, which is too few. A run needs "
+            f"{FEWEST_ROWS}, and a curve that can be trusted needs hundreds."
+        )
+    if not classes:
+        return
+    rarest = min(rows, key=lambda row: counts[row.label])
+    name, count = shown(classes[rarest.label]), counts[rarest.label]
+    cure = "Mend it, add rows, or list the labels to keep in --data.classes."
+    if count == 1:
+        raise InputError(
+            f'Only {table.place(rarest.id)} of {table.name} has the label "{name}", which is too '
+            f"few to train and test on. {cure}"
+        )
+    if count < RARE_ROWS:
+        message = f'Only {count} rows have the label "{name}", such as {table.place(rarest.id)}.'
+        row_log.notices.append(Notice("rare_label", f"{message} If it is a slip: {cure.lower()}"))
+    if lost := set(range(len(classes))) - {row.label for row in chosen}:
+        raise InputError(
+            f'No row with the label "{shown(classes[min(lost)])}" is left for the run. Raise '
+            "--data.limit, or list the labels to keep in --data.classes."
+        )

@@ -1,0 +1,95 @@
+"""Columns as a file of the format that its suffix names. Text stays text in a spreadsheet."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+
+from cd_lightning.config.errors import InputError
+
+Cell = str | int | float | bool | None
+Columns = Mapping[str, Sequence[Cell]]
+XLSX_CELL, XLSX_ROWS = 32_767, 1_048_575
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")  # noqa: RUF001
+_NUMBER = re.compile(r"[+-]?[0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?")
+
+
+def as_csv(columns: Columns, delimiter: str = ",") -> bytes:
+    """The columns as CSV, with a BOM where Excel needs one to read UTF-8."""
+    buffer = io.StringIO()
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    # Every text is quoted, since a spreadsheet that splits at ";" would find formulas inside it.
+    quoting = csv.QUOTE_NONNUMERIC if any(map(_has_separator, rows)) else csv.QUOTE_MINIMAL
+    writer = csv.writer(buffer, delimiter=delimiter, lineterminator="\n", quoting=quoting)  # type: ignore[arg-type]
+    writer.writerows(map(_defused, row) for row in rows)
+    text = buffer.getvalue()
+    return text.encode("utf-8" if text.isascii() else "utf-8-sig", "replace")
+
+
+def as_json_lines(columns: Columns) -> bytes:
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
+
+
+def as_parquet(columns: Columns) -> bytes:
+    import pyarrow.parquet  # Slow to import, as openpyxl is.
+
+    content = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(dict(columns)), content)
+    return content.getvalue()
+
+
+def as_xlsx(columns: Columns) -> bytes:
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    check_fits_xlsx(columns)
+    book, content = Workbook(write_only=True), io.BytesIO()
+    sheet = book.create_sheet()
+
+    def cell(value: Cell) -> object:
+        if not isinstance(value, str):
+            return value
+        made = WriteOnlyCell(sheet, _for_xml(value))
+        made.data_type = "s"  # Else one that begins with "=" is stored as a formula.
+        return made
+
+    for row in (columns, *zip(*columns.values(), strict=True)):
+        sheet.append(list(map(cell, row)))
+    book.save(content)
+    return content.getvalue()
+
+
+def check_fits_xlsx(columns: Columns) -> None:
+    for name, cells in columns.items():
+        long = any(len(_for_xml(cell)) > XLSX_CELL for cell in cells if isinstance(cell, str))
+        if long or len(cells) > XLSX_ROWS:
+            raise InputError(
+                f'The column "{name}" does not fit into xlsx, which holds {XLSX_ROWS:,} rows and '
+                f"{XLSX_CELL:,} characters a cell. Choose an --output that ends in .csv."
+            )
+
+
+WRITERS: dict[str, Callable[[Columns], bytes]] = {
+    ".csv": as_csv,
+    ".tsv": partial(as_csv, delimiter="\t"),
+    ".jsonl": as_json_lines,
+    ".parquet": as_parquet,
+    ".xlsx": as_xlsx,
+}
+
+
+def _defused(cell: Cell) -> Cell:
+    runs = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if runs else cell
+
+
+def _has_separator(row: Iterable[Cell]) -> bool:
+    return any(isinstance(cell, str) and re.search("[;,\t\r]", cell) for cell in row)
+
+
+def _for_xml(text: str) -> str:
+    """XML has no place for control characters, so Excel spells them out."""
+    return re.sub("[\x00-\x08\x0b-\x1f\ufffe\uffff]", lambda odd: f"_x{ord(odd[0]):04X}_", text)

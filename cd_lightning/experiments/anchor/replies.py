@@ -1,0 +1,55 @@
+"""Answers on disk, each stored as it arrives, so that no question is paid for twice."""
+
+import hashlib
+import json
+import threading
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from cd_lightning.base.files import writing_to
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A hosted LLM's `text`, or a local one's `probabilities` of the answers."""
+
+    text: str | None = None
+    probabilities: list[float] | None = None
+
+
+class ReplyCache:
+    """The replies of one `client`, which is all that decides a reply but the question."""
+
+    def __init__(self, cache_root: Path, client: object) -> None:
+        self._path = cache_root / "answers" / f"v{FORMAT}" / f"{_key(client)}.jsonl"
+        self._replies: dict[str, Reply] = {}
+        self._lock = threading.Lock()
+        with suppress(OSError):
+            for line in self._path.read_bytes().splitlines():
+                with suppress(ValueError, TypeError):  # A killed run's half line is asked again.
+                    key, content = json.loads(line)
+                    self._replies.setdefault(key, Reply(**content))
+
+    def get(self, question: object) -> Reply | None:
+        return self._replies.get(_key(question))
+
+    def check_writable(self) -> None:
+        self._append(b"")
+
+    def add(self, question: object, reply: Reply) -> None:
+        # The line break comes first, and so ends any half line.
+        self._append(b"\n" + json.dumps([_key(question), asdict(reply)]).encode())
+        self._replies[_key(question)] = reply
+
+    def _append(self, content: bytes) -> None:
+        with self._lock, writing_to(self._path.parent):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("ab") as file:
+                file.write(content)
+
+
+def _key(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]

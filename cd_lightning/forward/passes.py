@@ -1,0 +1,190 @@
+"""Three ways to send requests through the LLM, from the fastest to the plainest.
+
+A prompt goes in as symbols. A symbol is a token's id, plus a number for the edits at that token.
+So an edited token is just another token, and prompts share a prefix exactly as far as they may.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from cd_lightning.base.devices import exact_inference, to_device
+from cd_lightning.config.errors import InputError
+from cd_lightning.forward.linear_kernels import fast_products, speedable
+from cd_lightning.forward.pooling import Places, pools_by_site
+from cd_lightning.forward.requests import Edit, Request
+from cd_lightning.forward.tree import build_tree
+from cd_lightning.forward.tree_attention import TreeBatch, tree_attention
+from cd_lightning.llm.architecture import input_device
+from cd_lightning.llm.base import LoadedLlm
+from cd_lightning.llm.hooks import SiteHooks
+from cd_lightning.llm.prompts import TokenIds
+
+_TOKENS = 2**32  # A symbol is the token's id, plus this times the number of its edits.
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What one forward pass finished: each request's states, [layers, width], on the CPU."""
+
+    states: dict[Request, Tensor]
+    tokens: int
+    seconds: float
+
+
+class Passes:
+    """The ways through one LLM. Each yields the states of distinct requests, in its own order.
+
+    No batch finishes more than `most_prompts`, which bounds the memory that its states take. The
+    plain way goes through the LLM's wrapper, if it has one, so that the self-check sees what that
+    adds. The other two speed up the layers in `sped_up`, which the self-check empties if it must.
+    """
+
+    def __init__(
+        self, llm: LoadedLlm, layers: int | None = None, most_prompts: int = 2**31
+    ) -> None:
+        self.llm, self._wrapper, self._most_prompts = llm.tower, llm.wrapper, most_prompts
+        self._hooks, self._device = SiteHooks(self.llm, layers), input_device(self.llm)
+        self._edit_numbers: dict[tuple[Edit, ...], int] = {(): 0}
+        self.sped_up = speedable(self.llm)
+
+    def tree(self, requests: Sequence[Request], batch_tokens: int) -> Iterator[Batch]:
+        """Every node of the prefix tree goes through the LLM once, and there is no padding."""
+        prompts = self._by_prompt(requests, up_to_read=True)
+        tree, batch, stop, done = build_tree(list(prompts)), None, 0, slice(0, 0)
+        # Reads of several tokens need the values of tokens that earlier batches computed.
+        pooled = {r.read.site for r in requests if r.read.pooling not in ("last", "first")}
+        sites = _sites(requests)
+        while (start := stop) < len(tree):
+            last = min(done.stop + self._most_prompts, len(tree.prompts)) - 1
+            stop = min(start + batch_tokens, int(tree.last_nodes[last]) + 1)
+            batch = TreeBatch(tree, start, stop, batch, self._device, self.llm.dtype, pooled)
+            done = slice(*torch.searchsorted(tree.last_nodes, torch.tensor([start, stop])).tolist())
+            places: Places = {
+                each: batch.places(node, each.read.site, each.read.tokens(len(each.ids)))
+                for prompt, node in zip(
+                    tree.prompts[done], tree.last_nodes[done].tolist(), strict=True
+                )
+                for each in prompts[prompt]
+            }
+            with tree_attention(self.llm, batch) as arguments, fast_products(self.sped_up):
+                arguments["position_ids"] = tree.depths[None, start:stop]
+                symbols = tree.tokens[None, start:stop]
+                finished = self._forward(self.llm, symbols, arguments, sites, places, batch)
+            yield finished
+
+    def padded(self, requests: Sequence[Request], batch_tokens: int) -> Iterator[Batch]:
+        """Prompts of like length, padded on the right, which leaves every position as it was."""
+        prompts = self._by_prompt(requests)
+        groups: list[dict[TokenIds, list[Request]]] = []
+        # Shortest first, which also suits dynamic RoPE: it remembers the longest prompt so far.
+        for prompt in sorted(prompts, key=len):
+            if not groups or len(groups[-1]) >= min(
+                self._most_prompts, batch_tokens // len(prompt)
+            ):
+                groups.append({})
+            groups[-1][prompt] = prompts[prompt]
+        for rows in groups:
+            with fast_products(self.sped_up):
+                finished = self._padded_batch(self.llm, rows)
+            yield finished
+
+    def plain(self, requests: Sequence[Request], batch_tokens: int = 0) -> Iterator[Batch]:
+        """One prompt at a time, whatever `batch_tokens` is."""
+        prompts = self._by_prompt(requests)
+        model = self.llm if self._wrapper is None else self._wrapper
+        for prompt in sorted(prompts, key=len):
+            yield self._padded_batch(model, {prompt: prompts[prompt]})
+
+    def _by_prompt(
+        self, requests: Iterable[Request], up_to_read: bool = False
+    ) -> dict[TokenIds, list[Request]]:
+        """The requests by their prompts' symbols. A decoder needs none past the last one read."""
+        prompts, numbers = defaultdict(list), self._edit_numbers
+        for request in requests:
+            ids, read, edits = request
+            symbols = list(ids[: read.tokens(len(ids))[-1] + 1] if up_to_read else ids)
+            for at in {at for edit in edits for at in edit.positions if at < len(symbols)}:
+                here = tuple(edit for edit in edits if at in edit.positions)
+                symbols[at] += _TOKENS * numbers.setdefault(here, len(numbers))
+            prompts[tuple(symbols)].append(request)
+        return prompts
+
+    def _padded_batch(self, model: Any, rows: dict[TokenIds, list[Request]]) -> Batch:
+        symbols = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+        length = symbols.shape[1]
+        real = torch.arange(length) < torch.tensor(list(map(len, rows)))[:, None]
+        places: Places = {
+            each: [row * length + at for at in each.read.tokens(len(each.ids))]
+            for row, requests in enumerate(rows.values())
+            for each in requests
+        }
+        return self._forward(
+            model, symbols, {"attention_mask": real.long()}, _sites(places), places
+        )
+
+    def _forward(
+        self,
+        model: Any,
+        symbols: Tensor,
+        arguments: dict[str, Any],
+        sites: Iterable[str],
+        places: Places,
+        tree: TreeBatch | None = None,
+    ) -> Batch:
+        """One call of the model. Under a device map, each layer has a device of its own."""
+        started, device, count = time.monotonic(), self._device, symbols.numel()
+        reads, edits = pools_by_site(places, device), self._edits_in(symbols.flatten())
+        widths: dict[str, int] = {}
+
+        def visit(site: str, layer: int, values: Tensor) -> Tensor:
+            # A wrapper may have put virtual tokens ahead of the one prompt.
+            ahead = max(0, len(values) - count) if model is self._wrapper else 0
+            if (len(values) - ahead, widths.setdefault(site, values.shape[1])) != (
+                count,
+                values.shape[1],
+            ):
+                raise InputError(
+                    "This site does not give one vector of one width per token and layer. "
+                    "Choose another --data.site, such as residual."
+                )
+            for at, vector in edits.get((site, layer), ()):
+                values = values.index_put((at + ahead,), vector.to(values), accumulate=True)
+            own = values[ahead:] if tree is None else tree.readable(site, layer, values)
+            for pool in reads.get(site, ()):
+                pool.add_layer(own, device, self.llm.dtype)
+            return values
+
+        arguments = {
+            name: to_device(value, device) if isinstance(value, Tensor) else value
+            for name, value in {"input_ids": symbols % _TOKENS, **arguments}.items()
+        }
+        with exact_inference(device), self._hooks.visiting(sites, visit):
+            model(use_cache=False, **arguments)
+        states = {
+            request: own
+            for pools in reads.values()
+            for each in pools
+            for request, own in each.states()
+        }
+        return Batch(states, count, time.monotonic() - started)
+
+    def _edits_in(self, symbols: Tensor) -> dict[tuple[str, int], list[tuple[Tensor, Tensor]]]:
+        """By site and layer, each edit's places in the batch and its vector."""
+        found, numbers, known = defaultdict(list), symbols // _TOKENS, list(self._edit_numbers)
+        for number in numbers.unique().tolist():
+            for edit in known[number]:
+                found[edit.site, edit.layer].append(
+                    ((numbers == number).nonzero()[:, 0], edit.vector)
+                )
+        return found
+
+
+def _sites(requests: Iterable[Request]) -> set[str]:
+    return {site for _, read, edits in requests for site in (read.site, *(e.site for e in edits))}

@@ -1,0 +1,74 @@
+"""What every LLM offers a run, whether it lies in files or is in memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cd_lightning.config.errors import Notice
+from cd_lightning.config.fields import picked
+from cd_lightning.config.settings import DataSettings, RecordedSettings
+from cd_lightning.data.template import Template
+from cd_lightning.llm.architecture import context_length, is_encoder, text_config
+from cd_lightning.llm.prompts import Prompts, PromptTokenizer, Texts, tokens_fingerprint
+
+# Its tokens tell tokenizers apart, in a fraction of the time that their vocabularies would take.
+_TOKENIZER_TRIAL = "The City of Köln isn't in 日本: 1,234.5% true?\n  Yes."
+
+
+@dataclass(frozen=True)
+class LoadedLlm:
+    """A text tower that is ready to run. `wrapper` is what its user calls, if that adds to it."""
+
+    tower: Any
+    wrapper: Any = None
+
+
+class Llm(ABC):
+    """An LLM with its tokenizer, of which much can be asked before any weights are loaded.
+
+    Attributes:
+        settings: With the name, revision, dtype, pooling and length limit as they will be used.
+        config: That of the whole model.
+    """
+
+    def __init__(
+        self, settings: DataSettings, config: Any, tokenizer: Any, device: torch.device, **own: Any
+    ) -> None:
+        self.config, self.tokenizer, self.device = config, tokenizer, device
+        self.is_causal, self._text = not is_encoder(config), text_config(config)
+        self.n_layers: int = self._text.num_hidden_layers
+        self.notices: list[Notice] = []
+        self.settings = picked(
+            RecordedSettings,
+            settings,
+            pooling=settings.pooling or ("last" if self.is_causal else "mean"),
+            max_tokens=settings.max_tokens or context_length(self._text, tokenizer),
+            **own,
+        )
+
+    def tokenize(self, template: Template, texts: Sequence[Texts]) -> Prompts:
+        return PromptTokenizer(self.tokenizer, self._text, template, self.settings)(texts)
+
+    def tokenizer_fingerprint(self) -> str:
+        return tokens_fingerprint([self.tokenizer(_TOKENIZER_TRIAL, verbose=False)["input_ids"]])
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A hash of the weights, and of whatever else in the model changes its states."""
+
+    @abstractmethod
+    def site_width(self) -> int:
+        """The width that the states are expected to have. A wrong site is refused."""
+
+    @abstractmethod
+    def n_parameters(self) -> int | None:
+        """The text tower's, if they can be counted."""
+
+    @abstractmethod
+    def loaded(self) -> AbstractContextManager[LoadedLlm]:
+        """The model, ready to run while the context lasts."""

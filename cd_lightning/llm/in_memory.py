@@ -1,0 +1,125 @@
+"""A model that the user has in memory. It runs where and as it is, and is left as it was found."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+from torch import Tensor, nn
+
+from cd_lightning.base.devices import exact_inference
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.fields import Tag, non_default
+from cd_lightning.config.settings import DataSettings, InMemory
+from cd_lightning.llm.architecture import input_device, site_width, text_tower
+from cd_lightning.llm.base import Llm, LoadedLlm
+from cd_lightning.llm.hooks import SiteHooks
+from cd_lightning.llm.prompts import private_copy
+
+IN_MEMORY_WEIGHTS = "memory:"  # Begins the fingerprint of a model that has no files.
+_QUANTIZED = {"Linear8bitLt": "int8", "Linear4bit": "nf4"}
+_TRIAL = "The city of Paris is in France."
+
+
+class InMemoryLlm(Llm):
+    """A transformers model, as it is or inside PEFT's wrapper."""
+
+    def __init__(self, settings: DataSettings, device: torch.device, objects: InMemory) -> None:
+        self._model = getattr(objects.model, "_orig_mod", objects.model)  # Less torch.compile.
+        inner = _inner(self._model)
+        self._tower = text_tower(inner, inner.config)
+        # PEFT adds virtual tokens, and switches some adapters on, only in its own forward.
+        self._wrapper = self._model if self._model is not inner else None
+        if objects.tokenizer is None:
+            raise InputError("A model in memory needs its tokenizer. Pass tokenizer=...")
+        kinds = {type(module).__name__ for module in self._tower.modules()}
+        own = {
+            "llm": inner.name_or_path or type(inner).__name__,
+            "dtype": str(self._tower.dtype).removeprefix("torch."),
+            "quantization": next((_QUANTIZED[kind] for kind in _QUANTIZED if kind in kinds), None),
+        }
+        for name, value in non_default(settings, Tag.LOADING).items():
+            if value != own.get(name):
+                raise InputError(
+                    f"A model in memory runs as it is, so {name} cannot be chosen. "
+                    "Leave it out, or pass the model's name as llm."
+                )
+        super().__init__(settings, inner.config, private_copy(objects.tokenizer), device, **own)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers a prompt's states too, since adapters are scaled or switched off unseen."""
+        digest = hashlib.sha256(self.config.to_json_string().encode())
+        for tensor in chain(self._model.parameters(), self._model.buffers(), self._trial_states()):
+            if not tensor.is_meta:
+                content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+                digest.update(xxhash.xxh3_128_digest(content.data))
+        return IN_MEMORY_WEIGHTS + digest.hexdigest()
+
+    def site_width(self) -> int:
+        return site_width(self._tower, self.settings.site)
+
+    def n_parameters(self) -> int | None:
+        return int(self._tower.num_parameters())
+
+    @contextmanager
+    def loaded(self) -> Iterator[LoadedLlm]:
+        """In evaluation mode by the flags alone, since some modules' `eval` merges adapters."""
+        training = [module for module in self._model.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield LoadedLlm(self._tower, self._wrapper)
+        finally:
+            for module in training:
+                module.training = True
+
+    def _trial_states(self) -> list[Tensor]:
+        """Every layer's mean output for one prompt. Caches are known by their very bits."""
+        device, means = input_device(self._tower), []
+        ids = torch.tensor([self.tokenizer(_TRIAL)["input_ids"]], device=device)
+
+        def keep(_: str, __: int, values: Tensor) -> Tensor:
+            count = torch.tensor([[ids.numel()]], device=values.device)
+            means.append((values[None, -ids.numel() :].float().sum(1) / count).cpu())
+            return values
+
+        model = self._tower if self._wrapper is None else self._wrapper
+        hooks = SiteHooks(self._tower).visiting(["residual"], keep)
+        with self.loaded(), exact_inference(device), hooks:
+            model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        return [torch.cat(means).to(self._tower.dtype)]
+
+
+def can_be_cached(model: Any) -> bool:
+    """Whether the model's fingerprint can be trusted.
+
+    A hook or a patched forward may do anything, and offloaded weights cannot be hashed.
+    """
+    hooks = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+    model = getattr(model, "_orig_mod", model)
+    _inner(model)
+    for module in model.modules():
+        hooks += [module._forward_hooks, module._forward_pre_hooks]
+        if "forward" in vars(module):
+            return False
+    homes = (getattr(hook, "__module__", None) or "" for each in hooks for hook in each.values())
+    # transformers leaves hooks of its own, once it has been asked for hidden states.
+    ours = all(home.startswith("transformers.") for home in homes)
+    return ours and not any(each.is_meta for each in model.parameters())
+
+
+def _inner(model: Any) -> Any:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    inner = next((each for each in modules if isinstance(each, transformers.PreTrainedModel)), None)
+    if inner is None or not (inner is model or hasattr(model, "peft_config")):
+        raise InputError(
+            f"llm is a {type(model).__name__}. Pass a name, a folder, or a model of transformers "
+            "or PEFT."
+        )
+    return inner

@@ -1,0 +1,53 @@
+"""Builds the optimizer, ours or any of torch's, so that its weight decay is the penalty."""
+
+import inspect
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from cd_lightning.config.errors import InputError
+from cd_lightning.probes.lbfgs import StackedLBFGS
+from cd_lightning.probes.stack import MlpStack, ProbeStack
+
+OptimizerFactory = Callable[[Any], Optimizer]
+
+# Their `weight_decay` is known to add decay·θ to the gradient. In others it shrinks the weights
+# beside the gradient (AdamW), which has another optimum, or does not exist (LBFGS).
+_L2_DECAY = (StackedLBFGS, torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop)
+
+
+def default_optimizer(kind: str, width: int) -> OptimizerFactory:
+    if kind == "mlp":
+        return partial(torch.optim.Adam, lr=0.1 / math.sqrt(width))  # Adam moves all alike.
+    return StackedLBFGS if kind == "logistic" else torch.optim.SGD
+
+
+def build_optimizer(stack: ProbeStack, factory: OptimizerFactory, weight_decay: float) -> Optimizer:
+    """An optimizer that decays the weights by `weight_decay` if it can do so rightly, else by 0."""
+    try:
+        trial = factory(list(stack.parameters()))
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot build --model.optimizer: {error}. Check its arguments."
+        ) from error
+    usual = inspect.signature(type(trial)).parameters.get("weight_decay")
+    if trial.defaults.get("weight_decay", 0) not in (0, usual and usual.default):
+        raise InputError(
+            "The optimizer's own weight_decay would change the objective. "
+            "Leave it out, and set the penalty with --model.l2."
+        )
+    decays = type(trial) in _L2_DECAY and not trial.defaults.get("decoupled_weight_decay")
+    if decays and not isinstance(stack, MlpStack):
+        return factory(
+            [
+                {"params": [stack.weight], "weight_decay": weight_decay},
+                {"params": [stack.bias], "weight_decay": 0.0},
+            ]
+        )
+    for group in trial.param_groups:
+        group["weight_decay"] = 0.0
+    return trial

@@ -1,0 +1,123 @@
+"""A task owns the labels: how they are read, the loss, the metrics, and what chance is.
+
+A probe's outputs are [..., task.outputs, rows], and labels are [..., rows].
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cd_lightning.base.records import Curves
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.settings import ClassWeight, DataSettings, ProbeSettings, RecordedSettings
+from cd_lightning.config.wording import listed
+from cd_lightning.data.class_labels import read_classes
+from cd_lightning.data.examples import Example
+from cd_lightning.data.row_log import RowLog
+from cd_lightning.data.spellings import correspond
+from cd_lightning.probes.logits import predictions
+from cd_lightning.probes.losses import Logistic, RowLoss, Softmax
+from cd_lightning.probes.metrics import layer_curves
+
+
+class Task(ABC):
+    """What probes are to predict. Training and scoring know of the labels only through it."""
+
+    outputs: int
+    label_dtype = torch.long
+
+    @staticmethod
+    @abstractmethod
+    def read_labels(
+        row_log: RowLog,
+        rows: list[Example],
+        settings: DataSettings,
+        trained_on: Sequence[str] | None,
+    ) -> tuple[list[Example], list[str]]:
+        """The rows with their labels and strata, and the names of any classes."""
+
+    @abstractmethod
+    def loss(self, labels: Tensor, dtype: torch.dtype) -> RowLoss:
+        """The loss of each row. labels: [fits, rows]."""
+
+    @abstractmethod
+    def curves(self, outputs: Tensor, labels: Tensor) -> Curves:
+        """Each layer's scores. outputs: [layers, outputs, rows]; labels: [rows]."""
+
+    @abstractmethod
+    def chance(self, labels: Tensor) -> float:
+        """The best score of an answer that ignores the prompt."""
+
+    def row_weights(self, settings: ProbeSettings, labels: Tensor, training: Tensor) -> Tensor:
+        """How much each row counts in the loss, given the mask of the `training` rows."""
+        return torch.ones_like(labels, dtype=torch.float64)
+
+    def merit(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """What cross-validation adds up over the rows. The loss breaks ties, or decides alone."""
+        return torch.zeros_like(outputs[..., 0, :])
+
+
+class Classification(Task):
+    """Labels that number some classes."""
+
+    read_labels = staticmethod(read_classes)
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self.classes = classes
+
+    def curves(self, outputs: Tensor, labels: Tensor) -> Curves:
+        return layer_curves(outputs, labels)
+
+    def chance(self, labels: Tensor) -> float:
+        return int(labels.bincount().max()) / len(labels)
+
+    def row_weights(self, settings: ProbeSettings, labels: Tensor, training: Tensor) -> Tensor:
+        counts = labels[training].bincount(minlength=len(self.classes))
+        return class_weights(settings.class_weight, self.classes, counts)[labels]
+
+    def merit(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return predictions(outputs) == labels
+
+
+class Binary(Classification):
+    """Two classes, which share one logit: that of the second, positive one."""
+
+    outputs = 1
+
+    def loss(self, labels: Tensor, dtype: torch.dtype) -> RowLoss:
+        return Logistic(labels, dtype)
+
+
+class MultiClass(Classification):
+    """More classes, with a logit each."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        super().__init__(classes)
+        self.outputs = len(classes)
+
+    def loss(self, labels: Tensor, dtype: torch.dtype) -> RowLoss:
+        return Softmax(labels, self.outputs)
+
+
+def task_for(settings: RecordedSettings) -> Task:
+    """The task of a run. Until its labels have been read, only `read_labels` is settled."""
+    classes = settings.classes or []
+    return MultiClass(classes) if len(classes) > 2 else Binary(classes)
+
+
+def class_weights(given: ClassWeight | None, names: Sequence[str], counts: Tensor) -> Tensor:
+    """Each class's weight, as scikit-learn's `class_weight` gives it. counts: [..., classes]."""
+    weights = torch.ones_like(counts, dtype=torch.float64)
+    if given == "balanced":
+        return weights * counts.sum(-1, keepdim=True) / (len(names) * counts.clamp(min=1))
+    if isinstance(given, dict):
+        places = correspond(given, names)
+        if unknown := [label for label in given if label not in places]:
+            raise InputError(
+                f"--model.class_weight names {listed(unknown)}, but the labels are {listed(names)}."
+            )
+        for label, place in places.items():
+            weights[..., place] = given[label]
+    return weights

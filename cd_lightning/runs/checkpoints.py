@@ -1,0 +1,132 @@
+"""What a checkpoint says of its run, and where a run's checkpoint is."""
+
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cd_lightning.base.records import TrainingSummary
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.fields import Tag, differences, values
+from cd_lightning.config.settings import Settings
+from cd_lightning.data.overlap import Seen
+from cd_lightning.data.sources import locate
+from cd_lightning.runs.files import read_run
+from cd_lightning.runs.formats import from_plain, migrated, stamped
+from cd_lightning.runs.record import Fingerprints, RunRecord, facts
+
+_KEY = "cd_lightning"
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    """All that is known of probes beside their weights.
+
+    Attributes:
+        row_flags: Those that chose the rows, as they were given.
+        llm_location: With `dataset_location`, the name as it is found from any folder.
+        class_counts: Of the training rows.
+        peak: The layer that `predict` takes by default, once the run has been scored.
+    """
+
+    settings: Settings
+    fingerprints: Fingerprints
+    row_flags: dict[str, Any]
+    llm_location: str
+    dataset_location: str
+    class_counts: list[int]
+    seen: Seen
+    state_scale: list[float]
+    outcome: TrainingSummary
+    peak: int | None = None
+
+    def flags_for(self, dataset: str | None = None, subset: str | None = None) -> dict[str, Any]:
+        """The `--data.*` flags to inherit. Consent to remote code is never passed on."""
+        is_own = self.is_own(dataset or self.dataset_location, subset or self.settings.subset)
+        return {
+            **values(self.settings, Tag.STATES),
+            "llm": _as_found_here(self.settings.llm, self.llm_location),
+            "dataset": _as_found_here(self.settings.dataset, self.dataset_location),
+            **(self.row_flags if is_own else {}),
+        }
+
+    def is_own(self, dataset: str, subset: str | None) -> bool:
+        """Whether that is the dataset of the run, which may have moved with its folder."""
+        moved = dataset == self.settings.dataset and not os.path.exists(self.dataset_location)
+        same = locate(os.fspath(dataset)) == self.dataset_location or moved
+        return same and subset == self.settings.subset
+
+    def check_resumable(self, present: dict[str, object]) -> None:
+        stored = facts(self.settings, self.fingerprints)
+        if changed := [key for key in differences(present, stored) if key != "data"]:
+            raise InputError(
+                f"The checkpoint's run differs from this one in: {', '.join(changed)}. To resume "
+                "it, use its settings, model and data. To start anew, drop --ckpt_path."
+            )
+
+    def layer_to_predict(self, asked: int | None) -> int:
+        """The layer that was asked for, or else the one that the run chose, or else its peak."""
+        choices, layers = (asked, self.outcome.best_layer, self.peak), len(self.state_scale)
+        layer = next((each for each in choices if each is not None), None)
+        if layer is None or not 0 <= layer < layers:
+            fault = "The run's peak is not known" if layer is None else f"--layer is {layer}"
+            raise InputError(f"{fault}. Pass a --layer from 0 to {layers - 1}.")
+        return layer
+
+
+def store_info(checkpoint: dict[str, Any], trained: CheckpointInfo) -> None:
+    # Not as hyperparameters, which LightningCLI would let override --model.* without a word.
+    content = asdict(trained)
+    content["seen"] = {
+        name: torch.from_numpy(np.frombuffer(hashes, dtype=np.uint8).copy())
+        for name, hashes in content["seen"].items()
+    }
+    checkpoint[_KEY] = stamped("checkpoint", content)
+
+
+def stored_info(checkpoint: dict[str, Any]) -> CheckpointInfo:
+    with suppress(ValueError, KeyError, TypeError):
+        content = migrated("checkpoint", checkpoint[_KEY], "The checkpoint")
+        seen = {name: each.cpu().numpy().tobytes() for name, each in content["seen"].items()}
+        return from_plain(CheckpointInfo, {**content, "seen": seen})
+    raise InputError(
+        "The checkpoint is not cd_lightning's, or is from a newer version. "
+        "Check --ckpt_path, or upgrade cd_lightning."
+    )
+
+
+def find_checkpoint(path: str | os.PathLike[str]) -> tuple[Path, CheckpointInfo]:
+    """`path` itself, or the newest checkpoint of the run in that folder, and what it says."""
+    path = Path(path).expanduser()
+    found = [path] if path.is_file() else [*path.glob("checkpoints/*.ckpt"), *path.glob("*.ckpt")]
+    if not found:
+        raise InputError(
+            f"There is no checkpoint at {path}. --ckpt_path takes a .ckpt file, or the folder that "
+            "`fit` wrote."
+        )
+    newest = max(found, key=lambda file: file.stat().st_mtime_ns)
+    try:
+        checkpoint = dict(torch.load(newest, map_location="cpu", weights_only=True))
+    except Exception as error:  # A damaged pickle fails in every possible way.
+        raise InputError(
+            f"{newest} is not a checkpoint, or is damaged. Check --ckpt_path, or drop it."
+        ) from error
+    return newest, _with_peak(stored_info(checkpoint), newest.absolute().parent.parent)
+
+
+def _with_peak(trained: CheckpointInfo, run: Path) -> CheckpointInfo:
+    """Adds the peak from the run's results, which are made after the last checkpoint."""
+    with suppress(InputError):
+        result = read_run(run, RunRecord)
+        if result.training.objective == trained.outcome.objective and result.peak is not None:
+            return replace(trained, peak=result.peak.layer)
+    return trained
+
+
+def _as_found_here(name: str, location: str) -> str:
+    elsewhere = os.path.realpath(os.path.expanduser(name)) != location
+    return location if elsewhere and os.path.isabs(location) and os.path.exists(location) else name

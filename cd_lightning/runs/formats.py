@@ -1,0 +1,70 @@
+"""The versions of the stored files, and the one table of migrations between them.
+
+The caches are not here. Each version of theirs has a folder of its own.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cd_lightning.config.errors import InputError, described
+
+Record = TypeVar("Record")
+Content = dict[str, Any]
+
+MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
+    "run": [],
+    "checkpoint": [],
+    "anchor": [],
+    "cell": [],
+}
+"""For each kind of file, the steps from format 1 to 2, from 2 to 3, and so on.
+
+To change a format, append a step that turns the old content into the new. A new setting needs
+none, since an old file gets its default.
+"""
+
+
+def stamped(kind: str, content: Content) -> Content:
+    """The content under the present number of its format."""
+    return {"format": 1 + len(MIGRATIONS[kind]), **content}
+
+
+def migrated(kind: str, content: Content, name: object) -> Content:
+    """Stored content of any format, in the present one. `name` is the file's, for an error."""
+    steps, version = MIGRATIONS[kind], content["format"]
+    if version > 1 + len(steps):
+        raise InputError(f"{name} is from a newer cd_lightning. Upgrade to read it.")
+    for step in steps[version - 1 :]:
+        content = step(content)
+    return content
+
+
+def stored_json(kind: str, content: Content) -> bytes:
+    return json.dumps(stamped(kind, content), indent=2, allow_nan=False).encode() + b"\n"
+
+
+@contextmanager
+def reading_stored(file: Path, kind: str) -> Iterator[Content]:
+    """Gives a JSON file's content, migrated. What fails within the block is the file's fault."""
+    try:
+        yield migrated(kind, json.loads(file.read_bytes()), file)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(
+            f"{file} is not a result of cd_lightning, or is damaged: {described(error)}."
+        ) from error
+
+
+def from_plain(kind: type[Record], content: object) -> Record:
+    """A checked record from dictionaries and lists. A ValueError names the first misfit."""
+    import pydantic  # Slow to import.
+
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(content)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error

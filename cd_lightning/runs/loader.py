@@ -1,0 +1,83 @@
+"""Hands each rank its share of a plan's rows, with their states."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.data.examples import Example
+from cd_lightning.data.split import linked_rows
+from cd_lightning.probes.batch import ALL, StateBatch
+from cd_lightning.runs.plan import Plan
+from cd_lightning.runs.record import Rank
+from cd_lightning.store.coverage import fill_cache
+from cd_lightning.store.division import readers
+
+GATHER_BYTES = 2**23
+
+
+class StateLoader:
+    """Loads this rank's share of the hidden states, after computing those that the cache lacks.
+
+    Collective: every rank must create it at the same point.
+    """
+
+    def __init__(self, plan: Plan, group: ProcessGroup, progress: bool) -> None:
+        self.plan, self._group = plan, group
+        self.coverage = fill_cache(plan.extractor, list(plan.prompts.values()), group, progress)
+        self.notices = [*plan.notices, *self.coverage.notices]
+
+    def train_batch(self) -> StateBatch:
+        batch = self._batch(self.plan.split.train)
+        batch.held_out = self.test_batch()
+        return batch
+
+    def test_batch(self) -> StateBatch:
+        rows, folds = self.plan.split.test, self.plan.split.folds
+        batch, together = self._batch(rows), linked_rows(rows, self.plan.prompts)
+        units = {row.id: number for number, unit in enumerate(together) for row in unit}
+        batch.units = torch.tensor([units[each] for each in batch.ids], dtype=torch.long)
+        batch.parts = torch.tensor(
+            [folds.get(each, -1) + 1 for each in batch.ids], dtype=torch.long
+        )
+        return batch
+
+    def by_layer(self, rows: Sequence[Example]) -> Iterator[NDArray[np.float64]]:
+        """On all ranks, each layer's states of a few rows: [rows, width]."""
+        own, layers = self._batch(rows).states, self.plan.cache.spec.layers
+        places = {row.id: at for at, row in enumerate(chain(*self._shares(rows)))}
+        order = [places[row.id] for row in rows]
+        step = max(1, GATHER_BYTES // (4 * len(rows) * self.coverage.width))
+        for first in range(0, layers, step):
+            read = partial(own.__getitem__, (slice(first, first + step), ALL))
+            for states in torch.cat(self._group.gather(read), dim=1):
+                yield states[order].double().numpy()
+
+    def ranks(self) -> list[Rank]:
+        devices, split = (
+            self._group.gather(lambda: str(self.plan.extractor.llm.device)),
+            self.plan.split,
+        )
+        train, test = (map(len, self._shares(part)) for part in (split.train, split.test))
+        return list(map(Rank, devices, self.coverage.computed, train, test))
+
+    def _batch(self, rows: Sequence[Example]) -> StateBatch:
+        plan, own, width = self.plan, self._shares(rows)[self._group.rank], self.coverage.width
+        states = plan.cache.states([plan.prompts[row.id] for row in own], width)
+        labels = torch.tensor([row.label for row in own], dtype=plan.task.label_dtype)
+        budget = plan.memory_budget(len(own), width, self._group.size)
+        return StateBatch(states, labels, budget, [row.id for row in own])
+
+    def _shares(self, rows: Sequence[Example]) -> list[list[Example]]:
+        """Each rank's rows. Every row goes to exactly one, in the order of the cache's shards."""
+        rows = sorted(rows, key=lambda row: self.plan.prompts[row.id])
+        places = {row_id: place for place, row_id in enumerate(self.plan.prompts)}
+        ranks = readers(self.coverage.held[:, [places[row.id] for row in rows]])
+        shares: list[list[Example]] = [[] for _ in self.coverage.held]
+        for row, rank in zip(rows, ranks, strict=True):
+            shares[rank].append(row)
+        return shares

@@ -1,0 +1,180 @@
+"""All that is settled before the weights load: rows, prompts, the split, and the cache's key."""
+
+import math
+import os
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+
+import torch
+
+from cd_lightning.base.devices import CPU, budget_bytes
+from cd_lightning.base.files import SCRATCH
+from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.base.records import TrainingSummary
+from cd_lightning.config.errors import Notice
+from cd_lightning.config.fields import Tag, picked, values
+from cd_lightning.config.settings import (
+    DataSettings,
+    InMemory,
+    ProbeSettings,
+    RecordedSettings,
+    Settings,
+)
+from cd_lightning.config.wording import counted
+from cd_lightning.data.examples import Example, fingerprint
+from cd_lightning.data.loading import LabelledRows, load_rows
+from cd_lightning.data.overlap import Overlap, remember
+from cd_lightning.data.row_log import RowReport
+from cd_lightning.data.sources import locate
+from cd_lightning.data.split import PromptsById, Split, fold_numbers, split, user_split
+from cd_lightning.data.table import Table
+from cd_lightning.llm.prompts import Prompts, TokenIds, tokens_fingerprint
+from cd_lightning.probes.budget import MemoryBudget, Workload, allot
+from cd_lightning.probes.tasks import Task, task_for
+from cd_lightning.runs.checkpoints import CheckpointInfo
+from cd_lightning.runs.record import Fingerprints, facts
+from cd_lightning.store.cache import StateCache
+from cd_lightning.store.coverage import check_room
+from cd_lightning.store.extraction import Extractor, plan_states
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a run will read, and from where. Probes that are already trained get only test rows.
+
+    Attributes:
+        given: The settings as they were given, where `settings` has them as resolved.
+        prompts: By the rows' ids.
+        train_rows: Those that the probes are or were trained on, if they are at hand.
+        changed_texts: By id, the texts that the LLM got otherwise: cut, or with noise.
+        table: The source, if it is needed again: `predict` copies its columns.
+        overlap: With the rows that the probes were trained on, if these are another dataset's.
+    """
+
+    given: DataSettings
+    settings: RecordedSettings
+    extractor: Extractor
+    split: Split
+    prompts: dict[int, TokenIds]
+    rows: RowReport
+    fingerprints: Fingerprints
+    notices: list[Notice]
+    train_rows: list[Example]
+    changed_texts: dict[int, str]
+    n_truncated: int
+    table: Table | None = None
+    overlap: Overlap | None = None
+
+    @property
+    def cache(self) -> StateCache:
+        return self.extractor.cache
+
+    @property
+    def task(self) -> Task:
+        return task_for(self.settings)
+
+    @property
+    def facts(self) -> dict[str, object]:
+        """All that decides the states and the split."""
+        return facts(self.settings, self.fingerprints)
+
+    def memory_budget(
+        self, rows: int, width: int, ranks: int, workload: Workload | None = None
+    ) -> MemoryBudget:
+        """How a rank with that many rows may use its memory."""
+        budget = budget_bytes(self.given.memory_gb, self.extractor.llm.device)
+        shape = (self.cache.spec.layers, rows, width)
+        return allot(budget, shape, ranks, self.cache.root / SCRATCH, workload)
+
+    def check_room(self, workload: Workload, group: ProcessGroup) -> None:
+        """Refuses a disk too small for the states and what training spills. Collective."""
+        rows, width = math.ceil(len(self.split.train) / group.size), self.cache.width
+        spill = self.memory_budget(rows, width or self.extractor.width, group.size, workload)
+        check_room(self.extractor, list(self.prompts.values()), group, spill.spill_bytes)
+
+    def untrained(self, probes: ProbeSettings) -> CheckpointInfo:
+        """What a checkpoint says of the probes of this plan, before their training."""
+        counts, llm = Counter(row.stratum for row in self.split.train), self.given.llm
+        folder = os.path.expanduser(llm)
+        return CheckpointInfo(
+            settings=picked(Settings, self.settings, probes),
+            fingerprints=self.fingerprints,
+            row_flags=values(self.given, Tag.ROWS, but=Tag.NAME),
+            llm_location=os.path.realpath(folder) if os.path.isdir(folder) else llm,
+            dataset_location=locate(self.given.dataset),
+            class_counts=[counts[label] for label in range(len(self.settings.classes or ()))],
+            seen=remember(self.split.train, self.prompts),
+            state_scale=[],
+            outcome=TrainingSummary([], [], [], [], None, 0, 0),
+        )
+
+
+def plan_fit(
+    given: DataSettings,
+    device: torch.device = CPU,
+    in_memory: InMemory | None = None,
+    dry_run: bool = False,
+) -> Plan:
+    """The plan of `fit`. The rows come first, so that a mistake there waits for no download."""
+    rows = load_rows(given, task_for(given).read_labels, in_memory.table if in_memory else None)
+    if given.split_column is None:
+        _split(rows, {row.id: row.texts for row in rows.rows})
+    extractor, prompts = plan_states(given, rows.template, rows.texts(), device, in_memory, dry_run)
+    by_id = {row.id: ids for row, ids in zip(rows.rows, prompts.ids, strict=True)}
+    plan = assembled(given, rows, extractor, prompts, _split(rows, by_id))
+    return replace(plan, notices=plan.notices + _contradictions(rows, by_id))
+
+
+def assembled(
+    given: DataSettings, rows: LabelledRows, extractor: Extractor, prompts: Prompts, parts: Split
+) -> Plan:
+    llm, used = extractor.llm, sorted({*parts.train, *parts.test}, key=lambda row: row.id)
+    by_id = {row.id: ids for row, ids in zip(rows.rows, prompts.ids, strict=True)}
+    resolved = values(llm.settings, Tag.STATES) | {"template": rows.settings.template}
+    return Plan(
+        given=given,
+        settings=picked(RecordedSettings, rows.settings, **resolved, classes=rows.classes),
+        extractor=extractor,
+        split=parts,
+        prompts={row.id: by_id[row.id] for row in used},
+        rows=rows.row_log.report(used, len(rows.classes) if rows.settings.label_column else 0),
+        fingerprints=Fingerprints(
+            weights=extractor.cache.spec.weights,
+            tokenizer=llm.tokenizer_fingerprint(),
+            data=fingerprint(used),
+            split=fingerprint(parts.train, *parts.test_parts()),
+            prompts=tokens_fingerprint(by_id[row.id] for row in used),
+        ),
+        notices=[*rows.row_log.all_notices(), *llm.notices, *prompts.notices],
+        train_rows=parts.train,
+        changed_texts={
+            row.id: "\n".join(kept)
+            for row, kept in zip(rows.rows, prompts.texts, strict=True)
+            if kept != row.texts
+        },
+        n_truncated=prompts.n_cut,
+    )
+
+
+def _split(loaded: LabelledRows, prompts: PromptsById) -> Split:
+    rows, data = loaded.rows, loaded.settings
+    if data.split_column is not None:
+        return user_split(loaded.row_log, rows, prompts)
+    if data.folds is not None:
+        return Split(rows, rows, fold_numbers(rows, data.folds, data.seed, prompts, "--data.folds"))
+    return split(rows, data.test_size, data.seed, prompts)
+
+
+def _contradictions(loaded: LabelledRows, prompts: dict[int, TokenIds]) -> list[Notice]:
+    alike: defaultdict[TokenIds, list[Example]] = defaultdict(list)
+    for row in loaded.rows:
+        alike[prompts[row.id]].append(row)
+    torn = [rows for rows in alike.values() if len({row.label for row in rows}) > 1]
+    if not torn:
+        return []
+    message = (
+        f"The same prompt has different labels in {counted(sum(map(len, torn)), 'row')}, such as "
+        f"{loaded.row_log.table.place(torn[0][0].id)}. No probe can get them all right. If another "
+        "column tells them apart, name it in --data.template."
+    )
+    return [Notice("conflicting_labels", message)]

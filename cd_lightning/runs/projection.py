@@ -1,0 +1,32 @@
+"""projection.csv: some test rows' states in two dimensions, so that a report needs no LLM."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cd_lightning.data.writers import as_csv
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Some rows with their labels, and their states' two main components: [layers, 2, rows]."""
+
+    ids: list[int]
+    labels: list[int]
+    points: NDArray[np.float64]
+
+    def to_csv(self) -> bytes:
+        columns = {
+            f"layer_{layer}_{axis}": [float(f"{value:.5g}") for value in values]
+            for layer, pair in enumerate(self.points.tolist())
+            for axis, values in zip("xy", pair, strict=True)
+        }
+        return as_csv({"id": self.ids, "label": self.labels, **columns})
+
+    @classmethod
+    def from_csv(cls, content: bytes, layers: int) -> "Projection":
+        columns = np.loadtxt(io.BytesIO(content), delimiter=",", skiprows=1, ndmin=2).T
+        ids, labels = columns[:2].astype(int).tolist()
+        return cls(ids, labels, columns[2:].reshape(layers, 2, len(ids)))

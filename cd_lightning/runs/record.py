@@ -1,0 +1,218 @@
+"""Everything that a run found."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cd_lightning.analysis.points import Point, Points
+from cd_lightning.analysis.verdict import Verdict
+from cd_lightning.base.records import Band, Curves, ExtractionSummary, TrainingSummary
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.fields import Tag, values
+from cd_lightning.config.settings import RecordedSettings, Settings
+from cd_lightning.data.row_log import RowReport
+from cd_lightning.data.writers import Cell
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """Hashes of what a run was made from, by which a later one knows it again."""
+
+    weights: str
+    tokenizer: str
+    data: str
+    split: str
+    prompts: str
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One process's device, the prompts that it computed, and its rows."""
+
+    device: str
+    computed: int
+    n_train: int
+    n_test: int
+
+
+@dataclass(frozen=True)
+class Provenance:
+    versions: dict[str, str]
+    ranks: list[Rank]
+    fingerprints: Fingerprints
+
+
+@dataclass(frozen=True)
+class Baselines:
+    """Accuracies on the same test rows: of training's commonest label, and of the words alone."""
+
+    majority: float
+    text: float | None = None
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The results of the tests and resamples, which are all None if those were turned off.
+
+    Attributes:
+        chance: The share of the commonest label among the test rows.
+        n_units: The groups and single rows that were resampled.
+        point_shares: For every point, found or not, the share of resamples that have it.
+        control_accuracy: Of the same probes on shuffled labels. `selectivity` is the excess.
+    """
+
+    verdict: Verdict | None = None
+    chance: float | None = None
+    n_units: int | None = None
+    point_shares: dict[str, float] | None = None
+    accuracy_interval: Band | None = None
+    balanced_accuracy_interval: Band | None = None
+    f1_interval: Band | None = None
+    auc_interval: Band | None = None
+    control_accuracy: list[float] | None = None
+    selectivity: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """How another dataset relates to the probes' training rows, and its unseen rows' scores.
+
+    Attributes:
+        seen_prompts: The rows whose prompt or text was in training.
+        seen_groups: The groups that were. None if either dataset has no groups.
+    """
+
+    trained_on: str
+    seen_prompts: int
+    seen_groups: int | None
+    n_unseen: int
+    unseen: Curves | None
+
+
+@dataclass(frozen=True, repr=False)
+class RunRecord:
+    """A concept-depth curve and its points. Each list of numbers has one per layer.
+
+    Each curve, point and statistic is an attribute too, such as `accuracy`, `peak` or `verdict`.
+    """
+
+    settings: Settings
+    data: RowReport
+    n_train: int
+    n_test: int
+    n_truncated: int
+    curves: Curves
+    points: Points
+    baselines: Baselines
+    state_scale: list[float]
+    extraction: ExtractionSummary
+    training: TrainingSummary
+    warnings: list[Notice]
+    provenance: Provenance
+    statistics: Statistics = field(default_factory=Statistics)
+    transfer: Transfer | None = None
+    n_parameters: int | None = None  # Of the LLM's text tower, without any head.
+    scored: bytes = b""  # As in test_scores.csv.
+    projected: bytes = b""  # As in projection.csv.
+    exported: bytes = b""  # The probes, as in probes.safetensors.
+    folder: Path | None = field(default=None, compare=False)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (found := self._forwarded()):
+            raise AttributeError(f"A result has no {name}.")
+        return found[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._forwarded()]
+
+    @property
+    def n_layers(self) -> int:
+        return len(self.state_scale)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.settings.classes or []
+
+    @property
+    def positive_label(self) -> str | None:
+        return self.classes[1] if len(self.classes) == 2 else None
+
+    @property
+    def weight(self) -> "Tensor":
+        """The probes' weights for raw states: [layers, logits, width]. Two labels share a logit."""
+        return self._tensor("weight")
+
+    @property
+    def bias(self) -> "Tensor":
+        """The probes' intercepts: [layers, logits]."""
+        return self._tensor("bias")
+
+    @property
+    def title(self) -> str:
+        source = f" (trained on {short(self.transfer.trained_on)})" if self.transfer else ""
+        random = " with random weights" if self.settings.random_weights else ""
+        return f"{short(self.settings.llm)}{random} on {short(self.settings.dataset)}{source}"
+
+    @property
+    def is_imbalanced(self) -> bool:
+        return any(warning.code == "imbalanced" for warning in self.warnings)
+
+    def named_points(self) -> list[tuple[str, Point | None]]:
+        """The points that the run has looked for, by name."""
+        return self.points.named()[: None if self.settings.statistics else -2]
+
+    def by_layer(self) -> dict[str, list[Cell]]:
+        """The columns of layers.csv."""
+        layers = range(self.n_layers)
+        unseen = (self.transfer and self.transfer.unseen) or Curves()
+        extra: dict[str, list[Cell]] = {}
+        for name in self.curves:
+            if band := getattr(self.statistics, f"{name}_interval"):
+                extra[f"{name}_low"] = [each and each[0] for each in band]
+                extra[f"{name}_high"] = [each and each[1] for each in band]
+        for name in ("control_accuracy", "selectivity"):
+            if values := getattr(self.statistics, name):
+                extra[name] = values
+        return {
+            "layer": list(layers),
+            "depth": [layer / self.n_layers for layer in layers],
+            **self.curves,
+            **{f"unseen_{name}": values for name, values in unseen.items()},
+            **extra,
+            "l2": list(self.training.l2),
+            "objective": list(self.training.objective),
+            "converged": list(self.training.converged),
+            "state_scale": list(self.state_scale),
+            "points": [" ".join(self.points.at(layer)) for layer in layers],
+        }
+
+    def _forwarded(self) -> dict[str, Any]:
+        own = vars(self)  # Empty while a copy is being made.
+        return {**own["curves"], **vars(own["points"]), **vars(own["statistics"])} if own else {}
+
+    def _tensor(self, name: str) -> "Tensor":
+        from safetensors import SafetensorError
+        from safetensors.torch import load
+
+        if self.settings.probe == "mlp":
+            raise InputError(f"An MLP has no single {name}. Its layers are in probes.safetensors.")
+        try:
+            return load(self.exported)[name]
+        except SafetensorError as error:
+            raise InputError(
+                f"{self.folder} lacks its probes.safetensors, or that is damaged. Run fit again."
+            ) from error
+
+
+def facts(settings: RecordedSettings, fingerprints: Fingerprints) -> dict[str, Any]:
+    """All that decides a run. Names are not among it, since fingerprints cover what they name."""
+    return values(settings, Tag.STATES | Tag.ROWS | Tag.PROBES, but=Tag.NAME) | asdict(fingerprints)
+
+
+def short(name: str) -> str:
+    """A name for a title. One on the Hub stays whole, and of a longer path only the end."""
+    path = Path(name)
+    return path.name if path.is_absolute() or len(path.parts) > 2 else name

@@ -1,0 +1,129 @@
+"""Plans for probes that are already trained: `test` and `predict`."""
+
+from dataclasses import replace
+
+import torch
+
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.fields import Tag, differences, values
+from cd_lightning.config.settings import DataSettings, InMemory
+from cd_lightning.config.wording import counted, shown
+from cd_lightning.data.loading import DatasetHints, LabelReader, load_rows
+from cd_lightning.data.overlap import Overlap, overlap
+from cd_lightning.data.spellings import correspond
+from cd_lightning.data.split import Split
+from cd_lightning.llm.in_memory import IN_MEMORY_WEIGHTS
+from cd_lightning.probes.tasks import task_for
+from cd_lightning.runs.checkpoints import CheckpointInfo
+from cd_lightning.runs.plan import Plan, assembled, plan_fit
+from cd_lightning.store.extraction import plan_states
+
+
+def plan_test(
+    given: DataSettings, device: torch.device, in_memory: InMemory, trained: CheckpointInfo
+) -> Plan:
+    """The plan of `test`: the run's own test rows, or all rows of another dataset."""
+    given = _inherited(given, trained)
+    if not trained.is_own(given.dataset, given.subset):
+        plan = _plan_others(
+            given, device, in_memory, trained, task_for(trained.settings).read_labels
+        )
+        met = overlap(trained.seen, plan.split.test, plan.prompts)
+        return replace(
+            plan, overlap=met, notices=plan.notices + _overlap_notices(plan, met, trained)
+        )
+    plan = plan_fit(given, device, in_memory)
+    if plan.fingerprints.split != trained.fingerprints.split:
+        if given.seed == trained.settings.seed:  # Another seed gives other random weights too.
+            _check_llm(plan, trained)
+        raise InputError(
+            f"{given.dataset} no longer gives the run's rows and split. Restore the file, and "
+            "leave out the flags that choose rows. To score it as another dataset, pass a copy."
+        )
+    return replace(
+        plan,
+        split=replace(plan.split, train=[]),
+        prompts={row.id: plan.prompts[row.id] for row in plan.split.test},
+        notices=plan.notices + _check_llm(plan, trained),
+    )
+
+
+def plan_predict(
+    given: DataSettings, device: torch.device, in_memory: InMemory, trained: CheckpointInfo
+) -> Plan:
+    """The plan of `predict`: all rows of a dataset, which needs no labels."""
+    return _plan_others(_inherited(given, trained), device, in_memory, trained, None)
+
+
+def _inherited(given: DataSettings, trained: CheckpointInfo) -> DataSettings:
+    """The settings with the run's pooling and template, unless they would void its probes."""
+    run = trained.settings
+    given = replace(
+        given, pooling=given.pooling or run.pooling, template=given.template or run.template
+    )
+    binding = values(given, Tag.STATES, but=Tag.PORTABLE | Tag.NAME)
+    for name in differences(binding, vars(run)):
+        raise InputError(
+            f"The probes were trained with --data.{name} {getattr(run, name)}, and cannot read "
+            f"the states of {binding[name]}. Leave the flag out, or run `fit` with it."
+        )
+    if trained.fingerprints.weights.startswith(IN_MEMORY_WEIGHTS):
+        raise InputError(
+            "The probes were trained on a model in memory, which no files can be matched with. "
+            "Save the model and probe its folder, or apply `result.weight` to `hidden_states`."
+        )
+    if (label := given.positive_label) and correspond([label], run.classes or []).get(label) != 1:
+        raise InputError("--data.positive_label is settled by the run. Leave it out.")
+    return given
+
+
+def _plan_others(
+    given: DataSettings,
+    device: torch.device,
+    in_memory: InMemory,
+    trained: CheckpointInfo,
+    read_labels: LabelReader | None,
+) -> Plan:
+    run = trained.settings
+    if given.folds is not None:
+        raise InputError("--data.folds belongs to `fit`: these probes are trained.")
+    hints = DatasetHints(run.classes or [], run.text_column, run.label_column, run.group_column)
+    rows = load_rows(given, read_labels, in_memory.table, hints)
+    as_run = replace(given, seed=run.seed)  # Random weights are those of the run's seed.
+    extractor, prompts = plan_states(as_run, rows.template, rows.texts(), device, in_memory)
+    plan = assembled(given, rows, extractor, prompts, Split([], rows.rows))
+    table = None if read_labels else rows.row_log.table
+    return replace(plan, table=table, notices=plan.notices + _check_llm(plan, trained))
+
+
+def _check_llm(plan: Plan, trained: CheckpointInfo) -> list[Notice]:
+    for part in ("weights", "tokenizer"):
+        if getattr(plan.fingerprints, part) != getattr(trained.fingerprints, part):
+            raise InputError(
+                f"{plan.settings.llm} is another LLM than the one that the probes were trained on, "
+                f"{trained.settings.llm}: it differs in its {part}. Pass that model as it was, or "
+                "run `fit` with this one."
+            )
+    then = vars(trained.settings)
+    changed = differences(values(plan.settings, Tag.PORTABLE), then)
+    changes = [f"--data.{name} was {shown(str(then[name]))!r}" for name in changed]
+    message = f"The states are not made as in training, where {' and '.join(changes)}."
+    return [Notice("other_settings", message)] if changes else []
+
+
+def _overlap_notices(plan: Plan, met: Overlap, trained: CheckpointInfo) -> list[Notice]:
+    notices, rows = [], len(plan.split.test)
+    if seen := rows - len(met.unseen):
+        rest = f"The other {len(met.unseen):,} are scored apart, as unseen." if met.unseen else ""
+        message = (
+            f"{seen:,} of {counted(rows, 'row')} share a prompt or a group with the training rows, "
+            f"so the scores and points are not those of new rows. {rest}"
+        )
+        notices.append(Notice("seen_in_training", message.strip()))
+    if trained.seen.groups and met.groups is None:
+        message = (
+            f'The run was split by "{shown(str(trained.settings.group_column))}", but these rows '
+            "have no groups, so shared ones go uncounted. Name them with --data.group_column."
+        )
+        notices.append(Notice("groups_unknown", message))
+    return notices

@@ -1,0 +1,1 @@
+"""The cache of hidden states, and filling it."""

@@ -1,0 +1,102 @@
+"""Sees to it that some rank's cache has every prompt's states, with all ranks computing at once.
+
+Collective: every rank must call these functions at the same point.
+"""
+
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from cd_lightning.base.files import disk_of
+from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.base.records import ExtractionSummary
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.wording import size_in_words
+from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.store.cache import StateCache
+from cd_lightning.store.division import shares_to_compute
+from cd_lightning.store.extraction import Extractor
+
+
+@dataclass(frozen=True)
+class CacheCoverage:
+    """Which rank's cache holds which prompt, and what it took to get there.
+
+    held: [ranks, prompts]. `computed` has each rank's number of prompts.
+    """
+
+    held: NDArray[np.bool_]
+    width: int
+    extraction: ExtractionSummary
+    computed: list[int]
+    notices: list[Notice]
+
+
+def fill_cache(
+    extractor: Extractor, prompts: Sequence[TokenIds], group: ProcessGroup, progress: bool = False
+) -> CacheCoverage:
+    """Computes the states that no rank's cache has."""
+    started, cache = time.perf_counter(), extractor.cache
+    check_room(extractor, prompts, group)
+    held, width, missing = _survey(cache, prompts, group)
+    mine = shares_to_compute(missing, group.size)[group.rank]
+    shown = progress and group.rank == 0 and bool(missing)
+    with tqdm(total=len(missing), desc="Hidden states", unit=" prompts", disable=not shown) as bar:
+        works = group.gather(
+            lambda: extractor.compute(mine, group.advance), lambda done: bar.update(done - bar.n)
+        )
+    if missing:
+        held, width, _ = _survey(cache, prompts, group)
+    if width is None or not held.any(0).all():
+        raise InputError(f"{cache.folder} was cleared during the run. Run the same command again.")
+    if held[group.rank].any():
+        extractor.note_use()
+    summary = ExtractionSummary(
+        prompts=len(prompts),
+        computed=len(missing),
+        tokens=sum(work.tokens for work in works),
+        check_tokens=sum(work.check_tokens for work in works),
+        seconds=time.perf_counter() - started,
+    )
+    notices = {notice.code: notice for work in reversed(works) for notice in work.notices}
+    return CacheCoverage(
+        held, width, summary, [work.computed for work in works], [*notices.values()]
+    )
+
+
+def check_room(
+    extractor: Extractor, prompts: Sequence[TokenIds], group: ProcessGroup, scratch_bytes: int = 0
+) -> None:
+    """Refuses a disk too small for the missing states and scratch files of all its ranks."""
+    cache = extractor.cache
+    _, width, missing = _survey(cache, prompts, group)
+    mine = len(shares_to_compute(missing, group.size)[group.rank])
+    need = mine * cache.spec.bytes_per_prompt(width or extractor.width) + scratch_bytes
+    claims = group.gather(lambda: (socket.gethostname(), *disk_of(cache.root), need))
+
+    def check() -> None:
+        *disk, free, _ = claims[group.rank]
+        needed = sum(size for *other, _, size in claims if other == disk)
+        if needed > free:
+            raise InputError(
+                f"This run needs {size_in_words(needed)} more in {cache.root}, but "
+                f"{size_in_words(free)} are free. Make room (`cd-lightning cache` lists what is "
+                "stored), or pass another --data.cache_dir, or a --data.limit."
+            )
+
+    group.gather(check)
+
+
+def _survey(
+    cache: StateCache, prompts: Sequence[TokenIds], group: ProcessGroup
+) -> tuple[NDArray[np.bool_], int | None, list[TokenIds]]:
+    """What each rank holds, the states' width if any is known, and the prompts that all lack."""
+    found = group.gather(lambda: (np.array(cache.holds(prompts)), cache.width))
+    held = np.stack([held for held, _ in found])
+    missing = {prompt for prompt, holders in zip(prompts, held.sum(0), strict=True) if not holders}
+    return held, max((width or 0 for _, width in found)) or None, list(missing)

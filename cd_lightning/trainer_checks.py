@@ -1,0 +1,66 @@
+"""Refuses the Trainer's settings that would change the objective, or leave rows out."""
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
+
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.settings import DataSettings
+
+_FEWER_ROWS = "every iteration needs all training rows. Use --data.limit for a smaller run"
+_ALL_ROWS = "all rows are one batch. Use --data.limit for a smaller run"
+NO_SHARDING = (
+    "it would shard the probes, which are small, and not the LLM. Spread a large LLM with "
+    "--data.device_map auto, or divide the rows with --trainer.strategy ddp"
+)
+_NO_CLIPPING = "training follows the exact gradient. Use --model.l2 to keep the weights small"
+
+
+def check_trainer(trainer: Trainer, datamodule: object) -> None:
+    if not isinstance(data := getattr(datamodule, "settings", None), DataSettings):
+        raise InputError("LayerProbes needs its states: pass datamodule=HiddenStateDataModule().")
+    limit, strategy = trainer.limit_train_batches, trainer.strategy
+    refusals = [
+        ("fast_dev_run", getattr(trainer, "fast_dev_run", False), _FEWER_ROWS),
+        ("overfit_batches", getattr(trainer, "overfit_batches", 0), _FEWER_ROWS),
+        ("limit_train_batches", isinstance(limit, int) or limit != 1.0, _FEWER_ROWS),
+        *(
+            (flag, isinstance(value := getattr(trainer, flag), int) or value != 1.0, _ALL_ROWS)
+            for flag in ("limit_test_batches", "limit_predict_batches")
+        ),
+        ("gradient_clip_val", trainer.gradient_clip_val, _NO_CLIPPING),
+        (
+            "accumulate_grad_batches",
+            trainer.accumulate_grad_batches != 1,
+            "every iteration already sums over all training rows. Leave it out",
+        ),
+        (
+            "precision",
+            trainer.precision not in ("32-true", "64-true"),
+            "16 bits cannot reach the optimum. Use --data.dtype for the LLM's precision",
+        ),
+        (
+            "strategy",
+            not isinstance(strategy, SingleDeviceStrategy | DDPStrategy)
+            or isinstance(strategy, DeepSpeedStrategy),
+            NO_SHARDING,
+        ),
+        (
+            "devices",
+            data.device_map is not None and trainer.num_devices > 1,
+            "--data.device_map spreads one LLM over all of a machine's GPUs, so a machine has "
+            "room for one rank. Pass --trainer.devices 1",
+        ),
+        (
+            "callbacks",
+            any(
+                isinstance(callback, StochasticWeightAveraging | WeightAveraging)
+                for callback in trainer.callbacks  # type: ignore[attr-defined]
+            ),
+            "averaged weights are not the optimum. Leave out the averaging callback",
+        ),
+        ("max_epochs", trainer.max_epochs == 0, "untrained probes have no curve. Raise it"),
+    ]
+    for flag, applies, reason in refusals:
+        if applies:
+            raise InputError(f"This --trainer.{flag} is refused: {reason}.")

@@ -1,0 +1,53 @@
+import os
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+import torch.multiprocessing
+
+from cd_lightning.base import process_group
+from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.config.errors import EchoedError, InputError
+from tests.processes import FORKS
+
+
+def failure_of(group, error):
+    """Rank 1 fails, while rank 0 has work for ever."""
+
+    def work():
+        while group.rank == 0:
+            time.sleep(0.01)
+            group.advance(1)
+        raise error
+
+    try:
+        group.gather(work)
+    except Exception as raised:
+        return type(raised), str(raised)
+
+
+def as_rank(rank, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    group, shown = ProcessGroup(rank, 2, leads_machine=rank == 0), []
+    process_group.SILENCE = timedelta(seconds=3)
+
+    def outlast_the_time_out():
+        group.advance(10 + rank)
+        time.sleep(4 * rank)
+        return rank
+
+    assert group.gather(outlast_the_time_out, shown.append) == [0, 1]
+    assert shown[-1] == 21
+    kind, message = failure_of(group, InputError("No room."))
+    assert (kind, message) == ([InputError, EchoedError][rank], "On rank 1: No room.")
+    kind, message = failure_of(group, KeyError("bug"))
+    assert (kind, "bug" in message) == ([InputError, KeyError][rank], True)
+    assert len(process_group._GLOO_GROUPS) == 1
+    dist.destroy_process_group()
+
+
+def test_ranks_wait_for_any_length_of_time_and_fail_together(tmp_path):
+    torch.multiprocessing.start_processes(
+        as_rank, (tmp_path / "store",), 2, start_method=FORKS.get_start_method()
+    )

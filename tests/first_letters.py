@@ -1,0 +1,40 @@
+"""A concept that a random model has some hold on: the first letter of a statement's country."""
+
+from functools import cache
+
+import numpy as np
+from sklearn.preprocessing import StandardScaler
+
+from tests import tiny
+from tests.oracles import sklearn_probe
+from tests.run_folders import scores
+from tests.tables import facts, write_csv
+
+TEXTS, _, CITIES = map(list, zip(*facts(240), strict=True))
+THREE = np.array([np.searchsorted(["J", "R"], text.rpartition(" in ")[2]) for text in TEXTS])
+LABELS = THREE.clip(max=1)
+QUIET = {"progress": False, "device": "cpu"}
+
+
+@cache
+def all_states():
+    return tiny.states(TEXTS).double().numpy()
+
+
+def file_flags():
+    rows = write_csv("a.csv", ["text", "label", "city"], zip(TEXTS, LABELS, CITIES, strict=True))
+    return {"dataset": rows, "group_column": "city"}
+
+
+def words(flags):
+    return [f"--data.{name}={value}" for name, value in flags.items()]
+
+
+def sides(folder):
+    test = scores(folder)[0]
+    return np.setdiff1d(range(len(TEXTS)), test), test
+
+
+def logits_of(states, labels, train, test, l2=1.0, standardize=False):
+    scaled = StandardScaler(with_std=standardize).fit(states[train]).transform(states)
+    return sklearn_probe(scaled[train], labels[train], l2)[1](scaled[test])

@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from cd_lightning import hidden_states
+from cd_lightning.forward import linear_kernels
+from tests import tiny
+from tests.extracting import PROMPTS
+from tests.oracles import plain_states, relative_error
+
+ONEDNN = linear_kernels.onednn_linear
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Of the faster product, which tiny models get here too."""
+    if not linear_kernels.has_onednn():
+        pytest.skip("needs an x86 processor")
+    seen = []
+    monkeypatch.setattr(linear_kernels, "FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(
+        linear_kernels, "onednn_linear", lambda *given: seen.append(1) or ONEDNN(*given)
+    )
+    return seen
+
+
+@pytest.mark.parametrize("family", ["llama", "opt", "bloom", "bert", "t5"])
+def test_the_faster_products_give_the_plain_states(family, calls, extract):
+    found = extract(tiny.save("llm", family))
+    assert calls
+    assert relative_error(found.states, plain_states(tiny.model(family), PROMPTS)) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bits_are_rounded_as_by_the_model_itself(dtype, calls, extract, llama):
+    found, kind = extract(llama, dtype=dtype), getattr(torch, dtype)
+    assert not found.notices
+    error = relative_error(found.states, plain_states(tiny.model(), PROMPTS))
+    assert torch.finfo(kind).eps / 4 < error < 8 * torch.finfo(kind).eps
+
+
+def test_products_that_fail_the_self_check_are_done_without(calls, extract, llama, monkeypatch):
+    monkeypatch.setattr(linear_kernels, "onednn_linear", lambda *given: 1.01 * ONEDNN(*given))
+    found = extract(llama)
+    assert not found.notices  # Prefixes are still shared.
+    assert relative_error(found.states, plain_states(tiny.model(), PROMPTS)) < 1e-5
+
+
+def test_a_users_model_keeps_its_hooks_and_is_left_as_it_was(calls):
+    model, texts = tiny.model(), [f"The city of {name}" for name in "ABCDE"]
+    model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, out: 3 * out)
+    found = hidden_states(texts, llm=model, tokenizer=tiny.tokenizer(), progress=False)
+    assert calls
+    assert relative_error(found, plain_states(model, tiny.tokenizer()(texts)["input_ids"])) < 1e-5
+    assert not any("forward" in vars(each) for each in model.modules())
+
+
+def test_a_torch_without_the_private_operator_gets_the_usual_products(extract, llama, monkeypatch):
+    def gone(*_):
+        raise AttributeError
+
+    monkeypatch.setattr(linear_kernels, "FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(linear_kernels, "onednn_linear", gone)
+    monkeypatch.setattr(linear_kernels, "has_onednn", linear_kernels.has_onednn.__wrapped__)
+    assert not linear_kernels.speedable(tiny.model())
+    assert relative_error(extract(llama).states, plain_states(tiny.model(), PROMPTS)) < 1e-5

@@ -1,0 +1,115 @@
+import pytest
+import torch
+
+from cd_lightning.config.errors import InputError
+from cd_lightning.forward import linear_kernels, tree_attention
+from cd_lightning.forward.passes import Passes
+from cd_lightning.forward.requests import Read, Request
+from cd_lightning.llm.base import LoadedLlm
+from tests import tiny
+from tests.extracting import branching_prompts
+from tests.oracles import plain_states, relative_error
+
+
+def states_of(model, way, requests, batch_tokens):
+    batches = list(getattr(Passes(LoadedLlm(model.base_model)), way)(requests, batch_tokens))
+    found = {request: states for each in batches for request, states in each.states.items()}
+    assert sum(len(each.states) for each in batches) == len(requests)
+    return [found[request] for request in requests]
+
+
+def run(model, way, prompts, batch_tokens, site="mlp_input", pooling="last"):
+    requests = [Request(prompt, Read(site, pooling)) for prompt in prompts]
+    return torch.stack(states_of(model, way, requests, batch_tokens))
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(tree_attention, "CPU_BLOCK", 8)
+    monkeypatch.setattr(tree_attention, "GPU_BLOCK", 8)
+    monkeypatch.setattr(linear_kernels, "FEWEST_WEIGHTS", 0)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "opt"])
+@pytest.mark.parametrize("way", ["tree", "padded", "plain"])
+def test_states_equal_the_plain_forward_pass(family, way, device):
+    model, prompts = tiny.model(family, sliding_window=99).to(device), branching_prompts(0)
+    assert relative_error(run(model, way, prompts, 50), plain_states(model, prompts)) < 1e-4
+
+
+def test_sharing_prefixes_is_silently_wrong_on_lfm2():
+    model, prompts = tiny.model("lfm2"), branching_prompts(0)
+    assert relative_error(run(model, "tree", prompts, 50), plain_states(model, prompts)) > 0.1
+
+
+def test_a_site_may_be_named_by_the_end_of_its_path():
+    model, prompts = tiny.model(), branching_prompts(0)
+    expected = plain_states(model, prompts, "mlp.up_proj")
+    assert relative_error(run(model, "tree", prompts, 50, "up_proj"), expected) < 1e-4
+
+
+@pytest.mark.parametrize("way", ["tree", "padded"])
+@pytest.mark.parametrize("pooling", ["last", "mean"])
+@pytest.mark.parametrize("site", ["mlp_input", "residual", "self_attn", "input_layernorm"])
+def test_every_site_and_pooling_equals_the_plain_forward_pass(site, pooling, way):
+    model, prompts = tiny.model(), branching_prompts(1)
+    found = run(model, way, prompts, 20, site, pooling)
+    assert relative_error(found, plain_states(model, prompts, site, pooling)) < 1e-4
+
+
+@pytest.mark.parametrize("batch_tokens", [1, 2, 7, 8, 33, 10_000])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_each_prefix_goes_through_once_wherever_the_batches_are_cut(batch_tokens, attention):
+    model, prompts = tiny.model(), branching_prompts(batch_tokens)
+    model.set_attn_implementation(attention)
+    expected = plain_states(model, prompts)
+    sizes = []
+    model.model.embed_tokens.register_forward_hook(lambda _, i, o: sizes.append(i[0].numel()))
+    assert relative_error(run(model, "tree", prompts, batch_tokens), expected) < 1e-4
+    assert sum(sizes) == len({p[: end + 1] for p in prompts for end in range(len(p))})
+    assert max(sizes) <= batch_tokens
+    assert model.config._attn_implementation == attention
+
+
+def test_the_comparison_would_notice_a_leak_between_branches(monkeypatch):
+    monkeypatch.setattr(
+        tree_attention, "is_ancestor", lambda nodes, others, _: others <= nodes[:, None]
+    )
+    model, prompts = tiny.model(), branching_prompts(0)
+    assert relative_error(run(model, "tree", prompts, 50), plain_states(model, prompts)) > 0.1
+
+
+def test_nothing_after_the_last_site_runs():
+    model, ran = tiny.model(), set()
+    for name, module in model.named_modules():
+        module.register_forward_hook(lambda *_, name=name: ran.add(name))
+    run(model, "tree", branching_prompts(0), 50)
+    assert {"model.layers.1.mlp.up_proj", "model.layers.2.self_attn"} <= ran
+    assert not {"model.layers.2.mlp.up_proj", "model.norm", "lm_head"} & ran
+
+
+def test_a_users_shortcuts_in_precision_do_not_reach_the_states(device):
+    model, prompts = tiny.model().to(device), branching_prompts(0)
+    expected = plain_states(model, prompts)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device.type):
+            found = run(model, "tree", prompts, 50)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "site", "message"),
+    [
+        ("llama", "ffn_out", "no site 'ffn_out'.*self_attn.q_proj"),
+        ("mamba", "mlp_input", "no feed-forward block.* --data.site residual"),
+        ("gpt2", "c_proj", "ambiguous. Pass one of: attn.c_proj, mlp.c_proj"),
+        ("gpt2", "attn.attn_dropout", "does not run once in every layer"),
+    ],
+)
+def test_an_unusable_site_is_refused(family, site, message):
+    with pytest.raises(InputError, match=message):
+        run(tiny.model(family), "plain", [(1, 2, 3)], 50, site)

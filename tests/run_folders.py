@@ -1,0 +1,71 @@
+"""Reads a run's folder, and checks it against the oracles."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
+
+from cd_lightning.config.settings import DataSettings
+from cd_lightning.data.loading import load_rows
+from cd_lightning.runs.plan import plan_fit
+from tests.oracles import sklearn_probe
+
+
+def plan_of(**flags):
+    return plan_fit(DataSettings(**flags))
+
+
+def loaded(dataset, **flags):
+    return load_rows(DataSettings(dataset=dataset, **flags))
+
+
+def rows_of(dataset, **flags):
+    return loaded(dataset, **flags).rows
+
+
+def results(folder):
+    def refuse(constant):
+        raise AssertionError(f"results.json holds {constant}")
+
+    return json.loads((folder / "results.json").read_text(), parse_constant=refuse)
+
+
+def faults(folder):
+    """The warnings' codes, less those that any random model's curve may get."""
+    codes = [warning["code"] for warning in results(folder)["warnings"]]
+    return [
+        code for code in codes if code not in ("text_baseline", "few_test_rows", "below_chance")
+    ]
+
+
+def table(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def scores(folder):
+    """The test rows' ids, labels, and logits: [layers, rows], or [layers × classes, rows]."""
+    rows = table(folder / "test_scores.csv")
+    ids, labels = (np.array([int(row[key]) for row in rows]) for key in ("id", "label"))
+    logits = [[float(row[key]) for row in rows] for key in rows[0] if key.startswith("layer_")]
+    return ids, labels, np.array(logits)
+
+
+def assert_equals_sklearn(folder, states, labels, l2=1.0):
+    """states: [rows, layers, width] and labels: [rows], of all rows in the order of their ids."""
+    run, (test, test_labels, logits) = results(folder), scores(folder)
+    labels = np.asarray(labels)
+    train = np.setdiff1d(np.arange(len(labels)), test)
+    assert (run["n_train"], run["n_test"]) == (len(train), len(test))
+    assert (test_labels == labels[test]).all()
+    assert run["n_layers"] == states.shape[1]
+    for layer, ours in enumerate(logits):
+        best, theirs = sklearn_probe(states[train, layer], labels[train], l2)
+        assert run["training"]["objective"][layer] == pytest.approx(best, rel=1e-5)
+        expected = accuracy_score(test_labels, theirs(states[test, layer]) > 0)
+        assert run["accuracy"][layer] == pytest.approx(expected, abs=1.001 / len(test))
+        assert run["accuracy"][layer] == pytest.approx(accuracy_score(test_labels, ours > 0))
+        assert run["f1"][layer] == pytest.approx(f1_score(test_labels, ours > 0))
+        assert run["auc"][layer] == pytest.approx(roc_auc_score(test_labels, ours), abs=1e-6)
