@@ -2,14 +2,15 @@ import gc
 import io
 import os
 import threading
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 import torch
-from matplotlib.image import imsave
 
 from cd_lightning.cli import main
+from cd_lightning.cli.process import keep_freed_memory
 from cd_lightning.data import geography
 from cd_lightning.data.catalogue import JUDGE
 from tests import tiny
@@ -19,7 +20,12 @@ ROOT = Path(__file__).parent.parent
 PAPER_DATA = Path(os.environ.get("CD_LIGHTNING_DATA", ROOT.parent / "shared/data/paper")).resolve()
 
 
-def pytest_collection_finish():
+def pytest_configure():
+    keep_freed_memory()  # As the command line does.
+
+
+def pytest_runtest_setup():
+    gc.collect()
     gc.freeze()  # Each run collects garbage, and need not search the libraries every time.
 
 
@@ -33,12 +39,21 @@ def own_folders(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def quick_pictures(request, monkeypatch):
-    """Rendering is half of a tiny run. Figures are still built, and tests/reporting has them."""
+def quick_runs(request, monkeypatch):
+    """Drawing and resampling are half of a tiny run. Their own folders test them in full."""
     if request.path.parent.name != "reporting":
-        blank = io.BytesIO()
-        imsave(blank, [[0]], format="png")
-        monkeypatch.setattr("cd_lightning.reporting.plot._png", lambda *_, **__: blank.getvalue())
+        monkeypatch.setattr("cd_lightning.reporting.plot.curve_png", lambda _: blank_png())
+    if request.path.parent.name in ("cli", "experiments", "llm", "probes"):
+        for module in ("runs.comparison", "analysis.significance"):
+            monkeypatch.setattr(f"cd_lightning.{module}.RESAMPLES", 40)
+
+
+@cache
+def blank_png():
+    from matplotlib.image import imsave
+
+    imsave(blank := io.BytesIO(), [[0]], format="png")
+    return blank.getvalue()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

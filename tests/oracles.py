@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from scipy.special import logsumexp
 from sklearn.linear_model import LogisticRegression
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
+_THREADS = ThreadpoolController()  # Finding the libraries takes longer than most fits.
 # Each family's list of layers, and the norm whose output is the feed-forward block's input.
 _PLACES = {
     "gemma2": ("model.layers", "pre_feedforward_layernorm"),
@@ -74,7 +75,7 @@ def sklearn_probe(states, labels, l2=1.0, row_weights=None):
     states = np.asarray(states, dtype=np.float64)
     mean = states.mean(0)  # The intercept is free, so this changes only the conditioning.
     probe = LogisticRegression(C=1 / l2, solver="newton-cholesky", tol=1e-13, max_iter=500)
-    with threadpool_limits(1), warnings.catch_warnings():
+    with _THREADS.limit(limits=1), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It complains when it is too near the optimum to move.
         probe.fit(states - mean, np.asarray(labels), sample_weight=row_weights)
 

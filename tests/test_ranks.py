@@ -90,7 +90,7 @@ def test_two_nodes_with_caches_of_their_own_outlast_the_time_out(llama, llama_tr
 
 
 def test_a_node_that_dies_ends_the_other_at_once_and_nothing_is_lost(llama, llama_truth, fit):
-    survivor, victim = start_nodes(llama, fault="slow 0 1,die 1 20")
+    survivor, victim = start_nodes(llama, fault="slow 0 0.3,die 1 20")
     finished(victim, succeeds=False)
     assert finished(survivor, succeeds=False).stderr.startswith("error: Another rank died")
     again = fit()

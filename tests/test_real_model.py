@@ -8,6 +8,7 @@ import transformers
 
 from cd_lightning import HiddenStateDataModule
 from cd_lightning.forward.tree import build_tree
+from tests import tiny
 from tests.oracles import plain_states, relative_error
 from tests.run_folders import assert_equals_sklearn, plan_of, results
 
@@ -51,8 +52,10 @@ def test_cities_and_its_negation(fit, command, paper_data, extra_data):
 def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):
     prompts = list(plan_of(dataset="strategyqa", data_dir=paper_data).prompts.values())
     assert len(build_tree(prompts)) <= 0.2 * sum(map(len, prompts))
-    # The whole set takes over a minute. A sample shares less, so it is the harder case.
-    data = HiddenStateDataModule(dataset="strategyqa", data_dir=paper_data, limit=150)
+    # A sample shares less, so it is the harder case. The tokens do not depend on the weights.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(LLM)
+    tokenizer.save_pretrained(tiny.save("llm", vocab_size=len(tokenizer)))
+    data = HiddenStateDataModule(llm="llm", dataset="strategyqa", data_dir=paper_data, limit=150)
     data.setup("fit")
     spent = data.loader.coverage.extraction.tokens + data.loader.coverage.extraction.check_tokens
     assert spent <= 0.2 * sum(map(len, data.plan.prompts.values()))

@@ -121,7 +121,15 @@ def model(family="llama", seed=0, **changes):
 
 def states(prompts, **options):
     """The plain states of the default model, for prompts as text."""
-    return plain_states(model(), tokenizer()(list(prompts))["input_ids"], **options)
+    return torch.stack([_state(prompt, **options) for prompt in prompts])
+
+
+@cache
+def _state(prompt, **options):
+    return plain_states(_default_model(), [tokenizer()(prompt)["input_ids"]], **options)[0]
+
+
+_default_model = cache(model)
 
 
 def save(folder, family="llama", seed=0, **changes):

@@ -9,7 +9,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def shown(text: str, most: int = 40) -> str:
-    """On one line, short, and with nothing that a terminal would obey."""
+    """A user's text on one line, short, and with nothing that a terminal would obey."""
     visible = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:most])
     return visible + "..." * (len(text) > most)
 
@@ -21,7 +21,7 @@ def listed(names: Iterable[str], most: int = 12) -> str:
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str = "") -> list[str]:
-    """`sides` has "<" or ">" for the first columns. The others are aligned on the right."""
+    """A table's lines. `sides` has "<" or ">" for the first columns, and the rest go right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = (zip(row, sides.ljust(len(widths), ">"), widths, strict=True) for row in rows)
     return ["  ".join(f"{c:{side}{width}}" for c, side, width in row).rstrip() for row in cells]

@@ -35,9 +35,10 @@ class _LastLoaded:
         return self._held[1]
 
     def clear(self) -> None:
-        self._held = None
-        self._stack.close()
-        release_memory()
+        if self._held is not None:
+            self._held = None
+            self._stack.close()
+            release_memory()
 
 
 _LAST_LOADED: ContextVar[_LastLoaded | None] = ContextVar("last", default=None)

@@ -30,11 +30,11 @@ def as_rank(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     group, shown = ProcessGroup(rank, 2, leads_machine=rank == 0), []
-    process_group.SILENCE = timedelta(seconds=3)
+    process_group.SILENCE = timedelta(seconds=2)
 
     def outlast_the_time_out():
         group.advance(10 + rank)
-        time.sleep(4 * rank)
+        time.sleep(3 * rank)
         return rank
 
     assert group.gather(outlast_the_time_out, shown.append) == [0, 1]

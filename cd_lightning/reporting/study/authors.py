@@ -31,7 +31,7 @@ def is_authors_file(path: Path) -> bool:
 
 
 def read_authors(path: Path) -> Run:
-    """The file's name is all that says what was run."""
+    """A file of the authors' code as a run. Its name is all that says what was run."""
     metrics, name = _metrics(path), _NAME.fullmatch(path.stem)
     if name is None:
         raise InputError(f"{path} does not say what was run. Name it DATASET_MODEL.json.")

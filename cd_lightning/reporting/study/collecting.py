@@ -19,7 +19,7 @@ from cd_lightning.runs.record import short
 
 
 def collect(places: Sequence[str | Path]) -> Study:
-    """Each place is a folder, which is searched to any depth, or one result's file."""
+    """The study of the results in some places: folders, searched to any depth, or single files."""
     files = list({path.resolve(): path for place in places for path in _files(place)}.values())
     runs = [_run(path) for path in files if path.name != ANCHOR]
     anchors = {path: _anchor(path) for path in files if path.name == ANCHOR}
@@ -56,7 +56,7 @@ def _files(place: str | Path) -> list[Path]:
 
 
 def _walk(top: Path) -> Iterator[Path]:
-    """Hidden folders are passed over: a sweep's unfinished cells are among them."""
+    """The results under a folder. Hidden ones, such as a sweep's unfinished cells, are skipped."""
     seen = set()
     for folder, inner, names in os.walk(top, followlinks=True):
         is_new = (real := os.path.realpath(folder)) not in seen
@@ -110,7 +110,7 @@ def _weights(run: Run) -> dict[str, object]:
 
 
 def _rank(source: Concept) -> int:
-    """The paper's datasets come first, in its order."""
+    """A dataset's place in a report: the paper's come first, in its order."""
     return [*TABLE_5, source.dataset].index(source.dataset)
 
 
@@ -123,7 +123,7 @@ def _usualness(run: Run) -> tuple[object, ...]:
 
 
 def _with_variants(runs: list[Run]) -> list[Run]:
-    """Of one model and dataset. Runs outside a sweep are named by what sets them apart."""
+    """One model's runs on one dataset, each named by its sweep or by what sets it apart."""
     names = [(r.variant == USUAL and ", ".join(r.departures)) or r.variant for r in runs]
     facts = [naming.other_settings(run.result) if run.result else {} for run in runs]
     names = naming.disambiguated(names, facts)

@@ -19,7 +19,7 @@ MEASURES = {"peak": "peak accuracy", "saturation": "saturation", "converge": "co
 
 @dataclass(frozen=True)
 class Contrast:
-    """`differences` are by measure. They have intervals only if the runs share their test rows."""
+    """Two runs, and their `differences` by measure: with intervals if they share their rows."""
 
     kind: Kind
     first: Run
@@ -34,7 +34,7 @@ class Contrast:
 
 
 def are_alike(first: Run, second: Run) -> bool:
-    """Of two families, and about one size."""
+    """Whether two models are of two families, and about one size."""
     low, high = sorted(run.n_parameters or 0 for run in (first, second))
     return first.family != second.family and low > 0 and high <= LIKE_SIZE * low
 
@@ -74,7 +74,7 @@ def differences_table(found: Sequence[Contrast]) -> Table:
 
 
 def _pairs(study: Study) -> Iterator[tuple[Kind, Run, Run]]:
-    """Two models are paired only if they depart from the usual run in the same way."""
+    """The pairs to compare. Two models must depart from the usual run in the same way."""
     alike = grouped(study.main, lambda run: tuple(run.departures)).values()
     together = [sorted(own, key=by_size) for runs in alike for own in by_dataset(runs).values()]
     for runs in together:

@@ -31,7 +31,7 @@ _TITLES: dict[Kind, str] = {
 
 @dataclass(frozen=True)
 class Finding:
-    """`items` are each a subject, and what was found of it."""
+    """A section of the findings. `items` are each a subject, and what was found of it."""
 
     title: str
     items: list[tuple[str, str]]
@@ -84,7 +84,7 @@ def _gist(run: Run) -> str:
 
 
 def _changes(contrasts: Sequence[Contrast]) -> str:
-    """A difference counts only if its interval leaves out 0."""
+    """The differences in words. One counts only if its interval leaves out 0."""
     sentences = []
     for name, (start, more, less) in _WAYS.items():
 

@@ -23,7 +23,7 @@ def model_name(llm: str) -> str:
 
 
 def family_of(name: str) -> str:
-    """Llama-2-7b-chat-hf is of Llama-2, and gpt2-large of gpt2."""
+    """A model's name without its size: Llama-2 for Llama-2-7b-chat-hf, gpt2 for gpt2-large."""
     return _SIZE.split(name)[0] or name
 
 

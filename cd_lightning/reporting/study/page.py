@@ -57,7 +57,7 @@ def _own(name: str) -> str:
 
 
 def _curve(run: Run, place: int) -> dict[str, Any]:
-    """`place` is among the variants of its model and dataset, and 0 for the main run."""
+    """A run for the page's script. `place` is among its variants, and 0 for the main run."""
     return {
         "model": run.model,
         "dataset": run.dataset,

@@ -50,7 +50,7 @@ def figure_4(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
 
 
 def shared_datasets(runs: Sequence[Run]) -> list[str]:
-    """Those that all of the models have."""
+    """The datasets that all of the models have."""
     count = len(by_model(runs))
     return [name for name, own in by_dataset(runs).items() if len(own) == count]
 

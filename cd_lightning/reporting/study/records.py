@@ -39,7 +39,7 @@ class Run:
 
     @property
     def label(self) -> str:
-        """In a figure that has one run per model, which must not pass for the usual one."""
+        """The model with its departures, so that an unusual run does not pass for the usual one."""
         return self.model + (f" ({', '.join(self.departures)})" if self.departures else "")
 
     @property
@@ -52,14 +52,14 @@ class Run:
 
     @property
     def rows(self) -> str | None:
-        """Equal for runs that drew the same rows."""
+        """The fingerprint of the rows that the run drew."""
         return self.result.provenance.fingerprints.data if self.result else None
 
     def band(self, metric: str = "accuracy") -> Band | None:
         return getattr(self.result.statistics, f"{metric}_interval") if self.result else None
 
     def measure(self, name: str) -> tuple[float, list[float] | None] | None:
-        """With its interval: for `peak` its accuracy, and for any other point its depth."""
+        """The peak's accuracy, or any other point's depth, with its interval."""
         if (point := getattr(self.points, name)) is None:
             return None
         if name == "peak":
@@ -76,7 +76,7 @@ class NamedAnchor:
 
 @dataclass(frozen=True)
 class Study:
-    """`runs` are by dataset, family and size. Of one model's, the most usual comes first."""
+    """A report's runs, by dataset, family and size. Of one model's, the most usual comes first."""
 
     runs: list[Run]
     anchors: list[NamedAnchor] = field(default_factory=list)
@@ -106,7 +106,7 @@ def by_size(run: Run) -> tuple[str, float, str]:
 
 
 def by_model(runs: Iterable[Run]) -> dict[str, list[Run]]:
-    """By label, in the order of families and sizes."""
+    """The runs by their labels, in the order of families and sizes."""
     return grouped(sorted(runs, key=by_size), lambda run: run.label)
 
 

@@ -25,7 +25,7 @@ class Report:
 
 
 def make_report(study: Study, projected: Sequence[Run] = ()) -> Report:
-    """Figure 1 shows the `projected` runs, or else the one with the highest peak."""
+    """The report's files. Figure 1 shows the `projected` runs, or the one with the highest peak."""
     paired, correlations = contrasts(study), difficulty.correlations(study)
     tables = [
         run_tables.points_table(study),
@@ -49,7 +49,7 @@ def make_report(study: Study, projected: Sequence[Run] = ()) -> Report:
 
 
 def write_report(folder: Path, report: Report) -> None:
-    """Leaves no stale figure of an earlier report, and replaces no file of the user's."""
+    """Writes a report. It leaves no stale figure, and replaces no file of the user's."""
     with writing_to(folder):
         manifest = folder / MANIFEST
         ours = set(manifest.read_text("utf-8", "replace").splitlines() if manifest.exists() else ())

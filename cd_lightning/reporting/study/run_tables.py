@@ -11,7 +11,7 @@ _POINTS = ("jump", "significant_jump", "comprehension", "saturation", "converge"
 
 
 def layers_at(n_layers: int) -> list[int]:
-    """Those whose depth is nearest to `PLACES`, and of two the later."""
+    """The layers whose depth is nearest to `PLACES`, and of two the later."""
     return [min(math.floor(depth * n_layers + 0.5), n_layers - 1) for depth in PLACES.values()]
 
 

@@ -37,7 +37,7 @@ _SETTINGS = {
 
 @dataclass(frozen=True)
 class Picture:
-    """`name` is its files'."""
+    """A figure with its caption, and the `name` of its files."""
 
     name: str
     caption: str
@@ -78,14 +78,14 @@ def styles_for(names: Iterable[str]) -> dict[str, LineStyle]:
 
 @contextmanager
 def house_style() -> Iterator[None]:
-    """Whatever the user's matplotlibrc says."""
+    """Draws in the report's style, whatever the user's matplotlibrc says."""
     with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing from")
         yield
 
 
 def panels(count: int, most: int, height: float, **shared: Any) -> tuple[Figure, list[Axes]]:
-    """In rows of at `most` that many, each `height` inches high."""
+    """A figure of `count` panels, in rows of at `most` that many, each `height` inches high."""
     rows = math.ceil(count / most)
     columns = math.ceil(count / rows)
     figure = Figure(figsize=(WIDTH, rows * height + 0.7), layout="constrained")
@@ -100,7 +100,7 @@ def folded(text: str, width: int = 32) -> str:
 
 
 def add_legend(figure: Figure, looks: Mapping[str, Mapping[str, Any]]) -> None:
-    """By hand, since matplotlib would leave out a name that begins with an underscore."""
+    """Adds a legend. matplotlib's own would leave out a name that begins with an underscore."""
     handles = [Line2D([], [], **look) for look in looks.values()]
     names = [folded(name, 50) for name in looks]
     longest = max(len(line) for name in names for line in name.splitlines() or [""])

@@ -22,7 +22,7 @@ _PAGE_ROWS = 40
 
 @dataclass(frozen=True)
 class Table:
-    """`name` is its files'. The CSV has every digit, and the others three."""
+    """A table, and the `name` of its files. The CSV has every digit, and the others three."""
 
     name: str
     caption: str
@@ -36,7 +36,7 @@ class Table:
         return "".join("<" if any(isinstance(c, str) for c in each) else ">" for each in columns)
 
     def cells(self, escape: Callable[[str], str] = str) -> list[list[str]]:
-        """The header first."""
+        """The header and the rows, as text."""
         rows = ([_worded(cell, escape) for cell in row] for row in self.rows)
         return [list(map(escape, self.header)), *rows]
 
