@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python -m cd_lightning fit
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.speed $(PARTS)

@@ -17,6 +17,9 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 
 import torch
+from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+from cd_lightning.cli import main
 
 ROOT = Path(__file__).parent.parent
 FORKS = multiprocessing.get_context("forkserver")
@@ -42,10 +45,10 @@ def arguments(llm, flags, subcommand):
     return list(map(str, [subcommand, *(["--data.llm", llm] if llm else []), *usual, *flags]))
 
 
-def launch(llm, *flags, subcommand="fit", launcher=()):
+def launch(llm, *flags, subcommand="fit"):
     """A new interpreter, as a user starts it."""
     return subprocess.Popen(
-        [sys.executable, *launcher, "-m", "cd_lightning", *arguments(llm, flags, subcommand)],
+        [sys.executable, "-m", "cd_lightning", *arguments(llm, flags, subcommand)],
         env=os.environ | {"PYTHONPATH": str(ROOT)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -119,21 +122,28 @@ def all_finished(processes):
 
 
 def _main(args, variables, fault, outputs):
-    from lightning.pytorch.utilities import rank_zero_only
-
-    from cd_lightning.cli import main
-
     os.setsid()
     for number, name in enumerate(outputs, 1):
         os.dup2(os.open(name, os.O_WRONLY | os.O_APPEND), number)
     os.environ.clear()
     os.environ.update(variables)
-    # What the imports would have read from the environment.
-    rank_zero_only.rank = int(variables.get("LOCAL_RANK", 0))
-    torch.set_num_threads(int(variables.get("OMP_NUM_THREADS", 1)))
     gc.freeze()
     if fault:
         _install([each.split() for each in fault.split(",")])
+    if ranks := int(variables.get("TORCHRUN", 0)):  # Its own agent, forking the ranks.
+        meeting = {"rdzv_backend": "c10d", "rdzv_endpoint": f"127.0.0.1:{free_port()}"}
+        config = LaunchConfig(1, 1, ranks, local_addr="127.0.0.1", start_method="fork", **meeting)
+        elastic_launch(config, _as_rank)(args)
+    else:
+        _as_rank(args)
+
+
+def _as_rank(args):
+    from lightning.pytorch.utilities import rank_zero_only
+
+    # What the imports would have read from the environment.
+    rank_zero_only.rank = int(os.environ.get("LOCAL_RANK", 0))
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))
     main(args)
 
 

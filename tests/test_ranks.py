@@ -11,7 +11,6 @@ from tests.processes import (
     FORKS,
     all_finished,
     finished,
-    free_port,
     launch,
     start,
     start_nodes,
@@ -71,8 +70,7 @@ def test_a_rank_may_have_no_rows_at_all(llama, fit, tmp_path):
 
 def test_torchrun_computes_only_what_one_device_left(llama, llama_truth, fit, tmp_path):
     fit("--data.limit", len(llama_truth[1]) - 1)
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    finished(launch(llama, "--trainer.devices", 2, launcher=launcher))
+    finished(start(llama, "--trainer.devices", 2, TORCHRUN=2))
     folder = tmp_path / "lightning_logs/version_1"
     assert sorted(by_rank(folder, "computed")) == [0, 1]
     assert_equals_sklearn(folder, *llama_truth)

@@ -22,7 +22,7 @@ def has_onednn() -> bool:
     with suppress(AttributeError, RuntimeError, TypeError):
         one = torch.ones(1, 1, dtype=torch.float32, device="cpu")
         return platform.machine() in ("x86_64", "AMD64") and bool(
-            onednn_linear(one, 2 * one, one) == 3
+            onednn_linear(one, 2 * one, one[0]) == 3
         )
     return False
 

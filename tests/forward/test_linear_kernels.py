@@ -1,3 +1,5 @@
+import platform
+
 import pytest
 import torch
 
@@ -13,7 +15,7 @@ ONEDNN = linear_kernels.onednn_linear
 @pytest.fixture
 def calls(monkeypatch):
     """Of the faster product, which tiny models get here too."""
-    if not linear_kernels.has_onednn():
+    if platform.machine() not in ("x86_64", "AMD64"):
         pytest.skip("needs an x86 processor")
     seen = []
     monkeypatch.setattr(linear_kernels, "FEWEST_WEIGHTS", 0)
