@@ -1,17 +1,27 @@
 """The callback that turns the probes' scores into a concept-depth curve and its points."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from cd_lightning.analysis.points import Points
+from cd_lightning.base.signals import TERMINATED
 from cd_lightning.config.errors import InputError
+from cd_lightning.folder_logger import give_folder
 from cd_lightning.reporting import tensorboard, terminal
 from cd_lightning.reporting.result import Result
 from cd_lightning.runs.files import PICTURE, RESULTS, claim_version, write_run
 from cd_lightning.runs.scores import ScoredProbes
+
+if TYPE_CHECKING:
+    from cd_lightning.runs.plan import Plan
+
+log = logging.getLogger(__name__)
 
 
 class ConceptDepth(Callback):
@@ -27,9 +37,19 @@ class ConceptDepth(Callback):
     def points(self) -> Points | None:
         return self.result.points if self.result else None
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if trainer.is_global_zero and stage != "predict":
+            give_folder(trainer)
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        plan = trainer.datamodule.plan  # type: ignore[attr-defined]
-        self._show(trainer, terminal.wrapped(terminal.account(plan.settings, plan.rows)))
+        if trainer.is_global_zero:
+            self._introduce(trainer.datamodule.plan)  # type: ignore[attr-defined]
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        if isinstance(exception, SIGTERMException):  # It would end the program as a success.
+            exception.code = TERMINATED
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         from cd_lightning.runs.assessment import assess  # Slow to import.
@@ -45,6 +65,12 @@ class ConceptDepth(Callback):
 
     on_test_start = on_predict_start = on_fit_start
     on_test_end = on_fit_end
+
+    def _introduce(self, plan: "Plan") -> None:
+        """Says what was read, so that a mistake can be seen before the LLM runs."""
+        lines = terminal.wrapped(terminal.account(plan.settings, plan.rows))
+        lines += ["First rows:", *(f"  {row}" for row in plan.first_rows)] * bool(plan.first_rows)
+        terminal.show([*lines, *terminal.warnings(plan.notices)])
 
     def _show(self, trainer: Trainer, lines: list[str]) -> None:
         if trainer.is_global_zero:
@@ -72,7 +98,22 @@ class ConceptDepth(Callback):
 
 
 class SilentDepth(ConceptDepth):
-    """Prints nothing, and saves only where there is a logger."""
+    """Prints no result, and saves only where there is a logger. It may still show the rows."""
+
+    def __init__(self, shows_rows: bool = False) -> None:
+        super().__init__()
+        self._shows_rows = shows_rows
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        pass
+
+    def _introduce(self, plan: "Plan") -> None:
+        if self._shows_rows:
+            super()._introduce(plan)
+            return
+        for notice in plan.notices:
+            if notice.code == "many_labels":  # The one that cannot wait for the end.
+                log.warning("Warning: %s", notice.message)
 
     def _show(self, trainer: Trainer, lines: list[str]) -> None:
         pass

@@ -2,9 +2,7 @@
 
 import os
 import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -13,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 
 from cd_lightning.base.devices import CPU
 from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.base.signals import handling_sigterm, terminate
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import takes_flags
 from cd_lightning.config.settings import DataSettings, InMemory
@@ -113,7 +112,8 @@ class HiddenStateDataModule(LightningDataModule):
         if not hasattr(self, "loader"):
             progress = self.trainer is None or self.trainer.progress_bar_callback is not None
             # Lightning's own handler would put SIGTERM off until the batch is there, for hours.
-            with _handling_sigterm(self._on_sigterm):
+            own = terminate if self._on_sigterm == signal.SIG_DFL else self._on_sigterm
+            with handling_sigterm(own):
                 self.loader = StateLoader(self.plan, ProcessGroup.of(self.trainer), progress)
         return self.loader
 
@@ -133,11 +133,3 @@ class _OneLateBatch(_OneBatch):
 
     def __len__(self) -> int:
         return 1
-
-
-@contextmanager
-def _handling_sigterm(handler: Any) -> Iterator[None]:
-    with ExitStack() as restore:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            restore.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, handler))
-        yield

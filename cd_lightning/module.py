@@ -29,7 +29,13 @@ from cd_lightning.probes.stack import ProbeStack, stack_for
 from cd_lightning.probes.tasks import task_for
 from cd_lightning.probes.training import Training, new_stack, workload_of
 from cd_lightning.reporting.tensorboard import training_tag
-from cd_lightning.runs.checkpoints import CheckpointInfo, find_checkpoint, store_info, stored_info
+from cd_lightning.runs.checkpoints import (
+    CheckpointInfo,
+    check_finished,
+    find_checkpoint,
+    store_info,
+    stored_info,
+)
 from cd_lightning.runs.scores import ScoredProbes, gathered_scores
 from cd_lightning.trainer_checks import check_trainer
 
@@ -72,6 +78,7 @@ class LayerProbes(LightningModule):
     def from_run(cls, run: str | os.PathLike[str]) -> Self:
         """The trained probes of a run's folder, or of a checkpoint, on the CPU."""
         path, trained = find_checkpoint(run)
+        check_finished(path, trained)
         probes = cls.load_from_checkpoint(path, map_location="cpu", weights_only=True)
         probes.trained = trained
         return probes
@@ -81,6 +88,7 @@ class LayerProbes(LightningModule):
 
         With more than two classes, all of their logits: [layers, rows, classes].
         """
+        self.stack.check_layout(states)
         return self.stack.answers(states)[0].transpose(1, 2).squeeze(2)
 
     def configure_callbacks(self) -> list[Callback]:
@@ -142,7 +150,7 @@ class LayerProbes(LightningModule):
         return probabilities(logits[0]).T.squeeze(1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        store_info(checkpoint, self.trained)
+        store_info(checkpoint, replace(self.trained, has_ended=not self._is_training()))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._describes_next_weights = stored = stored_info(checkpoint)
@@ -157,6 +165,13 @@ class LayerProbes(LightningModule):
     @property
     def _plan(self) -> "Plan":
         return cast("Plan", self.trainer.datamodule.plan)  # type: ignore[attr-defined]
+
+    def _is_training(self) -> bool:
+        """Whether more iterations are to come. An epoch is one step."""
+        trainer = self.trainer
+        limits = (trainer.max_epochs or -1, trainer.max_steps)
+        at_limit = any(0 < limit <= trainer.global_step for limit in limits)
+        return self._training is not None and not (trainer.should_stop or at_limit)
 
     def _build_stack(self, width: int) -> None:
         plan, device = self._plan, self.trainer.strategy.root_device

@@ -1,11 +1,15 @@
 """Refuses the Trainer's settings that would change the objective, or leave rows out."""
 
+import os
+
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
+from cd_lightning.config.wording import counted
 
 _FEWER_ROWS = "every iteration needs all training rows. Use --data.limit for a smaller run"
 _ALL_ROWS = "all rows are one batch. Use --data.limit for a smaller run"
@@ -64,3 +68,19 @@ def check_trainer(trainer: Trainer, datamodule: object) -> None:
     for flag, applies, reason in refusals:
         if applies:
             raise InputError(f"This --trainer.{flag} is refused: {reason}.")
+    _check_slurm(trainer)
+
+
+def _check_slurm(trainer: Trainer) -> None:
+    """In a SLURM job, Lightning starts no ranks: it takes the job's tasks, however many."""
+    cluster = getattr(trainer.strategy, "cluster_environment", None)
+    devices, nodes = trainer.num_devices, trainer.num_nodes
+    if isinstance(cluster, SLURMEnvironment) and "SLURM_NTASKS" in os.environ:
+        has = (cluster.world_size(), int(os.environ.get("SLURM_NNODES", nodes)))
+        if has != (devices * nodes, nodes):
+            raise InputError(
+                f"The Trainer asks for {counted(devices * nodes, 'rank')}, but this SLURM job has "
+                f"{counted(has[0], 'task')} on {counted(has[1], 'node')}. Ask for --nodes={nodes} "
+                f"--ntasks-per-node={devices}, and start the command with srun. Or have one task "
+                "start the ranks, with --trainer.plugins LightningEnvironment."
+            )

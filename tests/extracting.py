@@ -64,7 +64,7 @@ def on_load(monkeypatch):
 
         def watched(*arguments):
             llm = load(*arguments)
-            watch(llm)
+            watch(llm.tower)
             return llm
 
         monkeypatch.setattr(loading, "load_llm", watched)

@@ -77,7 +77,7 @@ class Forked:
 
 
 def start(llm, *flags, subcommand="fit", fault="", **variables):
-    """`fault` lists, with commas, "die <rank> <passes before>" or "slow <rank> <seconds>"."""
+    """`fault` lists, with commas, "die|term <rank> <passes before>" or "slow <rank> <seconds>"."""
     variables = os.environ | {name: str(value) for name, value in variables.items()}
     return Forked(arguments(llm, flags, subcommand), variables, fault)
 
@@ -162,8 +162,9 @@ def _install(faults):
             if kind == "slow":
                 time.sleep(float(number))
             elif done == int(number):
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL if kind == "die" else signal.SIGTERM)
 
     # A small model's run, cut as finely as a large one's.
-    batching.CPU_BATCH_TOKENS, cache.SHARD_SECONDS = 64, 0
+    batching.CPU_BATCH_TOKENS = 64
+    cache.SHARD_SECONDS = 600 if faults[0][0] == "term" else 0
     torch.nn.modules.module.register_module_forward_pre_hook(strike)

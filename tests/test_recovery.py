@@ -1,14 +1,17 @@
 """No work is lost, and nothing stale is served."""
 
+import errno
 import os
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
+from cd_lightning import LayerProbes, probe
 from cd_lightning.cli import main
 from tests import tiny
 from tests.processes import finished, start
@@ -152,3 +155,40 @@ def test_resuming_with_other_settings_is_refused_before_the_llm_loads(flag, fit,
     name = flag.split(".")[1].split("=")[0]
     with pytest.raises(SystemExit, match=f"differs from this one in: {name}"):
         main(["fit", "--ckpt_path", str(short), flag])
+
+
+@pytest.mark.parametrize("number", [errno.EIO, errno.EMFILE, errno.ESTALE])
+def test_a_passing_read_error_is_reported_and_the_shard_stays(number, fit, monkeypatch):
+    fit(*SMALL)
+    usual = Path.open
+
+    def failing(path, *more, **options):
+        if path.suffix == ".safetensors" and "states" in path.parts:
+            raise OSError(number, os.strerror(number))
+        return usual(path, *more, **options)
+
+    with monkeypatch.context() as patched, pytest.raises(SystemExit, match=os.strerror(number)):
+        patched.setattr(Path, "open", failing) or fit(*SMALL)
+    assert computed(fit(*SMALL)) == 0
+
+
+@pytest.mark.parametrize("verb", ["fit", "sweep"])
+def test_sigterm_stores_the_states_and_is_no_success(verb, llama, llama_truth, fit, tmp_path):
+    Path("study.yaml").write_text(f"{{models: [{llama}], datasets: [geography]}}")
+    flags = [llama] if verb == "fit" else [None, "--config", "study.yaml"]
+    done = finished(start(*flags, subcommand=verb, fault="term 0 30"), succeeds=False)
+    assert (done.status, done.stderr.count("run the same command again")) == (143, 1)
+    kept = stored(shards(tmp_path))
+    assert kept > 100
+    assert computed(fit()) == len(llama_truth[1]) - kept
+
+
+def test_sigterm_in_training_stops_at_once(fit, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(LayerProbes, "on_train_epoch_end", lambda _: signal.raise_signal(15))
+    with pytest.raises(SystemExit, match="143"):
+        fit(*SMALL)
+    assert "Stopped by SIGTERM" in capsys.readouterr().err
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    with pytest.raises(SystemExit) as stopped:
+        probe("geography", llm=tiny.save(tmp_path / "llm"), limit=60, progress=False)
+    assert stopped.value.code == 143

@@ -81,7 +81,7 @@ _HEADS = {
 
 
 @cache
-def tokenizer():
+def tokenizer(around="<bos> $A"):
     """Byte-level BPE that starts each prompt with a BOS, and pads with its EOS."""
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -94,7 +94,9 @@ def tokenizer():
         show_progress=False,
     )
     bpe.train_from_iterator(texts + 50 * [each.template for each in CATALOGUE.values()], trainer)
-    bpe.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
+    bpe.post_processor = processors.TemplateProcessing(
+        around, special_tokens=[("<bos>", 1), ("<eos>", 0)]
+    )
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=bpe, bos_token="<bos>", eos_token="<eos>", pad_token="<eos>"
     )

@@ -56,6 +56,13 @@ def writing_to(folder: Path) -> Iterator[None]:
         ) from error
 
 
+def unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"Cannot read {path}: {error.strerror}. The file is left as it is. Check the disk and the "
+        "limit on open files, and run the same command again."
+    )
+
+
 @contextmanager
 def scratch_folder(cache_dir: Path) -> Iterator[Path]:
     """A temporary folder in the cache: for offloaded weights, or states that are not to be kept."""

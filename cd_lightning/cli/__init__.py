@@ -4,9 +4,15 @@ import errno
 import sys
 from importlib import import_module
 
+from cd_lightning.base.signals import Terminated, handling_sigterm
 from cd_lightning.cli.arguments import split_command
-from cd_lightning.cli.process import keep_freed_memory, quick_imports
+from cd_lightning.cli.process import keep_freed_memory, quick_imports, terminate_ranks
 from cd_lightning.config.errors import EchoedError, InputError
+
+STOPPED = (
+    "Stopped by SIGTERM before the end. The states and answers computed so far are in the cache, "
+    "and a sweep's finished cells are kept. To go on, run the same command again."
+)
 
 
 def main(args: list[str] | None = None) -> None:
@@ -17,7 +23,11 @@ def main(args: list[str] | None = None) -> None:
         command, args = split_command(args)
         with quick_imports():
             module = import_module(f"{__name__}.{command}")
-        module.run(args)
+        with handling_sigterm(terminate_ranks):
+            module.run(args)
+    except Terminated:
+        print(STOPPED, file=sys.stderr)
+        raise
     except EchoedError:
         sys.exit(1)
     except InputError as error:

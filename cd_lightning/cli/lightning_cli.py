@@ -16,7 +16,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
 from cd_lightning.cli.arguments import about, configs_first
-from cd_lightning.cli.saving import SaveConfig, WholeCheckpoints
+from cd_lightning.cli.saving import SaveConfig, StopAtOnce, WholeCheckpoints
 from cd_lightning.config import checks
 from cd_lightning.config.errors import InputError, LostRankError
 from cd_lightning.config.fields import Tag, differences, tagged, values
@@ -29,6 +29,7 @@ from cd_lightning.experiments.trainer_defaults import (
     rank,
     set_up_logging,
 )
+from cd_lightning.folder_logger import give_folder
 from cd_lightning.module import LayerProbes
 from cd_lightning.runs.checkpoints import find_checkpoint
 from cd_lightning.runs.files import claim_version
@@ -103,7 +104,7 @@ class ConceptDepthCLI(LightningCLI):
             raise InputError(f"Lightning refuses these --trainer flags: {error}") from error
         # Several ranks would draw their bars for loading the weights over each other.
         quiet = QuietLibraries(loading_bar=bars and trainer.num_devices == 1)
-        trainer.callbacks += [quiet, SaveConfig(self.dumped())]  # type: ignore[attr-defined]
+        trainer.callbacks += [quiet, StopAtOnce(), SaveConfig(self.dumped())]  # type: ignore[attr-defined]
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = WholeCheckpoints()
         return trainer
@@ -131,6 +132,8 @@ class ConceptDepthCLI(LightningCLI):
             version = claim_version(Path(root, "lightning_logs"))
             self.trainer.logger = TensorBoardLogger(root, version=version, default_hp_metric=False)
             folder = Path(self.trainer.logger.log_dir)
+        elif rank() == 0:
+            folder = give_folder(self.trainer)
         try:
             yield
         finally:

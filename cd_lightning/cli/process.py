@@ -1,10 +1,14 @@
-"""Speeds up a process that is the command line's own. A notebook's is left alone."""
+"""What the command line does to its own process. A notebook's is left alone."""
 
 import ctypes
 import gc
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from cd_lightning.base.signals import terminate
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # As in malloc.h.
 
@@ -28,3 +32,14 @@ def keep_freed_memory() -> None:
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_TRIM_THRESHOLD, 2**29)
+
+
+def terminate_ranks(*_: Any) -> None:
+    """Handles SIGTERM, and passes it on to the ranks that this process has started."""
+    import psutil
+
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            child.terminate()
+    terminate()

@@ -1,6 +1,8 @@
-"""config.yaml and the checkpoints, written whole or not at all."""
+"""config.yaml and the checkpoints, written whole or not at all, so that a run can stop at once."""
 
 import io
+import signal
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from cd_lightning.base.files import write_whole
+from cd_lightning.cli.process import terminate_ranks
 from cd_lightning.runs.files import CONFIG
 
 
@@ -38,3 +41,13 @@ class WholeCheckpoints(TorchCheckpointIO):
         content = io.BytesIO()
         torch.save(checkpoint, content)
         write_whole(Path(path), content.getvalue())
+
+
+class StopAtOnce(Callback):
+    """Takes SIGTERM back from Lightning, which would put it off, and then exit with status 0."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, terminate_ranks)  # Lightning restores the earlier one.
+
+    on_test_start = on_predict_start = on_fit_start

@@ -86,6 +86,14 @@ class RecordedSettings:
         "Send the prompt as a user's turn in the model's chat template.",
         departure="chat template",
     )
+    special_tokens: Literal["standard", "keep_eos", "unchanged"] | None = setting(
+        None,
+        _PROMPT | Tag.NAME,
+        "standard, the default, gives a prompt one BOS if its model expects one, and a decoder's "
+        "prompt no appended EOS. keep_eos keeps that EOS. unchanged takes what the tokenizer or "
+        "the chat template gives.",
+        departure=None,
+    )
     max_tokens: int | None = setting(
         None,
         _PROMPT,

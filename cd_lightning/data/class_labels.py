@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import median
 
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import DataSettings
@@ -13,6 +14,7 @@ from cd_lightning.data.row_log import RowLog
 
 FEWEST_ROWS = 10
 RARE_ROWS = 5
+MANY_LABELS = 20
 
 
 def read_classes(
@@ -25,7 +27,8 @@ def read_classes(
     table, column = row_log.table, str(settings.label_column)
     every, where = table.texts(column), f'The column "{shown(column)}" of {table.name}'
     spellings = [every[row.id] for row in rows]
-    found = labels.find_classes(spellings, where, settings.classes, table.orders.get(column, ()))
+    order = table.orders.get(column, ())
+    found = labels.find_classes(spellings, where, settings.classes, order, trained_on or ())
     if trained_on is None:
         labels.check_classes(found, spellings, where, chosen=settings.classes is not None)
         found = labels.with_positive(found, settings.positive_label)
@@ -61,7 +64,14 @@ def check_enough(
             f'Only {table.place(rarest.id)} of {table.name} has the label "{name}", which is too '
             f"few to train and test on. {cure}"
         )
-    if count < RARE_ROWS:
+    if len(classes) > MANY_LABELS and (usual := median(counts.values())) < RARE_ROWS:
+        message = (
+            f"There are {len(classes):,} labels, most with {counted(int(usual), 'row')} or fewer. "
+            "Probes cannot learn from so few, and training takes longer with every label. "
+            "Check --data.label_column, or list the labels to keep in --data.classes."
+        )
+        row_log.notices.append(Notice("many_labels", message))
+    elif count < RARE_ROWS:
         message = f'Only {count} rows have the label "{name}", such as {table.place(rarest.id)}.'
         row_log.notices.append(Notice("rare_label", f"{message} If it is a slip: {cure.lower()}"))
     if lost := set(range(len(classes))) - {row.label for row in chosen}:

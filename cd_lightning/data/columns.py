@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed, shown
-from cd_lightning.data.table import Table, name_key
+from cd_lightning.data.table import Table, as_text, is_place, name_key
 
 COLUMN_ROLES = ("text", "label", "group", "split")
 USUAL = {
@@ -29,7 +29,9 @@ def matching(columns: Sequence[str], name: str) -> list[str]:
 
 
 def named_column(table: Table, name: str, cure: str) -> str:
-    found = matching(table.columns, name)
+    found, place = matching(table.columns, name), name_key(name).removeprefix("column_")
+    if not table.has_header and is_place(place) and 0 < int(place) <= len(table.columns):
+        return table.columns[int(place) - 1]
     if len(found) > 1:
         raise InputError(f'{table.name} has {len(found)} columns "{shown(name)}". Rename one.')
     if not found:
@@ -59,6 +61,14 @@ def role_column(
             )
         if found:
             return named_column(table, found[0], "")
+    if not table.has_header:
+        cells = (next(iter(table.values(at))) for at in range(min(8, len(table.columns))))
+        row = ", ".join(f'{n} "{shown(as_text(c) or "", 20)}"' for n, c in enumerate(cells, 1))
+        raise InputError(
+            f"{table.name} has no header, and its cells do not tell which column is the {role}. "
+            f"Its first row is: {row}. Name the column by its place, such as {flag} 2, or add a "
+            "header."
+        )
     header = ", or add a header if the first row is data" if table.padded else ""
     raise InputError(
         f'{table.name} has no column "{role}". It has: {_names(table)}. Pass {flag}{header}.'

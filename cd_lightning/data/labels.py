@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cd_lightning.config.errors import InputError, Notice
-from cd_lightning.config.wording import listed, shown
+from cd_lightning.config.wording import counted, listed, shown
 from cd_lightning.data.spellings import (
     POLAR,
     SENTIMENT,
@@ -21,6 +21,7 @@ _MISSING = (
     *("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!"),  # A spreadsheet's errors.
 )
 _MISSING_AMONG_PAIRS = ("na", "none")  # Elsewhere North America, or a class of its own.
+_UNLABELLED = ("-1", "-100")
 _WORDS = ("1", "0", "true", "false", "yes", "no", "positive", "negative", "pos", "neg")
 _LETTERS = {"t": "true", "f": "false", "y": "yes", "n": "no"}
 
@@ -42,11 +43,16 @@ class Classes:
 
 
 def find_classes(
-    spellings: Sequence[str], where: str, wanted: Sequence[str] | None, order: Sequence[str] = ()
+    spellings: Sequence[str],
+    where: str,
+    wanted: Sequence[str] | None,
+    order: Sequence[str] = (),
+    known: Sequence[str] = (),
 ) -> Classes:
     """The classes that the spellings stand for.
 
-    `where` names the column. `wanted` picks labels, and `order` is the source's own.
+    `where` names the column. `wanted` picks labels, and `order` is the source's own. `known`
+    ones are labels in any case, since probes were trained on them.
     """
     counts = Counter(spellings)
     groups = _alike(counts, where, wanted or ())
@@ -60,6 +66,14 @@ def find_classes(
     if merged:
         message = f"{' '.join(notes)} To keep labels apart, list them in --data.classes."
         notes, notices = [], [Notice("merged_labels", message)]
+    for mark in _unlabelled(groups, [*(wanted or ()), *order, *known]):
+        count = sum(counts[each] for each in groups.pop(mark))
+        message = (
+            f"{where} has {mark} in {counted(count, 'row')}, which was read as no label, as in "
+            "GLUE and SNLI. If it is a label, list all labels in --data.classes, such as "
+            f"[{listed([mark, *sorted(groups)[:2]]).replace(' ', '')}]."
+        )
+        notices += [] if wanted else [Notice("minus_one", message)]
     named = {each for group in groups.values() for each in group}
     if marks := sorted({each.strip() for each in counts if each not in named} - {""}):
         notes.append(f"Read as no label, unless --data.classes lists it: {listed(marks)}")
@@ -157,6 +171,14 @@ def _alike(counts: Counter[str], where: str, wanted: Sequence[str]) -> dict[str,
             for pole in (0, 1)
         ]
     return {_name(group[0]): group for group in groups}
+
+
+def _unlabelled(groups: dict[str, list[str]], meant: Sequence[str]) -> list[str]:
+    """Which of -1 and -100 mark rows without a label. On a scale with signs, they do not."""
+    marks = [name for name in _UNLABELLED if name in groups and name not in map(label_key, meant)]
+    others = [each.strip() for name in groups if name not in marks for each in groups[name]]
+    is_signed = any(each.startswith(("+", "-", "−")) or "." in label_key(each) for each in others)
+    return marks if len(groups) - len(marks) > 1 and not is_signed else []
 
 
 def _are_one_pair(keys: list[str], where: str, settled: bool) -> bool:

@@ -11,7 +11,7 @@ from cd_lightning.data.columns import matching, named_column, role_column
 from cd_lightning.data.examples import Example
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.sources import open_source
-from cd_lightning.data.split import sample, user_sides
+from cd_lightning.data.split import only_test_rows, sample, user_sides
 from cd_lightning.data.table import SPLIT, Table
 from cd_lightning.data.template import PLAIN, TEXT, Template, parse_template, with_noise
 
@@ -47,16 +47,29 @@ class LabelledRows:
         noise, seed = self.settings.noise, self.settings.seed
         return [with_noise(row, self.template, seed) if noise else row.texts for row in self.rows]
 
+    def described(self, rows: Sequence[Example]) -> list[str]:
+        """Each row on one line: where it stands, its label and its texts."""
+        lines = []
+        for row in rows:
+            label = (
+                f' is "{shown(self.classes[row.label], 16)}"' if self.settings.label_column else ""
+            )
+            texts = ", ".join(f'"{shown(text, 48 // len(row.texts))}"' for text in row.texts)
+            lines.append(f"{self.row_log.table.place(row.id)}{label}: {texts}")
+        return lines
+
 
 def load_rows(
     settings: DataSettings,
     read_labels: LabelReader | None = read_classes,
     table: Table | None = None,
     hints: DatasetHints | None = None,
+    to_split: bool = False,
 ) -> LabelledRows:
     """The rows to train on, or with `hints` those to score. Without a reader they need no labels.
 
-    A `table` in memory stands in for the dataset.
+    A `table` in memory stands in for the dataset. Rows that are `to_split` keep the split of a
+    file without a header, unless another is asked for.
     """
     names = [hints.text_column, hints.label_column] if hints else []
     trained_on = hints.classes if hints else None
@@ -64,6 +77,9 @@ def load_rows(
         settings, table, names, None if read_labels else trained_on
     )
     table = row_log.table
+    is_open = not settings.folds and settings.test_size == DataSettings.test_size
+    if to_split and is_open and not table.has_header and SPLIT in table.columns:
+        settings = replace(settings, split_column=settings.split_column or SPLIT)
     template = parse_template(settings.template or PLAIN, table.columns)
     settings, fields = _columns(table, settings, template, hints, read_labels is not None)
     rows, classes = _with_texts(row_log, ids, template, fields), list(trained_on or ())
@@ -74,6 +90,8 @@ def load_rows(
         rows = [replace(row, group=groups[row.id].strip() or None) for row in rows]
     if settings.split_column is not None:
         rows = user_sides(row_log, rows, settings.split_column)
+        if hints is not None:
+            rows = only_test_rows(row_log, rows)
     elif hints is None and matching(table.columns, SPLIT):
         row_log.notes.append(f"The rows are split anew. --data.split_column {SPLIT} keeps theirs.")
     chosen = sample(rows, settings.limit or len(rows), settings.seed)

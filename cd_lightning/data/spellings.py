@@ -23,9 +23,9 @@ POLAR = {
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 SIDES = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), VALIDATION),
-    **dict.fromkeys(("test", "testing"), TEST),
+    **dict.fromkeys(("train", "training", "tr"), TRAIN),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "va"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "te"), TEST),
 }
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.wording import shown
+from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.examples import Example
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import SIDES, TEST, TRAIN, VALIDATION, label_key
@@ -43,7 +43,11 @@ def sample(rows: Sequence[Example], size: int, seed: int) -> list[Example]:
 
 
 def split(
-    rows: Sequence[Example], test_size: float, seed: int, prompts: PromptsById | None = None
+    rows: Sequence[Example],
+    test_size: float,
+    seed: int,
+    prompts: PromptsById | None = None,
+    classes: Sequence[str] = (),
 ) -> Split:
     """A random split, stratified as far as whole groups allow. One prompt is one group too."""
     # Rounded first, since 0.07 * 100 is a little over 7.
@@ -54,7 +58,7 @@ def split(
         train=[row for row in rows if row.id not in chosen],
         test=[row for row in rows if row.id in chosen],
     )
-    if side := _side_without_labels(result):
+    if side := _side_without_labels(result, classes):
         raise InputError(
             f"{len(rows)} rows in {len(units)} groups leave the {side}. Add rows or raise "
             "--data.limit, or change --data.test_size or --data.group_column."
@@ -83,7 +87,9 @@ def user_sides(row_log: RowLog, rows: Sequence[Example], column: str) -> list[Ex
     return [replace(row, side=sides[row.id]) for row in rows if sides.get(row.id) in (TRAIN, TEST)]
 
 
-def user_split(row_log: RowLog, rows: Sequence[Example], prompts: PromptsById) -> Split:
+def user_split(
+    row_log: RowLog, rows: Sequence[Example], prompts: PromptsById, classes: Sequence[str]
+) -> Split:
     """By the rows' own sides, less the test rows whose prompt is among the training rows."""
     train, test = ([row for row in rows if row.side == side] for side in (TRAIN, TEST))
     groups = {label_key(row.group) for row in train if row.group}
@@ -96,17 +102,35 @@ def user_split(row_log: RowLog, rows: Sequence[Example], prompts: PromptsById) -
     repeats = (row.id for row in test if prompts[row.id] in seen)
     row_log.leave_out("in the test split with a training row's prompt", repeats)
     result = Split(train, [row for row in test if prompts[row.id] not in seen])
-    if side := _side_without_labels(result):
+    if side := _side_without_labels(result, classes):
         raise InputError(f"--data.split_column leaves the {side}. Mend it, or leave it out.")
     return result
 
 
-def _side_without_labels(parts: Split) -> str | None:
+def only_test_rows(row_log: RowLog, rows: Sequence[Example]) -> list[Example]:
+    """Of rows with their sides, those that trained probes are to be scored on."""
+    row_log.leave_out("for training", (row.id for row in rows if row.side == TRAIN), True)
+    if not (test := [row for row in rows if row.side == TEST]):
+        raise InputError(
+            f"{row_log.table.name} has no test rows by --data.split_column. Leave that out to "
+            "score all rows."
+        )
+    return test
+
+
+def _side_without_labels(parts: Split, classes: Sequence[str]) -> str | None:
     train, test = ({row.stratum for row in part} for part in (parts.train, parts.test))
     if len(train) < 2 or len(test) < 2:
         both = "both labels" if len(train | test) <= 2 else "two labels"
-        return f"{'training' if len(train) < 2 else 'test'} set without {both}"
-    return "training set without one of the labels" if test - train else None
+        side, lost = ("training", test - train) if len(train) < 2 else ("test", train - test)
+        return f"{side} set without {both}{_named(lost, classes)}"
+    lost = test - train
+    return f"training set without one of the labels{_named(lost, classes)}" if lost else None
+
+
+def _named(strata: set[int], classes: Sequence[str]) -> str:
+    names = [f'"{classes[number]}"' for number in sorted(strata) if classes]
+    return f" (it lacks {listed(names, 5)})" if names else ""
 
 
 def stratum_quotas(rows: Sequence[Example], size: int) -> Counter[int]:
@@ -153,7 +177,12 @@ def draw(units: Sequence[Sequence[Example]], wanted: Counter[int], seed: int) ->
 
 
 def fold_numbers(
-    rows: Sequence[Example], count: int, seed: int, prompts: PromptsById, flag: str
+    rows: Sequence[Example],
+    count: int,
+    seed: int,
+    prompts: PromptsById,
+    flag: str,
+    classes: Sequence[str] = (),
 ) -> dict[int, int]:
     """Each row's fold by its id, stratified as far as groups allow. `flag` asked for the folds."""
     units = left = linked_rows(rows, prompts)
@@ -166,9 +195,11 @@ def fold_numbers(
         chosen = chosen or {row.id for unit in sorted(left, key=len)[:1] for row in unit}
         trained_on = {row.stratum for row in rows if row.id not in chosen}
         if not chosen or trained_on != {row.stratum for row in rows}:
+            lost = _named({row.stratum for row in rows} - trained_on, classes)
             raise InputError(
                 f"{len(rows)} rows in {len(units)} groups cannot make {count} folds that each "
-                f"leave every label to train on. Add rows, or change {flag} or --data.group_column."
+                f"leave every label to train on{lost}. Add rows, or change {flag} or "
+                "--data.group_column."
             )
         folds |= dict.fromkeys(chosen, fold)
         left = [unit for unit in left if unit[0].id not in chosen]

@@ -53,6 +53,7 @@ class Table:
         cells: By column, a list, a `Column` or an Arrow array.
         numbers: Each row's number as the user's editor shows it, in `unit`s.
         padded: Whether the format is one in which spaces around a cell are an accident.
+        has_header: Without one, columns are named by their roles or places.
         skipped: By reason, the numbers of what held no row.
         orders: For a column whose labels the source itself numbers, their names in that order.
     """
@@ -63,6 +64,7 @@ class Table:
     numbers: Sequence[int]
     unit: str = "row"
     padded: bool = False
+    has_header: bool = True
     skipped: Mapping[str, Sequence[int]] = field(default_factory=dict)
     orders: Mapping[str, Sequence[str]] = field(default_factory=dict)
     notes: Sequence[str] = ()
@@ -142,3 +144,8 @@ def name_key(name: str) -> str:
     """A column's name as it is compared: the same for `Gold label ` and `gold_label`."""
     plain = unicodedata.normalize("NFKC", name).casefold()
     return re.sub(r"[\s_\-\ufeff\u200b]+", "_", plain).strip("_")
+
+
+def is_place(name: str) -> bool:
+    """Whether a column's name may be its place in a file without a header, counted from 1."""
+    return re.fullmatch("[0-9]{1,2}", name) is not None

@@ -9,6 +9,7 @@ from typing import cast
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from cd_lightning.analysis.warnings import training_warnings
 from cd_lightning.base.files import write_whole, writing_to
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import InputError
@@ -112,10 +113,11 @@ class PredictionWriter(Callback):
         layer, rows = f"layer {scored.info.layer_to_predict(asked)}", len(scored.scores.ids)
         if asked is None:
             layer += " (the peak)" if scored.info.outcome.best_layer is None else " (as chosen)"
+        untrained = training_warnings(scored.info.outcome.converged, ())
         terminal.show(
             [
                 terminal.work(loader.coverage.extraction, trainer.world_size),
-                *terminal.warnings(loader.notices),
+                *terminal.warnings([*loader.notices, *untrained]),
                 f"The probability {which} at {layer}, for {counted(rows, 'row')}",
                 f"Saved in {self._file.path}",
             ]

@@ -36,7 +36,7 @@ def fit_quietly(
     progress: bool,
 ) -> Result:
     """Runs `fit` on one device. Without a `root_dir`, only the cache is written."""
-    logger, depth = None, SilentDepth()
+    logger, depth = None, SilentDepth(shows_rows=progress and data.in_memory.table is None)
     options = dict(TRAINER_DEFAULTS)
     if device.index is not None:
         options["devices"] = [device.index]

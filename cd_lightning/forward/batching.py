@@ -47,13 +47,14 @@ class Batcher:
         self.notices: list[Notice] = []
 
     def batches(self, requests: Sequence[Request]) -> Iterator[Batch]:
-        layers = text_config(self._passes.llm.config).num_hidden_layers
+        llm = self._passes.loaded
         for each in requests:
-            each.check(layers)
+            each.check(len(llm.layers))
         yield from self._finish([r for r in requests if len(r.ids) <= self._horizon], None)
         yield from self._finish(
             [r for r in requests if len(r.ids) > self._horizon], self._passes.plain
         )
+        self.notices += [each for each in llm.notices if each not in self.notices]
 
     def _finish(self, requests: Sequence[Request], run: Pass | None) -> Iterator[Batch]:
         """Starts the pass again on what is left, whenever the batches change."""

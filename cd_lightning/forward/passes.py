@@ -15,15 +15,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cd_lightning.base.devices import exact_inference, to_device
-from cd_lightning.config.errors import InputError
 from cd_lightning.forward.linear_kernels import fast_products, speedable
 from cd_lightning.forward.pooling import Places, pools_by_site
-from cd_lightning.forward.requests import Edit, Request
+from cd_lightning.forward.requests import Edit, Request, sites_of
 from cd_lightning.forward.tree import build_tree
 from cd_lightning.forward.tree_attention import TreeBatch, tree_attention
 from cd_lightning.llm.architecture import input_device
-from cd_lightning.llm.base import LoadedLlm
 from cd_lightning.llm.hooks import SiteHooks
+from cd_lightning.llm.layout import LoadedLlm, not_one_vector
 from cd_lightning.llm.prompts import TokenIds
 
 _TOKENS = 2**32  # A symbol is the token's id, plus this times the number of its edits.
@@ -49,8 +48,8 @@ class Passes:
     def __init__(
         self, llm: LoadedLlm, layers: int | None = None, most_prompts: int = 2**31
     ) -> None:
-        self.llm, self._wrapper, self._most_prompts = llm.tower, llm.wrapper, most_prompts
-        self._hooks, self._device = SiteHooks(self.llm, layers), input_device(self.llm)
+        self.loaded, self.llm, self._most_prompts = llm, llm.tower, most_prompts
+        self._hooks, self._device = SiteHooks(llm, layers), input_device(self.llm)
         self._edit_numbers: dict[tuple[Edit, ...], int] = {(): 0}
         self.sped_up = speedable(self.llm)
 
@@ -60,7 +59,7 @@ class Passes:
         tree, batch, stop, done = build_tree(list(prompts)), None, 0, slice(0, 0)
         # Reads of several tokens need the values of tokens that earlier batches computed.
         pooled = {r.read.site for r in requests if r.read.pooling not in ("last", "first")}
-        sites = _sites(requests)
+        sites = sites_of(requests)
         while (start := stop) < len(tree):
             last = min(done.stop + self._most_prompts, len(tree.prompts)) - 1
             stop = min(start + batch_tokens, int(tree.last_nodes[last]) + 1)
@@ -98,15 +97,16 @@ class Passes:
     def plain(self, requests: Sequence[Request], batch_tokens: int = 0) -> Iterator[Batch]:
         """One prompt at a time, whatever `batch_tokens` is."""
         prompts = self._by_prompt(requests)
-        model = self.llm if self._wrapper is None else self._wrapper
+        model = self.llm if self.loaded.wrapper is None else self.loaded.wrapper
         for prompt in sorted(prompts, key=len):
             yield self._padded_batch(model, {prompt: prompts[prompt]})
 
     def _by_prompt(
-        self, requests: Iterable[Request], up_to_read: bool = False
+        self, requests: Sequence[Request], up_to_read: bool = False
     ) -> dict[TokenIds, list[Request]]:
         """The requests by their prompts' symbols. A decoder needs none past the last one read."""
         prompts, numbers = defaultdict(list), self._edit_numbers
+        self._hooks.prepare(sites_of(requests))  # Now, while the model is as it came.
         for request in requests:
             ids, read, edits = request
             symbols = list(ids[: read.tokens(len(ids))[-1] + 1] if up_to_read else ids)
@@ -126,7 +126,7 @@ class Passes:
             for each in requests
         }
         return self._forward(
-            model, symbols, {"attention_mask": real.long()}, _sites(places), places
+            model, symbols, {"attention_mask": real.long()}, sites_of(places), places
         )
 
     def _forward(
@@ -144,19 +144,11 @@ class Passes:
         widths: dict[str, int] = {}
 
         def visit(site: str, layer: int, values: Tensor) -> Tensor:
-            # A wrapper may have put virtual tokens ahead of the one prompt.
-            ahead = max(0, len(values) - count) if model is self._wrapper else 0
-            if (len(values) - ahead, widths.setdefault(site, values.shape[1])) != (
-                count,
-                values.shape[1],
-            ):
-                raise InputError(
-                    "This site does not give one vector of one width per token and layer. "
-                    "Choose another --data.site, such as residual."
-                )
+            if widths.setdefault(site, values.shape[1]) != values.shape[1]:
+                raise not_one_vector()
             for at, vector in edits.get((site, layer), ()):
-                values = values.index_put((at + ahead,), vector.to(values), accumulate=True)
-            own = values[ahead:] if tree is None else tree.readable(site, layer, values)
+                values = values.index_put((at,), vector.to(values), accumulate=True)
+            own = values if tree is None else tree.readable(site, layer, values)
             for pool in reads.get(site, ()):
                 pool.add_layer(own, device, self.llm.dtype)
             return values
@@ -165,7 +157,8 @@ class Passes:
             name: to_device(value, device) if isinstance(value, Tensor) else value
             for name, value in {"input_ids": symbols % _TOKENS, **arguments}.items()
         }
-        with exact_inference(device), self._hooks.visiting(sites, visit):
+        hooks = self._hooks.visiting(sites, visit, symbols.shape, model is self.loaded.wrapper)
+        with exact_inference(device), hooks:
             model(use_cache=False, **arguments)
         states = {
             request: own
@@ -184,7 +177,3 @@ class Passes:
                     ((numbers == number).nonzero()[:, 0], edit.vector)
                 )
         return found
-
-
-def _sites(requests: Iterable[Request]) -> set[str]:
-    return {site for _, read, edits in requests for site in (read.site, *(e.site for e in edits))}

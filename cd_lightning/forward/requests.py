@@ -1,6 +1,6 @@
 """What a forward pass is asked for: reads and edits, which say nothing of labels or batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -58,3 +58,7 @@ class Request(NamedTuple):
                 raise ValueError(f"{positions} are no rising positions in {len(self.ids)} tokens.")
         if not all(0 <= edit.layer < layers for edit in self.edits):
             raise ValueError(f"An edit lies outside the model's {layers} layers.")
+
+
+def sites_of(requests: Iterable[Request]) -> set[str]:
+    return {site for _, read, edits in requests for site in (read.site, *(e.site for e in edits))}

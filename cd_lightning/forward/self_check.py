@@ -13,7 +13,7 @@ from cd_lightning.forward.requests import Read, Request
 from cd_lightning.forward.tree import build_tree
 
 PROMPTS = 3
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 Pass = Callable[[Sequence[Request], int], Iterator[Batch]]
 

@@ -15,7 +15,7 @@ USUAL_SITES = ("mlp_input", "residual")
 # The norm before this block has no one name, and `post_attention_layernorm` is another norm in
 # Gemma 2 and OLMo 2. So the site is the block's input, whatever made it.
 _FEED_FORWARD = (
-    *("mlp", "feed_forward", "block_sparse_moe", "ffn"),
+    *("mlp", "feed_forward", "block_sparse_moe", "ffn", "shared_mlp", "mlp_block"),
     *("intermediate", "DenseReluDense", "fc1"),
 )
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
@@ -69,20 +69,53 @@ def input_device(llm: nn.Module) -> torch.device:
     return next(devices, torch.device("cpu"))
 
 
-def site_modules(llm: Any, site: str) -> list[nn.Module]:
-    """For each layer, the module whose input (`mlp_input`) or else output is read.
+def layer_list(llm: Any) -> list[nn.Module]:
+    """The layers: the list of modules with most weights, which may have been cut in memory."""
+    text = type(text_config(llm.config))
+    towers = (each for each in llm.modules() if isinstance(each, transformers.PreTrainedModel))
+    others = (each for each in towers if type(each.config) not in (text, type(llm.config)))
+    apart = {module for each in others for module in each.modules()}  # Of images or sound.
+    lists = [each for each in llm.modules() if isinstance(each, nn.ModuleList) and len(each)]
+    lists = [each for each in lists if each not in apart] or lists
+    if not lists:
+        raise InputError(
+            f"{type(llm).__name__} has no list of layers to read. Choose another --data.llm."
+        )
+    largest = max(lists, key=lambda layers: sum(each.numel() for each in layers.parameters()))
+    return list(largest)[: text_config(llm.config).num_hidden_layers]
 
-    `HEAD` is a site with a single module.
+
+def site_modules(llm: Any, site: str) -> list[nn.Module]:
+    """For each layer, the module whose input (`mlp_input`) or else output is a site, by name.
+
+    `HEAD` is a site with a single module. `Layout` checks them against a pass of the model.
     """
     if site == HEAD:
         return [llm.get_output_embeddings()]
-    count = text_config(llm.config).num_hidden_layers
-    for module in llm.modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count:
-            return [_site_in(layer, number, site) for number, layer in enumerate(module)]
-    raise InputError(
-        f"{type(llm).__name__} has no list of {count} layers to read. Choose another --data.llm."
-    )
+    if site == "mlp_input" and isinstance(getattr(llm, "ffns", None), nn.ModuleList):
+        return list(llm.ffns)  # XLM has a list for each part of a layer.
+    return [_site_in(layer, number, site) for number, layer in enumerate(layer_list(llm))]
+
+
+def is_read_at_input(site: str) -> bool:
+    return site in ("mlp_input", HEAD)
+
+
+def may_pad(config: Any) -> bool:
+    """Whether the model pads its input to a multiple of a window, as Longformer does."""
+    return hasattr(text_config(config), "attention_window")
+
+
+def was_misread(config: Any, site: str) -> bool:
+    """Whether caches and probes of format 1 hold other states of this site than today's."""
+    text = text_config(config)
+    has_convolution = text.model_type == "deberta-v2" and getattr(text, "conv_kernel_size", 0) > 0
+    return site == "residual" and (text.model_type in ("xlm", "flaubert") or has_convolution)
+
+
+def active_stream(config: Any) -> int | None:
+    """Of several residual streams (Gemma 3n), the one that attention and the MLP work on."""
+    return getattr(text_config(config), "altup_active_idx", None)
 
 
 def site_width(tower: Any, site: str) -> int:
@@ -101,7 +134,8 @@ def _site_in(layer: nn.Module, number: int, site: str) -> nn.Module:
     if site == "residual":
         return layer
     inside: dict[str, nn.Module] = {name: module for name, module in layer.named_modules() if name}
-    for name in _FEED_FORWARD if site == "mlp_input" else (site,):
+    usual = sorted(_FEED_FORWARD, key=lambda name: name not in inside)  # The outermost first.
+    for name in usual if site == "mlp_input" else (site,):
         found = [name] if name in inside else [path for path in inside if path.endswith(f".{name}")]
         if len(found) == 1:
             return inside[found[0]]
@@ -119,7 +153,8 @@ def longest_batchable(text: Any) -> float:
 
     Past it a window hides early tokens, or RoPE is rescaled by the longest prompt of the batch.
     """
-    limits = [getattr(text, name, None) for name in _WINDOWS]
+    by_layer = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
+    limits = [getattr(each, name, None) for each in by_layer for name in _WINDOWS]
     rope = getattr(text, "rope_parameters", None) or {}
     for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if each.get("rope_type") in ("dynamic", "longrope"):

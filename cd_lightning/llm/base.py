@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,18 +12,11 @@ from cd_lightning.config.fields import picked
 from cd_lightning.config.settings import DataSettings, RecordedSettings
 from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, is_encoder, text_config
+from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.prompts import Prompts, PromptTokenizer, Texts, tokens_fingerprint
 
 # Its tokens tell tokenizers apart, in a fraction of the time that their vocabularies would take.
 _TOKENIZER_TRIAL = "The City of Köln isn't in 日本: 1,234.5% true?\n  Yes."
-
-
-@dataclass(frozen=True)
-class LoadedLlm:
-    """A text tower that is ready to run. `wrapper` is what its user calls, if that adds to it."""
-
-    tower: Any
-    wrapper: Any = None
 
 
 class Llm(ABC):
@@ -46,12 +38,14 @@ class Llm(ABC):
             RecordedSettings,
             settings,
             pooling=settings.pooling or ("last" if self.is_causal else "mean"),
+            special_tokens=settings.special_tokens or "standard",
             max_tokens=settings.max_tokens or context_length(self._text, tokenizer),
             **own,
         )
 
     def tokenize(self, template: Template, texts: Sequence[Texts]) -> Prompts:
-        return PromptTokenizer(self.tokenizer, self._text, template, self.settings)(texts)
+        arguments = (self.tokenizer, self._text, template, self.settings, self.is_causal)
+        return PromptTokenizer(*arguments)(texts)
 
     def tokenizer_fingerprint(self) -> str:
         return tokens_fingerprint([self.tokenizer(_TOKENIZER_TRIAL, verbose=False)["input_ids"]])

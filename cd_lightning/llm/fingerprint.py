@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from cd_lightning.base.files import file_sha256, write_whole
+from cd_lightning.base.files import file_sha256, unreadable, write_whole
 from cd_lightning.config.errors import InputError
 from cd_lightning.llm import loading
 from cd_lightning.llm.source import Source
@@ -34,12 +34,21 @@ def weights_fingerprint(
             f"random {seed}",
             *(version(name).split("+")[0] for name in ("torch", "transformers")),
         ]
+    if source.adapter is not None and seed is None:
+        hashes += (_hash(path, cache_root) for path in source.adapter.files)
     hashes += map(file_sha256, loading.own_code(source, config))
     relevant = {key: value for key, value in source.config().items() if key not in _NO_EFFECT}
     return hashlib.sha256(json.dumps([relevant, hashes], sort_keys=True).encode()).hexdigest()
 
 
 def _hash(path: Path, cache_root: Path) -> str:
+    try:
+        return _remembered_hash(path, cache_root)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _remembered_hash(path: Path, cache_root: Path) -> str:
     status = path.stat()
     # The change time gives away new weights even where a copy kept the size and modification time.
     identity = (path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
@@ -52,8 +61,9 @@ def cached_on_disk(
     """What `find` gave for this identity before, if that still has the right form."""
     name = hashlib.sha256(" ".join(map(ascii, map(str, identity))).encode()).hexdigest()
     memo = root / "hashes" / name
-    if memo.is_file() and re.fullmatch(form.encode(), known := memo.read_bytes()):
-        return known.decode()
+    with suppress(OSError):
+        if re.fullmatch(form.encode(), known := memo.read_bytes()):
+            return known.decode()
     found = find()
     with suppress(InputError):  # A full or read-only cache still serves what it has.
         write_whole(memo, found.encode())

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -17,13 +17,14 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, non_default
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.llm.architecture import input_device, site_width, text_tower
-from cd_lightning.llm.base import Llm, LoadedLlm
-from cd_lightning.llm.hooks import SiteHooks
+from cd_lightning.llm.base import Llm
+from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.prompts import private_copy
+from cd_lightning.llm.special_tokens import TRIAL_TEXT
+from cd_lightning.llm.trial import StopPassError
 
 IN_MEMORY_WEIGHTS = "memory:"  # Begins the fingerprint of a model that has no files.
 _QUANTIZED = {"Linear8bitLt": "int8", "Linear4bit": "nf4"}
-_TRIAL = "The city of Paris is in France."
 
 
 class InMemoryLlm(Llm):
@@ -34,7 +35,7 @@ class InMemoryLlm(Llm):
         inner = _inner(self._model)
         self._tower = text_tower(inner, inner.config)
         # PEFT adds virtual tokens, and switches some adapters on, only in its own forward.
-        self._wrapper = self._model if self._model is not inner else None
+        self._loaded = LoadedLlm(self._tower, self._model if self._model is not inner else None)
         if objects.tokenizer is None:
             raise InputError("A model in memory needs its tokenizer. Pass tokenizer=...")
         kinds = {type(module).__name__ for module in self._tower.modules()}
@@ -50,6 +51,7 @@ class InMemoryLlm(Llm):
                     "Leave it out, or pass the model's name as llm."
                 )
         super().__init__(settings, inner.config, private_copy(objects.tokenizer), device, **own)
+        self.n_layers = len(self._loaded.layers)  # Some may have been cut off.
 
     @cached_property
     def fingerprint(self) -> str:
@@ -62,6 +64,8 @@ class InMemoryLlm(Llm):
         return IN_MEMORY_WEIGHTS + digest.hexdigest()
 
     def site_width(self) -> int:
+        with self.loaded() as llm:
+            llm.modules(self.settings.site)
         return site_width(self._tower, self.settings.site)
 
     def n_parameters(self) -> int | None:
@@ -74,7 +78,7 @@ class InMemoryLlm(Llm):
         try:
             for module in training:
                 module.training = False
-            yield LoadedLlm(self._tower, self._wrapper)
+            yield self._loaded
         finally:
             for module in training:
                 module.training = True
@@ -82,18 +86,21 @@ class InMemoryLlm(Llm):
     def _trial_states(self) -> list[Tensor]:
         """Every layer's mean output for one prompt. Caches are known by their very bits."""
         device, means = input_device(self._tower), []
-        ids = torch.tensor([self.tokenizer(_TRIAL)["input_ids"]], device=device)
+        ids = torch.tensor([self.tokenizer(TRIAL_TEXT)["input_ids"]], device=device)
 
-        def keep(_: str, __: int, values: Tensor) -> Tensor:
-            count = torch.tensor([[ids.numel()]], device=values.device)
-            means.append((values[None, -ids.numel() :].float().sum(1) / count).cpu())
-            return values
+        def keep(_: nn.Module, __: Any, output: Any) -> None:
+            values = output[0] if isinstance(output, tuple | list) else output
+            own = values.reshape(1, -1, values.shape[-1])[:, -ids.numel() :].float()
+            means.append((own.sum(1) / torch.tensor([[ids.numel()]], device=own.device)).cpu())
+            if len(means) == len(self._loaded.layers):
+                raise StopPassError
 
-        model = self._tower if self._wrapper is None else self._wrapper
-        hooks = SiteHooks(self._tower).visiting(["residual"], keep)
-        with self.loaded(), exact_inference(device), hooks:
+        model = self._tower if self._loaded.wrapper is None else self._loaded.wrapper
+        with self.loaded(), exact_inference(device), ExitStack() as hooks, suppress(StopPassError):
+            for layer in self._loaded.layers:
+                hooks.enter_context(layer.register_forward_hook(keep))
             model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        return [torch.cat(means).to(self._tower.dtype)]
+        return [torch.cat(means, dim=1).to(self._tower.dtype)]
 
 
 def can_be_cached(model: Any) -> bool:

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,12 @@ from cd_lightning.config.errors import InputError, described
 from cd_lightning.config.settings import DeviceMap, RecordedSettings
 from cd_lightning.llm import remote_code
 from cd_lightning.llm.architecture import has_decoder_half, text_config, text_tower
+from cd_lightning.llm.integrity import check_quantization, check_whole, lacking_weights
+from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.source import Source
 
 _WHOLE = "Check that --data.llm is a whole model, of a type that transformers knows"
+_TEXT_TOWER = {r"^(model\.)?language_model\.(model\.)?": ""}
 SMALLER = (
     "Spread the LLM with --data.device_map auto, or shrink it with --data.dtype bfloat16 or "
     "--data.quantization nf4"
@@ -47,6 +49,7 @@ def load_config(source: Source) -> Any:
     with _reading(source, "configuration"):
         config = transformers.AutoConfig.from_pretrained(source.address, **source.options)
         text = text_config(config)
+        check_quantization(source.name, config)
     if not all(hasattr(text, name) for name in ("num_hidden_layers", "vocab_size")):
         raise InputError(f"{source.name} has no layers that read text. Choose another --data.llm.")
     return config
@@ -54,7 +57,10 @@ def load_config(source: Source) -> Any:
 
 def load_tokenizer(source: Source) -> Any:
     with _reading(source, "tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.address, **source.options)
+        address, options = source.address, source.options
+        if source.adapter and (source.adapter.folder / "tokenizer_config.json").is_file():
+            address, options = str(source.adapter.folder), options | {"revision": None}
+        tokenizer = transformers.AutoTokenizer.from_pretrained(address, **options)
     # Without its files, transformers makes up an empty tokenizer that maps all text to one token.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise InputError(
@@ -96,7 +102,7 @@ def _untrained(source: Source, config: Any, dtype: torch.dtype = torch.float32) 
 
 def load_llm(
     source: Source, settings: RecordedSettings, placement: Placement, with_head: bool = False
-) -> Any:
+) -> LoadedLlm:
     """The frozen text tower. Heads, other towers and a decoder half are dropped, or never read.
 
     `with_head` gives the whole language model instead.
@@ -111,15 +117,11 @@ def load_llm(
             bnb_4bit_compute_dtype=dtype,
         )
     config = load_config(source)
-    with _reading(
-        source,
-        "weights",
-        f"{_WHOLE}, and that --data.device_map suits it" if placement.device_map else _WHOLE,
-    ):
-        kind: Any = transformers.AutoModelForCausalLM if with_head else _model_class(source, config)
+
+    def load(kind: Any, config: Any = config, **more: Any) -> tuple[Any, Any, dict[str, Any]]:
         model, report = kind.from_pretrained(
             source.folder,
-            config=config,
+            config=copy.deepcopy(config),
             dtype=dtype,
             device_map=placement.device_map or {"": str(placement.device)},
             offload_folder=placement.folder,
@@ -127,10 +129,35 @@ def load_llm(
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **options,
+            **more,
         )
-    llm = model if with_head else text_tower(model, config)
-    _check_whole(source, model, llm, report)
-    return llm.eval().requires_grad_(False)
+        return model, model if with_head else text_tower(model, config), report
+
+    cure = f"{_WHOLE}, and that --data.device_map suits it" if placement.device_map else _WHOLE
+    with _reading(source, "weights", cure):
+        kind = transformers.AutoModelForCausalLM if with_head else _model_class(source, config)
+        if source.adapter and not with_head:
+            kind = getattr(transformers, source.adapter.model_class, kind)
+        try:
+            model, llm, report = load(kind)
+        except ImportError:  # Another tower may need a library, as Gemma 3n's images need timm.
+            if with_head or source.adapter or text_config(config) is config:
+                raise
+            model, llm, report = load(kind, text_config(config), key_mapping=_TEXT_TOWER)
+        saved_as = _saved_class(config)
+        if saved_as not in (None, type(model)) and lacking_weights(model, llm, report):
+            # Some weights have names that only this class knows, such as those of a tied head.
+            del model, llm
+            model, llm, report = load(saved_as)
+        check_whole(source.name, model, llm, report)
+        wrapper = source.adapter and source.adapter.put_on(model, llm)
+    loaded = LoadedLlm(llm.eval().requires_grad_(False), wrapper)
+    if len(loaded.layers) != (count := text_config(config).num_hidden_layers):
+        raise InputError(
+            f"{type(llm).__name__} has no list of {count} layers to read. "
+            "Choose another --data.llm."
+        )
+    return loaded
 
 
 def check_device_map(source: Source, config: Any, device_map: DeviceMap | None) -> None:
@@ -154,24 +181,15 @@ def _model_class(source: Source, config: Any) -> Any:
     flat = has_decoder_half(config) and text_config(config) is config
     if flat and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING:
         return transformers.AutoModelForTextEncoding
+    if type(config) not in transformers.MODEL_MAPPING:
+        return _saved_class(config) or transformers.AutoModel
     return transformers.AutoModel
 
 
-def _check_whole(source: Source, model: Any, llm: Any, report: dict[str, Any]) -> None:
-    """Refuses a checkpoint that lacks weights, which transformers fills with random numbers."""
-    used = {id(each) for each in chain(llm.parameters(), llm.buffers())}
-    tensors = model.state_dict(keep_vars=True)
-    unusable = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
-    if random := sorted(
-        name
-        for name in unusable
-        # A pooler comes after every site.
-        if (name not in tensors or id(tensors[name]) in used) and "pooler" not in name.split(".")
-    ):
-        raise InputError(
-            f"The weights of {source.name} do not fit its config.json: {len(random)} are missing "
-            f"or of another shape, such as {random[0]}. Download or save the model again."
-        )
+def _saved_class(config: Any) -> Any:
+    """The class of transformers that saved the model, if there is one for its type."""
+    kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    return kind if getattr(kind, "config_class", None) is type(config) else None
 
 
 @contextmanager

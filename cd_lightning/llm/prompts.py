@@ -16,6 +16,7 @@ from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.config.wording import shown
 from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, runs_past_context
+from cd_lightning.llm.special_tokens import SpecialTokens
 
 TokenIds = tuple[int, ...]
 Texts = tuple[str, ...]
@@ -52,13 +53,20 @@ class PromptTokenizer:
     """Turns rows' texts into prompts of token ids. `config` is the text tower's."""
 
     def __init__(
-        self, tokenizer: Any, config: Any, template: Template, settings: RecordedSettings
+        self,
+        tokenizer: Any,
+        config: Any,
+        template: Template,
+        settings: RecordedSettings,
+        causal: bool = True,
     ) -> None:
         self._tokenizer, self._config, self._template = tokenizer, config, template
         self._chat, max_tokens = settings.chat_template, settings.max_tokens
         self._context = context_length(config, tokenizer)
         self._limit = max_tokens or self._context
         self._shared: dict[int, int] = {}
+        mode, self._is_thinking = settings.special_tokens or "standard", False
+        self._special = SpecialTokens(tokenizer, mode, causal, self._chat)
         if self._chat and not tokenizer.chat_template:
             raise InputError(
                 "The LLM's tokenizer has no chat template. Leave out --data.chat_template, or "
@@ -88,19 +96,20 @@ class PromptTokenizer:
                 "vocabulary. Save the model's own tokenizer beside its weights."
             )
         n_cut = sum(short != whole for short, whole in zip(kept, texts, strict=True))
-        return Prompts(kept, ids, n_cut, self._notices(ids, n_cut))
+        notices = self._notices(ids, n_cut) + self._special.notices(kept, self._shared)
+        return Prompts(kept, ids, n_cut, notices)
 
     def _tokenize(self, texts: Sequence[Texts]) -> list[TokenIds]:
         """Tokenizes whole prompts, since tokens merge across the seam between template and text."""
         prompts = list(map(self._template.render, texts))
+        prompts = self._as_chats(prompts) if self._chat else prompts
+        self._is_thinking |= any(p.rfind("<think>") > p.rfind("</think>") for p in prompts)
         encoded = self._tokenizer(
-            self._as_chats(prompts) if self._chat else prompts,
-            add_special_tokens=not self._chat,  # A chat template writes its own BOS.
-            return_attention_mask=False,
-            verbose=False,
+            prompts, add_special_tokens=False, return_attention_mask=False, verbose=False
         )
+        whole = (self._special.around(ids)[0] for ids in encoded["input_ids"])
         # One object per id, and not per token, takes a fifth of the memory.
-        return [tuple(map(self._shared.setdefault, ids, ids)) for ids in encoded["input_ids"]]
+        return [tuple(map(self._shared.setdefault, ids, ids)) for ids in whole]
 
     def _as_chats(self, prompts: Sequence[str]) -> list[str]:
         try:
@@ -177,6 +186,13 @@ class PromptTokenizer:
 
     def _notices(self, ids: Sequence[TokenIds], n_cut: int) -> list[Notice]:
         notices = []
+        if self._is_thinking:
+            message = (
+                "Prompts end inside <think>, so the last token is where the LLM begins to reason, "
+                "and not where it answers. To read there, write the chat's markers and a closed "
+                "<think></think> into --data.template, without --data.chat_template."
+            )
+            notices.append(Notice("inside_think", message))
         if n_cut:
             message = (
                 f"{n_cut:,} of {len(ids):,} texts were cut at their end, to fit their prompts into "

@@ -15,8 +15,9 @@ from cd_lightning.config.fields import Tag, values
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.llm import loading, remote_code
 from cd_lightning.llm.architecture import USUAL_SITES, hidden_width, site_width, text_tower
-from cd_lightning.llm.base import Llm, LoadedLlm
+from cd_lightning.llm.base import Llm
 from cd_lightning.llm.fingerprint import cached_on_disk, weights_fingerprint
+from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.prompts import private_copy
 from cd_lightning.llm.source import find_source
 
@@ -109,13 +110,13 @@ class SavedLlm(Llm):
         expected = self.fingerprint
         with scratch_folder(self._given.cache_dir) if device_map else nullcontext() as folder:
             placement = loading.Placement(self.device, device_map, folder)
-            tower = loading.load_llm(self._source, settings, placement, self._with_head)
+            llm = loading.load_llm(self._source, settings, placement, self._with_head)
             if self._hash_files() != expected:
                 raise InputError(
                     f"The files of {settings.llm} changed while the run started. "
                     "Wait until they are written, and run the same command again."
                 )
-            yield LoadedLlm(tower)
+            yield llm
 
     def _hash_files(self) -> str:
         seed = self.settings.seed if self.settings.random_weights else None

@@ -4,13 +4,21 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 
 from cd_lightning.config.errors import InputError, described
+from cd_lightning.llm import adapters
+from cd_lightning.llm.adapters import Adapter
 
 # In the order in which transformers looks for them.
 _WEIGHT_FILES = (
@@ -25,7 +33,8 @@ _WEIGHT_FILES = (
 class Source:
     """Where an LLM's files are.
 
-    `folder` holds config.json. `commit` pins every later download, and is None for a folder.
+    `folder` holds config.json. `commit` pins every later download, and is None for a folder. With
+    an `adapter`, all else is of the model beneath it.
     """
 
     name: str
@@ -33,6 +42,7 @@ class Source:
     commit: str | None
     offline: bool
     trust_remote_code: bool = False
+    adapter: Adapter | None = None
 
     @property
     def address(self) -> str:
@@ -92,6 +102,15 @@ class Source:
 
 def find_source(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Source:
     folder = Path(name).expanduser()
+    if (folder / adapters.CONFIG).is_file():
+        adapter = Adapter.in_folder(folder)
+        try:
+            base = find_source(adapter.base, revision or adapter.revision, trust_remote_code)
+        except InputError as error:
+            raise InputError(
+                f"{name} holds an adapter for {adapter.base}, by its {adapters.CONFIG}. {error}"
+            ) from error
+        return replace(base, adapter=adapter)
     if folder.is_dir():
         _check_folder(folder, revision)
         return Source(name, folder, None, True, trust_remote_code)
@@ -101,29 +120,28 @@ def find_source(name: str, revision: str | None = None, trust_remote_code: bool 
             "config.json, or a name on the Hugging Face Hub such as HuggingFaceTB/SmolLM2-135M."
         )
     with _hub_errors(name, revision):
-        offline = not _answers(hf_hub_url(name, "config.json", revision=revision))
+        is_here = isinstance(try_to_load_from_cache(name, "config.json", revision=revision), str)
+        offline = not _answers(hf_hub_url(name, "config.json", revision=revision), is_here)
         config = hf_hub_download(name, "config.json", revision=revision, local_files_only=offline)
     snapshot = Path(config).parent
     return Source(name, snapshot, snapshot.name, offline, trust_remote_code)
 
 
-def _answers(url: str) -> bool:
-    """Whether the Hub answers. Without a connection, its client retries each file for 20 s."""
+def _answers(url: str, is_here: bool) -> bool:
+    """Whether to ask the Hub. Its client would wait out a rate limit, or a missing connection.
+
+    For a model that `is_here` already, any refusal counts as no answer.
+    """
     try:
         get_hf_file_metadata(url, timeout=10)
     except Exception as error:  # The client's versions differ in their HTTP library.
-        return isinstance(error, errors.HfHubHTTPError)
+        return isinstance(error, errors.HfHubHTTPError) and not is_here
     return True
 
 
 def _check_folder(folder: Path, revision: str | None) -> None:
     if revision is not None:
         raise InputError(f"{folder} is a folder, which has no revisions. Drop --data.revision.")
-    if (folder / "adapter_config.json").exists():
-        raise InputError(
-            f"{folder} holds an adapter. Merge it into its model with merge_and_unload(), save "
-            "that in a folder of its own, and pass that as --data.llm."
-        )
     if not (folder / "config.json").is_file():
         raise InputError(
             f"The folder {folder} has no config.json. "
@@ -151,7 +169,8 @@ def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
         ) from error
     except errors.RemoteEntryNotFoundError as error:
         raise InputError(
-            f"{name} has no config.json. --data.llm takes a model in transformers' format."
+            f"{name} has no config.json. --data.llm takes a model in transformers' format. If it "
+            "is an adapter, fetch it with `hf download`, and pass its folder."
         ) from error
     except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
         answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__

@@ -57,7 +57,7 @@ class Design:
                 self._add(part, CONTROL, shuffled, own)
             if len(settings.penalties) > 1 or (settings.choose_layer and not part):
                 flag = "--model.l2" if len(settings.penalties) > 1 else "--model.choose_layer"
-                inner = fold_numbers(own, INNER_FOLDS, seed, prompts, flag)
+                inner = fold_numbers(own, INNER_FOLDS, seed, prompts, flag, task.classes)
                 for fold in range(INNER_FOLDS):
                     kept, out = (
                         [r for r in own if (inner[r.id] == fold) is b] for b in (False, True)

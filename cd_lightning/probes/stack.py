@@ -5,9 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from cd_lightning.config.errors import InputError
 from cd_lightning.probes.batch import ALL
 
 HIDDEN = 64
+SWAPPED = 0.85  # States that lie this much nearer to the centres when transposed were so.
 
 
 class ProbeStack(nn.Module):
@@ -45,6 +47,23 @@ class ProbeStack(nn.Module):
         centred = states.to(self.weight.dtype) - self.centre[layers, None].to(self.weight.dtype)
         weight = self.weight[:, layers] * self.gain[:, layers].to(self.weight.dtype)
         return torch.einsum("flcw,lrw->flcr", weight, centred) + self.bias[:, layers, :, None]
+
+    def check_layout(self, states: Tensor) -> None:
+        """Refuses states that are not [layers, rows, width], which might broadcast."""
+        layers, width = self.centre.shape
+        fits = states.ndim == 3 and (states.shape[0], states.shape[2]) == (layers, width)
+        if fits and states.shape[1] == layers > 1:
+            # As many rows as layers. But a layer's states lie near its own centre.
+            own, swapped = (
+                (each - self.centre[:, None]).norm() for each in (states, states.transpose(0, 1))
+            )
+            fits = bool(SWAPPED * own <= swapped)
+        if not fits:
+            raise InputError(
+                f"The probes take states of [layers, rows, width], here [{layers}, any, {width}], "
+                f"and these, of {list(states.shape)}, are not. hidden_states gives "
+                "[rows, layers, width], so pass its states.transpose(0, 1)."
+            )
 
     def answers(self, states: Tensor, parts: Tensor | None = None, layers: slice = ALL) -> Tensor:
         """[2, layers, classes, rows]: real and control logits, each row's from its own part."""

@@ -26,6 +26,7 @@ class Task(ABC):
     """What probes are to predict. Training and scoring know of the labels only through it."""
 
     outputs: int
+    classes: Sequence[str] = ()
     label_dtype = torch.long
 
     @staticmethod

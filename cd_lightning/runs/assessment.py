@@ -1,5 +1,6 @@
 """From the test rows' scores to a run's result."""
 
+import hashlib
 import json
 import platform
 from contextlib import suppress
@@ -34,7 +35,6 @@ from cd_lightning.data.split import sample, shuffled_labels
 from cd_lightning.probes.logits import log_odds, predictions
 from cd_lightning.probes.tasks import class_weights, task_for
 from cd_lightning.runs.checkpoints import CheckpointInfo
-from cd_lightning.runs.formats import stamped
 from cd_lightning.runs.loader import StateLoader
 from cd_lightning.runs.plan import Plan
 from cd_lightning.runs.projection import Projection
@@ -54,6 +54,7 @@ def assess(loader: StateLoader, probes: ScoredProbes) -> RunRecord:
     classes, constant = trained.settings.classes or [], constant_layers(trained.state_scale)
     tested = scores.labels.bincount(minlength=len(classes)).tolist()
     majority = _majority_hits(plan, trained) / len(scores.ids)
+    exported = _exported(probes.weights, trained.settings)
     result = RunRecord(
         settings=picked(Settings, trained.settings, plan.settings, statistics=probes.statistics),
         data=plan.rows,
@@ -74,7 +75,8 @@ def assess(loader: StateLoader, probes: ScoredProbes) -> RunRecord:
         ],
         provenance=Provenance(_versions(), loader.ranks(), plan.fingerprints),
         transfer=_transfer(plan.overlap, trained, scores) if plan.overlap else None,
-        exported=_exported(probes.weights, trained.settings),
+        exported=exported,
+        probes_sha256=hashlib.sha256(exported).hexdigest(),
         scored=scores.to_csv(),
         projected=_projection(loader).to_csv(),
         n_parameters=plan.extractor.llm.n_parameters(),
@@ -92,7 +94,7 @@ def _versions() -> dict[str, str]:
 
 def _exported(tensors: dict[str, Tensor], settings: Settings) -> bytes:
     """probes.safetensors. Its metadata is one entry, since several come in a random order."""
-    about = stamped("run", {name: getattr(settings, name) for name in _EXPORTED})
+    about = {"format": 1, **{name: getattr(settings, name) for name in _EXPORTED}}
     plain = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     return safetensors.torch.save(plain, {"cd_lightning": json.dumps(about)})
 

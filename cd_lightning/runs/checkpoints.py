@@ -1,13 +1,17 @@
 """What a checkpoint says of its run, and where a run's checkpoint is."""
 
 import os
+import shlex
+import zipfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
+import xxhash
 
 from cd_lightning.base.records import TrainingSummary
 from cd_lightning.config.errors import InputError
@@ -15,7 +19,7 @@ from cd_lightning.config.fields import Tag, differences, values
 from cd_lightning.config.settings import Settings
 from cd_lightning.data.overlap import Seen
 from cd_lightning.data.sources import locate
-from cd_lightning.runs.files import read_run
+from cd_lightning.runs.files import CONFIG, RESULTS, read_run
 from cd_lightning.runs.formats import from_plain, migrated, stamped
 from cd_lightning.runs.record import Fingerprints, RunRecord, facts
 
@@ -31,6 +35,8 @@ class CheckpointInfo:
         llm_location: With `dataset_location`, the name as it is found from any folder.
         class_counts: Of the training rows.
         peak: The layer that `predict` takes by default, once the run has been scored.
+        checksum: Of the weights. Like `has_ended`, it is None in format 1.
+        has_ended: Whether training had come to its end, at the optimum or at a limit.
     """
 
     settings: Settings
@@ -43,6 +49,8 @@ class CheckpointInfo:
     state_scale: list[float]
     outcome: TrainingSummary
     peak: int | None = None
+    checksum: str | None = None
+    has_ended: bool | None = None
 
     def flags_for(self, dataset: str | None = None, subset: str | None = None) -> dict[str, Any]:
         """The `--data.*` flags to inherit. Consent to remote code is never passed on."""
@@ -80,7 +88,7 @@ class CheckpointInfo:
 
 def store_info(checkpoint: dict[str, Any], trained: CheckpointInfo) -> None:
     # Not as hyperparameters, which LightningCLI would let override --model.* without a word.
-    content = asdict(trained)
+    content = asdict(replace(trained, checksum=_checksum(checkpoint)))
     content["seen"] = {
         name: torch.from_numpy(np.frombuffer(hashes, dtype=np.uint8).copy())
         for name, hashes in content["seen"].items()
@@ -89,14 +97,39 @@ def store_info(checkpoint: dict[str, Any], trained: CheckpointInfo) -> None:
 
 
 def stored_info(checkpoint: dict[str, Any]) -> CheckpointInfo:
+    trained, is_sound = None, False
     with suppress(ValueError, KeyError, TypeError):
         content = migrated("checkpoint", checkpoint[_KEY], "The checkpoint")
         seen = {name: each.cpu().numpy().tobytes() for name, each in content["seen"].items()}
-        return from_plain(CheckpointInfo, {**content, "seen": seen})
-    raise InputError(
-        "The checkpoint is not cd_lightning's, or is from a newer version. "
-        "Check --ckpt_path, or upgrade cd_lightning."
-    )
+        trained = from_plain(CheckpointInfo, {**content, "seen": seen})
+        is_sound = trained.checksum in (None, _checksum(checkpoint))
+    if trained is None:
+        raise InputError(
+            "The checkpoint is not cd_lightning's, or is from a newer version. "
+            "Check --ckpt_path, or upgrade cd_lightning."
+        )
+    if not is_sound:
+        raise InputError(
+            "The checkpoint is damaged: its weights are not those that were saved. Copy it again, "
+            "or run `fit` anew, which finds the states in the cache."
+        )
+    return trained
+
+
+def check_finished(path: Path, trained: CheckpointInfo) -> None:
+    """Refuses the probes of a run that was killed while it trained."""
+    run = path.absolute().parent.parent
+    was_killed = trained.has_ended is False or (run / CONFIG).is_file()
+    if was_killed and not (run / RESULTS).is_file() and not all(trained.outcome.converged):
+        raise InputError(
+            f"The run of {path} stopped before its probes were trained. Finish it with: "
+            f"cd-lightning fit --ckpt_path {shlex.quote(str(path))}"
+        )
+
+
+def _checksum(checkpoint: dict[str, Any]) -> str:
+    tensors = {name: each.cpu().contiguous() for name, each in checkpoint["state_dict"].items()}
+    return xxhash.xxh3_128_hexdigest(safetensors.torch.save(tensors))
 
 
 def find_checkpoint(path: str | os.PathLike[str]) -> tuple[Path, CheckpointInfo]:
@@ -110,6 +143,10 @@ def find_checkpoint(path: str | os.PathLike[str]) -> tuple[Path, CheckpointInfo]
         )
     newest = max(found, key=lambda file: file.stat().st_mtime_ns)
     try:
+        with zipfile.ZipFile(newest) as archive:  # torch stores checksums, and never checks them.
+            for part in archive.infolist():
+                if part.CRC:
+                    archive.read(part)
         checkpoint = dict(torch.load(newest, map_location="cpu", weights_only=True))
     except Exception as error:  # A damaged pickle fails in every possible way.
         raise InputError(

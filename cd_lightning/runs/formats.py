@@ -14,9 +14,23 @@ from cd_lightning.config.errors import InputError, described
 Record = TypeVar("Record")
 Content = dict[str, Any]
 
+
+def _with_tokens_unchanged(old: Content) -> Content:
+    """In format 1, prompts had the special tokens that the tokenizer gave them."""
+    return old | {"settings": old["settings"] | {"special_tokens": "unchanged"}}
+
+
+def _with_its_own_labels(old: Content) -> Content:
+    """In format 1, -1 was always a label, so a run that had it must now ask for it."""
+    new, classes = _with_tokens_unchanged(old), old["settings"]["classes"]
+    if len(classes) > 2 and {"-1", "-100"}.intersection(classes):
+        new["row_flags"] = old["row_flags"] | {"classes": classes}
+    return new
+
+
 MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
-    "run": [],
-    "checkpoint": [],
+    "run": [_with_tokens_unchanged],
+    "checkpoint": [_with_its_own_labels],
     "anchor": [],
     "cell": [],
 }

@@ -21,6 +21,7 @@ from cd_lightning.config.settings import (
     Settings,
 )
 from cd_lightning.config.wording import counted
+from cd_lightning.data.catalogue import is_confidential
 from cd_lightning.data.examples import Example, fingerprint
 from cd_lightning.data.loading import LabelledRows, load_rows
 from cd_lightning.data.overlap import Overlap, remember
@@ -37,6 +38,8 @@ from cd_lightning.store.cache import StateCache
 from cd_lightning.store.coverage import check_room
 from cd_lightning.store.extraction import Extractor, plan_states
 
+FIRST_ROWS = 3
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -47,6 +50,7 @@ class Plan:
         prompts: By the rows' ids.
         train_rows: Those that the probes are or were trained on, if they are at hand.
         changed_texts: By id, the texts that the LLM got otherwise: cut, or with noise.
+        first_rows: The first few as they were read, to be shown and never stored.
         table: The source, if it is needed again: `predict` copies its columns.
         overlap: With the rows that the probes were trained on, if these are another dataset's.
     """
@@ -62,6 +66,7 @@ class Plan:
     train_rows: list[Example]
     changed_texts: dict[int, str]
     n_truncated: int
+    first_rows: list[str]
     table: Table | None = None
     overlap: Overlap | None = None
 
@@ -116,8 +121,9 @@ def plan_fit(
     dry_run: bool = False,
 ) -> Plan:
     """The plan of `fit`. The rows come first, so that a mistake there waits for no download."""
-    rows = load_rows(given, task_for(given).read_labels, in_memory.table if in_memory else None)
-    if given.split_column is None:
+    table = in_memory.table if in_memory else None
+    rows = load_rows(given, task_for(given).read_labels, table, to_split=True)
+    if rows.settings.split_column is None:
         _split(rows, {row.id: row.texts for row in rows.rows})
     extractor, prompts = plan_states(given, rows.template, rows.texts(), device, in_memory, dry_run)
     by_id = {row.id: ids for row, ids in zip(rows.rows, prompts.ids, strict=True)}
@@ -153,16 +159,21 @@ def assembled(
             if kept != row.texts
         },
         n_truncated=prompts.n_cut,
+        first_rows=[] if is_confidential(given.dataset) else rows.described(used[:FIRST_ROWS]),
     )
 
 
 def _split(loaded: LabelledRows, prompts: PromptsById) -> Split:
     rows, data = loaded.rows, loaded.settings
     if data.split_column is not None:
-        return user_split(loaded.row_log, rows, prompts)
+        return user_split(loaded.row_log, rows, prompts, loaded.classes)
     if data.folds is not None:
-        return Split(rows, rows, fold_numbers(rows, data.folds, data.seed, prompts, "--data.folds"))
-    return split(rows, data.test_size, data.seed, prompts)
+        return Split(
+            rows,
+            rows,
+            fold_numbers(rows, data.folds, data.seed, prompts, "--data.folds", loaded.classes),
+        )
+    return split(rows, data.test_size, data.seed, prompts, loaded.classes)
 
 
 def _contradictions(loaded: LabelledRows, prompts: dict[int, TokenIds]) -> list[Notice]:

@@ -1,5 +1,7 @@
 """Everything that a run found."""
 
+import hashlib
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -115,6 +117,7 @@ class RunRecord:
     statistics: Statistics = field(default_factory=Statistics)
     transfer: Transfer | None = None
     n_parameters: int | None = None  # Of the LLM's text tower, without any head.
+    probes_sha256: str | None = None  # Of probes.safetensors.
     scored: bytes = b""  # As in test_scores.csv.
     projected: bytes = b""  # As in projection.csv.
     exported: bytes = b""  # The probes, as in probes.safetensors.
@@ -199,12 +202,12 @@ class RunRecord:
 
         if self.settings.probe == "mlp":
             raise InputError(f"An MLP has no single {name}. Its layers are in probes.safetensors.")
-        try:
-            return load(self.exported)[name]
-        except SafetensorError as error:
-            raise InputError(
-                f"{self.folder} lacks its probes.safetensors, or that is damaged. Run fit again."
-            ) from error
+        with suppress(SafetensorError):
+            if self.probes_sha256 in (None, hashlib.sha256(self.exported).hexdigest()):
+                return load(self.exported)[name]
+        raise InputError(
+            f"{self.folder} lacks its probes.safetensors, or that is damaged. Run fit again."
+        )
 
 
 def facts(settings: RecordedSettings, fingerprints: Fingerprints) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from cd_lightning.llm.in_memory import IN_MEMORY_WEIGHTS
 from cd_lightning.probes.tasks import task_for
 from cd_lightning.runs.checkpoints import CheckpointInfo
 from cd_lightning.runs.plan import Plan, assembled, plan_fit
-from cd_lightning.store.extraction import plan_states
+from cd_lightning.store.extraction import REREAD, plan_states
 
 
 def plan_test(
@@ -56,11 +56,10 @@ def plan_predict(
 
 
 def _inherited(given: DataSettings, trained: CheckpointInfo) -> DataSettings:
-    """The settings with the run's pooling and template, unless they would void its probes."""
+    """The settings with the run's where they are open, unless they would void its probes."""
     run = trained.settings
-    given = replace(
-        given, pooling=given.pooling or run.pooling, template=given.template or run.template
-    )
+    open_ones = ("pooling", "template", "special_tokens")
+    given = replace(given, **{n: getattr(given, n) or getattr(run, n) for n in open_ones})
     binding = values(given, Tag.STATES, but=Tag.PORTABLE | Tag.NAME)
     for name in differences(binding, vars(run)):
         raise InputError(
@@ -97,6 +96,11 @@ def _plan_others(
 
 
 def _check_llm(plan: Plan, trained: CheckpointInfo) -> list[Notice]:
+    if plan.fingerprints.weights == trained.fingerprints.weights + REREAD:
+        raise InputError(
+            "The probes were trained by a version of cd_lightning that read this architecture's "
+            "residual stream at a wrong place. Run `fit` again."
+        )
     for part in ("weights", "tokenizer"):
         if getattr(plan.fingerprints, part) != getattr(trained.fingerprints, part):
             raise InputError(

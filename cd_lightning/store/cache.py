@@ -15,7 +15,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from cd_lightning.base.files import write_whole
+from cd_lightning.base.files import unreadable, write_whole
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, non_default
 from cd_lightning.config.settings import RecordedSettings
@@ -75,6 +75,9 @@ class StateCache:
         """The states' width, once any has been found."""
         return next((shard.width for shard, _ in self._places.values()), None)
 
+    def is_empty(self) -> bool:
+        return not any(self.folder.glob(shards.PATTERN))
+
     def holds(self, prompts: Iterable[TokenIds]) -> list[bool]:
         """For each prompt, whether a sound shard has its states."""
         keys = [_key(prompt) for prompt in prompts]
@@ -104,9 +107,9 @@ class StateCache:
         last_write = time.monotonic()
 
         def flush() -> None:
-            nonlocal last_write, waiting
-            full, waiting = waiting, {}
-            self._write(full)
+            nonlocal last_write
+            self._write(waiting)
+            waiting.clear()
             last_write = time.monotonic()
 
         def add(prompts: Sequence[TokenIds], states: Iterable[Tensor]) -> None:
@@ -164,7 +167,9 @@ class StateCache:
             return
         except PermissionError:
             log.warning("%s may not be read, and is passed over.", path)
-        except (shards.DamagedError, OSError):
+        except OSError as error:  # It says nothing of the file, and may pass.
+            raise unreadable(path, error) from error
+        except shards.DamagedError:
             log.warning("%s was damaged, and is removed from the cache.", path)
             with suppress(OSError):
                 path.unlink()

@@ -45,10 +45,12 @@ def fill_cache(
     check_room(extractor, prompts, group)
     held, width, missing = _survey(cache, prompts, group)
     mine = shares_to_compute(missing, group.size)[group.rank]
+    cached = [each for each, is_held in zip(prompts, held[group.rank], strict=True) if is_held]
     shown = progress and group.rank == 0 and bool(missing)
     with tqdm(total=len(missing), desc="Hidden states", unit=" prompts", disable=not shown) as bar:
         works = group.gather(
-            lambda: extractor.compute(mine, group.advance), lambda done: bar.update(done - bar.n)
+            lambda: extractor.compute(mine, group.advance, cached),
+            lambda done: bar.update(done - bar.n),
         )
     if missing:
         held, width, _ = _survey(cache, prompts, group)

@@ -19,15 +19,22 @@ from cd_lightning.data.template import Template
 from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import Batch, Passes
 from cd_lightning.forward.requests import Read, Request
-from cd_lightning.llm.base import Llm, LoadedLlm
+from cd_lightning.llm.architecture import was_misread
+from cd_lightning.llm.base import Llm
 from cd_lightning.llm.in_memory import InMemoryLlm
+from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.prompts import Prompts, Texts, TokenIds
 from cd_lightning.llm.saved import SavedLlm
+from cd_lightning.llm.trial import trial_ids
 from cd_lightning.store import inventory
 from cd_lightning.store.cache import StateCache, StateSpec
+from cd_lightning.store.drift import check_no_drift
 
 # Of the memory budget, for one batch's states and for one shard. Each exists four times at worst.
 BUFFER_SHARE = 1 / 16
+REREAD = (
+    ":2"  # Ends the fingerprint of states that format 1 has wrong, so that they are not served.
+)
 BUSY_HOSTS = ("cpu",)  # Here a second thread would only take the forward pass's cores.
 
 
@@ -59,26 +66,43 @@ class Extractor:
         mark = " (random weights)" if self.llm.settings.random_weights else ""
         inventory.note_use(self.cache.folder, self.llm.settings.llm + mark)
 
-    def compute(self, prompts: Sequence[TokenIds], advance: Callable[[int], None]) -> Work:
+    def compute(
+        self,
+        prompts: Sequence[TokenIds],
+        advance: Callable[[int], None],
+        cached: Sequence[TokenIds] = (),
+    ) -> Work:
         """Stores the prompts' states. The LLM is loaded only if there are any, and then freed.
 
-        `advance` is told how many prompts each batch has finished.
+        `advance` is told how many prompts each batch has finished. Some of the `cached` prompts
+        are computed again, to see that the LLM still agrees with the cache.
         """
         if not prompts:
             return Work()
         with without_casting_notes(), self.llm.loaded() as llm:
-            work = self._store(llm, prompts, advance)
+            work = self._store(llm, prompts, advance, cached)
         del llm
         release_memory()
         return work
 
     def _store(
-        self, llm: LoadedLlm, prompts: Sequence[TokenIds], advance: Callable[[int], None]
+        self,
+        llm: LoadedLlm,
+        prompts: Sequence[TokenIds],
+        advance: Callable[[int], None],
+        cached: Sequence[TokenIds],
     ) -> Work:
         spec, buffer, tokens = self.cache.spec, BUFFER_SHARE * self.memory, 0
         most_prompts = max(2, int(buffer / spec.bytes_per_prompt(self.width)))
         batcher = Batcher(Passes(llm, spec.layers, most_prompts), self.llm.is_causal)
         read = Read(spec.settings.site, str(spec.settings.pooling))
+
+        def states_of(ids: TokenIds) -> Tensor:
+            (batch,) = batcher.batches([Request(ids, read)])
+            batcher.check_tokens += batch.tokens
+            return batch.states[Request(ids, read)].to(spec.dtype)
+
+        check_no_drift(self.cache, cached, trial_ids(llm.tower.config), states_of)
 
         def keep(batch: Batch) -> None:
             states = [each.to(spec.dtype) for each in batch.states.values()]
@@ -115,7 +139,9 @@ def plan_states(
     else:
         llm = SavedLlm(settings, device, in_memory and in_memory.tokenizer)
     prompts, width = llm.tokenize(template, texts), llm.site_width()
-    spec = StateSpec("" if dry_run else llm.fingerprint, llm.n_layers, llm.settings)
+    weights = "" if dry_run else llm.fingerprint
+    weights += REREAD * (bool(weights) and was_misread(llm.config, settings.site))
+    spec = StateSpec(weights, llm.n_layers, llm.settings)
     cache = StateCache(settings.cache_dir, spec)
     return Extractor(llm, cache, width, budget_bytes(settings.memory_gb)), prompts
 

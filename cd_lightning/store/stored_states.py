@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cd_lightning.base.files import unreadable
 from cd_lightning.config.errors import InputError
 from cd_lightning.store.shards import Shard
 
@@ -61,7 +62,9 @@ def _read(path: Path, reads: list[tuple[int, memoryview]]) -> None:
                 file.seek(offset)
                 if file.readinto(target) != len(target):
                     raise EOFError
-    except (OSError, EOFError) as error:
+    except (FileNotFoundError, EOFError) as error:
         raise InputError(
             f"{path} was removed or damaged during the run. Run the same command again."
         ) from error
+    except OSError as error:
+        raise unreadable(path, error) from error

@@ -33,7 +33,7 @@ def test_it_lists_what_runs_stored_and_removes_only_what_is_asked(cache, fit, ll
     newest, middle, oldest = listed(cache).items()
     assert newest[1][-1] == other
     size, unit, prompts, _, _, *settings = oldest[1]
-    assert (float(size), unit, prompts) == (pytest.approx(24, abs=0.5), "kB", "60")
+    assert (float(size), unit, prompts) == (pytest.approx(24.9, abs=0.5), "kB", "60")
     assert settings == ["mlp_input", "last", "float32", llama]
 
     with pytest.raises(SystemExit, match='no id or LLM "typo", so nothing was removed'):

@@ -202,3 +202,13 @@ def test_a_run_prints_its_table_and_nothing_from_libraries(llama, tmp_path):
     done = finished(start(llama))
     assert done.stderr == ""
     assert done.stdout.strip().endswith(f"Saved in {tmp_path / 'lightning_logs/version_0'}")
+
+
+@pytest.mark.filterwarnings("ignore:The `srun` command")
+@pytest.mark.parametrize("more", [{}, {"SLURM_NTASKS_PER_NODE": "1"}])
+def test_more_devices_than_a_slurm_job_has_tasks_are_refused(more, fit, monkeypatch):
+    job = {"NTASKS": 1, "JOB_NAME": "probes", "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+    for name, value in ({f"SLURM_{name}": each for name, each in job.items()} | more).items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(SystemExit, match=r"4 ranks, but .* 1 task.*--ntasks-per-node=4"):
+        fit("--trainer.devices", 4)

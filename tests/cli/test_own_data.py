@@ -1,6 +1,7 @@
 """`fit` on users' files."""
 
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -144,3 +145,22 @@ def test_weights_of_unknown_labels_are_refused_before_the_llm_runs(fit, tmp_path
     with pytest.raises(SystemExit, match="names spam, but the labels are false, true"):
         fit("--model.class_weight", "{spam: 2}")
     assert not list(tmp_path.glob("cache/states"))
+
+
+def test_the_first_rows_and_the_warnings_come_before_the_llm_runs(fit, monkeypatch, capsys):
+    monkeypatch.setattr("cd_lightning.llm.loading.load_llm", lambda *_: sys.exit("It ran."))
+    with pytest.raises(SystemExit, match="It ran"):
+        fit("--data.dataset", labelled([f"id{n // 3}" for n in range(180)] + [-1]))
+    shown = capsys.readouterr().out
+    assert '  line 2 is "id0": "row 0"\n  line 3 is "id0": "row 1"' in shown
+    assert "There are 60 labels, most with 3 rows or fewer" in shown
+    assert "has -1 in 1 row" in shown
+
+
+@pytest.mark.parametrize("flags", [["--data.folds", 3], ["--data.split_column", "split"]])
+def test_the_refusal_of_a_rare_label_names_it(flags, fit):
+    rows = [(f"row {n}", "ab"[n % 2], n, ["train", "test"][n > 20]) for n in range(30)]
+    rows += [(f"rare {n}", "zebra", "one", "test") for n in range(2)]
+    write_csv("a.csv", ["text", "label", "group", "split"], rows)
+    with pytest.raises(SystemExit, match='it lacks "zebra"'):
+        fit("--data.dataset", "a.csv", "--data.group_column", "group", *flags)

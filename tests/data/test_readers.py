@@ -208,7 +208,7 @@ NESTED = '{"a":' * 40 + "1" + "}" * 40
 REFUSED = {
     "empty": ("a.csv", "\ufeff \n", "is empty"),
     "header only": ("a.csv", "text,label\n", "has no rows"),
-    "no header": ("a.csv", FILLER, 'no column "text". It has: row 0, 0.* add a header'),
+    "other names": ("a.csv", f"Satz,Note\n{FILLER}", 'no column "text". It has: Satz, Note'),
     "unquoted comma": ("a.csv", f"text,label\n{FILLER}a, b,1\n", "Line 12 .* 3 cells.* quotes"),
     "open quote": ("a.csv", f'text,label\n"open,1\n{FILLER}', "quote in line 2"),
     "stray quotes": ("a.csv", f'text,label\n{FILLER}"a,1\nb,0\nc",1\n', "quote in line 12"),

@@ -5,7 +5,7 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.forward import linear_kernels, tree_attention
 from cd_lightning.forward.passes import Passes
 from cd_lightning.forward.requests import Read, Request
-from cd_lightning.llm.base import LoadedLlm
+from cd_lightning.llm.layout import LoadedLlm
 from tests import tiny
 from tests.extracting import branching_prompts
 from tests.oracles import plain_states, relative_error
@@ -66,6 +66,7 @@ def test_each_prefix_goes_through_once_wherever_the_batches_are_cut(batch_tokens
     sizes = []
     model.model.embed_tokens.register_forward_hook(lambda _, i, o: sizes.append(i[0].numel()))
     assert relative_error(run(model, "tree", prompts, batch_tokens), expected) < 1e-4
+    del sizes[0]  # The trial of the site.
     assert sum(sizes) == len({p[: end + 1] for p in prompts for end in range(len(p))})
     assert max(sizes) <= batch_tokens
     assert model.config._attn_implementation == attention
@@ -81,9 +82,10 @@ def test_the_comparison_would_notice_a_leak_between_branches(monkeypatch):
 
 def test_nothing_after_the_last_site_runs():
     model, ran = tiny.model(), set()
+    (llm := LoadedLlm(model)).modules("mlp_input")
     for name, module in model.named_modules():
         module.register_forward_hook(lambda *_, name=name: ran.add(name))
-    run(model, "tree", branching_prompts(0), 50)
+    list(Passes(llm).tree(list(map(Request, branching_prompts(0))), 50))
     assert {"model.layers.1.mlp.up_proj", "model.layers.2.self_attn"} <= ran
     assert not {"model.layers.2.mlp.up_proj", "model.norm", "lm_head"} & ran
 

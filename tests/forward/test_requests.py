@@ -11,7 +11,7 @@ from cd_lightning.forward import tree_attention
 from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import Passes
 from cd_lightning.forward.requests import Edit, Read, Request
-from cd_lightning.llm.base import LoadedLlm
+from cd_lightning.llm.layout import LoadedLlm
 from tests import tiny
 from tests.extracting import PROMPTS, branching_prompts
 from tests.forward.test_passes import states_of

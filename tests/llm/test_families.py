@@ -69,7 +69,7 @@ def test_only_the_text_tower_is_kept(family):
     _, folder, _ = family
     llm = loading.load_llm(
         find_source(folder), RecordedSettings(dtype="float32"), loading.Placement("cpu")
-    )
+    ).tower
     names = " ".join(name for name, _ in llm.named_modules())
     assert not [word for word in ("vision", "lm_head", "cls", "EncDec") if word in names]
 

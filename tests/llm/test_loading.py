@@ -61,10 +61,14 @@ def test_a_sharded_model_is_downloaded_at_one_commit_and_then_works_offline(
         hub.routes[f"/acme/llm/resolve/{revision}/{path.name}"] = (200, headers, body)
     files = find_source("acme/llm").weight_files()
     assert len(files) > 1
+    hub.routes.clear()
+    for status in (401, 403, 429, 503):
+        hub.otherwise, hub.requests[:] = (status, {"Retry-After": "30"}, b""), []
+        assert (find_source("acme/llm").weight_files(), len(hub.requests)) == (files, 1)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     source = find_source("acme/llm")
     assert (source.commit, source.weight_files()) == (COMMIT, files)
-    llm = loading.load_llm(source, RecordedSettings(dtype="float32"), CPU)
+    llm = loading.load_llm(source, RecordedSettings(dtype="float32"), CPU).tower
     assert torch.equal(
         llm.layers[2].mlp.up_proj.weight, tiny.model().model.layers[2].mlp.up_proj.weight
     )
@@ -104,7 +108,7 @@ def set_config(folder, **changes):
         (lambda f: (f / "tokenizer.json").write_text("{}"), "Cannot load the tokenizer"),
         (lambda f: set_config(f, num_hidden_layers=4), "do not fit its config.json"),
         (lambda f: set_config(f, intermediate_size=64), "do not fit its config.json"),
-        (lambda f: (f / "adapter_config.json").write_text("{}"), "holds an adapter"),
+        (lambda f: (f / "adapter_config.json").write_text("{}"), "not hold a whole adapter"),
         (lambda f: transformers.ViTConfig().save_pretrained(f), "no layers that read text"),
     ],
 )

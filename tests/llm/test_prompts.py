@@ -62,7 +62,7 @@ def test_only_the_text_is_cut_and_no_more_than_it_takes(template, chat, fast):
     cut = prompter(template, chat, limit, tokenizer=tokenizer)(texts)
     too_long = [len(ids) > limit for ids in whole(texts).ids]
     assert 0 < cut.n_cut == sum(too_long) < len(texts)
-    assert [notice.code for notice in cut.notices] == ["truncated"]
+    assert {notice.code for notice in cut.notices} - {"appended_eos"} == {"truncated"}
     assert cut.ids == whole(cut.texts).ids
     for text, (kept,), ids, long in zip(texts, cut.texts, cut.ids, too_long, strict=True):
         assert text.startswith(kept)

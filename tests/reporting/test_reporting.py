@@ -16,6 +16,7 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.reporting import terminal
 from cd_lightning.reporting.plot import curve_figure, curve_png
 from cd_lightning.runs.files import claim_version, write_run
+from cd_lightning.runs.formats import MIGRATIONS
 from tests.reporting.examples import ACCURACY, RESULT, SCORES
 from tests.run_folders import results, scores
 
@@ -24,7 +25,7 @@ def test_a_runs_files_hold_its_result(tmp_path):
     write_run(tmp_path, RESULT, curve_png(RESULT))
     run = results(tmp_path)
     promised = {
-        "format": 1,
+        "format": 1 + len(MIGRATIONS["run"]),
         "llm": RESULT.settings.llm,
         "dataset": "cities",
         "n_layers": 4,
@@ -108,7 +109,7 @@ def test_a_result_is_loaded_as_it_was_written(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "newer cd_lightning"),
+        ({"format": 99}, "newer cd_lightning"),
         ({"accuracy": ["high"]}, r"damaged: .*accuracy\.0"),
         ({"settings": None}, "damaged: .*settings"),
     ],

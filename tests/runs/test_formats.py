@@ -14,13 +14,16 @@ RUN = ROOT / "tests/released/format-1/lightning_logs/study/tiny/rows.csv/default
 
 def test_a_step_in_the_table_migrates_an_old_run_once(monkeypatch, tmp_path):
     before = load(RUN)
-    monkeypatch.setitem(MIGRATIONS, "run", [lambda old: old | {"n_test": old["n_test"] + 1}])
+    steps = MIGRATIONS["run"]
+    monkeypatch.setitem(
+        MIGRATIONS, "run", [*steps, lambda old: old | {"n_test": old["n_test"] + 1}]
+    )
     after = load(RUN)
     assert after.n_test == before.n_test + 1
     write_run(tmp_path, after, b"")
-    assert json.loads((tmp_path / "results.json").read_text())["format"] == 2
+    assert json.loads((tmp_path / "results.json").read_text())["format"] == len(steps) + 2
     assert load(tmp_path) == after
-    monkeypatch.setitem(MIGRATIONS, "run", [])
+    monkeypatch.setitem(MIGRATIONS, "run", steps)
     with pytest.raises(InputError, match="from a newer cd_lightning"):
         load(tmp_path)
 

@@ -72,6 +72,9 @@ def test_an_interrupted_run_keeps_what_it_computed(extract, llama, monkeypatch):
     batches, finished = batching.Batcher.batches, []
 
     def interrupted(self, prompts):
+        if len(prompts) == 1:  # The check against the cache.
+            yield from batches(self, prompts)
+            return
         first = next(batches(self, prompts))
         finished.extend(first.states)
         yield first

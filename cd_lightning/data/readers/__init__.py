@@ -49,7 +49,8 @@ def _read_file(path: Path, name: str, hints: ReaderHints) -> Table:
     text, notices = decode(path.read_bytes(), name, hints.encoding)
     if not text.strip():
         raise InputError(f"{name} is empty. It needs a row for each text.")
-    return replace(_read_text(text, name, path.suffix.lower(), hints), notices=notices)
+    table = _read_text(text, name, path.suffix.lower(), hints)
+    return replace(table, notices=[*notices, *table.notices])
 
 
 def _read_text(text: str, name: str, suffix: str, hints: ReaderHints) -> Table:

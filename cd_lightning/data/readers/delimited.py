@@ -56,7 +56,13 @@ def find_layout(text: str, names: Collection[str], usual: str) -> Layout:
 
     return max(
         map(layout, dict.fromkeys(usual + _DELIMITERS)),
-        key=lambda each: (each.header.known, each.delimiter != _NO_DELIMITER, each.header.alike),
+        key=lambda each: (
+            each.header.known,
+            each.delimiter != _NO_DELIMITER,
+            each.header.alike,
+            # Where every text has as many commas, a space follows each.
+            each.header.is_data and not each.spaced,
+        ),
     )
 
 
@@ -76,12 +82,15 @@ def read(text: str, name: str, layout: Layout) -> Table:
         notes.append("Quotes were read as part of the text, since they do not enclose cells.")
     for number, cells in rows:
         if not all(map(is_blank, cells[layout.header.width :])):
+            usual = f"the header in line {layout.header.number} has"
             raise InputError(
-                f"Line {number} of {name} has {len(cells)} cells, but the header in line "
-                f"{layout.header.number} has {layout.header.width}. Put quotes around a text that "
+                f"Line {number} of {name} has {len(cells)} cells, but "
+                f"{'most lines have' if layout.header.is_data else usual} {layout.header.width}. "
+                f"Put quotes around a text that "
                 f"holds {layout.delimiter!r}, or name every column in the header."
             )
-    return replace(to_table(name, rows, layout.title, "line"), notes=notes)
+    table = to_table(name, rows, layout.title, "line", layout.header.is_data)
+    return replace(table, notes=[*notes, *table.notes])
 
 
 class QuoteError(InputError):

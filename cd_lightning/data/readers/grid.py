@@ -4,7 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from cd_lightning.data.table import Column, Table, as_text, name_key
+from cd_lightning.data.readers.headerless import with_roles
+from cd_lightning.data.spellings import as_number
+from cd_lightning.data.table import Column, Table, as_text, is_place, name_key
 
 HEADER_SEARCH = 50  # The header is one of this many first rows that are not blank.
 Row = tuple[int, Sequence[object]]
@@ -17,7 +19,8 @@ class Header:
 
     `known` counts its cells that name a wanted column, and `alike` the rows of its width.
 
-    If such a name `recurs` in other rows, it may be a label, like "question".
+    If such a name `recurs` in other rows, it may be a label, like "question". Where a file
+    has no header, this is its first row, and `is_data`.
     """
 
     number: int
@@ -25,6 +28,7 @@ class Header:
     known: int
     alike: int
     recurs: bool
+    is_data: bool = False
 
 
 def is_blank(cell: object) -> bool:
@@ -33,19 +37,41 @@ def is_blank(cell: object) -> bool:
 
 def find_header(rows: Sequence[Row], names: Collection[str]) -> Header:
     """The first row that names most of the wanted columns, or else the first of the usual width."""
-    wanted = set(map(name_key, names))
+    wanted = {name_key(name) for name in names if not is_place(name)}
     keys = [{name_key(as_text(cell) or "") for cell in cells} for _, cells in rows]
     widths = [_width(cells) for _, cells in rows]
     alike = Counter(widths)
     best = max(range(len(rows)), key=lambda row: (len(keys[row] & wanted), alike[widths[row]] > 1))
     known = keys[best] & wanted
     recurs = any(known & each for each in keys if each != keys[best])
+    first = next((row for row, width in enumerate(widths) if width > 1), best)
+    is_doubtful = not known or (len(known) == 1 and (recurs or best > first))
+    if is_doubtful and _is_data([[as_text(c) or "" for c in cells] for _, cells in rows[first:]]):
+        width, count = Counter(len(cells) for _, cells in rows[first:]).most_common(1)[0]
+        return Header(rows[first][0], width, 0, count, recurs, is_data=True)
     return Header(rows[best][0], widths[best], len(known), alike[widths[best]], recurs)
 
 
-def to_table(name: str, rows: Iterable[Row], title: Sequence[int], unit: str) -> Table:
-    """The table of `rows`, which begin with the header. `title` numbers the rows above that."""
-    (_, header), *body = rows
+def _is_data(rows: list[list[str]]) -> bool:
+    """Whether the first row has a cell like those below it: the same, or a number among numbers."""
+    first, *others = ([cell.strip() for cell in cells] for cells in rows)
+    if [cell for cell in first if cell] == list(map(str, range(len(first) - (not first[0])))):
+        return False  # pandas numbers columns that have no names.
+    for at, cell in enumerate(first):
+        below = [cells[at] for cells in others if cells != first and any(cells[at : at + 1])]
+        are_numbers = all(as_number(each) is not None for each in (cell, *below))
+        if cell and below and (cell in below or are_numbers) and len(first) > 1:
+            return True
+    return False
+
+
+def to_table(
+    name: str, rows: Iterable[Row], title: Sequence[int], unit: str, is_data: bool
+) -> Table:
+    """The table of `rows`, the first a header unless it `is_data`. `title` numbers those above."""
+    body = list(rows)
+    most = max(_width(cells) for _, cells in body)
+    header = ["?"] * most if is_data else body.pop(0)[1]
     while body and not _width(body[-1][1]):
         body.pop()
     columns = [(as_text(cell) or "").strip() for cell in header[: _width(header)]]
@@ -62,7 +88,7 @@ def to_table(name: str, rows: Iterable[Row], title: Sequence[int], unit: str) ->
     def column(at: int) -> Column:
         return Column(kept, lambda row: row[1][at] if at < len(row[1]) else None)
 
-    return Table(
+    table = Table(
         name,
         columns,
         list(map(column, range(len(columns)))),
@@ -71,6 +97,7 @@ def to_table(name: str, rows: Iterable[Row], title: Sequence[int], unit: str) ->
         padded=True,
         skipped=({"above the header": title} if title else {}) | skipped,
     )
+    return with_roles(table) if is_data else table
 
 
 def _width(cells: Sequence[object]) -> int:

@@ -37,9 +37,9 @@ def read(path: Path, name: str, hints: ReaderHints) -> Table:
     (title,) = titles
     start = headers[title].number
     above = [number for number, _ in filled[title] if number < start]
-    table = to_table(name, every[title][start - 1 :], above, "row")
+    table = to_table(name, every[title][start - 1 :], above, "row", headers[title].is_data)
     note = f'The rows are those of the sheet "{shown(title)}". The other sheets were not read.'
-    return replace(table, notes=[note] if len(filled) > 1 else [])
+    return replace(table, notes=[*table.notes, *[note] * (len(filled) > 1)])
 
 
 def _is_filled(row: Row) -> bool:

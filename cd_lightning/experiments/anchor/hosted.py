@@ -1,10 +1,14 @@
 """Replies from an endpoint that speaks OpenAI's chat protocol."""
 
+import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -18,8 +22,13 @@ from cd_lightning.experiments.anchor.replies import Reply, ReplyCache
 
 KEY = "OPENAI_API_KEY"
 RETRIES = 8  # The client waits as long as the server asks, or else longer each time.
+CLIENT_WAIT, LONGEST_WAIT = 120, 3600  # Seconds. Past the first, the client leaves it to us.
+HOPELESS = 8  # So many replies cut off before any answer, and none that had one, end the run.
 TIMEOUT_SECONDS = 120.0
+_LONGER = "Pass a request such as --request '{\"max_completion_tokens\": 2000}'"
 _OURS = ("model", "messages", "stream", "n")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -67,14 +76,17 @@ class HostedClient:
         }
         self.replies = ReplyCache(data.cache_dir, [data.llm, self.settings])
         self.notices: list[Notice] = []
+        self._request, self._stop = dict(endpoint.request), threading.Event()
+        self._cut_off: list[str] = []
+        self._has_answer = False
 
     def ask(self, questions: Sequence[str], advance: Callable[[int], object]) -> None:
-        stop = threading.Event()
+        stop = self._stop
 
         def one(prompt: str) -> None:
             try:
                 if not stop.is_set():
-                    self.replies.add(prompt, Reply(self._reply(client, prompt)))
+                    self._keep(prompt, *self._reply(client, prompt))
             except BaseException:
                 stop.set()
                 raise
@@ -86,6 +98,26 @@ class HostedClient:
                     advance(1)
             finally:  # Those under way are paid for, so they end and are kept.
                 stop.set()
+        if self._cut_off:
+            message = (
+                f"{len(self._cut_off):,} of {len(questions):,} replies were cut off at the limit "
+                f"of tokens. Only their whole clauses were read, and they are not kept. {_LONGER}."
+            )
+            self.notices.append(Notice("cut_off", message))
+
+    def _keep(self, prompt: str, text: str, is_cut_off: bool) -> None:
+        text = self._question.whole_clauses(text) if is_cut_off else text
+        label = self._question.read(text)
+        self._has_answer |= label is not None
+        if self._confidential:
+            text = "" if label is None else self._question.answers[label]
+        if not is_cut_off:
+            self.replies.add(prompt, Reply(text))
+            return
+        self.replies.keep_for_now(prompt, Reply(text))
+        self._cut_off.append(prompt)
+        if len(self._cut_off) >= HOPELESS and not self._has_answer:
+            raise self._failure(f"cut off {HOPELESS} replies before any answer. {_LONGER}")
 
     def _client(self) -> Any:
         try:
@@ -103,34 +135,58 @@ class HostedClient:
             timeout=TIMEOUT_SECONDS,
         )
 
-    def _reply(self, client: Any, prompt: str) -> str:
+    def _reply(self, client: Any, prompt: str) -> tuple[str, bool]:
+        """The reply's text, and whether the limit of tokens cut it off."""
         import openai
 
         # No error is chained, since a server's own words may repeat the key.
-        try:
-            response = client.chat.completions.create(
-                model=self._llm,
-                messages=[{"role": "user", "content": prompt}],
-                extra_body=self._endpoint.request,
-            )
-            text = self._without_key(response.choices[0].message.content or "")
-        except openai.APIStatusError as error:
-            if error.code == "content_filter":  # This prompt will never get an answer.
-                return ""
-            raise self._failure(self._refusal(error)) from None
-        except openai.APIConnectionError:
-            raise self._failure("cannot be reached. Check the address and the connection") from None
-        except (openai.APIError, ValueError, AttributeError, LookupError, TypeError):
-            raise self._failure("sent no chat completion. Its address often ends in /v1") from None
-        if not self._confidential:
-            return text
-        label = self._question.read(text)
-        return "" if label is None else self._question.answers[label]
+        for retries_left in range(RETRIES, -1, -1):
+            request = self._request
+            try:
+                messages = [{"role": "user", "content": prompt}]
+                response = client.chat.completions.create(
+                    model=self._llm, messages=messages, extra_body=request
+                )
+                choice = response.choices[0]
+                return self._without_key(
+                    choice.message.content or ""
+                ), choice.finish_reason == "length"
+            except openai.APIStatusError as error:
+                if error.code == "content_filter":  # This prompt will never get an answer.
+                    return "", False
+                if not retries_left or not self._can_retry(error, request):
+                    raise self._failure(self._refusal(error)) from None
+            except openai.APIConnectionError:
+                raise self._failure(
+                    "cannot be reached. Check the address and the connection"
+                ) from None
+            except (openai.APIError, ValueError, AttributeError, LookupError, TypeError):
+                raise self._failure(
+                    "sent no chat completion. Its address often ends in /v1"
+                ) from None
+        raise AssertionError("The last try returns or raises.")
+
+    def _can_retry(self, error: Any, sent: dict[str, Any]) -> bool:
+        """Renames the limit of tokens as newer models want it, or sits out a long wait."""
+        if error.status_code == 400 and "max_tokens" in sent:
+            wants_new_name = error.param == "max_tokens" or "max_completion_tokens" in error.message
+            if wants_new_name:
+                names = {"max_tokens": "max_completion_tokens"}
+                self._request = {names.get(name, name): value for name, value in sent.items()}
+            return bool(wants_new_name)
+        if not CLIENT_WAIT < (seconds := _asked_wait(error)) <= LONGEST_WAIT:
+            return False
+        log.warning("%s asks for a pause of %d s. Waiting.", self._endpoint.url, seconds)
+        return not self._stop.wait(seconds)
 
     def _refusal(self, error: Any) -> str:
         status = error.status_code
         if status in (401, 403):
             return f"refused the key (HTTP {status}). Set {KEY} to one that may use {self._llm}"
+        if (seconds := _asked_wait(error)) > LONGEST_WAIT:
+            return f"asks for a pause of {seconds / 3600:.1f} hours. Run the command again then"
+        if status == 400 and error.param == "temperature":
+            return f"takes no temperature for {self._llm}, as reasoning models do not. {_LONGER}"
         if status == 429:
             return f"still limited the rate after {RETRIES} retries. Check the quota and --workers"
         words = "" if self._confidential else f": {shown(self._without_key(error.message), 200)}"
@@ -147,3 +203,13 @@ class HostedClient:
         if not isinstance(text, str):
             raise TypeError
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+
+
+def _asked_wait(error: Any) -> float:
+    """The seconds of a Retry-After header, which is a number or a date. Without one, 0."""
+    header = error.response.headers.get("retry-after", "0")
+    with suppress(ValueError):
+        return float(header)
+    with suppress(ValueError):
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    return 0

@@ -36,6 +36,11 @@ class Question:
         rest = said[len(own[named[0]]) :]
         return None if any([each] in own and [each] != own[named[0]] for each in rest) else named[0]
 
+    def whole_clauses(self, reply: str) -> str:
+        """A reply that was cut off, less its last clause, which might have gone on in any way."""
+        ends = [match.end() for match in _CLAUSE_END.finditer(reply)]
+        return reply[: max(ends, default=0)]
+
 
 def question_for(loaded: LabelledRows, given: Sequence[str] | None) -> Question:
     """The rows' question. `given` has entries LABEL=WORD, and other labels are their own word."""

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
+import os
 import threading
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from cd_lightning.base.files import writing_to
+from cd_lightning.base.files import unreadable, writing_to
 
 FORMAT = 1
 
@@ -27,14 +28,21 @@ class ReplyCache:
         self._path = cache_root / "answers" / f"v{FORMAT}" / f"{_key(client)}.jsonl"
         self._replies: dict[str, Reply] = {}
         self._lock = threading.Lock()
-        with suppress(OSError):
-            for line in self._path.read_bytes().splitlines():
-                with suppress(ValueError, TypeError):  # A killed run's half line is asked again.
-                    key, content = json.loads(line)
-                    self._replies.setdefault(key, Reply(**content))
+        try:
+            lines = self._path.read_bytes().splitlines() if os.path.exists(self._path) else []
+        except OSError as error:  # To go on would be to pay for every answer again.
+            raise unreadable(self._path, error) from error
+        for line in lines:
+            with suppress(ValueError, TypeError):  # A killed run's half line is asked again.
+                key, content = json.loads(line)
+                self._replies.setdefault(key, Reply(**content))
 
     def get(self, question: object) -> Reply | None:
         return self._replies.get(_key(question))
+
+    def keep_for_now(self, question: object, reply: Reply) -> None:
+        """For this run alone, so that a later one asks again."""
+        self._replies[_key(question)] = reply
 
     def check_writable(self) -> None:
         self._append(b"")

@@ -1,6 +1,7 @@
 import json
 import logging
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -15,10 +16,10 @@ JSON = {"Content-Type": "application/json"}
 AT_ONCE = {"Retry-After-Ms": "1"}
 
 
-def completion(text):
+def completion(text, end="stop"):
     choice = {
         "index": 0,
-        "finish_reason": "stop",
+        "finish_reason": end,
         "message": {"role": "assistant", "content": text},
     }
     return 200, JSON, json.dumps({"choices": [choice]}).encode()
@@ -169,3 +170,39 @@ def test_without_the_client_the_error_names_the_extra(chat, monkeypatch):
     monkeypatch.setitem(sys.modules, "openai", None)
     with pytest.raises(SystemExit, match="pip install openai"):
         anchor(chat)
+
+
+def test_a_model_that_refuses_max_tokens_gets_the_newer_name(chat):
+    chat.first = [failure(400, param="max_tokens", code="unsupported_parameter")]
+    assert anchor(chat)[0]["accuracy"] == 1
+    limits = [[name for name in request if "tokens" in name] for _, _, request, _ in chat.asked]
+    assert limits == [["max_tokens"]] + [["max_completion_tokens"]] * 20
+
+
+def test_a_reply_that_was_cut_off_is_not_taken_or_kept_as_whole(chat):
+    chat.first = [completion(text, "length") for text in ("True", "", "False, since the")]
+    found, folder = anchor(chat)
+    assert [row["answer"] for row in table(folder / "answers.csv")[:3]] == ["", "", "0"]
+    assert [each["code"] for each in found["warnings"]] == ["cut_off", "unreadable"]
+    again, _ = anchor(chat)
+    assert (again["n_asked"], again["accuracy"]) == (3, 1)
+
+
+def test_a_model_that_only_ever_thinks_is_not_paid_for_every_row(chat):
+    chat.first = [completion("", "length")] * 20
+    with pytest.raises(SystemExit, match=r"cut off 8 replies.*max_completion_tokens"):
+        anchor(chat)
+    assert len(chat.asked) == 8
+
+
+def test_a_long_pause_is_sat_out_and_one_of_hours_ends_the_run(chat, monkeypatch):
+    waits, usual = [], threading.Event.wait
+
+    def wait(event, seconds=None):
+        return waits.append(seconds) if seconds == 300 else usual(event, seconds)
+
+    monkeypatch.setattr(threading.Event, "wait", wait)
+    chat.first = [failure(429, {"Retry-After": each}) for each in ("300", "7200")]
+    with pytest.raises(SystemExit, match=r"pause of 2.0 hours"):
+        anchor(chat)
+    assert (waits, len(chat.asked)) == ([300], 2)
