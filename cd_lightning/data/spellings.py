@@ -32,6 +32,8 @@ SIDES = {
 def label_key(spelling: str) -> str:
     """A label as it is compared: the same for `Yes ` and `yes`, and for `1.0` and `1`."""
     key = " ".join(unicodedata.normalize("NFKC", spelling).casefold().split()).replace("−", "-")
+    if re.fullmatch(r"-?[0-9](\.[0-9]+)?e\+0[0-9]", key) and float(key).is_integer():
+        return str(int(float(key)))  # As numpy's savetxt writes it.
     whole = re.fullmatch(r"([+-]?[0-9]{1,18})(?:\.0*|,00?)?", key)
     return str(int(whole[1])) if whole else key
 

@@ -40,6 +40,7 @@ def read(name, **flags):
         *(("a.txt", "{n}\t{y}\t{text}"), ("a.txt", "{text} __label__{word}")),
         *(("a.txt", f"{{side}}{mark}{{word}}{mark}{{text}}") for mark in "\t ,"),
         ("a.txt", "{side}\t{word}\t{source}\t{text}"),
+        ("a.txt", '"{side}"\t"{word}"\t"{text}"'),
         *(("a.tsv", "{text}\t{y}"), ("a.tsv", "{n}\t{word}\t\t{text}")),
         *(("a.csv", '{y},"{text}"'), ("a.csv", "{text};{word}")),
     ],
@@ -48,8 +49,15 @@ def test_the_text_and_the_label_are_told_by_their_cells(name, line):
     assert read(saved(name, line)) == ROWS
 
 
-def test_a_title_above_rows_without_a_header_is_left_out():
-    assert read(saved("a.csv", "{text};{y}", above="My reviews\n\n")) == ROWS
+@pytest.mark.parametrize(
+    ("name", "line"), [("a.csv", "{text};{y}"), ("a.txt", "{side}\t{word}\t{text}")]
+)
+def test_a_title_above_rows_without_a_header_is_left_out(name, line):
+    assert read(saved(name, line, above="# My reviews\n\n")) == ROWS
+
+
+def test_the_first_row_may_have_a_text_of_several_lines():
+    assert read(saved("a.tsv", "{text}\t{y}", '"One,\ntwo"\t1\n')) == [("One,\ntwo", 1), *ROWS]
 
 
 def test_a_sheet_and_pandas_numbered_columns_lose_no_row():

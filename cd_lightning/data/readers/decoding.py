@@ -43,5 +43,7 @@ def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, list[N
 
 
 def _detected(content: bytes) -> str:
-    best = from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    return best.encoding if best else "utf-8"
+    """Of the encodings that fit, UTF-8 wins: other text does not follow its rules by chance."""
+    fitting = from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    names = [each.encoding for each in fitting]
+    return "utf-8" if not names or ("utf_8" in names and b"\0" not in content) else names[0]

@@ -47,6 +47,9 @@ def find_layout(text: str, names: Collection[str], usual: str) -> Layout:
             for number, line in first.items()
         ]
         header = find_header(rows, names)
+        opened = [n for n, line in first.items() if n < header.number and line.count('"') % 2]
+        if header.is_data and opened:  # The first row has a cell of several lines.
+            header = replace(header, number=opened[0])
         above = [number for number, cells in rows if number < header.number and any(cells)]
         line = first[header.number]
         single = header.width == 1 and delimiter not in line

@@ -22,8 +22,9 @@ def could_be_labels(cells: Cells) -> bool:
 
 
 def is_split(cells: Cells) -> bool:
-    sides = {SIDES.get(label_key(cell)) for cell in set(cells) if cell.strip()}
-    return TRAIN in sides and None not in sides
+    """Whether nearly all cells name a side. Any other is refused later, with its line."""
+    sides = [SIDES.get(label_key(cell)) for cell in cells if cell.strip()]
+    return TRAIN in sides and sides.count(None) <= len(sides) / 5
 
 
 def find_roles(columns: Sequence[Cells]) -> dict[str, list[int]]:

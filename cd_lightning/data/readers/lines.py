@@ -32,7 +32,11 @@ def read(text: str, name: str, classes: Sequence[str] | None) -> Table:
     numbered = list(enumerate(text.rstrip("\n").split("\n"), 1))
     filled = {number: line for number, line in numbered if line.strip()}
     blank = [number for number, _ in numbered if number not in filled]
-    lines, skipped = list(filled.values()), {"blank": blank} if blank else {}
+    skipped = {"blank": blank} if blank else {}
+    if classes is None and (around := _around_table(filled)):
+        skipped["around the table"] = around
+        filled = {number: line for number, line in filled.items() if number not in around}
+    lines = list(filled.values())
     whole = Table(name, ["text"], [lines], list(filled), "line", padded=True, skipped=skipped)
     if any("__label__" in line and _FASTTEXT.search(line) for line in lines):
         return _from_fasttext(whole, lines, needs_labels=classes is None)
@@ -48,6 +52,16 @@ def read(text: str, name: str, classes: Sequence[str] | None) -> Table:
             "no label that can be told from the text. Write each as a label, a tab and the text."
         )
     return table
+
+
+def _around_table(lines: dict[int, str]) -> list[int]:
+    """The few lines without a tab above and below rows with tabs, such as a title."""
+    rows = {number: line for number, line in lines.items() if "\t" in line.strip()}
+    if len(rows) < 0.8 * len(lines):
+        return []
+    first, last, starts = min(rows), max(rows), {line.split()[0] for line in rows.values()}
+    outside = (number for number in lines if not first <= number <= last)
+    return [number for number in outside if lines[number].split()[0] not in starts]
 
 
 def _from_fasttext(whole: Table, lines: list[str], needs_labels: bool) -> Table:
@@ -103,6 +117,8 @@ def _are_codes(words: list[str]) -> bool:
 def _delimited(lines: list[str], delimiter: str) -> Columns | None:
     """The most columns in which there is a text and a label. A text may hold the delimiter."""
     for columns, rest in _cuts(lines, delimiter):
+        if delimiter != "\t" or all(line.startswith('"') for line in lines):
+            columns = [list(map(_bare, each)) for each in columns]
         roles = find_roles(columns)
         labels = [at for at in roles["label"] if len(set(columns[at])) > 1]
         if delimiter != "\t":  # A clause of a sentence is no label.
@@ -113,7 +129,7 @@ def _delimited(lines: list[str], delimiter: str) -> Columns | None:
         holds_more = any(delimiter in cell for cell in columns[rest])
         is_text = roles["text"] == [rest] or (len(roles["text"]) == 1 and not holds_more)
         if labels and (is_text or (delimiter == "\t" and len(labels) > 1)):
-            return columns if delimiter == "\t" else [list(map(_bare, each)) for each in columns]
+            return columns
     return None
 
 
