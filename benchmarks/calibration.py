@@ -11,10 +11,13 @@ from tests.simulations import (
     RAMP,
     STEP,
     band_coverage,
+    depth_coverage,
     flat,
     found_points,
+    headlines,
     point_coverage,
     share_found,
+    types,
 )
 
 RUNS, BAND_RUNS, POINT_RUNS = 5000, 200, 500
@@ -33,6 +36,25 @@ def shares(dependence: str) -> dict[str, float]:
     for rows in (300, 72):
         covered = band_coverage(np.array([0.5, 0.7, 0.9, 0.99]), dependence, BAND_RUNS, rows)
         found |= {f"covered, {rows} rows: {name}": share for name, share in covered.items()}
+    rare = {"metric": "balanced_accuracy", "one_in": 10}
+    cases = {
+        "": {},
+        ", 90:10": rare,
+        ", 90:10, leaning": rare | {"lean": 2},
+        ", AUC": {"metric": "auc"},
+        ", AUC, 90:10": rare | {"metric": "auc"},
+    }
+    for name, case in cases.items():
+        curves = headlines(
+            flat(0.5), dependence, BAND_RUNS if "AUC" in name else POINT_RUNS, **case
+        )
+        found[f"flat at chance{name}: has concept_depth"] = np.mean(
+            [bool(each.concept_depth()) for each in curves]
+        )
+    for name, truth, kind in (("step", STEP, "sudden"), ("ramp", RAMP, "gradual")):
+        curves = list(headlines(truth, dependence, POINT_RUNS))
+        found[f"{name}: concept_depth covered"] = depth_coverage(truth, curves)
+        found[f"{name}: called {kind}"] = types(curves)[kind] / POINT_RUNS
     covered = point_coverage(HILL, dependence, POINT_RUNS)
     return found | {f"covered: {name}": share for name, share in covered.items()}
 

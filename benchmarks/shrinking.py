@@ -34,13 +34,14 @@ _SIZES = {
     "linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input global_head_dim "
     "mamba_d_state state_size ssm_state_size mamba_chunk_size chunk_size laurel_rank "
     "index_head_dim swa_head_dim linear_head_dim",
-    16: "kv_lora_rank q_lora_rank mamba_d_head mamba_head_dim o_lora_rank",
+    16: "qk_head_dim attention_head_dim mamba_headdim "
+    "kv_lora_rank q_lora_rank mamba_d_head mamba_head_dim o_lora_rank",
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads rotary_dim "
     "decoder_attention_heads num_key_value_heads num_local_experts num_experts n_routed_experts "
     "linear_num_key_heads linear_num_value_heads mamba_n_heads mamba_num_heads moe_num_experts "
-    "linear_num_heads index_n_heads",
-    2: "num_experts_per_tok moe_k moe_topk top_k_experts",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+    "linear_num_heads index_n_heads n_mamba_heads",
+    2: "num_experts_per_token num_experts_per_tok moe_k moe_topk top_k_experts",
+    1: "index_kv_heads num_group n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "pad_token_id pad_index num_kv_shared_layers decoder_start_token_id",
 }
 _IN_SECTIONS = r"glm(4v|_ocr|ga)|qwen2(_5)?_(vl|omni)"  # Their RoPE has parts for time and images.
@@ -62,6 +63,10 @@ _OWN: dict[str, dict[str, Any]] = {
     "xmod": {"default_language": "en_XX"},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "zaya": {"num_experts_per_tok": 1},
+    "zamba": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 64},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "reformer": {"axial_pos_embds_dim": [16, 16], "attn_layers": ["local"] * LAYERS},
     "dots1": {"n_shared_experts": 1},
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 0},
     "falcon_h1": {"mamba_d_ssm": 64},

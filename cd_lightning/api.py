@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -50,7 +51,8 @@ def probe(
     Args:
         texts: A list of texts; a DataFrame, a Dataset or a dictionary of columns; or anything that
             `--data.dataset` takes.
-        labels: A label for each text, or a column's name. By default the usual column.
+        labels: A label for each text, or a column's name. By default the usual column. With
+            `task="regression"`, also a table of targets, or a list of columns' names.
         llm: A name on the Hugging Face Hub, a folder, or a model in memory.
         tokenizer: That of a model in memory.
         groups: A group for each text, or a column's name. A group is never split up.
@@ -138,6 +140,8 @@ def _with_rows(
     `roles` has, for the label and the group, a column's name, a list of values, or None.
     """
     given = {role: each for role, each in roles.items() if each is not None}
+    if settings.is_regression and "label" in given and not isinstance(given["label"], str):
+        return _with_targets(settings, texts, given)
     if twice := [role for role in given if getattr(settings, f"{role}_column") is not None]:
         raise InputError(f"Pass either {twice[0]}s or {twice[0]}_column, and not both.")
     lists = {role: each for role, each in given.items() if not isinstance(each, str)}
@@ -157,6 +161,29 @@ def _with_rows(
     for role, values in lists.items():
         table = memory.with_column(table, role, values, f"{role}s")
     return replace(settings, dataset=table.name, **columns), table
+
+
+def _with_targets(
+    settings: DataSettings, texts: Any, given: dict[str, Any]
+) -> tuple[DataSettings, Table | None]:
+    """As `_with_rows`, where the labels may be several columns, or the names of several."""
+    labels, rest = given["label"], given | {"label": None}
+    if settings.label_column is not None:
+        raise InputError("Pass either labels or label_column, and not both.")
+    if isinstance(labels, list | tuple) and not isinstance(texts, list | tuple):
+        names = [
+            each for each in labels if isinstance(each, str) and not re.search(r"^\W*\d", each)
+        ]
+        if names and len(names) == len(labels):
+            return _with_rows(replace(settings, label_column=names), texts, rest)
+    memory.check_aligned(texts, labels)
+    targets = memory.as_columns(labels, "label")
+    first = {"label": next(iter(targets.values()))}
+    as_one, table = _with_rows(replace(settings, task="classification"), texts, rest | first)
+    assert table is not None
+    for name, values in targets.items():
+        table = memory.with_column(table, name, values, "labels")
+    return replace(as_one, task="regression", label_column=list(targets)), table
 
 
 @contextmanager

@@ -1,19 +1,20 @@
 """The callback that turns the probes' scores into a concept-depth curve and its points."""
 
 import logging
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from cd_lightning.analysis.points import Points
 from cd_lightning.base.signals import TERMINATED
 from cd_lightning.config.errors import InputError
 from cd_lightning.folder_logger import give_folder
-from cd_lightning.reporting import tensorboard, terminal
+from cd_lightning.reporting import logged, terminal
 from cd_lightning.reporting.result import Result
 from cd_lightning.runs.files import PICTURE, RESULTS, claim_version, write_run
 from cd_lightning.runs.scores import ScoredProbes
@@ -77,7 +78,7 @@ class ConceptDepth(Callback):
             terminal.show(lines)
 
     def _save(self, trainer: Trainer, result: Result) -> None:
-        from cd_lightning.reporting.plot import curve_png  # Slow to import.
+        from cd_lightning.reporting.pictures import pictures  # Slow to import.
 
         folder = Path(trainer.log_dir or trainer.default_root_dir)  # A broadcast: all ranks ask.
         if not trainer.is_global_zero:
@@ -86,15 +87,25 @@ class ConceptDepth(Callback):
         if trainer.testing and (folder / RESULTS).exists():
             # One Trainer has one folder, and the result of `fit` in it must not be lost.
             folder, loggers = folder / f"test_{claim_version(folder, 'test_')}", []
-        write_run(folder, result, curve_png(result))
+        write_run(folder, result, pictures(result))
         self.result = replace(result, folder=folder)
         for logger in loggers:
-            if isinstance(logger, TensorBoardLogger):
-                tensorboard.write_curves(logger.experiment, result, folder / PICTURE)
-                # The logger has saved this empty by now, and saves it again only if it is gone.
-                Path(logger.log_dir, logger.NAME_HPARAMS_FILE).unlink(missing_ok=True)
-                logger.log_hyperparams(*tensorboard.hparams(result))
-                logger.finalize("success")  # Lightning has done so already, before this hook.
+            _log(logger, result, folder / PICTURE)
+
+
+def _log(logger: Logger, result: Result, picture: Path) -> None:
+    settings, points = logged.hparams(result)
+    for layer, scores in enumerate(logged.by_layer(result)):
+        logger.log_metrics(scores, step=layer)
+    if isinstance(logger, TensorBoardLogger):
+        logged.write_boards(logger.experiment, result, picture)
+        # The logger has saved this empty by now, and saves it again only if it is gone.
+        Path(logger.log_dir, logger.NAME_HPARAMS_FILE).unlink(missing_ok=True)
+        logger.log_hyperparams(settings, points)
+    else:
+        logger.log_hyperparams(settings)
+        logger.log_metrics({k: v for k, v in points.items() if not math.isnan(v)}, step=0)
+    logger.finalize("success")  # Lightning has done so already, before this hook.
 
 
 class SilentDepth(ConceptDepth):
@@ -112,7 +123,7 @@ class SilentDepth(ConceptDepth):
             super()._introduce(plan)
             return
         for notice in plan.notices:
-            if notice.code == "many_labels":  # The one that cannot wait for the end.
+            if notice.code in ("many_labels", "looks_numeric"):  # They cannot wait for the end.
                 log.warning("Warning: %s", notice.message)
 
     def _show(self, trainer: Trainer, lines: list[str]) -> None:

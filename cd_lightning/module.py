@@ -13,6 +13,7 @@ from lightning.pytorch.cli import OptimizerCallable
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
+from cd_lightning.analysis.points import highest
 from cd_lightning.base.devices import widest_float
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.base.records import Curves
@@ -25,10 +26,11 @@ from cd_lightning.probes.budget import over_budget
 from cd_lightning.probes.design import Design
 from cd_lightning.probes.logits import probabilities
 from cd_lightning.probes.optimizers import build_optimizer, default_optimizer
+from cd_lightning.probes.ridge_training import RidgeTraining
 from cd_lightning.probes.stack import ProbeStack, stack_for
 from cd_lightning.probes.tasks import task_for
 from cd_lightning.probes.training import Training, new_stack, workload_of
-from cd_lightning.reporting.tensorboard import training_tag
+from cd_lightning.reporting.logged import training_tag
 from cd_lightning.runs.checkpoints import (
     CheckpointInfo,
     check_finished,
@@ -65,12 +67,13 @@ class LayerProbes(LightningModule):
             name = type(build_optimizer(ProbeStack(1, 1, 1, 1), factory, 1)).__name__
         elif optimizer is not None:
             raise InputError("The difference of the class means needs no --model.optimizer.")
-        self.settings, self._optimizer_factory = replace(settings, optimizer=name), optimizer
+        self.settings = self._given = replace(settings, optimizer=name)
+        self._optimizer_factory = optimizer
         self.automatic_optimization = False
         self.layer: int | None = None
         self.scored: ScoredProbes | None = None
-        self._training: Training | None = None
-        self._held_out: StateBatch | None = None
+        self._training: Training | RidgeTraining | None = None
+        self._batch: StateBatch | None = None
         self._describes_next_weights: CheckpointInfo | None = None
         self.register_load_state_dict_pre_hook(_make_room)  # type: ignore[no-untyped-call]
 
@@ -86,7 +89,8 @@ class LayerProbes(LightningModule):
     def forward(self, states: Tensor) -> Tensor:
         """states: [layers, rows, width] -> the positive class's logits: [layers, rows].
 
-        With more than two classes, all of their logits: [layers, rows, classes].
+        With more than two classes, all of their logits: [layers, rows, classes]. In regression
+        they are the predictions, and classes are targets.
         """
         self.stack.check_layout(states)
         return self.stack.answers(states)[0].transpose(1, 2).squeeze(2)
@@ -101,6 +105,7 @@ class LayerProbes(LightningModule):
         self.scored = self._training = None
         if stage == "fit":
             plan, group = self._plan, ProcessGroup.of(self.trainer)
+            self.settings = self._given.for_task(plan.settings)
             group.check_same(vars(self.settings))
             self._design = Design(
                 self.settings, plan.split, plan.task, plan.prompts, plan.settings.seed
@@ -109,9 +114,15 @@ class LayerProbes(LightningModule):
             self.trained = plan.untrained(self.settings)
             self._build_stack(plan.extractor.width)
 
+    def on_test_start(self) -> None:
+        picked(ProbeSettings, self.trained.settings, metric=self.settings.metric).for_task(
+            self.trained.settings
+        )
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         usual = default_optimizer(self.settings.probe, self.stack.weight.shape[-1])
-        decay = self.settings.penalties[0] / len(self._plan.split.train)
+        usual = torch.optim.SGD if self._plan.settings.is_regression else usual
+        decay = self.settings.penalties[0] / len(self._plan.split.fitted)
         return build_optimizer(self.stack, self._optimizer_factory or usual, decay)
 
     def on_train_batch_start(self, batch: StateBatch, batch_idx: int) -> None:
@@ -126,28 +137,34 @@ class LayerProbes(LightningModule):
         assert isinstance(optimizer, LightningOptimizer)
         if self._training is None:
             self._training = self._start_training(batch, optimizer.optimizer)
-            self._record(self._training)
+            if isinstance(self._training, Training):
+                self._record(self._training)
         # Through Lightning's wrapper, whose count of steps is what triggers a checkpoint.
-        self._training.solver.iterate(optimizer.step)
+        self._training.iterate(optimizer.step)
         self._record(self._training)
-        if self._training.solver.finished:
+        if self._training.finished:
             self.trainer.should_stop = True
 
     def on_train_end(self) -> None:
-        if self._training is not None and self._held_out is not None:
-            self._training.solver.close()
-            held_out, self._training, self._held_out = self._held_out, None, None
-            accuracy = self._score(held_out, notices=self._notices).curves.accuracy
-            self.trained = replace(self.trained, peak=accuracy.index(max(accuracy)))
+        if self._training is None or self._batch is None or self._batch.held_out is None:
+            return
+        self._training.close()
+        held_out, repeats = self._batch.held_out, self._batch.repeats
+        self._training = self._batch = None
+        scored, group = self._score(held_out, notices=self._notices), ProcessGroup.of(self.trainer)
+        others = [gathered_scores(self.stack, self._plan.task, each, group) for each in repeats]
+        self.scored = replace(scored, repeats=others)
+        self.trained = replace(self.trained, peak=highest(next(iter(scored.curves.values()))))
 
     def test_step(self, batch: StateBatch) -> None:
         self._score(batch)
 
     def predict_step(self, batch: StateBatch) -> Tensor:
-        """All ranks' rows in the input's order: [rows], or for more than two [rows, classes]."""
+        """All ranks' rows in the input's order: [rows], or [rows, classes] or [rows, targets]."""
         layer = self.trained.layer_to_predict(self.layer)
         logits = self._score(batch, slice(layer, layer + 1)).scores.logits
-        return probabilities(logits[0]).T.squeeze(1)
+        is_regression = self.trained.settings.is_regression
+        return (logits[0] if is_regression else probabilities(logits[0])).T.squeeze(1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         store_info(checkpoint, replace(self.trained, has_ended=not self._is_training()))
@@ -155,7 +172,7 @@ class LayerProbes(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._describes_next_weights = stored = stored_info(checkpoint)
         if self._trainer is None:
-            self.settings = picked(
+            self.settings = self._given = picked(
                 ProbeSettings, stored.settings, optimizer=self.settings.optimizer
             )
         elif self.trainer.state.fn == "fit":
@@ -180,7 +197,9 @@ class LayerProbes(LightningModule):
             device
         )
 
-    def _start_training(self, batch: StateBatch, optimizer: torch.optim.Optimizer) -> Training:
+    def _start_training(
+        self, batch: StateBatch, optimizer: torch.optim.Optimizer
+    ) -> Training | RidgeTraining:
         plan, group, (_, rows, width) = (
             self._plan,
             ProcessGroup.of(self.trainer),
@@ -190,13 +209,15 @@ class LayerProbes(LightningModule):
             rows, width, group.size, workload_of(self.settings, self._design)
         )
         least = max(group.gather(lambda: batch.budget.least_bytes))
-        self._notices, self._held_out = over_budget(plan.given.memory_gb, least), batch.held_out
+        self._notices, self._batch = over_budget(plan.given.memory_gb, least), batch
         ranks = Ranks(
             group.rank, group.size, partial(self.trainer.strategy.reduce, reduce_op="sum")
         )
+        if plan.settings.is_regression:
+            return RidgeTraining(self.settings, self._design, self.stack, batch, ranks)
         return Training(self.settings, self._design, self.stack, optimizer, batch, ranks)
 
-    def _record(self, training: Training) -> None:
+    def _record(self, training: Training | RidgeTraining) -> None:
         outcome = training.summary(self.global_step)
         self.trained = replace(self.trained, outcome=outcome, state_scale=training.state_scale)
         summary = {
@@ -220,7 +241,7 @@ class LayerProbes(LightningModule):
             scores,
             curves,
             self.stack.for_raw_states(),
-            self.settings.statistics,
+            self.settings,
             [*notices],
         )
         return self.scored

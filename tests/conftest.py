@@ -42,10 +42,11 @@ def own_folders(tmp_path, monkeypatch):
 def quick_runs(request, monkeypatch):
     """Drawing and resampling are half of a tiny run. Their own folders test them in full."""
     if request.path.parent.name != "reporting":
-        monkeypatch.setattr("cd_lightning.reporting.plot.curve_png", lambda _: blank_png())
+        monkeypatch.setattr(
+            "cd_lightning.reporting.pictures.pictures", lambda _: {"curve.png": blank_png()}
+        )
     if request.path.parent.name in ("cli", "experiments", "llm", "probes"):
-        for module in ("runs.comparison", "analysis.significance"):
-            monkeypatch.setattr(f"cd_lightning.{module}.RESAMPLES", 40)
+        monkeypatch.setattr("cd_lightning.analysis.significance.RESAMPLES", 40)
 
 
 @cache

@@ -26,7 +26,7 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
         *("tests.processes", "cd_lightning.cli.fit", "cd_lightning.runs.assessment"),
-        *("cd_lightning.reporting.plot", "cd_lightning.analysis.text_baseline"),
+        *("cd_lightning.reporting.pictures", "cd_lightning.analysis.text_baseline"),
         *("transformers.models.llama.modeling_llama", "torch.utils.tensorboard"),
     ]
 )

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from scipy.stats import norm
 
-from cd_lightning.analysis.bands import bands
+from cd_lightning.analysis.bands import band, class_curves, resampled
 from cd_lightning.analysis.depths import PointFinder, with_intervals
 from cd_lightning.analysis.points import depth_points
 from cd_lightning.analysis.significance import Units
+from cd_lightning.analysis.verdict import verdict
+from cd_lightning.base.records import Curves
 from cd_lightning.probes.metrics import layer_curves
 
 STEP = np.array([0.55] * 10 + [0.8] * 20)
@@ -24,7 +26,7 @@ def flat(level):
     return np.full(30, level)
 
 
-def draw(truth, rows, dependence, generator):
+def draw(truth, rows, dependence, generator, one_in=2):
     """Logits [layers, rows], labels and units. A group's rows share a label and much luck."""
     carried, size = DEPENDENCE[dependence]
     units = np.arange(rows) // size
@@ -32,7 +34,7 @@ def draw(truth, rows, dependence, generator):
     noise += 0.3**0.5 * generator.normal(size=noise.shape)
     for layer in range(1, len(truth)):
         noise[layer] = carried * noise[layer - 1] + (1 - carried**2) ** 0.5 * noise[layer]
-    labels = units % 2
+    labels = 1 * (units % one_in == 1)
     return (norm.ppf(truth)[:, None] + noise) * (2 * labels - 1), labels, Units(units)
 
 
@@ -57,11 +59,8 @@ def band_coverage(truth, dependence, runs, rows=300):
     true["auc"] = norm.cdf(2**0.5 * norm.ppf(truth))
     for seed in range(runs):
         logits, labels, units = draw(truth, rows, dependence, generator)
-        curves = layer_curves(torch.tensor(logits[:, None]), torch.tensor(labels))
-        for name, band in bands(
-            curves, 1 * (logits > 0), logits[:, None], labels, units, seed
-        ).items():
-            low, high = np.transpose(band)
+        for name, curve in curves_of(logits, labels, units, seed).items():
+            low, high = np.transpose(band(curve, labels))
             covered[name] += np.mean((low <= true[name]) & (true[name] <= high)) / runs
     return covered
 
@@ -79,3 +78,30 @@ def point_coverage(truth, dependence, runs, rows=300):
             if point and name in layers:
                 covered[name].append(point.interval[0] <= layers[name] <= point.interval[1])
     return {name: np.mean(each) for name, each in covered.items()}
+
+
+def curves_of(logits, labels, units, seed=0):
+    curves = layer_curves(torch.tensor(logits[:, None]), torch.tensor(labels))
+    return class_curves(curves, 1 * (logits > 0), logits[:, None], labels, units, seed)
+
+
+def headlines(truth, dependence, runs, metric="accuracy", one_in=2, lean=0.0):
+    """The metric's curve in each run. One row in `one_in` is positive, and answers `lean` to no."""
+    generator = np.random.default_rng(0)
+    for seed in range(runs):
+        logits, labels, units = draw(truth, 300, dependence, generator, one_in)
+        logits -= lean
+        shape = (1 * (logits > 0), logits[:, None], labels, units)
+        whole = resampled(*shape, units.unit_weights, [metric])
+        yield class_curves(Curves({metric: whole[metric][0]}), *shape, seed)[metric]
+
+
+def depth_coverage(truth, curves):
+    """The share of the runs whose concept depth's interval holds the true layer."""
+    layer = np.argmax(truth - 0.5 >= (truth.max() - 0.5) / 2 - 1e-9)
+    found = (curve.concept_depth() for curve in curves)
+    return np.mean([bool(p) and p.interval[0] <= layer <= p.interval[1] for p in found])
+
+
+def types(curves):
+    return Counter(verdict(curve, 1, None).type for curve in curves)

@@ -1,38 +1,105 @@
-"""95% intervals of each layer's metrics, from the same resamples at every layer."""
+"""Each layer's metrics on resamples of the test rows, and their 95% intervals."""
 
+import math
+from collections import defaultdict
+from collections.abc import Collection
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
+from scipy import sparse, stats
 
+from cd_lightning.analysis.curve import MetricCurve
 from cd_lightning.analysis.depths import central
 from cd_lightning.analysis.significance import Array, Flags, Units
-from cd_lightning.base.records import Band, Curves
+from cd_lightning.base.records import CURVES, Band, Curves
 
 Integers = NDArray[np.int64]
 FEW = 10  # With fewer errors or hits than this, resamples understate the doubt.
 
 
-def bands(
+def class_curves(
     curves: Curves, guesses: Integers, odds: Array, labels: Integers, units: Units, seed: int
-) -> dict[str, Band]:
-    """Each metric's interval at every layer, by the metric's name.
+) -> dict[str, MetricCurve]:
+    """These curves of a classification, with their resamples.
 
     guesses: [layers, rows]; odds: [layers, logits, rows]; labels: [rows].
     """
-    parts = [resampled(guesses, odds, labels, units, each) for each in units.resamples(seed)]
-    counts = np.bincount(labels)
-    found: dict[str, Band] = {}
-    for name, values in curves.items():
-        draws = np.concatenate([part[name] for part in parts]).T
-        rows = _rows_behind(name, counts[counts > 0], odds.shape[1])
-        found[name] = [_interval(*each, rows) for each in zip(values, draws, strict=True)]
-    return found
+    weights = units.resamples(seed)
+    parts = [resampled(guesses, odds, labels, units, each, curves) for each in weights]
+    counts, rows = np.unique(labels, return_counts=True)[1], len(labels)
+    commonest, even = int(counts.max()) / rows, 1 / len(counts)
+    of_ranks = np.mean((rows + 1) / (12 * counts * np.maximum(1, rows - counts)))  # Mann-Whitney.
+    # Here all classes weigh alike, so a few groups of a rare class can decide much.
+    weights_of_rows = even / np.bincount(labels)[labels]
+    by_unit = units.sums(weights_of_rows * ((guesses == labels) - even))
+    of_recalls = np.maximum((by_unit**2).sum(1), even * (1 - even) * (weights_of_rows**2).sum())
+    at_chance: dict[str, tuple[float, Any, float]] = {
+        "accuracy": (commonest, (commonest * (1 - commonest) / rows) ** 0.5, 1 / rows),
+        "balanced_accuracy": (even, of_recalls**0.5, 1 / rows),
+        "auc": (0.5, (of_ranks / max(1, len(counts) - 1)) ** 0.5, 0),
+        "f1": (np.nan, 0, 0),
+    }
+    return {
+        name: MetricCurve(name, *_stacked(curves, parts, name), units, *at_chance[name])
+        for name in curves
+    }
+
+
+def number_curves(
+    curves: Curves, predicted: Array, labels: Array, units: Units, seed: int
+) -> dict[str, MetricCurve]:
+    """The same for a regression. predicted: [layers, targets, rows]; labels: [targets, rows].
+
+    Spearman's correlation keeps the ranks of all rows in every resample.
+    """
+    truth = labels - labels.mean(-1, keepdims=True)
+    errors = predicted - labels
+    ranks, true_ranks = (stats.rankdata(each, axis=-1) for each in (predicted, labels))
+
+    def of_draws(weights: Array) -> dict[str, Array]:
+        shares = weights[:, units.of_row].T / (weights @ units.sizes)  # [rows, draws]
+
+        def covariance(first: Array, second: Array) -> Array:
+            whole = (first * second) @ shares
+            found: Array = whole - (first @ shares) * (second @ shares)
+            return np.where(np.abs(found) > 1e-12 * np.abs(whole), found, 0)
+
+        unexplained = _ratio(errors**2 @ shares, covariance(truth, truth))
+        spreads = np.sqrt(covariance(ranks, ranks) * covariance(true_ranks, true_ranks))
+        by_target = {
+            "r2": 1 - unexplained,
+            "spearman": _ratio(covariance(ranks, true_ranks), spreads),
+            "mae": np.abs(errors) @ shares,
+        }
+        return {name: each.mean(1).T for name, each in by_target.items()}
+
+    parts = list(map(of_draws, units.resamples(seed)))
+    least = {"spearman": (len(units.of_row) * len(labels)) ** -0.5}
+    return {
+        name: MetricCurve(name, *_stacked(curves, parts, name), units, 0.0, least.get(name, 0.0))
+        for name in curves
+    }
+
+
+def band(curve: MetricCurve, labels: Integers | None = None) -> Band:
+    """Each layer's interval. With the `labels` of classes, the metric is a share of rows."""
+    rows = None if labels is None else _rows_behind(curve.name, np.bincount(labels))
+    return [_interval(*each, rows) for each in zip(curve.values, curve.draws.T, strict=True)]
+
+
+def _stacked(curves: Curves, parts: list[dict[str, Array]], name: str) -> tuple[Array, Array]:
+    return np.array(curves[name], dtype=float), np.concatenate([part[name] for part in parts])
 
 
 def resampled(
-    guesses: Integers, odds: Array, labels: Integers, units: Units, weights: Array
+    guesses: Integers,
+    odds: Array,
+    labels: Integers,
+    units: Units,
+    weights: Array,
+    names: Collection[str] = CURVES,
 ) -> dict[str, Array]:
     """Each metric, [draws, layers], with the units weighted. NaN where it is undefined."""
     classes = max(2, odds.shape[1])
@@ -53,20 +120,17 @@ def resampled(
         wins = np.einsum("rd,rd->d", ups, downs.cumsum(0) - downs / 2)
         return _ratio(wins, ups.sum(0) * downs.sum(0))
 
-    sizes, by_layer = totals(labels), []
+    sizes, found = totals(labels), defaultdict(list)
     for guessed, scores in zip(guesses, odds, strict=True):
         hits = totals(labels, guessed == labels)
-        aucs = [auc(own, labels == k) for k, own in zip(scored, scores, strict=True)]
-        by_layer.append(
-            [
-                hits.sum(0) / sizes.sum(0),
-                _mean(_ratio(hits, sizes)),
-                _mean(_ratio(2 * hits, sizes + totals(guessed))[scored]),
-                _mean(np.array(aucs)),
-            ]
-        )
-    names = ("accuracy", "balanced_accuracy", "f1", "auc")
-    return dict(zip(names, np.array(by_layer).transpose(1, 2, 0), strict=True))
+        found["accuracy"].append(hits.sum(0) / sizes.sum(0))
+        found["balanced_accuracy"].append(_mean(_ratio(hits, sizes)))
+        if "f1" in names:
+            found["f1"].append(_mean(_ratio(2 * hits, sizes + totals(guessed))[scored]))
+        if "auc" in names:
+            aucs = [auc(own, labels == k) for k, own in zip(scored, scores, strict=True)]
+            found["auc"].append(_mean(np.array(aucs)))
+    return {name: np.array(found[name]).T for name in names}
 
 
 def _ratio(top: Array, bottom: Array) -> Array:
@@ -78,19 +142,22 @@ def _mean(by_class: Array) -> Array:
     return _ratio(np.nansum(by_class, 0), 1.0 * np.isfinite(by_class).sum(0))
 
 
-def _rows_behind(name: str, counts: Integers, logits: int) -> float:
+def _rows_behind(name: str, by_class: Integers) -> float:
     """How many independent rows would make a plain share as uncertain as this metric, roughly."""
+    counts = by_class[by_class > 0]
     if name == "accuracy":
         return float(counts.sum())
-    if name == "f1" and logits == 1:
+    if name == "f1" and len(by_class) <= 2:
         return float(counts[-1])
     return float(len(counts) ** 2 / (1 / counts).sum())
 
 
-def _interval(value: float | None, draws: Array, rows: float) -> list[float] | None:
-    if value is None:
+def _interval(value: float, draws: Array, rows: float | None) -> list[float] | None:
+    if math.isnan(value := float(value)):
         return None
     low, high = central(np.append(draws[np.isfinite(draws)], value), around=value)
+    if rows is None:
+        return [low, high]
     if min(value, 1 - value) * rows < FEW:  # Wilson's interval, which is never a single point.
         pull = NormalDist().inv_cdf(0.975) ** 2 / rows
         middle, half = value + pull / 2, (pull * value * (1 - value) + pull**2 / 4) ** 0.5

@@ -20,13 +20,24 @@ class Point:
 
     layer: int
     depth: float
-    accuracy: float
+    accuracy: float | None  # None in regression.
     interval: list[int] | None = None
     share: float | None = None
 
     @staticmethod
     def on(accuracy: Sequence[float], layer: int | None) -> "Point | None":
         return None if layer is None else Point(layer, layer / len(accuracy), accuracy[layer])
+
+
+@dataclass(frozen=True)
+class ScorePoint:
+    """As `Point`, on the curve of the run's metric, where it has this `score`."""
+
+    layer: int
+    depth: float
+    score: float
+    interval: list[int] | None = None
+    share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,7 @@ def depth_points(
         jump=first(jump_layers(accuracy, constant)),
         converge=first(i for i in reversed(rates) if not reaches(abs(rates[i] - 1), CONVERGE_BAND)),
         peak=first_to_reach(max(accuracy)),
-        comprehension=first_to_reach(1 / classes + COMPREHENSION * (1 - 1 / classes)),
+        comprehension=first_to_reach(understood(1 / classes)),
         saturation=first_to_reach(SATURATION * max(accuracy)),
     )
 
@@ -93,3 +104,26 @@ def _rates(accuracy: Sequence[float]) -> dict[int, float]:
 
 def reaches(value: float, threshold: float) -> bool:
     return value >= threshold - _ROUNDING
+
+
+def highest(scores: Sequence[float | None]) -> int | None:
+    """The first layer with the highest score, of those that have one."""
+    known = [each for each in scores if each is not None]
+    return scores.index(max(known)) if known else None
+
+
+def meaningless(points: Points, classes: int, guessing: float) -> list[str]:
+    """The points whose threshold is reached by `guessing`: the commonest label's accuracy."""
+    if points.peak is None or points.peak.accuracy is None:
+        return []
+    levels = {
+        "peak": points.peak.accuracy,
+        "comprehension": understood(1 / classes),
+        "saturation": SATURATION * points.peak.accuracy,
+    }
+    return [name for name in levels if getattr(points, name) and reaches(guessing, levels[name])]
+
+
+def understood(chance: float) -> float:
+    """The score from which a concept counts as understood."""
+    return chance + COMPREHENSION * (1 - chance)

@@ -6,8 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from cd_lightning.analysis.depths import PointFinder
-from cd_lightning.analysis.significance import Flags, beats, falls_short
+from cd_lightning.analysis.curve import MetricCurve
+from cd_lightning.analysis.significance import Array, Flags, Units, falls_short
+from cd_lightning.base.records import METRIC_WORDS
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.wording import counted, listed
 
@@ -25,28 +26,31 @@ _CAUSES = {
 }
 
 
-def significance_warnings(
-    depths: PointFinder, text_correct: Flags | None, classes: int, widest: float, rows: TestRows
+def chance_warnings(
+    hits: Array, text_correct: Flags | None, units: Units, classes: int, rows: TestRows
 ) -> list[Notice]:
-    """Warns of scores below chance, of no gain over the words alone, and of few rows.
+    """Warns of accuracy below chance. hits: [layers, units]; text_correct: [rows]."""
+    suspects = hits
+    if text_correct is not None and rows == "by row":  # Twins mislead the words' classifier most.
+        suspects = np.concatenate([hits, units.sums(text_correct[None])])
+    low = np.flatnonzero(falls_short(suspects, units, 1 / classes, units.unit_weights)[0]).tolist()
+    layers = [layer for layer in low if layer < len(hits)]
+    who = f"Accuracy at {layer_ranges(layers)}" if layers else "The text baseline"
+    message = f"{who} is significantly below chance. {_CAUSES[rows]}"
+    return [Notice("below_chance", message)] if low else []
 
-    text_correct: [rows], for the text baseline. `widest` is that of the accuracy's intervals.
-    """
-    units, whole, notices = depths.units, depths.units.unit_weights, []
-    text = None if text_correct is None else units.sums(text_correct[None])
-    count, suspects = int(units.sizes.sum()), depths.hits
-    if text is not None and rows == "by row":  # Twins mislead the words' classifier most.
-        suspects = np.concatenate([suspects, text])
-    if low := np.flatnonzero(falls_short(suspects, units, 1 / classes, whole)[0]).tolist():
-        layers = [layer for layer in low if layer < len(depths.hits)]
-        who = f"Accuracy at {layer_ranges(layers)}" if layers else "The text baseline"
-        message = f"{who} is significantly below chance. {_CAUSES[rows]}"
-        notices.append(Notice("below_chance", message))
-    if text is not None and not beats(depths.hits, text, whole).any():
+
+def curve_warnings(
+    curve: MetricCurve, text: MetricCurve | None, widest: float, rows: TestRows
+) -> list[Notice]:
+    """Warns of no gain over the words alone, and of few rows. `widest` is of the intervals."""
+    units, notices, count = curve.units, [], len(curve.units.of_row)
+    if text is not None and not curve.beats(text).any():
         message = (
-            f"No layer is significantly better than a classifier of the words alone, which scores "
-            f"{text.sum() / count:.3f} against the peak's {depths.hits.sum(1).max() / count:.3f}. "
-            "So the curve does not show that the LLM knows more than the words give away."
+            f"No layer is significantly better than a model of the words alone, whose "
+            f"{METRIC_WORDS[curve.name]} is {text.values[0]:.3f} against the peak's "
+            f"{curve.values[curve.peak]:.3f}. So the curve does not show that the LLM knows more "
+            "than the words give away."
         )
         notices.append(Notice("text_baseline", message))
     if count < ENOUGH_ROWS or len(units) < ENOUGH_UNITS or widest > WIDEST:
@@ -80,7 +84,7 @@ def training_warnings(converged: Sequence[bool], constant_layers: Sequence[int])
 
 
 def label_warnings(
-    names: Sequence[str], counts: Sequence[int], tested: Sequence[int], majority: float
+    names: Sequence[str], counts: Sequence[int], tested: Sequence[int], majority: float, metric: str
 ) -> list[Notice]:
     """Warns of untested and of imbalanced labels.
 
@@ -90,14 +94,18 @@ def label_warnings(
     if absent := [name for name, count in zip(names, tested, strict=True) if not count]:
         message = f"No test row has the label {listed(absent)}, so the scores say little of it."
         notices.append(Notice("label_untested", message))
-    if max(counts) >= IMBALANCE * min(filter(None, counts)):
+    if is_imbalanced(counts):
         message = (
             f"The labels are imbalanced: always answering the commonest scores {majority:.3f}. "
-            "The points use plain accuracy, so read the balanced accuracy too. "
-            "--model.class_weight balanced trains for that."
+            f"The concept depth reads the {METRIC_WORDS[metric]}, and the paper's points read "
+            "plain accuracy. --model.class_weight balanced trains for all labels alike."
         )
         notices.append(Notice("imbalanced", message))
     return notices
+
+
+def is_imbalanced(counts: Sequence[int]) -> bool:
+    return max(counts) >= IMBALANCE * min(filter(None, counts))
 
 
 def layer_ranges(layers: Sequence[int]) -> str:

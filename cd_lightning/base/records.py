@@ -4,7 +4,12 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 CURVES = ("accuracy", "balanced_accuracy", "f1", "auc")
-"""The names of the scores that a run has for every layer."""
+REGRESSION_CURVES = ("r2", "spearman", "mae")
+"""The names of the scores that a run has for every layer: with classes, and with numbers."""
+METRIC_WORDS = {
+    **{"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "f1": "F1", "auc": "AUC"},
+    **{"r2": "R²", "spearman": "Spearman correlation", "mae": "mean absolute error"},
+}
 Band = list[list[float] | None]
 """Each layer's 95% interval, as its two ends."""
 
@@ -40,6 +45,23 @@ class TrainingSummary:
     best_layer: int | None
     iterations: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    """Scores by class, which are all None in regression.
+
+    Attributes:
+        precision: Like `recall`, [layers][classes], and None where there is nothing to divide by.
+        confusion_matrix: [true class][predicted class], at `confusion_layer`.
+        recall_at_1_percent_fpr: Per layer, for two classes, at 1% false positives.
+    """
+
+    precision: list[list[float | None]] | None = None
+    recall: list[list[float | None]] | None = None
+    confusion_matrix: list[list[int]] | None = None
+    confusion_layer: int | None = None
+    recall_at_1_percent_fpr: list[float | None] | None = None
 
 
 class Curves(dict[str, list[Any]]):

@@ -115,7 +115,9 @@ class ConceptDepthCLI(LightningCLI):
     def trained_probes(self) -> LayerProbes:
         """The probes of --ckpt_path. Flags that only `fit` could have heeded are refused."""
         probes = LayerProbes.from_run(self.config.ckpt_path)
-        binding = values(self.model.settings, Tag.PROBES, but=Tag.PORTABLE)
+        binding = values(
+            self.model.settings.for_task(probes.trained.settings), Tag.PROBES, but=Tag.PORTABLE
+        )
         for flag in differences(binding, vars(probes.trained.settings)):
             raise InputError(f"--model.{flag} belongs to `fit`: these probes are trained.")
         probes.settings = self.model.settings

@@ -100,6 +100,7 @@ class Sweep:
             anchor = anchor_settings(of_anchor) if cell.is_anchor else None
         except ArgumentError as error:
             raise InputError(str(error)) from error
+        cli.model.settings.for_task(cli.datamodule.settings)
         if cli.config.ckpt_path is not None:
             raise InputError("A sweep resumes by itself. Leave out --ckpt_path.")
         if re.search("spawn|fork|notebook", str(cli.config.trainer.strategy)):

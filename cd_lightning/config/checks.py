@@ -46,6 +46,16 @@ def labels(flag: str, value: Iterable[object]) -> list[str]:
     return names
 
 
+def columns(flag: str, value: object) -> str | list[str]:
+    """One name, or a list of two or more."""
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return str(value)
+    names = list(map(str, value))
+    if not 0 < len(set(names)) == len(names):
+        raise InputError(f"{flag} must list each column once, such as [latitude,longitude].")
+    return names if len(names) > 1 else names[0]
+
+
 def template(_: str, value: str) -> str:
     if not re.search(r"\{[^{}]+\}", value):
         raise template_without_field(value)

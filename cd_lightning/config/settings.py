@@ -1,17 +1,18 @@
 """Every `--data.*` and `--model.*` setting. A new one needs a field here, and code that uses it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import platformdirs
 
 from cd_lightning.config import checks
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.fields import Tag, check_fields, setting
+from cd_lightning.config.fields import Tag, check_fields, differences, setting
 
 DEFAULT_SEED = 0
+PAPERS_L2 = 1.0
 Label = str | int | float | bool  # YAML reads 1 and true as a number and a truth.
 ClassWeight = Literal["balanced"] | dict[str, float]
 DeviceMap = Literal["auto", "balanced", "balanced_low_0", "sequential"] | dict[str, int | str]
@@ -78,7 +79,7 @@ class RecordedSettings:
         Tag.STATES | Tag.PROBING,
         "Take the last token's state, or the mean over the prompt. By default the last, as in the "
         "paper, and for an encoder the mean.",
-        departure=None,
+        departure="{value} pooling",
     )
     chat_template: bool = setting(
         False,
@@ -110,8 +111,17 @@ class RecordedSettings:
     text_column: str | None = setting(
         None, Tag.ROWS, "The column of the texts. By default text, or another usual name."
     )
-    label_column: str | None = setting(
-        None, Tag.ROWS, "The column of the labels. By default label, or another usual name."
+    label_column: str | list[str] | None = setting(
+        None,
+        Tag.ROWS,
+        "The column of the labels. By default label, or another usual name. Regression takes "
+        "several too, such as [latitude,longitude].",
+        parse=checks.columns,
+    )
+    task: Literal["classification", "regression"] = setting(
+        "classification",
+        Tag.ROWS | Tag.PROBING,
+        "Whether the labels are classes, or numbers for ridge regression to predict.",
     )
     classes: list[str] | None = setting(
         None,
@@ -155,6 +165,13 @@ class RecordedSettings:
         "Cross-validate with this many folds, so that every row is tested once.",
         parse=checks.folds,
     )
+    repeats: int | None = setting(
+        None,
+        Tag.ROWS | Tag.SPLIT,
+        "Split the rows this many times, with the seed and those after it, to see how the concept "
+        "depth moves with the training rows.",
+        parse=checks.folds,
+    )
     seed: int = setting(
         None,
         Tag.ROWS,
@@ -163,6 +180,16 @@ class RecordedSettings:
         accepts=int | None,
         parse=checks.seed,
     )
+
+    @property
+    def is_regression(self) -> bool:
+        return self.task == "regression"
+
+    @property
+    def label_columns(self) -> list[str]:
+        return (
+            [self.label_column] if isinstance(self.label_column, str) else self.label_column or []
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,6 +255,14 @@ class DataSettings(RecordedSettings):
             raise InputError(
                 "--data.folds tests every row. Leave out --data.split_column and --data.test_size."
             )
+        if self.repeats and (self.folds or self.split_column is not None):
+            raise InputError(
+                "--data.repeats draws new splits. Leave out --data.folds and --data.split_column."
+            )
+        if self.is_regression and (self.classes or self.positive_label):
+            raise InputError(
+                "Regression has no classes. Leave out --data.classes and --data.positive_label."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,12 +282,13 @@ class ProbeSettings:
         "Scale every feature to unit variance on the training rows.",
         departure="standardized",
     )
-    l2: float | list[float] = setting(
-        1.0,
+    l2: float | list[float] | None = setting(
+        None,
         Tag.PROBES,
         "The paper's lambda, in mean cross-entropy + lambda/(2n) * |weights|^2. It equals 1/C in "
-        "scikit-learn. From a list, each layer takes the one that does best in cross-validation on "
-        "the training rows.",
+        "scikit-learn, and in regression alpha. From a list, each layer takes the one that does "
+        "best in cross-validation on the training rows. By default 1, and for regression a wide "
+        "list.",
         parse=checks.penalties,
     )
     class_weight: ClassWeight | None = setting(
@@ -269,6 +305,13 @@ class ProbeSettings:
         "Choose the layer for predict by cross-validation on the training rows, as a list of l2 "
         "does too.",
         departure=None,
+    )
+    metric: Literal["auto", "accuracy", "balanced_accuracy", "auc", "r2"] = setting(
+        "auto",
+        Tag.PROBES | Tag.PORTABLE,
+        "The curve that the concept depth and the verdict are read from. auto is accuracy, "
+        "balanced accuracy where the labels are imbalanced, and r2 for regression.",
+        departure="by {value}",
     )
     statistics: bool = setting(
         True,
@@ -287,7 +330,9 @@ class ProbeSettings:
 
     def __post_init__(self) -> None:
         check_fields(self, "model")
-        if self.probe == "mean_difference" and (self.l2 != 1 or self.class_weight is not None):
+        if self.probe == "mean_difference" and (
+            self.penalties != [1] or self.class_weight is not None
+        ):
             raise InputError(
                 "The difference of the class means has no loss and no penalty. Leave out "
                 "--model.l2 and --model.class_weight."
@@ -295,7 +340,24 @@ class ProbeSettings:
 
     @property
     def penalties(self) -> list[float]:
-        return self.l2 if isinstance(self.l2, list) else [self.l2]
+        return self.l2 if isinstance(self.l2, list) else [self.l2 or PAPERS_L2]
+
+    def for_task(self, data: RecordedSettings) -> Self:
+        """With the λ that the task has by default. What does not suit the task is refused."""
+        if (self.metric == "r2") != data.is_regression and self.metric != "auto":
+            raise InputError(
+                f"--model.metric {self.metric} is no metric of --data.task {data.task}. "
+                "Change one of them, or leave out --model.metric."
+            )
+        if not data.is_regression:
+            return replace(self, l2=self.l2 or PAPERS_L2)
+        usual = {"probe": "logistic", "class_weight": None, "optimizer": "StackedLBFGS"}
+        for name in differences(usual, vars(self)):
+            raise InputError(
+                f"The probe of regression is ridge, which is solved exactly. Leave out "
+                f"--model.{name}."
+            )
+        return self
 
 
 @dataclass(frozen=True, kw_only=True)

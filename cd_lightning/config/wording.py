@@ -38,3 +38,7 @@ def size_in_words(size: float) -> str:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The sentence "Did you mean ...?", with a space before it, if a known name is near."""
     return "".join(f" Did you mean {each}?" for each in get_close_matches(name, known, n=1))
+
+
+def capitalized(words: str) -> str:
+    return words[:1].upper() + words[1:]

@@ -11,10 +11,11 @@ from cd_lightning.config.wording import counted, shown
 from cd_lightning.data import labels
 from cd_lightning.data.examples import Example
 from cd_lightning.data.row_log import RowLog
+from cd_lightning.data.spellings import as_number, label_key
 
 FEWEST_ROWS = 10
 RARE_ROWS = 5
-MANY_LABELS = 20
+MANY_LABELS, MANY_NUMBERS = 20, 10
 
 
 def read_classes(
@@ -24,6 +25,11 @@ def read_classes(
 
     With the classes that probes were `trained_on`, the labels are numbered as those are.
     """
+    if len(settings.label_columns) > 1:
+        raise InputError(
+            "A probe learns one column of classes. Pass one --data.label_column, or for columns "
+            "of numbers --data.task regression."
+        )
     table, column = row_log.table, str(settings.label_column)
     every, where = table.texts(column), f'The column "{shown(column)}" of {table.name}'
     spellings = [every[row.id] for row in rows]
@@ -32,6 +38,13 @@ def read_classes(
     if trained_on is None:
         labels.check_classes(found, spellings, where, chosen=settings.classes is not None)
         found = labels.with_positive(found, settings.positive_label)
+        if not settings.classes and not order and _look_numeric(found.names):
+            message = (
+                f"{where} has {len(found.names):,} different numbers, and each was read as a "
+                "class of its own, with no order. If they are quantities, pass --data.task "
+                "regression."
+            )
+            row_log.notices.append(Notice("looks_numeric", message))
     else:
         found = labels.as_in_run(found, trained_on, where)
     row_log.notes += found.notes
@@ -42,6 +55,10 @@ def read_classes(
     row_log.leave_out("not in --data.classes", unwanted, by_choice=True)
     kept = (row for row in rows if every[row.id] in found.numbers)
     return [replace(row, label=found.numbers[every[row.id]]) for row in kept], found.names
+
+
+def _look_numeric(names: Sequence[str]) -> bool:
+    return len(names) > MANY_NUMBERS and all(as_number(label_key(n)) is not None for n in names)
 
 
 def check_enough(
@@ -59,6 +76,8 @@ def check_enough(
     rarest = min(rows, key=lambda row: counts[row.label])
     name, count = shown(classes[rarest.label]), counts[rarest.label]
     cure = "Mend it, add rows, or list the labels to keep in --data.classes."
+    if _look_numeric(classes):
+        cure += " For quantities, pass --data.task regression."
     if count == 1:
         raise InputError(
             f'Only {table.place(rarest.id)} of {table.name} has the label "{name}", which is too '

@@ -14,10 +14,11 @@ class Example:
     Attributes:
         id: Its place among the rows of its source, from 0.
         texts: One for each field of the template.
-        label: What its task has made of the label: a class's number. Rows to predict have 0.
-        group: StateBatch of one group are never split up.
+        label: What its task has made of the label: a class's number, or a tuple with a number
+            for each target. Rows to predict have 0.
+        group: Rows of one group are never split up.
         side: `train` or `test`, if the user has split the rows.
-        bin: Its stratum, where the task's labels are too many to be strata themselves.
+        bin: Its stratum, where the labels are no classes.
     """
 
     id: int

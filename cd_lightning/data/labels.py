@@ -16,7 +16,7 @@ from cd_lightning.data.spellings import (
 )
 
 MOST_CLASSES = 1000
-_MISSING = (
+MISSING = (
     *("", "n/a", "<na>", "nan", "null", "?", "-", "--", "\\n"),
     *("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!"),  # A spreadsheet's errors.
 )
@@ -100,7 +100,8 @@ def check_classes(classes: Classes, spellings: Sequence[str], where: str, chosen
         raise InputError(
             f"{where} has {len(names):,} different values in {rows:,} rows, such as "
             f"{listed(names[:3])}. That looks like free text, scores or ids, and not like labels. "
-            "Pass another --data.label_column, or list the labels in --data.classes."
+            f"Pass {'--data.task regression to predict the numbers, ' * (None not in numbers)}"
+            "another --data.label_column, or list the labels in --data.classes."
         )
 
 
@@ -152,7 +153,7 @@ def _alike(counts: Counter[str], where: str, wanted: Sequence[str]) -> dict[str,
     by_key: defaultdict[str, list[str]] = defaultdict(list)
     for spelling in sorted(counts, key=lambda each: (-counts[each], each)):
         key = label_key(spelling)
-        if key in asked or key not in _MISSING or (key == "-" and has_plus):
+        if key in asked or key not in MISSING or (key == "-" and has_plus):
             by_key[spelling.strip() if asked[key] > 1 else key].append(spelling)
     sure = [key for key in by_key if key not in _MISSING_AMONG_PAIRS]
     if len(sure) > 1 and all(key in POLAR or as_number(key) is not None for key in sure):

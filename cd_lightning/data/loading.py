@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
-from cd_lightning.config.wording import counted, shown
+from cd_lightning.config.wording import counted, listed, shown
 from cd_lightning.data.class_labels import check_enough, read_classes
 from cd_lightning.data.columns import matching, named_column, role_column
 from cd_lightning.data.examples import Example
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.sources import open_source
 from cd_lightning.data.split import only_test_rows, sample, user_sides
-from cd_lightning.data.table import SPLIT, Table
+from cd_lightning.data.table import SPLIT, Table, name_key
 from cd_lightning.data.template import PLAIN, TEXT, Template, parse_template, with_noise
 
 NO_GROUPS = ("none", "None")
@@ -28,7 +28,7 @@ class DatasetHints:
 
     classes: Sequence[str]
     text_column: str | None
-    label_column: str | None
+    label_columns: Sequence[str]
     group_column: str | None
 
 
@@ -51,9 +51,11 @@ class LabelledRows:
         """Each row on one line: where it stands, its label and its texts."""
         lines = []
         for row in rows:
-            label = (
-                f' is "{shown(self.classes[row.label], 16)}"' if self.settings.label_column else ""
-            )
+            label = ""
+            if isinstance(row.label, tuple):
+                label = f" is {', '.join(f'{number:.10g}' for number in row.label)}"
+            elif self.settings.label_column:
+                label = f' is "{shown(self.classes[row.label], 16)}"'
             texts = ", ".join(f'"{shown(text, 48 // len(row.texts))}"' for text in row.texts)
             lines.append(f"{self.row_log.table.place(row.id)}{label}: {texts}")
         return lines
@@ -71,13 +73,15 @@ def load_rows(
     A `table` in memory stands in for the dataset. Rows that are `to_split` keep the split of a
     file without a header, unless another is asked for.
     """
-    names = [hints.text_column, hints.label_column] if hints else []
+    names = [hints.text_column, *hints.label_columns] if hints else []
     trained_on = hints.classes if hints else None
     row_log, ids, settings = open_source(
         settings, table, names, None if read_labels else trained_on
     )
     table = row_log.table
-    is_open = not settings.folds and settings.test_size == DataSettings.test_size
+    is_open = (
+        not (settings.folds or settings.repeats) and settings.test_size == DataSettings.test_size
+    )
     if to_split and is_open and not table.has_header and SPLIT in table.columns:
         settings = replace(settings, split_column=settings.split_column or SPLIT)
     template = parse_template(settings.template or PLAIN, table.columns)
@@ -110,7 +114,7 @@ def _columns(
     labelled: bool,
 ) -> tuple[DataSettings, list[str]]:
     """The settings with the table's own names for their columns, and each field's column."""
-    hints = hints or DatasetHints((), None, None, None)
+    hints = hints or DatasetHints((), None, (), None)
     group = settings.group_column
     if group is None and hints.group_column and matching(table.columns, hints.group_column):
         group = hints.group_column
@@ -126,16 +130,16 @@ def _columns(
         for name in template.fields
         if name != TEXT
     }
-    text = label = None
+    text, labels = None, []
     if TEXT in template.fields:
-        taken = [*fields.values(), settings.label_column, side]
+        taken = [*fields.values(), *settings.label_columns, side]
         text = role_column(table, "text", settings.text_column, hints.text_column, taken)
         fields[TEXT] = text
     elif settings.text_column is not None and settings.text_column not in fields.values():
         raise InputError(f"--data.template has no {PLAIN} for --data.text_column. Add it.")
     if labelled:
-        label = role_column(table, "label", settings.label_column, hints.label_column, [text, side])
-        if label in fields.values():
+        labels = _label_columns(table, settings, hints, [text, side])
+        for label in set(labels).intersection(fields.values()):
             raise InputError(
                 f'The column "{shown(label)}" is both the label and a part of the prompt, which '
                 "would give the answer away. Change --data.label_column or --data.template."
@@ -143,12 +147,29 @@ def _columns(
     resolved = replace(
         settings,
         text_column=text,
-        label_column=label,
+        label_column=labels or None,
         group_column=group,
         split_column=side,
         template=settings.template or PLAIN,
     )
     return resolved, [fields[name] for name in template.fields]
+
+
+def _label_columns(
+    table: Table, settings: DataSettings, hints: DatasetHints, taken: Sequence[str | None]
+) -> list[str]:
+    """One column, or one for each target, in the order of any probes that are trained."""
+    known = list(hints.label_columns)
+    given = settings.label_columns or (known if len(known) > 1 else [])
+    if known and given and len(given) != len(known):
+        raise InputError(
+            f"The probes predict {listed(known)}. Pass as many columns as --data.label_column."
+        )
+    if sorted(map(name_key, given)) == sorted(map(name_key, known)):
+        given = known if given else []
+    preferred = next(iter(known), None)
+    names: list[str | None] = [*given] or [None]
+    return [role_column(table, "label", name, preferred, taken) for name in names]
 
 
 def _with_texts(

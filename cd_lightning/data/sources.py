@@ -10,7 +10,7 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import shown
 from cd_lightning.data.catalogue import CATALOGUE, Dataset, no_such_dataset
-from cd_lightning.data.columns import COLUMN_ROLES, USUAL_NAMES
+from cd_lightning.data.columns import USUAL_NAMES
 from cd_lightning.data.download import Download, fetch_dataset
 from cd_lightning.data.readers import SUFFIXES, read_table
 from cd_lightning.data.row_log import RowLog
@@ -36,7 +36,8 @@ def open_source(
         return _from_catalogue(CATALOGUE[settings.dataset], settings)
     if table is None:
         _check_name(settings.dataset)
-        given = [getattr(settings, f"{role}_column") for role in COLUMN_ROLES]
+        given = [settings.text_column, settings.group_column, settings.split_column]
+        given += settings.label_columns
         wanted = [*USUAL_NAMES, *filter(None, [*given, *names]), *braced(settings.template or "")]
         hints = ReaderHints(wanted, settings.encoding, settings.subset, classes)
         table = read_table(settings.dataset, hints)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -22,11 +23,18 @@ class Split:
     """The training and the test rows.
 
     In cross-validation both sides have all rows, and `folds` has each one's fold by its id.
+    `repeats` has the test rows of further splits of the same rows.
     """
 
     train: list[Example]
     test: list[Example]
     folds: dict[int, int] = field(default_factory=dict)
+    repeats: list[list[Example]] = field(default_factory=list)
+
+    @property
+    def fitted(self) -> list[Example]:
+        """The rows that any probe trains on."""
+        return [*self.train, *self.test] if self.repeats else self.train
 
     def test_parts(self) -> list[list[Example]]:
         """The test rows by fold, or all as one."""
@@ -119,6 +127,10 @@ def only_test_rows(row_log: RowLog, rows: Sequence[Example]) -> list[Example]:
 
 
 def _side_without_labels(parts: Split, classes: Sequence[str]) -> str | None:
+    if any(isinstance(row.label, tuple) for row in parts.train[:1] + parts.test[:1]):
+        sides = {"training": parts.train, "test": parts.test}
+        flat = (name for name, rows in sides.items() if len({row.label for row in rows}) < 2)
+        return next((f"{name} set without two different numbers" for name in flat), None)
     train, test = ({row.stratum for row in part} for part in (parts.train, parts.test))
     if len(train) < 2 or len(test) < 2:
         both = "both labels" if len(train | test) <= 2 else "two labels"
@@ -206,11 +218,11 @@ def fold_numbers(
     return folds
 
 
-def shuffled_labels(parts: Iterable[Sequence[Example]], seed: int) -> dict[int, int]:
+def shuffled_labels(parts: Iterable[Sequence[Example]], seed: int) -> dict[int, Any]:
     """The control's labels by id. They move only within a part, and so say nothing of another's."""
-    labels: dict[int, int] = {}
+    labels: dict[int, Any] = {}
     for rows in parts:
         generator = np.random.RandomState([seed, rows[0].id])
-        moved = generator.permutation([row.label for row in rows]).tolist()
+        moved = [rows[at].label for at in generator.permutation(len(rows))]
         labels.update(zip((row.id for row in rows), moved, strict=True))
     return labels

@@ -13,7 +13,8 @@ from cd_lightning.analysis.warnings import training_warnings
 from cd_lightning.base.files import write_whole, writing_to
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.wording import counted, shown
+from cd_lightning.config.settings import Settings
+from cd_lightning.config.wording import counted, listed, shown
 from cd_lightning.data.catalogue import is_confidential
 from cd_lightning.data.table import Table, as_text
 from cd_lightning.data.writers import WRITERS, Cell, check_fits_xlsx
@@ -46,18 +47,14 @@ class PredictionFile:
             if not os.access(path.parent, os.W_OK):
                 raise PermissionError(0, "Permission denied")
 
-    def write(self, ids: Sequence[int], logits: Tensor, classes: Sequence[str]) -> None:
-        """Writes the file. logits: [classes, those rows]. Any other row stays, with empty cells."""
+    def write(self, ids: Sequence[int], logits: Tensor, run: Settings) -> None:
+        """Writes the file. logits: [outputs, those rows]. Any other row stays, with empty cells."""
 
         def spread(values: Sequence[Cell]) -> list[Cell]:
             by_id = dict(zip(ids, values, strict=True))
             return [by_id.get(row) for row in range(self._rows)]
 
-        names = ["probability"] if len(classes) == 2 else [f"probability_{k}" for k in classes]
-        ours = {
-            "prediction": spread([classes[number] for number in predictions(logits).tolist()]),
-            **dict(zip(names, map(spread, probabilities(logits).tolist()), strict=True)),
-        }
+        ours = {name: spread(values) for name, values in _answers(logits, run).items()}
         theirs, self._columns = self._columns, {"row": range(self._rows), **ours}
         placed = [self._add(name, cells) for name, cells in theirs.items()]
         columns = {name: self._columns[name] for name in ("row", *placed, *ours)}
@@ -68,6 +65,18 @@ class PredictionFile:
             name = f"input_{name}"
         self._columns[name] = cells
         return name
+
+
+def _answers(logits: Tensor, run: Settings) -> dict[str, list[Cell]]:
+    if run.is_regression:
+        names = [f"prediction_{target}" for target in run.label_columns]
+        return dict(zip(names if len(names) > 1 else ["prediction"], logits.tolist(), strict=True))
+    classes = run.classes or []
+    names = ["probability"] if len(classes) == 2 else [f"probability_{k}" for k in classes]
+    return {
+        "prediction": [classes[number] for number in predictions(logits).tolist()],
+        **dict(zip(names, probabilities(logits).tolist(), strict=True)),
+    }
 
 
 def _cells(values: list[object]) -> list[Cell]:
@@ -108,8 +117,11 @@ class PredictionWriter(Callback):
             return
         scored, asked = cast(ScoredProbes, pl_module.scored), cast(int | None, pl_module.layer)
         loader, classes = trainer.datamodule.loader, scored.info.settings.classes or []  # type: ignore[attr-defined]
-        self._file.write(scored.scores.ids, scored.scores.logits[0], classes)
+        self._file.write(scored.scores.ids, scored.scores.logits[0], scored.info.settings)
         which = f'of "{shown(classes[1])}"' if len(classes) == 2 else "of each label"
+        which = f"probability {which}"
+        if scored.info.settings.is_regression:
+            which = f"predicted {listed(scored.info.settings.label_columns)}"
         layer, rows = f"layer {scored.info.layer_to_predict(asked)}", len(scored.scores.ids)
         if asked is None:
             layer += " (the peak)" if scored.info.outcome.best_layer is None else " (as chosen)"
@@ -118,7 +130,7 @@ class PredictionWriter(Callback):
             [
                 terminal.work(loader.coverage.extraction, trainer.world_size),
                 *terminal.warnings([*loader.notices, *untrained]),
-                f"The probability {which} at {layer}, for {counted(rows, 'row')}",
+                f"The {which} at {layer}, for {counted(rows, 'row')}",
                 f"Saved in {self._file.path}",
             ]
         )

@@ -10,8 +10,10 @@ import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from cd_lightning.analysis.points import highest
 from cd_lightning.base.files import writing_to
 from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.base.records import METRIC_WORDS
 from cd_lightning.callbacks import SilentDepth
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, differences, values
@@ -88,7 +90,7 @@ class FitCell:
             saved = yaml.safe_load((self.folder / CONFIG).read_bytes())
             plan = plan or plan_fit(self.data.settings, self.trainer.strategy.root_device)
             then = facts(stored.settings, stored.provenance.fingerprints)
-            now = plan.facts | vars(self.probes.settings)
+            now = plan.facts | vars(self.probes.settings.for_task(plan.settings))
             now["weights"] = now["weights"] or then["weights"]  # A preview has not hashed them.
             return not differences(now, then) and _unrecorded(saved) == _unrecorded(self.config)
         return False
@@ -146,9 +148,16 @@ class AnchorCell:
 
 
 def _gist(result: RunRecord) -> str:
-    assert result.peak is not None
-    peak = f"peak {result.peak.accuracy:.3f} at layer {result.peak.layer} of {result.n_layers}"
-    return peak + (f", {result.verdict.type}" if result.verdict else "") + _codes(result.warnings)
+    point, layer = result.concept_depth, highest(result.metric_curve)
+    parts = [
+        f"concept depth at layer {point.layer} of {result.n_layers}"
+        if point
+        else "no concept depth"
+    ]
+    if layer is not None:
+        parts.append(f"peak {METRIC_WORDS[result.metric]} {result.metric_curve[layer]:.3f}")
+    parts += [result.verdict.type] if result.verdict else []
+    return ", ".join(parts) + _codes(result.warnings)
 
 
 def _codes(warnings: list[Notice]) -> str:

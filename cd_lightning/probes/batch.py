@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class States(Protocol):
     @property
     def dtype(self) -> torch.dtype: ...
 
-    def __getitem__(self, layers_and_rows: tuple[slice, slice], /) -> Tensor: ...
+    def __getitem__(self, layers_and_rows: tuple[slice, Any], /) -> Tensor: ...
 
 
 class StateBatch:
@@ -46,6 +46,7 @@ class StateBatch:
         parts: For test rows in cross-validation, the part of the design that did not train on each.
         units: For test rows, each one's set of rows that share a group or a prompt.
         held_out: With the training rows come the test rows, which are scored when training ends.
+        repeats: And those of any further splits.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class StateBatch:
         self.budget = budget or MemoryBudget()
         self.parts = self.units = torch.zeros(len(labels), dtype=torch.long)
         self.held_out: StateBatch | None = None
+        self.repeats: list[StateBatch] = []
 
     def blocks(
         self, start: int = 0, stop: int | None = None, layers: slice = ALL

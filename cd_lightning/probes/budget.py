@@ -40,10 +40,14 @@ class MemoryBudget:
 
 @dataclass(frozen=True)
 class Workload:
-    """What training needs for each layer: a row's `logits` in all fits, and Hessians' `factors`."""
+    """What training needs for each layer: a row's `logits` in all fits, and Hessians' `factors`.
+
+    `squares` counts the float32 matrices of width × width that it works on at a time.
+    """
 
     logits: int = 1
     factors: int = 1
+    squares: int = HESSIAN_COPIES + 1
 
 
 def allot(
@@ -64,7 +68,7 @@ def allot(
     vectors = 8 * layers * load.logits * (ROW_VECTORS * rows + PARAMETER_VECTORS * (width + 1))
     # The sketch is made before any Hessian, and only one copy of it stays.
     sketch = row * min(SKETCH_RANK, width)
-    fixed = vectors + sketch + max((SKETCH_COPIES - 1) * sketch, (HESSIAN_COPIES + 1) * hessian)
+    fixed = vectors + sketch + max((SKETCH_COPIES - 1) * sketch, load.squares * hessian)
     least_block = max(row, LEAST_BLOCK_BYTES)
     block = int(max(least_block, min(BLOCK_BYTES, (budget - fixed) / (4 * BLOCK_COPIES))))
     left = budget - fixed - BLOCK_COPIES * block

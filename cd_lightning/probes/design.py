@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.data.examples import Example
-from cd_lightning.data.split import PromptsById, Split, fold_numbers, shuffled_labels
-from cd_lightning.probes.tasks import Task
+from cd_lightning.data.split import PromptsById, Split, fold_numbers, linked_rows, shuffled_labels
+from cd_lightning.probes.tasks import Regression, Task
 
 REAL, CONTROL, INNER = range(3)
 INNER_FOLDS = 5
@@ -19,7 +20,8 @@ INNER_FOLDS = 5
 class Fit:
     """One probe per layer, for real labels, for shuffled ones, or in an inner cross-validation.
 
-    Part 0 has all training rows, and part k all but fold k - 1. `penalty` is a place in `l2`.
+    Part 0 has all training rows, and part k all but fold k - 1, or those of repeat k.
+    `penalty` is a place in `l2`.
     """
 
     part: int
@@ -32,6 +34,7 @@ class Design:
 
     Attributes:
         weights: The rows' weights, and 0 for a row that the fit does not train on.
+        units: For regression, each row's set of rows that share a group or a prompt.
         held_out: For an inner fit, the weights of the rows that judge it. Otherwise 0.
     """
 
@@ -43,19 +46,28 @@ class Design:
         prompts: PromptsById,
         seed: int,
     ) -> None:
-        self._settings, self.task, rows = settings, task, split.train
+        self._settings, self.task, rows = settings, task, split.fitted
         self._places = {row.id: place for place, row in enumerate(rows)}
         self.fits: list[Fit] = []
         self._columns: list[tuple[Tensor, Tensor, Tensor]] = []
         real = {row.id: row.label for row in rows}
-        shuffled = shuffled_labels(split.test_parts() if split.folds else [rows], seed)
-        self.parts = 1 + len(set(split.folds.values()))
+        shuffled = real | shuffled_labels(
+            split.test_parts() if split.folds else [split.train], seed
+        )
+        others = split.test_parts() if split.folds else split.repeats
+        left_out = [{row.id for row in each} for each in others]
+        self.parts, is_ridge = 1 + len(others), isinstance(task, Regression)
+        # Ridge tries every λ in one fit.
+        self._penalties = 1 if is_ridge else len(settings.penalties)
+        self.units = torch.zeros(len(rows), dtype=torch.long)
+        for number, unit in enumerate(linked_rows(rows, prompts) if is_ridge else ()):
+            self.units[self.places([row.id for row in unit])] = number
         for part in range(self.parts):
-            own = [row for row in rows if split.folds.get(row.id) != part - 1]
+            own = [row for row in rows if row.id not in left_out[part - 1]] if part else split.train
             self._add(part, REAL, real, own)
-            if settings.statistics and (part or not split.folds):
+            if settings.statistics and bool(part) == bool(split.folds):
                 self._add(part, CONTROL, shuffled, own)
-            if len(settings.penalties) > 1 or (settings.choose_layer and not part):
+            if self._penalties > 1 or (settings.choose_layer and not part and not is_ridge):
                 flag = "--model.l2" if len(settings.penalties) > 1 else "--model.choose_layer"
                 inner = fold_numbers(own, INNER_FOLDS, seed, prompts, flag, task.classes)
                 for fold in range(INNER_FOLDS):
@@ -78,14 +90,14 @@ class Design:
         self,
         part: int,
         role: int,
-        labels: Mapping[int, int],
+        labels: Mapping[int, Any],
         rows: Sequence[Example],
         held_out: Sequence[Example] = (),
     ) -> None:
-        column = torch.tensor([labels[each] for each in self._places], dtype=self.task.label_dtype)
+        column = self.task.tensor([labels[each] for each in self._places])
         inside, outside = (self._mask(each) for each in (rows, held_out))
         weights = self.task.row_weights(self._settings, column, inside)
-        for penalty in range(len(self._settings.penalties)):
+        for penalty in range(self._penalties):
             self.fits.append(Fit(part, role, penalty))
             self._columns.append((column, weights * inside, weights * outside))
 

@@ -122,6 +122,18 @@ class Features:
             for layer in roots:
                 yield layer, self.ranks.add_up(totals.pop(layer))
 
+    def layer_rows(self, layer: int, rows: Tensor) -> Tensor:
+        """X of one layer at some of this rank's rows, before any `gain`: [those rows, width]."""
+        is_held = rows < self._held.shape[1]
+        if is_held.all():
+            return self._held[layer, rows]
+        found = self.centre.new_zeros(len(rows), self.centre.shape[1])
+        found[is_held] = self._held[layer, rows[is_held]]
+        if layer not in self._constant:
+            states = self._rows.states[layer : layer + 1, rows[~is_held].numpy()][0]
+            found[~is_held] = states.to(found.device) - self.centre[layer]
+        return found
+
     def _gained(self, values: Tensor) -> Tensor:
         return values if self.gain is None else values * self.gain
 

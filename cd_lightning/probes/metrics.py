@@ -1,6 +1,6 @@
-"""Each layer's accuracy, balanced accuracy, F1 and AUC."""
+"""Each layer's scores: accuracy, balanced accuracy, F1 and AUC, or those of regression."""
 
-from statistics import fmean
+from statistics import correlation, fmean
 
 import torch
 from torch import Tensor
@@ -33,6 +33,28 @@ def layer_curves(logits: Tensor, labels: Tensor) -> Curves:
         curves.auc.append(
             _mean([_auc(own, labels == k) for k, own in odds if 0 < sizes[k] < len(labels)])
         )
+    return curves
+
+
+def regression_curves(predicted: Tensor, labels: Tensor) -> Curves:
+    """R², Spearman's correlation and the mean absolute error, each averaged over the targets.
+
+    predicted: [layers, targets, rows]; labels: [rows, targets].
+    """
+    from scipy.stats import rankdata  # Both are slow to import.
+    from torchmetrics.functional import mean_absolute_error, r2_score
+
+    truth, curves = labels.cpu(), Curves(r2=[], spearman=[], mae=[])
+    # Scaled, since torchmetrics takes a sum of squares below 1e-4 for 0.
+    centre, spread = truth.mean(0), truth.std(0, correction=0) / 1e3
+    varies, true_ranks = bool((truth != truth[0]).any(0).all()), rankdata(truth, axis=0)
+    for layer in predicted.cpu().mT:
+        guessed, true = ((each - centre) / spread for each in (layer, truth))
+        curves.r2.append(float(r2_score(guessed, true)) if varies else None)
+        pairs = zip(rankdata(layer, axis=0).T, true_ranks.T, strict=True)
+        is_ranked = varies and bool((layer != layer[0]).any(0).all())
+        curves.spearman.append(fmean(correlation(*each) for each in pairs) if is_ranked else None)
+        curves.mae.append(float(mean_absolute_error(layer.flatten(), truth.flatten())))
     return curves
 
 

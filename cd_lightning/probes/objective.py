@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cd_lightning.probes.features import Features
-from cd_lightning.probes.tasks import Task
+from cd_lightning.probes.tasks import Classification
 
 CONVERGED_GAP = 1e-6
 
@@ -40,7 +40,7 @@ class Objective:
     def __init__(
         self,
         features: Features,
-        task: Task,
+        task: Classification,
         labels: Tensor,
         row_weights: Tensor,
         strengths: Sequence[float] | None = None,

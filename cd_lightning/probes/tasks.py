@@ -1,10 +1,11 @@
 """A task owns the labels: how they are read, the loss, the metrics, and what chance is.
 
-A probe's outputs are [..., task.outputs, rows], and labels are [..., rows].
+A probe's outputs are [..., task.outputs, rows], and labels are [rows], or [rows, targets].
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +16,11 @@ from cd_lightning.config.settings import ClassWeight, DataSettings, ProbeSetting
 from cd_lightning.config.wording import listed
 from cd_lightning.data.class_labels import read_classes
 from cd_lightning.data.examples import Example
+from cd_lightning.data.numbers import read_targets
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import correspond
-from cd_lightning.probes.logits import predictions
 from cd_lightning.probes.losses import Logistic, RowLoss, Softmax
-from cd_lightning.probes.metrics import layer_curves
+from cd_lightning.probes.metrics import layer_curves, regression_curves
 
 
 class Task(ABC):
@@ -27,7 +28,6 @@ class Task(ABC):
 
     outputs: int
     classes: Sequence[str] = ()
-    label_dtype = torch.long
 
     @staticmethod
     @abstractmethod
@@ -40,8 +40,8 @@ class Task(ABC):
         """The rows with their labels and strata, and the names of any classes."""
 
     @abstractmethod
-    def loss(self, labels: Tensor, dtype: torch.dtype) -> RowLoss:
-        """The loss of each row. labels: [fits, rows]."""
+    def tensor(self, labels: Sequence[Any]) -> Tensor:
+        """The labels of some rows."""
 
     @abstractmethod
     def curves(self, outputs: Tensor, labels: Tensor) -> Curves:
@@ -53,11 +53,26 @@ class Task(ABC):
 
     def row_weights(self, settings: ProbeSettings, labels: Tensor, training: Tensor) -> Tensor:
         """How much each row counts in the loss, given the mask of the `training` rows."""
-        return torch.ones_like(labels, dtype=torch.float64)
+        return torch.ones(len(labels), dtype=torch.float64)
 
-    def merit(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """What cross-validation adds up over the rows. The loss breaks ties, or decides alone."""
-        return torch.zeros_like(outputs[..., 0, :])
+
+class Regression(Task):
+    """Labels that are numbers, one for each target. `ridge.py` solves it exactly."""
+
+    read_labels = staticmethod(read_targets)
+
+    def __init__(self, targets: int) -> None:
+        self.outputs = targets
+
+    def tensor(self, labels: Sequence[Any]) -> Tensor:
+        whole = [each if isinstance(each, tuple) else (each,) * self.outputs for each in labels]
+        return torch.tensor(whole, dtype=torch.float64).reshape(-1, self.outputs)
+
+    def curves(self, outputs: Tensor, labels: Tensor) -> Curves:
+        return regression_curves(outputs, labels)
+
+    def chance(self, labels: Tensor) -> float:
+        return 0.0
 
 
 class Classification(Task):
@@ -68,6 +83,13 @@ class Classification(Task):
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = classes
 
+    @abstractmethod
+    def loss(self, labels: Tensor, dtype: torch.dtype) -> RowLoss:
+        """The loss of each row. labels: [fits, rows]."""
+
+    def tensor(self, labels: Sequence[Any]) -> Tensor:
+        return torch.tensor(labels, dtype=torch.long)
+
     def curves(self, outputs: Tensor, labels: Tensor) -> Curves:
         return layer_curves(outputs, labels)
 
@@ -77,9 +99,6 @@ class Classification(Task):
     def row_weights(self, settings: ProbeSettings, labels: Tensor, training: Tensor) -> Tensor:
         counts = labels[training].bincount(minlength=len(self.classes))
         return class_weights(settings.class_weight, self.classes, counts)[labels]
-
-    def merit(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        return predictions(outputs) == labels
 
 
 class Binary(Classification):
@@ -104,6 +123,8 @@ class MultiClass(Classification):
 
 def task_for(settings: RecordedSettings) -> Task:
     """The task of a run. Until its labels have been read, only `read_labels` is settled."""
+    if settings.is_regression:
+        return Regression(max(1, len(settings.label_columns)))
     classes = settings.classes or []
     return MultiClass(classes) if len(classes) > 2 else Binary(classes)
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,15 +15,21 @@ from cd_lightning.probes.batch import Ranks, StateBatch
 from cd_lightning.probes.budget import Workload
 from cd_lightning.probes.design import CONTROL, INNER, REAL, Design
 from cd_lightning.probes.features import Features
+from cd_lightning.probes.logits import predictions
 from cd_lightning.probes.objective import Objective
 from cd_lightning.probes.solvers import start_solver
 from cd_lightning.probes.stack import HIDDEN, MlpStack, ProbeStack
+from cd_lightning.probes.tasks import Classification, Regression
+
+RIDGE_SQUARES = 10  # XᵀX, its eigenvectors, and the work on them.
 
 
 def workload_of(settings: ProbeSettings, design: Design) -> Workload:
     # An MLP's hidden units are in float32, and have half as many companions as a logit.
     logits = design.task.outputs + (HIDDEN // 4 if settings.probe == "mlp" else 0)
     factors = len(settings.penalties) if settings.probe == "logistic" else 0
+    if isinstance(design.task, Regression):  # Its squares are in float64, and none is kept.
+        return Workload(len(design.fits) * logits, 0, squares=RIDGE_SQUARES)
     return Workload(len(design.fits) * logits, factors)
 
 
@@ -41,7 +48,7 @@ def new_stack(
 
 
 class Training:
-    """The training of a design. Its `solver` iterates, and `summary` picks the stack's `chosen`."""
+    """The training of a design for classes. Its `summary` picks the stack's `chosen`."""
 
     @exact_products()
     def __init__(
@@ -68,18 +75,31 @@ class Training:
         # The optimizer has one weight decay, the first λ's. Weights of c make that act as λ/c.
         penalties = settings.penalties
         self._strengths = [penalties[0] / penalties[fit.penalty] for fit in design.fits]
+        assert isinstance(design.task, Classification)
         self._loss = Objective(features, design.task, self._labels, weights, self._strengths)
         decay = penalties[0] / features.n_rows
         self.solver = start_solver(stack, self._loss, optimizer, decay, settings.probe)
+
+    @property
+    def finished(self) -> bool:
+        return self.solver.finished
+
+    def iterate(self, step: Callable[[], object] | None = None) -> None:
+        self.solver.iterate(step)
+
+    def close(self) -> None:
+        self.solver.close()
 
     def summary(self, iterations: int) -> TrainingSummary:
         """Where training stands. A layer has converged when all of its fits have."""
         penalties, best_layer = self._choose()
         last, fits = self.solver.evaluation, self._stack.chosen[0, REAL].tolist()
         values, is_convex = last.value.tolist(), self._settings.probe == "logistic"
+        # The mean is over the rows of all fits, which with repeats are more than part 0's.
+        share = float((self._design.weights[0] > 0).double().mean())
         return TrainingSummary(
             converged=last.converged.all(0).tolist(),
-            objective=[values[fit][layer] / self._strengths[fit] for layer, fit in enumerate(fits)],
+            objective=[values[fit][n] / self._strengths[fit] / share for n, fit in enumerate(fits)],
             gap=[g if is_convex and math.isfinite(g) else None for g in last.gap.amax(0).tolist()],
             l2=[self._settings.penalties[each] for each in penalties],
             best_layer=best_layer,
@@ -107,9 +127,9 @@ class Training:
         return found[0]
 
     def _merits(self) -> Tensor:
-        """[fits, layers, 2]: the held-out rows' merit, and to break ties, minus their loss."""
+        """[fits, layers, 2]: the held-out rows' hits, and to break ties, minus their loss."""
         logits, weights = self.solver.evaluation.logits, self._held_out[:, None]
-        right = self._design.task.merit(logits, self._labels[:, None]) * weights
+        right = (predictions(logits) == self._labels[:, None]) * weights
         losses = self._loss.rows.losses(logits)[:, :, 0] * weights
         return self._loss.features.ranks.add_up(
             torch.stack([right.sum(-1), -losses.sum(-1)], -1)

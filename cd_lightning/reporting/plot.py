@@ -1,82 +1,110 @@
-"""The concept-depth curve as a picture."""
+"""A run's figure: its metric by layer, with chance, the text baseline and the concept depth."""
 
-import io
-import math
-import textwrap
-import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
+from cd_lightning.analysis.points import ScorePoint
+from cd_lightning.base.records import METRIC_WORDS, Band
+from cd_lightning.config.wording import capitalized
+from cd_lightning.reporting import style
 from cd_lightning.runs.record import RunRecord
 
-# Okabe and Ito's colours. Shapes and sizes differ too, since points often share a layer.
-_LINES = {
-    "accuracy": ("Accuracy", "#0072B2", "-", 2.2),
-    "balanced_accuracy": ("Balanced accuracy", "#56B4E9", "-", 1.6),
-    "unseen": ("Accuracy, unseen rows", "#E69F00", "-", 1.6),
-    "control": ("Shuffled labels", "#BBBBBB", "-", 1.2),
-    "f1": ("F1", "#777777", ":", 1.2),
-    "auc": ("AUC", "#777777", "--", 1.0),
+BLUE, RED, GREY = "#0072B2", "#D55E00", "#555555"
+LOWEST_R2 = -0.5  # R² has no floor, and one wild layer would flatten the rest.
+_LABEL: dict[str, Any] = {
+    "fontsize": style.SMALLEST,
+    "textcoords": "offset points",
+    "path_effects": [withStroke(linewidth=2, foreground="white")],
 }
-_MARKS = {
-    "jump": ("^", "#D55E00", 14),
-    "significant_jump": ("^", "#D55E00", 5),
-    "onset": ("|", "#000000", 24),
-    "converge": ("s", "#000000", 9),
-    "peak": ("*", "#E69F00", 15),
-    "comprehension": ("o", "#009E73", 16),
-    "saturation": ("D", "#CC79A7", 13),
-}
-
-
-class NotebookFigure(Figure):
-    """A figure that a notebook shows without pyplot, which would keep every one alive."""
-
-    def _repr_png_(self) -> bytes:
-        return _png(self, dpi=90)
-
-
-def curve_png(result: RunRecord) -> bytes:
-    return _png(curve_figure(result), dpi=150)
-
-
-def _png(figure: Figure, dpi: int) -> bytes:
-    content = io.BytesIO()
-    with warnings.catch_warnings():
-        # A folder's name in the title may have letters that the font lacks.
-        warnings.filterwarnings("ignore", message="Glyph .* missing from")
-        figure.savefig(content, format="png", dpi=dpi)
-    return content.getvalue()
 
 
 def curve_figure(result: RunRecord, axes: Axes | None = None) -> Figure:
+    """At the width of a paper's column, or into `axes`. Lines are named where they run."""
     if axes is None:
-        axes = NotebookFigure(figsize=(10, 5.4), layout="constrained").subplots()
-        if result.verdict:
-            axes.figure.supxlabel(textwrap.fill(result.verdict.sentence, 130), fontsize=10)
-    _draw_metrics(axes, result)
-    _draw_points(axes, result)
-    layers: Any = result.n_layers
-    depth = axes.secondary_xaxis("top", functions=(lambda x: x / layers, lambda x: x * layers))
-    depth.set_xlabel("Depth (layer / number of layers)")
-    axes.set_xlabel("Layer")
-    axes.set_ylabel(f"Score on {result.n_test:,} test rows")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
-    axes.set_ylim(min(axes.get_ylim()[0], 1 / len(result.classes) - 0.05), 1.03)
-    axes.grid(alpha=0.25)
-    axes.legend(
-        loc="center left", bbox_to_anchor=(1.01, 0.5), frameon=False, labelspacing=0.9, fontsize=9
+        with style.house_style():
+            figure = style.NotebookFigure(figsize=(style.COLUMN, 2.5), layout="constrained")
+            return curve_figure(result, figure.subplots())
+    word, scores = METRIC_WORDS[result.metric], result.metric_curve
+    draw_curve(axes, scores, result.metric_band, BLUE, capitalized(word))
+    words = result.baselines.text if result.metric == "accuracy" else result.baselines.text_score
+    levels = {"chance": result.metric_chance, "words alone": words}
+    known = {name: level for name, level in levels.items() if level is not None}
+    floor = min([axes.get_ylim()[0], *(level - 0.09 for level in known.values())])
+    axes.set_ylim(max(floor, LOWEST_R2), 1.02)
+    draw_levels(axes, known, scores)
+    if point := result.concept_depth:
+        is_crowded = any(0 < point.score - level < 0.2 for level in known.values())
+        has_sky = max(each or 0 for each in scores) < 0.78
+        mark_point(axes, point, "concept depth", result.n_layers, aloft=is_crowded and has_sky)
+    # The picture travels without its run, so it carries this warning itself.
+    if short := [layer for layer, done in enumerate(result.training.converged) if not done]:
+        heights = style.heights([scores[layer] for layer in short])
+        axes.plot(short, heights, "x", color="red", label="Not converged")
+        axes.text(0.02, 0.98, "× not converged", color="red", va="top", transform=axes.transAxes)
+    layer_axis(axes, result.n_layers)
+    axes.set_ylabel(f"{capitalized(word)} ({result.n_test:,} test rows)")
+    axes.set_title(style.folded(result.title + variant(result), 46), parse_math=False)
+    return axes.get_figure(root=True)  # type: ignore[return-value]
+
+
+def draw_curve(
+    axes: Axes, values: Sequence[float | None], band: Band | None, colour: str, label: str
+) -> None:
+    axes.plot(style.heights(values), color=colour, linewidth=1.6, label=label, zorder=3)
+    if band and any(band):
+        low, high = style.edges(band)
+        axes.fill_between(range(len(band)), low, high, color=colour, alpha=0.2, linewidth=0)
+
+
+def draw_levels(axes: Axes, levels: dict[str, float], curve: Sequence[float | None]) -> None:
+    """Level lines, named at the right: the lowest beneath its line, and the others above."""
+    end = curve[-1] or 0
+    for (name, level), dashes in zip(levels.items(), ("-", "--"), strict=False):
+        axes.axhline(level, color=GREY, linestyle=dashes, linewidth=0.8, label=capitalized(name))
+        is_lowest = name == min(levels, key=levels.__getitem__)
+        is_near_other = len(levels) > 1 and max(levels.values()) - min(levels.values()) < 0.06
+        below = is_lowest or (0 < end - level < 0.08 and not is_near_other)
+        place: dict[str, Any] = {
+            "xytext": (-1, -2 if below else 1),
+            "va": "top" if below else "bottom",
+        }
+        at = (1, max(level, axes.get_ylim()[0]))
+        axes.annotate(
+            name, at, xycoords=axes.get_yaxis_transform(), ha="right", color=GREY, **place, **_LABEL
+        )
+
+
+def mark_point(axes: Axes, point: ScorePoint, name: str, layers: int, aloft: bool = False) -> None:
+    """A dot on the curve, with a bar for its interval, and its name on the side that has room."""
+    low, high = point.interval or (point.layer, point.layer)
+    axes.plot([low, high], [point.score] * 2, color=RED, linewidth=1.2, zorder=4)
+    axes.plot(
+        point.layer, point.score, "o", color=RED, mec="black", zorder=5, label=capitalized(name)
     )
-    axes.set_title(textwrap.fill(result.title + _variant(result), 64), parse_math=False, pad=10)
-    figure = axes.get_figure(root=True)
-    assert figure is not None
-    return figure
+    words = f"{name}:\nlayer {point.layer}" + f" ({low} to {high})" * bool(point.interval)
+    # A curve rises, so there is room below it on the right, and above it on the left.
+    on_right = point.layer < 0.55 * layers
+    place: dict[str, Any] = {"xytext": (6, -4), "va": "top"}
+    place = place if on_right else {"xytext": (-6, 4), "ha": "right"}
+    if aloft:  # Above the whole curve, with a line down to the dot.
+        line = {"arrowstyle": "-", "linewidth": 0.5, "relpos": (0 if on_right else 1, 0)}
+        place = {"xytext": (point.layer, 1), "textcoords": "data", "arrowprops": line, "va": "top"}
+        place["ha"] = "left" if on_right else "right"
+    axes.annotate(words, (point.layer, point.score), zorder=6, **_LABEL | place)
 
 
-def _variant(result: RunRecord) -> str:
+def layer_axis(axes: Axes, layers: int) -> None:
+    axes.set_xlim(-0.5, layers - 0.5)
+    axes.set_xlabel(f"Layer (of {layers}, from 0)")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+
+
+def variant(result: RunRecord) -> str:
     """How the run departs from the paper's usual one."""
     settings = result.settings
     parts = [
@@ -86,50 +114,3 @@ def _variant(result: RunRecord) -> str:
         settings.folds and f"{settings.folds} folds",
     ]
     return "".join(f", {each}" for each in parts if each)
-
-
-def _draw_metrics(axes: Axes, result: RunRecord) -> None:
-    curves = dict(result.curves)
-    if not result.is_imbalanced:
-        del curves["balanced_accuracy"]
-    if result.transfer and result.transfer.unseen and result.transfer.n_unseen < result.n_test:
-        curves["unseen"] = result.transfer.unseen.accuracy
-    if control := result.statistics.control_accuracy:
-        curves["control"] = control
-    for name, values in curves.items():
-        label, colour, style, width = _LINES[name]
-        label = f"Macro {label}" if name in ("f1", "auc") and len(result.classes) > 2 else label
-        heights = [math.nan if value is None else value for value in values]
-        axes.plot(heights, style, color=colour, linewidth=width, label=label)
-    if band := result.accuracy_interval:
-        low, high = zip(*filter(None, band), strict=True)
-        shade = {"color": _LINES["accuracy"][1], "alpha": 0.15, "linewidth": 0}
-        axes.fill_between(range(result.n_layers), low, high, label="95% interval", **shade)  # type: ignore[arg-type]
-    levels = {"Majority class": result.baselines.majority, "Words alone": result.baselines.text}
-    for (label, level), colour, style in zip(
-        levels.items(), ("#000000", "#009E73"), ("-", "-."), strict=True
-    ):
-        if level is not None:
-            axes.axhline(level, color=colour, linestyle=style, linewidth=1, zorder=1, label=label)
-    # The picture travels without its run, so it carries this warning itself.
-    if short := [layer for layer, done in enumerate(result.training.converged) if not done]:
-        heights = [result.accuracy[layer] for layer in short]
-        axes.plot(short, heights, "x", color="red", label="Not converged")
-
-
-def _draw_points(axes: Axes, result: RunRecord) -> None:
-    for name, point in result.named_points():
-        marker, colour, size = _MARKS[name]
-        where = f"layer {point.layer}" if point else "none"
-        if point and point.interval:
-            where += " ({} to {})".format(*point.interval)
-        axes.plot(
-            [point.layer] if point else [],
-            [point.accuracy] if point else [],
-            marker,
-            color=colour,
-            markersize=size,
-            markerfacecolor=colour if name == "significant_jump" else "none",
-            markeredgewidth=1.6,
-            label=f"{name.replace('_', ' ').capitalize()}: {where}",
-        )

@@ -5,22 +5,21 @@ import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from cd_lightning.base.records import ExtractionSummary
+from cd_lightning.analysis.points import ScorePoint
+from cd_lightning.base.records import METRIC_WORDS, ExtractionSummary
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.config.wording import aligned, counted, shown
 from cd_lightning.data.columns import COLUMN_ROLES
 from cd_lightning.data.row_log import RowReport
+from cd_lightning.reporting.score_tables import MOST_LABELS, class_table, layer_table
 from cd_lightning.runs.record import RunRecord
-
-BAR_WIDTH = 16
-MOST_LABELS = 12
 
 
 def show(lines: Iterable[str]) -> None:
     text, encoding = "\n".join(lines), sys.stdout.encoding or "ascii"
-    if not "█".encode(encoding, "ignore"):
-        text = text.replace("█", "#")
+    for sign, plain in {"█": "#", "²": "2"}.items():
+        text = text if sign.encode(encoding, "ignore") else text.replace(sign, plain)
     try:
         print(text.encode(encoding, "replace").decode(encoding), flush=True)
     except BrokenPipeError:  # As after `| head`. The run goes on, and its files are written.
@@ -37,7 +36,8 @@ def account(settings: RecordedSettings, rows: RowReport) -> list[str]:
     columns = [
         f'{role} "{shown(column)}"'
         for role in COLUMN_ROLES
-        if (column := getattr(settings, f"{role}_column")) is not None
+        if (named := getattr(settings, f"{role}_column")) is not None
+        for column in ([named] if isinstance(named, str) else named)
     ]
     if settings.text_column is None:
         columns.insert(0, "those of the template")
@@ -65,37 +65,60 @@ def sizes(result: RunRecord) -> str:
 
 
 def point_table(result: RunRecord) -> list[list[str]]:
-    """The table of the points, with its header."""
-    shares = result.statistics.point_shares
-    rows = [["point", "layer", "depth", "accuracy", "95% interval", "in resamples"]]
-    for name, point in result.named_points():
+    """The table of the points, with its header. All but the first are points of accuracy."""
+    shares, depth = result.statistics.point_shares, result.concept_depth
+    rows = [["point", "layer", "depth", "score", "95% interval", "in resamples"]]
+    for name, point in [("concept_depth", depth), *result.named_points()]:
         cells = ["none", "", "", ""]
         if point is not None:
             interval = " to ".join(map(str, point.interval or ()))
-            cells = [str(point.layer), f"{point.depth:.2f}", f"{point.accuracy:.3f}", interval]
-        rows.append([name, *cells, f"{shares[name]:.0%}" if shares else ""])
+            score = point.score if isinstance(point, ScorePoint) else point.accuracy
+            cells = [str(point.layer), f"{point.depth:.2f}", f"{score:.3f}", interval]
+        share = (shares or {}).get(name, point and point.share)
+        rows.append([result.marked(name), *cells, "" if share is None else f"{share:.0%}"])
     return rows if shares else [row[:4] for row in rows]
 
 
 def findings(result: RunRecord) -> list[str]:
-    """The baselines, what was chosen, and the verdict."""
-    text = result.baselines.text
-    words = "" if text is None else f", words alone {text:.3f}"
-    lines = [f"Baselines: majority class {result.baselines.majority:.3f}{words}"]
+    """What the points mean here, the baselines, and what was chosen."""
+    baselines, is_regression, lines = result.baselines, result.settings.is_regression, []
+    if result.metric != "accuracy" and not is_regression:
+        lines.append(f"concept_depth reads {METRIC_WORDS[result.metric]}, and the others accuracy.")
+    if result.meaningless:
+        lines.append("A point is meaningless if guessing the commonest label gets as far.")
+    known = {"training mean" if is_regression else "majority class": baselines.majority}
+    known["words alone"] = baselines.text
+    scores = ", ".join(f"{name} {each:z.3f}" for name, each in known.items() if each is not None)
+    lines += [f"Baselines{' (R²)' * is_regression}: {scores}"] * bool(scores)
     if (best := result.training.best_layer) is not None:
         lines.append(f"Cross-validation on the training rows chose layer {best} for `predict`.")
+    return lines
+
+
+def answer(result: RunRecord) -> list[str]:
+    """The concept depth, how it moves with the split, and the verdict."""
+    word, point = METRIC_WORDS[result.metric], result.concept_depth
+    lines = [f"Concept depth: none, since {word} is not significantly above chance at its peak."]
+    if point is not None:
+        interval = " (95% interval {} to {})".format(*point.interval) if point.interval else ""
+        lines = [f"Concept depth: layer {point.layer} of {result.n_layers}{interval}"]
+    if repeats := result.repeats:
+        layers = ", ".join("none" if each is None else str(each) for each in repeats.concept_depth)
+        lines.append(f"On {len(repeats.seeds)} splits, its layer is: {layers}")
     return lines + ([result.verdict.sentence] if result.verdict else [])
 
 
 def brief(result: RunRecord) -> str:
     head = f"{result.title}: {result.n_layers} layers, {sizes(result)}"
     prose = [*findings(result), *account(result.settings, result.data)]
-    body = [*aligned(point_table(result), "<"), *wrapped(prose)]
+    body = [*wrapped(answer(result)), *aligned(point_table(result), "<"), *wrapped(prose)]
     return "\n".join([head, *body, *warnings(result.warnings)])
 
 
 def summary(result: RunRecord) -> list[str]:
-    lines = ["", f"{result.title}: {sizes(result)}", "", *_table(result), ""]
+    lines = ["", f"{result.title}: {sizes(result)}", "", *layer_table(result), ""]
+    if classes := class_table(result):
+        lines += [*classes, ""]
     lines += [*aligned(point_table(result), "<"), "", *wrapped(findings(result))]
     if transfer := result.transfer:
         groups = (
@@ -113,7 +136,8 @@ def summary(result: RunRecord) -> list[str]:
             f"Probes: {sum(training.converged)} of {result.n_layers} {done} after "
             f"{counted(training.iterations, 'iteration')}, in {training.seconds:.1f} s"
         )
-    return [*lines, *warnings(result.warnings), f"Saved in {result.folder}"]
+    saved = f"Saved in {result.folder}"
+    return [*lines, *warnings(result.warnings), saved, "", *wrapped(answer(result))]
 
 
 def work(extraction: ExtractionSummary, ranks: int) -> str:
@@ -126,33 +150,3 @@ def work(extraction: ExtractionSummary, ranks: int) -> str:
 
 def warnings(notices: Sequence[Notice]) -> list[str]:
     return wrapped(f"Warning: {notice.message}" for notice in notices)
-
-
-def _table(result: RunRecord) -> list[str]:
-    scores: dict[str, Sequence[float | None]] = {"F1": result.f1, "AUC": result.auc}
-    if control := result.statistics.control_accuracy:
-        scores["control"] = control
-    if result.is_imbalanced:
-        scores["balanced"] = result.balanced_accuracy
-    if result.transfer and result.transfer.unseen and result.transfer.n_unseen < result.n_test:
-        scores["unseen"] = result.transfer.unseen.accuracy
-    layers = range(result.n_layers)
-    columns = {
-        "layer": list(map(str, layers)),
-        "depth": [f"{layer / result.n_layers:.2f}" for layer in layers],
-        **{
-            name: ["-" if each is None else f"{each:.3f}" for each in values]
-            for name, values in (scores | {"accuracy": result.accuracy}).items()
-        },
-    }
-    if band := result.accuracy_interval:
-        columns["95%"] = ["-".join(f"{end:.2f}" for end in each or ()) for each in band]
-    if len(result.settings.penalties) > 1:
-        columns["l2"] = [f"{each:g}" for each in result.training.l2]
-    head, *rows = aligned([list(columns), *map(list, zip(*columns.values(), strict=True))])
-    chance = 1 / len(result.classes)
-    lines = [f"{head}  {chance:<{BAR_WIDTH - 1}.2g}1"]
-    for layer, row in enumerate(rows):
-        bar = "█" * round((result.accuracy[layer] - chance) / (1 - chance) * BAR_WIDTH)
-        lines.append(f"{row}  {bar:<{BAR_WIDTH}}  {', '.join(result.points.at(layer))}".rstrip())
-    return lines

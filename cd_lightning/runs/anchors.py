@@ -25,7 +25,7 @@ class Concept:
     @classmethod
     def of(cls, settings: Any, classes: Sequence[str]) -> "Concept":
         """The source that a run's settings name."""
-        columns = (settings.label_column, settings.text_column)
+        columns = (", ".join(settings.label_columns) or None, settings.text_column)
         return cls(settings.dataset, settings.subset, *columns, tuple(classes))
 
 

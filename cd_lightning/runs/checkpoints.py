@@ -4,7 +4,7 @@ import os
 import shlex
 import zipfile
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,7 @@ class CheckpointInfo:
     Attributes:
         row_flags: Those that chose the rows, as they were given.
         llm_location: With `dataset_location`, the name as it is found from any folder.
-        class_counts: Of the training rows.
+        class_counts: Of the training rows, as `target_means` are.
         peak: The layer that `predict` takes by default, once the run has been scored.
         checksum: Of the weights. Like `has_ended`, it is None in format 1.
         has_ended: Whether training had come to its end, at the optimum or at a limit.
@@ -49,6 +49,8 @@ class CheckpointInfo:
     state_scale: list[float]
     outcome: TrainingSummary
     peak: int | None = None
+    n_train: int | None = None
+    target_means: list[float] = field(default_factory=list)
     checksum: str | None = None
     has_ended: bool | None = None
 
@@ -59,6 +61,7 @@ class CheckpointInfo:
             **values(self.settings, Tag.STATES),
             "llm": _as_found_here(self.settings.llm, self.llm_location),
             "dataset": _as_found_here(self.settings.dataset, self.dataset_location),
+            "task": self.settings.task,
             **(self.row_flags if is_own else {}),
         }
 

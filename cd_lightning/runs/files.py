@@ -1,23 +1,26 @@
 """A run's folder: its name, its files, and the way back from them."""
 
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
 from cd_lightning.base.files import disk_of, write_together
-from cd_lightning.base.records import CURVES
+from cd_lightning.base.records import CURVES, REGRESSION_CURVES
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import size_in_words
 from cd_lightning.data.writers import as_csv
 from cd_lightning.runs.formats import from_plain, reading_stored, stored_json
-from cd_lightning.runs.record import RunRecord
+from cd_lightning.runs.record import FLATTENED, RunRecord
 
 RESULTS, PROBES, SCORES = "results.json", "probes.safetensors", "test_scores.csv"
 PROJECTION, PICTURE, CONFIG = "projection.csv", "curve.png", "config.yaml"
 LEAST_ROOM = 10**6  # About what a small run writes.
 _BESIDE = {"exported": PROBES, "scored": SCORES, "projected": PROJECTION}
+_FIRST = ("n_train", "n_test", "n_truncated", "metric", "metric_chance", "concept_depth")
 Run = TypeVar("Run", bound=RunRecord)
 
 
@@ -43,10 +46,10 @@ def claim_version(logs: Path, prefix: str = "version_") -> int:
     return version
 
 
-def write_run(folder: Path, run: RunRecord, picture: bytes) -> None:
+def write_run(folder: Path, run: RunRecord, pictures: Mapping[str, bytes]) -> None:
     """Writes a run's files. results.json comes last, so a folder that has it has the rest."""
     beside = {name: getattr(run, field) for field, name in _BESIDE.items()}
-    files = {"layers.csv": as_csv(run.by_layer()), **beside, PICTURE: picture}
+    files = {"layers.csv": as_csv(run.by_layer()), **beside, **pictures}
     write_together(folder, files | {RESULTS: to_json(run)})
 
 
@@ -58,10 +61,12 @@ def to_json(result: RunRecord) -> bytes:
         "llm": result.settings.llm,
         "dataset": result.settings.dataset,
         "n_layers": result.n_layers,
-        **{name: rest.pop(name) for name in ("n_train", "n_test", "n_truncated")},
+        **{name: rest.pop(name) for name in _FIRST},
         **rest.pop("points"),
+        "meaningless": result.meaningless,
         **result.curves,
         **rest.pop("statistics"),
+        **rest.pop("by_class"),
         "classes": result.classes,
         "positive_label": result.positive_label,
         **rest,
@@ -78,12 +83,18 @@ def read_run(run_dir: str | os.PathLike[str], kind: type[Run]) -> Run:
         example = max(runs, key=os.path.getmtime).parent if runs else "lightning_logs/version_0"
         raise InputError(f"{path} has no {RESULTS}. Pass a finished run's folder, like {example}.")
     with reading_stored(file, "run") as content:
-        curves = {name: content[name] for name in CURVES}
-        result = from_plain(
-            kind, content | {"curves": curves, "points": content, "statistics": content}
-        )
+        curves = {
+            name: content[name] for name in (REGRESSION_CURVES if "r2" in content else CURVES)
+        }
+        result = from_plain(kind, content | {"curves": curves} | dict.fromkeys(FLATTENED, content))
         paths = {field: file.with_name(name) for field, name in _BESIDE.items()}
         beside: dict[str, Any] = {
             k: path.read_bytes() for k, path in paths.items() if path.is_file()
         }
-    return replace(result, **beside, folder=file.parent)
+    result = replace(result, **beside, folder=file.parent)
+    if "concept_depth" not in content:  # Format 1 has the scores that it follows from.
+        from cd_lightning.runs.headline import stored_scores, with_headline
+
+        with suppress(InputError):
+            result = with_headline(result, stored_scores(result), result.settings.metric)[0]
+    return result

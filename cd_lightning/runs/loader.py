@@ -1,6 +1,6 @@
 """Hands each rank its share of a plan's rows, with their states."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 
@@ -32,18 +32,20 @@ class StateLoader:
         self.notices = [*plan.notices, *self.coverage.notices]
 
     def train_batch(self) -> StateBatch:
-        batch = self._batch(self.plan.split.train)
+        batch, repeats = self._batch(self.plan.split.fitted), enumerate(self.plan.split.repeats, 1)
         batch.held_out = self.test_batch()
+        batch.repeats = [self._to_score(rows, lambda _, k=k: k) for k, rows in repeats]  # type: ignore[misc]
         return batch
 
     def test_batch(self) -> StateBatch:
-        rows, folds = self.plan.split.test, self.plan.split.folds
+        folds = self.plan.split.folds
+        return self._to_score(self.plan.split.test, lambda row: folds.get(row, -1) + 1)
+
+    def _to_score(self, rows: Sequence[Example], part_of: Callable[[int], int]) -> StateBatch:
         batch, together = self._batch(rows), linked_rows(rows, self.plan.prompts)
         units = {row.id: number for number, unit in enumerate(together) for row in unit}
         batch.units = torch.tensor([units[each] for each in batch.ids], dtype=torch.long)
-        batch.parts = torch.tensor(
-            [folds.get(each, -1) + 1 for each in batch.ids], dtype=torch.long
-        )
+        batch.parts = torch.tensor(list(map(part_of, batch.ids)), dtype=torch.long)
         return batch
 
     def by_layer(self, rows: Sequence[Example]) -> Iterator[NDArray[np.float64]]:
@@ -68,7 +70,7 @@ class StateLoader:
     def _batch(self, rows: Sequence[Example]) -> StateBatch:
         plan, own, width = self.plan, self._shares(rows)[self._group.rank], self.coverage.width
         states = plan.cache.states([plan.prompts[row.id] for row in own], width)
-        labels = torch.tensor([row.label for row in own], dtype=plan.task.label_dtype)
+        labels = plan.task.tensor([row.label for row in own])
         budget = plan.memory_budget(len(own), width, self._group.size)
         return StateBatch(states, labels, budget, [row.id for row in own])
 

@@ -93,14 +93,14 @@ class Plan:
 
     def check_room(self, workload: Workload, group: ProcessGroup) -> None:
         """Refuses a disk too small for the states and what training spills. Collective."""
-        rows, width = math.ceil(len(self.split.train) / group.size), self.cache.width
+        rows, width = math.ceil(len(self.split.fitted) / group.size), self.cache.width
         spill = self.memory_budget(rows, width or self.extractor.width, group.size, workload)
         check_room(self.extractor, list(self.prompts.values()), group, spill.spill_bytes)
 
     def untrained(self, probes: ProbeSettings) -> CheckpointInfo:
         """What a checkpoint says of the probes of this plan, before their training."""
         counts, llm = Counter(row.stratum for row in self.split.train), self.given.llm
-        folder = os.path.expanduser(llm)
+        folder, labels = os.path.expanduser(llm), [row.label for row in self.split.train]
         return CheckpointInfo(
             settings=picked(Settings, self.settings, probes),
             fingerprints=self.fingerprints,
@@ -108,6 +108,10 @@ class Plan:
             llm_location=os.path.realpath(folder) if os.path.isdir(folder) else llm,
             dataset_location=locate(self.given.dataset),
             class_counts=[counts[label] for label in range(len(self.settings.classes or ()))],
+            target_means=self.task.tensor(labels).mean(0).tolist()
+            if self.settings.is_regression
+            else [],
+            n_train=len(labels),
             seen=remember(self.split.train, self.prompts),
             state_scale=[],
             outcome=TrainingSummary([], [], [], [], None, 0, 0),
@@ -139,7 +143,7 @@ def assembled(
     resolved = values(llm.settings, Tag.STATES) | {"template": rows.settings.template}
     return Plan(
         given=given,
-        settings=picked(RecordedSettings, rows.settings, **resolved, classes=rows.classes),
+        settings=picked(RecordedSettings, rows.settings, **resolved, classes=rows.classes or None),
         extractor=extractor,
         split=parts,
         prompts={row.id: by_id[row.id] for row in used},
@@ -173,7 +177,14 @@ def _split(loaded: LabelledRows, prompts: PromptsById) -> Split:
             rows,
             fold_numbers(rows, data.folds, data.seed, prompts, "--data.folds", loaded.classes),
         )
-    return split(rows, data.test_size, data.seed, prompts, loaded.classes)
+    first, *others = (
+        split(rows, data.test_size, seed, prompts, loaded.classes) for seed in split_seeds(data)
+    )
+    return replace(first, repeats=[each.test for each in others])
+
+
+def split_seeds(settings: RecordedSettings) -> list[int]:
+    return [(settings.seed + step) % 2**32 for step in range(settings.repeats or 1)]
 
 
 def _contradictions(loaded: LabelledRows, prompts: dict[int, TokenIds]) -> list[Notice]:

@@ -11,10 +11,13 @@ from cd_lightning.data.writers import as_csv
 
 @dataclass(frozen=True)
 class Projection:
-    """Some rows with their labels, and their states' two main components: [layers, 2, rows]."""
+    """Some rows with their labels, and their states' two main components: [layers, 2, rows].
+
+    In regression, a label is the first target.
+    """
 
     ids: list[int]
-    labels: list[int]
+    labels: list[float]
     points: NDArray[np.float64]
 
     def to_csv(self) -> bytes:
@@ -28,5 +31,5 @@ class Projection:
     @classmethod
     def from_csv(cls, content: bytes, layers: int) -> "Projection":
         columns = np.loadtxt(io.BytesIO(content), delimiter=",", skiprows=1, ndmin=2).T
-        ids, labels = columns[:2].astype(int).tolist()
+        ids, labels = columns[0].astype(int).tolist(), columns[1].tolist()
         return cls(ids, labels, columns[2:].reshape(layers, 2, len(ids)))

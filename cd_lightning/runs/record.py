@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cd_lightning.analysis.points import Point, Points
+from cd_lightning.analysis.points import Point, Points, ScorePoint, highest, meaningless
 from cd_lightning.analysis.verdict import Verdict
-from cd_lightning.base.records import Band, Curves, ExtractionSummary, TrainingSummary
+from cd_lightning.base.records import Band, ClassScores, Curves, ExtractionSummary, TrainingSummary
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, values
 from cd_lightning.config.settings import RecordedSettings, Settings
@@ -17,6 +17,8 @@ from cd_lightning.data.writers import Cell
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+FLATTENED = ("points", "statistics", "by_class")  # Their fields are keys of results.json.
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,24 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Baselines:
-    """Accuracies on the same test rows: of training's commonest label, and of the words alone."""
+    """Accuracies on the same test rows: of training's commonest label, and of the words alone.
 
-    majority: float
+    In regression they are R², and `majority` answers with the training rows' mean. `text_score` is
+    in the run's metric.
+    """
+
+    majority: float | None
     text: float | None = None
+    text_score: float | None = None
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """For each of several splits: its seed, its concept depth's layer, and its metric by layer."""
+
+    seeds: list[int]
+    concept_depth: list[int | None]
+    scores: list[list[float | None]]
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,7 @@ class Statistics:
         n_units: The groups and single rows that were resampled.
         point_shares: For every point, found or not, the share of resamples that have it.
         control_accuracy: Of the same probes on shuffled labels. `selectivity` is the excess.
+        control_score: The same, in the run's metric.
     """
 
     verdict: Verdict | None = None
@@ -74,6 +91,10 @@ class Statistics:
     balanced_accuracy_interval: Band | None = None
     f1_interval: Band | None = None
     auc_interval: Band | None = None
+    r2_interval: Band | None = None
+    spearman_interval: Band | None = None
+    mae_interval: Band | None = None
+    control_score: list[float | None] | None = None
     control_accuracy: list[float] | None = None
     selectivity: list[float] | None = None
 
@@ -99,6 +120,10 @@ class RunRecord:
     """A concept-depth curve and its points. Each list of numbers has one per layer.
 
     Each curve, point and statistic is an attribute too, such as `accuracy`, `peak` or `verdict`.
+
+    Attributes:
+        metric: The name of the curve that `concept_depth` and the verdict are read from.
+        metric_chance: What an answer that ignores the prompt can score in it.
     """
 
     settings: Settings
@@ -115,6 +140,11 @@ class RunRecord:
     warnings: list[Notice]
     provenance: Provenance
     statistics: Statistics = field(default_factory=Statistics)
+    metric: str = "accuracy"
+    metric_chance: float | None = None
+    concept_depth: ScorePoint | None = None
+    by_class: ClassScores = field(default_factory=ClassScores)
+    repeats: Repeats | None = None
     transfer: Transfer | None = None
     n_parameters: int | None = None  # Of the LLM's text tower, without any head.
     probes_sha256: str | None = None  # Of probes.safetensors.
@@ -134,6 +164,14 @@ class RunRecord:
     @property
     def n_layers(self) -> int:
         return len(self.state_scale)
+
+    @property
+    def llm(self) -> str:
+        return self.settings.llm
+
+    @property
+    def dataset(self) -> str:
+        return self.settings.dataset
 
     @property
     def classes(self) -> list[str]:
@@ -163,8 +201,37 @@ class RunRecord:
     def is_imbalanced(self) -> bool:
         return any(warning.code == "imbalanced" for warning in self.warnings)
 
+    @property
+    def metric_curve(self) -> list[float | None]:
+        return self.curves[self.metric]
+
+    @property
+    def metric_band(self) -> Band | None:
+        return getattr(self.statistics, f"{self.metric}_interval", None)
+
+    @property
+    def headline_layer(self) -> int:
+        """That of the concept depth, or where there is none, of the metric's peak."""
+        return self.concept_depth.layer if self.concept_depth else highest(self.metric_curve) or 0
+
+    @property
+    def meaningless(self) -> list[str]:
+        """The points whose threshold is reached by always answering the commonest label."""
+        guessing = max(self.baselines.majority or 0, self.statistics.chance or 0)
+        return meaningless(self.points, len(self.classes), guessing)
+
+    def points_at(self, layer: int) -> list[str]:
+        """The names of all that lies at a layer, as they are shown."""
+        is_here = self.concept_depth is not None and self.concept_depth.layer == layer
+        return ["concept_depth"] * is_here + list(map(self.marked, self.points.at(layer)))
+
+    def marked(self, point: str) -> str:
+        return f"{point} (meaningless)" if point in self.meaningless else point
+
     def named_points(self) -> list[tuple[str, Point | None]]:
-        """The points that the run has looked for, by name."""
+        """The points of accuracy that the run has looked for, by name."""
+        if self.settings.is_regression:
+            return []
         return self.points.named()[: None if self.settings.statistics else -2]
 
     def by_layer(self) -> dict[str, list[Cell]]:
@@ -176,9 +243,12 @@ class RunRecord:
             if band := getattr(self.statistics, f"{name}_interval"):
                 extra[f"{name}_low"] = [each and each[0] for each in band]
                 extra[f"{name}_high"] = [each and each[1] for each in band]
-        for name in ("control_accuracy", "selectivity"):
+        for name in ("control_accuracy", "selectivity", "control_score"):
             if values := getattr(self.statistics, name):
                 extra[name] = values
+        if recall := self.by_class.recall_at_1_percent_fpr:
+            extra["recall_at_1_percent_fpr"] = list(recall)
+        depth, void = self.concept_depth, self.meaningless
         return {
             "layer": list(layers),
             "depth": [layer / self.n_layers for layer in layers],
@@ -190,11 +260,14 @@ class RunRecord:
             "converged": list(self.training.converged),
             "state_scale": list(self.state_scale),
             "points": [" ".join(self.points.at(layer)) for layer in layers],
+            "meaningless": [" ".join(n for n in self.points.at(at) if n in void) for at in layers],
+            "concept_depth": [depth is not None and depth.layer == layer for layer in layers],
         }
 
     def _forwarded(self) -> dict[str, Any]:
         own = vars(self)  # Empty while a copy is being made.
-        return {**own["curves"], **vars(own["points"]), **vars(own["statistics"])} if own else {}
+        parts = [vars(own[name]) for name in FLATTENED] + [own["curves"]] if own else []
+        return {name: value for part in parts for name, value in part.items()}
 
     def _tensor(self, name: str) -> "Tensor":
         from safetensors import SafetensorError

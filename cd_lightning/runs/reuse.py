@@ -42,7 +42,7 @@ def plan_test(
         )
     return replace(
         plan,
-        split=replace(plan.split, train=[]),
+        split=replace(plan.split, train=[], repeats=[]),
         prompts={row.id: plan.prompts[row.id] for row in plan.split.test},
         notices=plan.notices + _check_llm(plan, trained),
     )
@@ -60,6 +60,9 @@ def _inherited(given: DataSettings, trained: CheckpointInfo) -> DataSettings:
     run = trained.settings
     open_ones = ("pooling", "template", "special_tokens")
     given = replace(given, **{n: getattr(given, n) or getattr(run, n) for n in open_ones})
+    if given.is_regression and not run.is_regression:
+        raise InputError("The probes were trained on classes. Leave out --data.task.")
+    given = replace(given, task=run.task)
     binding = values(given, Tag.STATES, but=Tag.PORTABLE | Tag.NAME)
     for name in differences(binding, vars(run)):
         raise InputError(
@@ -84,9 +87,10 @@ def _plan_others(
     read_labels: LabelReader | None,
 ) -> Plan:
     run = trained.settings
-    if given.folds is not None:
-        raise InputError("--data.folds belongs to `fit`: these probes are trained.")
-    hints = DatasetHints(run.classes or [], run.text_column, run.label_column, run.group_column)
+    for flag in ("folds", "repeats"):
+        if getattr(given, flag) is not None:
+            raise InputError(f"--data.{flag} belongs to `fit`: these probes are trained.")
+    hints = DatasetHints(run.classes or [], run.text_column, run.label_columns, run.group_column)
     rows = load_rows(given, read_labels, in_memory.table, hints)
     as_run = replace(given, seed=run.seed)  # Random weights are those of the run's seed.
     extractor, prompts = plan_states(as_run, rows.template, rows.texts(), device, in_memory)

@@ -1,6 +1,7 @@
 """Every test row's logits: from all ranks, and as test_scores.csv, which `compare` reads."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from cd_lightning.base.devices import exact_products
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.base.records import Curves
 from cd_lightning.config.errors import Notice
+from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.data.writers import as_csv
 from cd_lightning.probes.batch import ALL, StateBatch
 from cd_lightning.probes.design import CONTROL
@@ -23,7 +25,8 @@ from cd_lightning.runs.checkpoints import CheckpointInfo
 class Scores:
     """The test rows with the probes' logits for them.
 
-    labels and units: [rows]; logits: [layers, classes, rows], with one logit for two labels.
+    labels and units: [rows]; logits: [layers, classes, rows], with one logit for two labels. In
+    regression the labels are [rows, targets], and the logits are the predictions.
 
     Rows of one unit share a group or a prompt. `control` has the logits for shuffled labels.
     """
@@ -34,23 +37,32 @@ class Scores:
     logits: Tensor
     control: Tensor | None = None
 
+    @property
+    def is_regression(self) -> bool:
+        return self.labels.ndim == 2
+
     def to_csv(self) -> bytes:
-        several = self.logits.shape[1] > 1
+        kind = "target" if self.is_regression else "class"
+        ends = (
+            [f"_{kind}_{n}" for n in range(count)] if (count := self.logits.shape[1]) > 1 else [""]
+        )
         logits = {
-            f"layer_{layer}" + (f"_class_{number}" if several else ""): values
-            for layer, by_class in enumerate(self.logits.tolist())
-            for number, values in enumerate(by_class)
+            f"layer_{layer}{end}": values
+            for layer, outputs in enumerate(self.logits.tolist())
+            for end, values in zip(ends, outputs, strict=True)
         }
-        rows = {"id": self.ids, "label": self.labels.tolist(), "unit": self.units.tolist()}
-        return as_csv(rows | logits)
+        labels = {"label": self.labels.tolist()}
+        if self.is_regression:
+            labels = dict(zip((f"label{end}" for end in ends), self.labels.T.tolist(), strict=True))
+        return as_csv({"id": self.ids, **labels, "unit": self.units.tolist(), **logits})
 
     @classmethod
-    def from_csv(cls, content: bytes, layers: int) -> "Scores":
-        columns = np.loadtxt(io.BytesIO(content), delimiter=",", skiprows=1, ndmin=2).T
-        ids, labels, units = torch.tensor(columns[:3]).long()
-        return cls(
-            ids.tolist(), labels, units, torch.tensor(columns[3:]).reshape(layers, -1, len(ids))
-        )
+    def from_csv(cls, content: bytes, layers: int, is_regression: bool = False) -> "Scores":
+        table = np.loadtxt(io.BytesIO(content), delimiter=",", skiprows=1, ndmin=2)
+        columns, at = torch.tensor(table.T), content.partition(b"\n")[0].split(b",").index(b"unit")
+        labels = columns[1:at].T if is_regression else columns[1].long()
+        logits = columns[at + 1 :].reshape(layers, -1, len(table))
+        return cls(columns[0].long().tolist(), labels, columns[at].long(), logits)
 
 
 @dataclass(frozen=True)
@@ -59,15 +71,17 @@ class ScoredProbes:
 
     Attributes:
         weights: The probes for raw states, by their names in probes.safetensors.
-        statistics: Whether intervals and tests are wanted.
+        settings: Those of this run, which may ask for other statistics than `fit` did.
+        repeats: The scores of any further splits.
     """
 
     info: CheckpointInfo
     scores: Scores
     curves: Curves
     weights: dict[str, Tensor]
-    statistics: bool
+    settings: ProbeSettings
     notices: list[Notice]
+    repeats: Sequence[Scores] = ()
 
 
 def gathered_scores(
@@ -88,9 +102,11 @@ def gathered_scores(
             states, parts = batch.states[layers, block].to(device), batch.parts[block].to(device)
             logits[..., block] = stack.answers(states, parts, layers).cpu()
         ids = torch.tensor(batch.ids, dtype=torch.long)
-        return [ids, batch.labels, batch.units, batch.parts, logits]
+        return [ids, batch.labels.movedim(0, -1), batch.units, batch.parts, logits]
 
     whole = [torch.cat(each, dim=-1) for each in zip(*group.gather(own), strict=True)]
     ids, labels, units, parts, (real, control) = (each[..., whole[0].argsort()] for each in whole)
     has_control = stack.chosen[int(parts[0]), CONTROL, 0] >= 0
-    return Scores(ids.tolist(), labels, units, real, control if has_control else None)
+    return Scores(
+        ids.tolist(), labels.movedim(-1, 0), units, real, control if has_control else None
+    )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ Place = tuple[Shard, int]
 
 
 class StoredStates:
-    """Stands for a tensor [layers, rows, width], of which `[layers, rows]` reads two slices.
+    """Stands for a tensor [layers, rows, width], of which `[layers, rows]` reads a slice of layers.
 
     It reads and does not map, since mapped pages count as the process's memory.
     """
@@ -35,7 +36,7 @@ class StoredStates:
             dtype=np.int64,
         )
 
-    def __getitem__(self, part: tuple[slice, slice]) -> Tensor:
+    def __getitem__(self, part: tuple[slice, Any]) -> Tensor:
         layers = range(self.shape[0])[part[0]]
         files = self._files[part[1]]
         offsets = self._offsets[part[1]] + layers.start * self._layer_bytes

@@ -9,10 +9,13 @@ from tests.simulations import (
     RAMP,
     STEP,
     band_coverage,
+    depth_coverage,
     flat,
     found_points,
+    headlines,
     point_coverage,
     share_found,
+    types,
 )
 
 pytestmark = pytest.mark.parametrize("dependence", DEPENDENCE)
@@ -47,3 +50,24 @@ def test_the_bands_cover_the_truth(dependence):
 def test_the_points_intervals_cover_the_truth(dependence):
     covered = point_coverage(HILL, dependence, 40)
     assert min(covered.values()) >= 0.9, covered
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {},
+        {"metric": "balanced_accuracy", "one_in": 10},
+        {"metric": "balanced_accuracy", "one_in": 10, "lean": 2},
+        {"metric": "accuracy", "one_in": 10, "lean": 2.5},
+    ],
+)
+def test_a_flat_curve_at_chance_seldom_has_a_concept_depth(case, dependence):
+    found = [each.concept_depth() for each in headlines(flat(0.5), dependence, 40, **case)]
+    assert found.count(None) >= 38
+
+
+@pytest.mark.parametrize(("truth", "kind"), [(STEP, "sudden"), (RAMP, "gradual")])
+def test_the_concept_depth_is_covered_and_the_type_holds(truth, kind, dependence):
+    curves = list(headlines(truth, dependence, 30))
+    assert depth_coverage(truth, curves) >= 0.9
+    assert types(curves)[kind] >= 27

@@ -1,18 +1,28 @@
+import re
+
 import numpy as np
 import pytest
 import torch
 from scipy.special import softmax
-from scipy.stats import binomtest, bootstrap
-from sklearn.metrics import accuracy_score, balanced_accuracy_score, f1_score, roc_auc_score
+from scipy.stats import binomtest, bootstrap, spearmanr
+from sklearn.metrics import (
+    accuracy_score,
+    balanced_accuracy_score,
+    f1_score,
+    mean_absolute_error,
+    r2_score,
+    roc_auc_score,
+)
 
-from cd_lightning.analysis.bands import bands, resampled
+from cd_lightning.analysis.bands import band, number_curves, resampled
 from cd_lightning.analysis.depths import PointFinder, with_intervals
 from cd_lightning.analysis.significance import Units, beats, exceeds
-from cd_lightning.analysis.text_baseline import text_guesses
+from cd_lightning.analysis.text_baseline import text_logits
 from cd_lightning.analysis.verdict import verdict
-from cd_lightning.analysis.warnings import significance_warnings
+from cd_lightning.analysis.warnings import chance_warnings, curve_warnings
 from cd_lightning.probes.logits import log_odds, predictions
-from cd_lightning.probes.metrics import layer_curves
+from cd_lightning.probes.metrics import regression_curves
+from tests.simulations import curves_of
 
 
 def right(accuracy, rows=400):
@@ -59,9 +69,13 @@ def test_a_resamples_metrics_equal_scikit_learns_on_the_repeated_rows(classes):
 
 def accuracy_band(correct, units):
     labels = np.arange(len(correct)) % 2
-    logits = ((2 * labels - 1) * (2.0 * correct - 1))[None, None]
-    curves = layer_curves(torch.tensor(logits), torch.tensor(labels))
-    return bands(curves, 1 * (logits[0] > 0), logits, labels, Units(units), 0)["accuracy"][0]
+    return band(accuracy_curve(correct[None], units), labels)[0]
+
+
+def accuracy_curve(correct, units=None):
+    rows = np.arange(correct.shape[1])
+    logits = (2 * (rows % 2) - 1) * (2.0 * correct - 1)
+    return curves_of(logits, rows % 2, Units(rows if units is None else units))["accuracy"]
 
 
 def test_copies_of_a_row_make_the_band_no_narrower():
@@ -136,13 +150,13 @@ def test_a_point_on_its_threshold_exists_in_half_of_the_resamples():
         (np.linspace(0.5, 0.9, 16).tolist(), 400, "gradual"),
         ([0.5] * 4 + [0.63] * 4, 2000, "hard"),
         ([0.5] * 8, 400, "hard"),
+        ([0.55] * 4 + [0.78] * 4, 100, "sudden"),  # A test between neighbours would miss it.
         ([0.5] * 7 + [0.75], 12, "undecided"),
     ],
 )
 def test_the_verdict_follows_its_rule(accuracy, rows, kind):
-    depths = depths_of(accuracy, rows)
     ceiling = binomtest(round(max(accuracy) * rows), rows).proportion_ci().high
-    assert verdict(accuracy, depths.observed, depths.chance, ceiling).type == kind
+    assert verdict(accuracy_curve(right(accuracy, rows)), ceiling, None).type == kind
 
 
 @pytest.mark.parametrize(
@@ -156,22 +170,57 @@ def test_the_verdict_follows_its_rule(accuracy, rows, kind):
     ],
 )
 def test_doubts_are_raised_only_where_they_apply(accuracy, text, rows, codes):
-    found = significance_warnings(
-        depths_of(accuracy, rows), right([text], rows)[0], 2, 0.1, rows="by row"
-    )
-    assert [notice.code for notice in found] == codes
+    assert doubts(accuracy, text, rows) == codes
+
+
+def doubts(accuracy, text, rows=400, widest=0.1, split="by row"):
+    depths, words = depths_of(accuracy, rows), right([text], rows)
+    found = chance_warnings(depths.hits, words[0], depths.units, 2, split)
+    curves = accuracy_curve(right(accuracy, rows)), accuracy_curve(words)
+    return [notice.code for notice in found + curve_warnings(*curves, widest, split)]
 
 
 @pytest.mark.parametrize(
     "words", [("a good film", "a bad film"), ("这很好看", "这很难看"), ("+", "-")]
 )
 def test_the_text_baseline_reads_any_script(words):
-    assert text_guesses(words * 3, [1, 0] * 3, [1, 1], words).tolist() == [1, 0]
+    assert (text_logits(words * 3, [1, 0] * 3, [1, 1], words) > 0).tolist() == [[1, 0]]
 
 
 def test_in_a_split_by_group_words_that_mislead_are_no_sign_of_twins():
-    assert not significance_warnings(
-        depths_of([0.5, 0.9]), right([0.2])[0], 2, 0.1, rows="by group"
-    )
-    (notice,) = significance_warnings(depths_of([0.5, 0.9]), None, 2, 0.25, rows="by group")
-    assert notice.code == "few_test_rows"
+    assert not doubts([0.5, 0.9], 0.2, split="by group")
+    assert doubts([0.5, 0.9], 0.2, widest=0.25, split="by group") == ["few_test_rows"]
+
+
+def test_the_concept_depth_is_the_first_layer_halfway_from_chance_to_the_peak():
+    point = accuracy_curve(right([0.5, 0.69, 0.7, 0.6, 0.9, 0.8])).concept_depth()
+    assert (point.layer, point.depth, point.score, point.share) == (2, 2 / 6, 0.7, 1)
+    assert point.interval == [1, 4]
+
+
+@pytest.mark.parametrize(
+    ("gain", "offset", "kind"), [(-2, 0, "inverted"), (2, 6, "shifted"), (0, 0, "hard")]
+)
+def test_a_transfer_that_fails_says_how(gain, offset, kind):
+    labels, noise = np.arange(400) % 2, np.random.default_rng(0).normal(size=(4, 400))
+    curves = curves_of(gain * (labels - 0.5) + offset + noise, labels, Units(np.arange(400)))
+    found = verdict(curves["accuracy"], 0.6, curves["auc"], is_transfer=True)
+    assert found.type == kind
+    measured = {f"{each:.2f}" for curve in curves.values() for each in (*curve.values, 0.5)}
+    assert set(re.findall(r"0\.\d\d", found.sentence)) <= measured
+
+
+def test_a_regressions_resamples_equal_scikit_learns_on_the_repeated_rows():
+    generator, units = np.random.default_rng(0), Units(np.arange(90) // 3)
+    labels = generator.normal(size=(2, 90)) * [[1], [1e-4]] + 7
+    predicted = labels + generator.normal(size=(3, 2, 90)) * [[1], [1e-4]]
+    curves = regression_curves(torch.tensor(predicted), torch.tensor(labels.T))
+    found = number_curves(curves, predicted, labels, units, 0)
+    rows = np.repeat(np.arange(90), next(units.resamples(0))[0, units.of_row].astype(int))
+    for layer, own in enumerate(predicted):
+        for name, oracle in (("r2", r2_score), ("mae", mean_absolute_error)):
+            assert curves[name][layer] == pytest.approx(oracle(labels.T, own.T))
+            expected = oracle(labels.T[rows], own.T[rows])
+            assert found[name].draws[0, layer] == pytest.approx(expected)
+        ranks = [spearmanr(*pair).statistic for pair in zip(labels, own, strict=True)]
+        assert curves.spearman[layer] == pytest.approx(np.mean(ranks))

@@ -2,7 +2,7 @@
 
 import torch
 
-from cd_lightning.analysis.points import depth_points
+from cd_lightning.analysis.points import ScorePoint, depth_points
 from cd_lightning.base.records import Curves, ExtractionSummary, TrainingSummary
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import Settings
@@ -59,6 +59,8 @@ RESULT = Result(
         auc=[0.5, 0.6, 0.7, None],
     ),
     points=depth_points(ACCURACY),
+    metric_chance=0.5,
+    concept_depth=ScorePoint(1, 0.25, 0.6),
     baselines=Baselines(0.5),
     state_scale=[1.0] * 4,
     extraction=ExtractionSummary(10, 9, 50, 12, 0.5),

@@ -1,30 +1,45 @@
-"""The picture of a whole run."""
+"""The figures of a whole run."""
+
+import re
+
+from matplotlib.text import Text
 
 from cd_lightning import load
+from cd_lightning.reporting.details_plot import details_figure
 from tests.tables import facts, labelled, write_csv
 
 
-def drawn(result):
-    (axes,) = result.plot().axes
-    return axes, {line.get_label(): list(line.get_ydata()) for line in axes.lines}
+def lines_of(axes):
+    return {line.get_label(): list(line.get_ydata()) for line in axes.lines}
 
 
-def test_the_band_the_baselines_the_control_and_the_verdict_are_drawn(fit):
+def test_the_first_figure_has_the_headline_alone_and_the_second_the_rest(fit):
     result = load(fit("--data.dataset", labelled([0, 0, 0, 1, 2] * 20)))
-    axes, lines = drawn(result)
-    assert lines["Majority class"] == [0.6, 0.6]
-    assert lines["Words alone"] == [result.baselines.text] * 2
-    assert lines["Shuffled labels"] == result.statistics.control_accuracy
-    assert lines["Balanced accuracy"] == result.balanced_accuracy
-    assert lines["Macro F1"] == result.f1
+    (axes,) = result.plot().axes
+    assert {name: each for name, each in lines_of(axes).items() if name[0] != "_"} == {
+        "Concept depth": [result.concept_depth.score],
+        "Balanced accuracy": result.balanced_accuracy,
+        "Chance": [1 / 3] * 2,
+        "Words alone": [result.baselines.text_score] * 2,
+    }
+    assert ({text.get_text() for text in axes.texts}, axes.get_legend()) == (
+        {"chance", "words alone", "concept depth:\nlayer 0 (0 to 0)"},
+        None,
+    )
     corners = {tuple(each) for each in axes.collections[0].get_paths()[0].vertices.tolist()}
-    assert corners == {(i, end) for i, ends in enumerate(result.accuracy_interval) for end in ends}
-    assert axes.figure.get_supxlabel().split() == result.verdict.sentence.split()
+    assert corners == {(i, end) for i, ends in enumerate(result.metric_band) for end in ends}
+    rest = lines_of(details_figure(result).axes[0])
+    assert rest["Balanced accuracy, shuffled labels"] == result.control_score
+    assert (rest["Accuracy"], rest["Macro F1"]) == (result.accuracy, result.f1)
+    assert min(text.get_fontsize() for text in axes.figure.findobj(Text)) >= 7
+    box = re.search(rb"/MediaBox \[ 0 0 ([\d.]+)", (result.folder / "curve.pdf").read_bytes())
+    assert 3 < float(box[1]) / 72 < 3.4
 
 
 def test_transfer_shows_the_unseen_rows_and_no_path(fit, command, tmp_path):
     other = write_csv(tmp_path / "other.csv", ["text", "label", "city"], facts(200))
     result = load(command("test", "--ckpt_path", fit("--data.limit", 100), "--data.dataset", other))
-    axes, lines = drawn(result)
-    assert lines["Accuracy, unseen rows"] == result.transfer.unseen.accuracy != result.accuracy
-    assert axes.get_title().endswith(" on other.csv (trained on geography)")
+    unseen = lines_of(details_figure(result).axes[0])["Accuracy, unseen rows"]
+    assert unseen == result.transfer.unseen.accuracy != result.accuracy
+    title = " ".join(result.plot().axes[0].get_title().split())
+    assert title.endswith(" on other.csv (trained on geography)")

@@ -14,7 +14,7 @@ from matplotlib.image import imread
 from cd_lightning import load
 from cd_lightning.config.errors import InputError
 from cd_lightning.reporting import terminal
-from cd_lightning.reporting.plot import curve_figure, curve_png
+from cd_lightning.reporting.plot import curve_figure
 from cd_lightning.runs.files import claim_version, write_run
 from cd_lightning.runs.formats import MIGRATIONS
 from tests.reporting.examples import ACCURACY, RESULT, SCORES
@@ -22,7 +22,7 @@ from tests.run_folders import results, scores
 
 
 def test_a_runs_files_hold_its_result(tmp_path):
-    write_run(tmp_path, RESULT, curve_png(RESULT))
+    write_run(tmp_path, RESULT, {})
     run = results(tmp_path)
     promised = {
         "format": 1 + len(MIGRATIONS["run"]),
@@ -63,16 +63,14 @@ def test_a_runs_files_hold_its_result(tmp_path):
     ids, labels, logits = scores(tmp_path)
     assert (ids.tolist(), labels.tolist()) == ([7, 3], [1, 0])
     assert logits.tolist() == SCORES.logits[:, 0].tolist()
-    assert imread(tmp_path / "curve.png").shape[:2] == (810, 1500)
 
 
-def test_the_plot_marks_the_points_and_the_unconverged_layers():
+def test_the_plot_marks_the_concept_depth_and_the_unconverged_layers():
     lines = {
         line.get_label(): line.get_xydata().tolist() for line in curve_figure(RESULT).axes[0].lines
     }
     assert lines["Accuracy"] == [[layer, value] for layer, value in enumerate(ACCURACY)]
-    assert lines["Jump: layer 1"] == [[1, 0.6]]
-    assert lines["Converge: none"] == []
+    assert lines["Concept depth"] == [[1, 0.6]]
     assert lines["Not converged"] == [[3, 0.6]]
 
 
@@ -82,9 +80,12 @@ def test_the_table_marks_the_points_in_any_terminal(encoding, bar, tmp_path, mon
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output, encoding))
     terminal.show(terminal.summary(replace(RESULT, folder=tmp_path)))
     lines = output.getvalue().decode(encoding).splitlines()
-    assert ["1", "0.25", "0.500", "0.600", "0.600", bar, "jump"] in map(str.split, lines)
+    assert ["1", "0.25", "0.500", "0.600", "0.600", bar, "concept_depth,", "jump"] in map(
+        str.split, lines
+    )
     assert ["converge", "none"] in map(str.split, lines)
-    assert lines[-2:] == ["Warning: Short of the optimum.", f"Saved in {tmp_path}"]
+    assert lines[-4:-2] == ["Warning: Short of the optimum.", f"Saved in {tmp_path}"]
+    assert lines[-1] == "Concept depth: layer 1 of 4"
 
 
 def test_runs_that_start_together_get_folders_of_their_own(tmp_path):
@@ -99,7 +100,7 @@ def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
 
 
 def test_a_result_is_loaded_as_it_was_written(tmp_path):
-    write_run(tmp_path, RESULT, curve_png(RESULT))
+    write_run(tmp_path, RESULT, {})
     assert load(tmp_path) == load(tmp_path / "results.json") == RESULT
     assert load(tmp_path).folder == tmp_path
     with pytest.raises(InputError, match=r"lacks its probes\.safetensors"):
@@ -115,14 +116,14 @@ def test_a_result_is_loaded_as_it_was_written(tmp_path):
     ],
 )
 def test_a_result_that_cannot_be_read_is_refused(change, message, tmp_path):
-    write_run(tmp_path, RESULT, curve_png(RESULT))
+    write_run(tmp_path, RESULT, {})
     (tmp_path / "results.json").write_text(json.dumps(results(tmp_path) | change))
     with pytest.raises(InputError, match=message):
         load(tmp_path)
 
 
 def test_loading_the_folder_of_all_runs_names_one(tmp_path):
-    write_run(tmp_path / "lightning_logs/version_7", RESULT, curve_png(RESULT))
+    write_run(tmp_path / "lightning_logs/version_7", RESULT, {})
     with pytest.raises(InputError, match=r"like .*version_7"):
         load(tmp_path / "lightning_logs")
 
@@ -134,7 +135,7 @@ def test_a_notebook_shows_the_curve_and_the_users_text_as_text():
     assert "<td>jump</td><td>1</td><td>0.25</td><td>0.600</td>" in page
     assert "Short of the optimum." in page
     picture = base64.b64decode(page.split("base64,")[1].split('"')[0])
-    assert imread(io.BytesIO(picture)).shape[:2] == (810, 1500)
+    assert imread(io.BytesIO(picture)).shape[:2] == (425, 561)
     assert ["jump", "1", "0.25", "0.600"] in map(str.split, repr(RESULT).splitlines())
     assert RESULT.plot()._repr_png_().startswith(b"\x89PNG")
 

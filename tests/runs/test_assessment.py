@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from sklearn.metrics import balanced_accuracy_score
 
 from cd_lightning import LayerProbes, load
-from cd_lightning.analysis.text_baseline import text_guesses
+from cd_lightning.analysis.text_baseline import text_logits
 from cd_lightning.data.split import shuffled_labels, split
 from tests.first_letters import LABELS, TEXTS, all_states, file_flags, logits_of, sides, words
 from tests.run_folders import plan_of, results, rows_of, scores, table
@@ -20,11 +21,12 @@ def test_a_run_has_intervals_baselines_and_a_control(fit, llama):
     assert run["peak"]["interval"][0] <= run["peak"]["layer"] <= run["peak"]["interval"][1]
     assert run["n_units"] == len({row["unit"] for row in table(folder / "test_scores.csv")}) == 24
     texts = np.array(TEXTS)
-    guesses = text_guesses(texts[train], LABELS[train], [1, 1], texts[test])
+    guesses = text_logits(texts[train], LABELS[train], [1, 1], texts[test])[0] > 0
     majority = np.bincount(LABELS[train]).argmax()
     assert run["baselines"] == {
         "majority": np.mean(LABELS[test] == majority),
         "text": np.mean(guesses == LABELS[test]),
+        "text_score": pytest.approx(balanced_accuracy_score(LABELS[test], guesses)),
     }
     moved = shuffled_labels([parts.train, parts.test], 0)
     shuffled = np.array([moved[row] for row in range(len(TEXTS))])
@@ -65,6 +67,6 @@ def test_words_alone_score_what_is_known_of_the_papers_data(name, accuracy, pape
         ([row.text for row in rows], [row.label for row in rows])
         for rows in (parts.train, parts.test)
     )
-    assert np.mean(text_guesses(old, labels, [1, 1], new) == truth) == pytest.approx(
+    assert np.mean((text_logits(old, labels, [1, 1], new)[0] > 0) == truth) == pytest.approx(
         accuracy, abs=0.05
     )

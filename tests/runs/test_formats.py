@@ -20,7 +20,7 @@ def test_a_step_in_the_table_migrates_an_old_run_once(monkeypatch, tmp_path):
     )
     after = load(RUN)
     assert after.n_test == before.n_test + 1
-    write_run(tmp_path, after, b"")
+    write_run(tmp_path, after, {})
     assert json.loads((tmp_path / "results.json").read_text())["format"] == len(steps) + 2
     assert load(tmp_path) == after
     monkeypatch.setitem(MIGRATIONS, "run", steps)

@@ -1,13 +1,13 @@
 """A notebook's rows: lists, a DataFrame or a Dataset."""
 
 import sys
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set, Sized
 from dataclasses import replace
 from typing import Any
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.data.readers import arrow, records
-from cd_lightning.data.table import IN_MEMORY, Table
+from cd_lightning.data.table import IN_MEMORY, Table, as_text
 
 
 def from_object(rows: Any, subset: str | None = None) -> Table:
@@ -45,6 +45,19 @@ def with_column(table: Table, name: str, values: Any, argument: str) -> Table:
         cells=[*(table.cells[at] for at in kept), cells],
         orders={key: order for key, order in table.orders.items() if key != name},
     )
+
+
+def as_columns(values: Any, name: str) -> dict[str, list[Any]]:
+    """A DataFrame's or a dictionary's columns, those of [rows, columns], or else just one."""
+    if _is(values, "pandas", "DataFrame") or isinstance(values, Mapping):
+        return {str(key): as_list(cells, f"{name}s") for key, cells in values.items()}
+    rows = as_list(values, f"{name}s")
+    widths = {len(row) if isinstance(row, Sized) and as_text(row) is None else 0 for row in rows}
+    if len(widths) > 1:
+        raise InputError(f"The rows of {name}s differ in length. Pass as many numbers for each.")
+    if not (width := sum(widths)):
+        return {name: rows}
+    return {f"{name}_{at}": [row[at] for row in rows] for at in range(width)}
 
 
 def check_aligned(*parts: Any) -> None:

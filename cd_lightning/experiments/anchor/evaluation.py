@@ -63,6 +63,8 @@ class AnchorEvaluation:
     ) -> None:
         if data.random_weights:
             raise InputError("An untrained LLM has no answers. Leave out --data.random_weights.")
+        if data.is_regression:
+            raise InputError("An anchor answers with a class. Leave out --data.task regression.")
         self._llm, self._loaded = data.llm, load_rows(data)
         self._question, texts = question_for(self._loaded, settings.answers), self._loaded.texts()
         self._client: ChatClient

@@ -7,11 +7,22 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from cd_lightning.config.errors import InputError
+from cd_lightning.config.wording import shown
+from cd_lightning.data.catalogue import CATALOGUE
+from cd_lightning.data.template import PLAIN
 from cd_lightning.reporting.result import load
 from cd_lightning.reporting.study import naming
 from cd_lightning.reporting.study.authors import is_authors_file, read_authors
 from cd_lightning.reporting.study.paper import TABLE_5
-from cd_lightning.reporting.study.records import USUAL, NamedAnchor, Run, Study, by_size, grouped
+from cd_lightning.reporting.study.records import (
+    USUAL,
+    NamedAnchor,
+    Run,
+    Study,
+    by_dataset,
+    by_size,
+    grouped,
+)
 from cd_lightning.runs.anchors import ANCHOR, Concept, load_anchor
 from cd_lightning.runs.cell_names import CellNames
 from cd_lightning.runs.files import RESULTS
@@ -33,6 +44,7 @@ def collect(places: Sequence[str | Path]) -> Study:
     for path, dataset in zip(anchors, datasets[len(runs) :], strict=True):
         anchors[path] = replace(anchors[path], dataset=dataset)
 
+    runs = [run for own in by_dataset(runs).values() for run in _with_templates(own)]
     runs.sort(
         key=lambda run: (
             _rank(run.source),
@@ -81,7 +93,8 @@ def _run(path: Path) -> Run:
         family=naming.family_of(name) + mark,
         n_parameters=result.n_parameters,
         source=Concept.of(settings, result.classes),
-        metrics={"accuracy": list(result.accuracy), "f1": result.f1, "auc": result.auc},
+        metrics=dict(result.curves),
+        metric=result.metric,
         points=result.points,
         path=path,
         result=result,
@@ -115,11 +128,33 @@ def _rank(source: Concept) -> int:
 
 
 def _usualness(run: Run) -> tuple[object, ...]:
-    """Lowest for the run nearest to the paper's settings, then with most rows, then the newest."""
+    """Lowest for the run nearest to the paper's settings, then with most rows, then by seed.
+
+    Dates play no part, so a copy of the runs gives the same report.
+    """
     if (result := run.result) is None:
         return (len(run.departures),)
     named, coarse = run.variant != USUAL, result.settings.dtype != "float32"
-    return len(run.departures), named, coarse, -result.n_test, -run.path.stat().st_mtime
+    last = (result.settings.seed, repr(result.settings), repr(run.scores), run.path)
+    return len(run.departures), named, coarse, -result.n_test, *last
+
+
+def _with_templates(runs: list[Run]) -> list[Run]:
+    """One dataset's runs. Where their templates differ, any but its own is a departure."""
+    templates = sorted({str(run.result.settings.template) for run in runs if run.result})
+    known = CATALOGUE.get(runs[0].source.dataset)
+    names = {each: f'template "{shown(each, 30)}"' for each in templates}
+    if len(set(names.values())) < len(names):
+        names = {each: f'template {n} "{shown(each, 30)}"' for n, each in enumerate(templates, 1)}
+    names.pop(known.template if known else PLAIN, None)
+    return [
+        replace(run, departures=[*run.departures, names[template]])
+        if len(templates) > 1
+        and run.result
+        and (template := str(run.result.settings.template)) in names
+        else run
+        for run in runs
+    ]
 
 
 def _with_variants(runs: list[Run]) -> list[Run]:
@@ -137,8 +172,8 @@ def _with_variants(runs: list[Run]) -> list[Run]:
 
 
 def _one_each(anchors: dict[Path, NamedAnchor]) -> tuple[list[NamedAnchor], list[str]]:
-    """For each LLM and dataset, the one with most rows, and then the newest."""
-    paths = sorted(anchors, key=lambda path: (-anchors[path].anchor.n_rows, -path.stat().st_mtime))
+    """For each LLM and dataset, the one with most rows, and of equals the first by its folder."""
+    paths = sorted(anchors, key=lambda path: (-anchors[path].anchor.n_rows, path))
     facts = [{"": each.anchor.llm} for each in map(anchors.__getitem__, paths)]
     models = dict(
         zip(paths, naming.disambiguated([anchors[p].model for p in paths], facts), strict=True)

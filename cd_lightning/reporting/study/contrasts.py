@@ -14,7 +14,13 @@ from cd_lightning.runs.comparison import Difference, compare
 
 Kind = Literal["size", "family", "variant"]
 LIKE_SIZE = 1.5  # Gemma-7B has 1.3 times the parameters of Llama-2-7B.
-MEASURES = {"peak": "peak accuracy", "saturation": "saturation", "converge": "converge"}
+MEASURES = {
+    "concept_depth": "concept depth",
+    "peak": "peak score",
+    "peak_accuracy": "peak accuracy",
+    "saturation": "saturation",
+    "converge": "converge",
+}
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,7 @@ def differences_table(found: Sequence[Contrast]) -> Table:
 
 def _pairs(study: Study) -> Iterator[tuple[Kind, Run, Run]]:
     """The pairs to compare. Two models must depart from the usual run in the same way."""
-    alike = grouped(study.main, lambda run: tuple(run.departures)).values()
+    alike = grouped(study.distinct, lambda run: (*run.departures, run.metric)).values()
     together = [sorted(own, key=by_size) for runs in alike for own in by_dataset(runs).values()]
     for runs in together:
         for a, b in pairwise(runs):
@@ -84,14 +90,16 @@ def _pairs(study: Study) -> Iterator[tuple[Kind, Run, Run]]:
     for runs in together:
         yield from (("family", a, b) for a, b in combinations(runs, 2) if are_alike(a, b))
     for usual, *others in study.ablations:
-        yield from (("variant", usual, other) for other in others)
+        yield from (("variant", usual, other) for other in others if other.metric == usual.metric)
 
 
 def _differences(first: Run, second: Run) -> dict[str, Difference]:
     if first.result and second.result:
         with suppress(InputError):  # They have other rows.
             paired = compare(first.result, second.result)
-            return {name: paired.depths[name] for name in MEASURES} | {"peak": paired.peak_accuracy}
+            known = {k: each for k, each in paired.depths.items() if k not in paired.meaningless}
+            known |= {"peak": paired.peak_score, "peak_accuracy": paired.peak_accuracy}
+            return {k: known.get(k, Difference(None, None, None, None, 0)) for k in MEASURES}
     found = {}
     for name in MEASURES:
         a, b = (each[0] if each else None for each in (first.measure(name), second.measure(name)))

@@ -1,101 +1,112 @@
-"""Accuracy against relative depth: the paper's figures 3, 5 and 7, and a heat map."""
+"""The score against relative depth: the paper's figures 3, 5 and 7."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import numpy as np
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
 
-from cd_lightning.reporting.study import style
-from cd_lightning.reporting.study.records import Run, Study, by_dataset, by_model, grouped
-from cd_lightning.reporting.study.style import LineStyle, Picture
+from cd_lightning.config.wording import capitalized
+from cd_lightning.reporting import style
+from cd_lightning.reporting.plot import LOWEST_R2
+from cd_lightning.reporting.study.records import (
+    Run,
+    Study,
+    by_dataset,
+    by_model,
+    grouped,
+    score_name,
+)
+from cd_lightning.reporting.style import LineStyle, Picture
 
 MOST_MODELS = 5  # With more, each family gets a figure of its own.
+MOST_PANELS = 12
+MOST_BANDS = 2  # More would blend into grey, so their intervals are drawn as bars.
 DEPTH = "Depth (layer / number of layers)"
-_BANDS = "Bands are 95% intervals, and the grey line is chance."
+Panel = tuple[str, Sequence[Run]]
 
 
 def figure_3(study: Study, styles: Mapping[str, LineStyle]) -> Iterator[Picture]:
     many = len(by_model(study.main)) > MOST_MODELS
     families = grouped(study.main, lambda run: run.family if many else "each model")
-    for number, (name, runs) in enumerate(families.items(), 1):
-        figure = _curves(by_dataset(runs), styles, lambda run: run.label)
-        caption = f"Accuracy of {name} by depth. {_BANDS}"
-        yield Picture(f"figure3-{number}" if len(families) > 1 else "figure3", caption, figure)
+    for number, (family, runs) in enumerate(families.items(), 1):
+        name = f"figure3-{number}" if len(families) > 1 else "figure3"
+        yield from _pictures(name, family, by_dataset(runs), styles, lambda run: run.label)
 
 
-def figure_5(alike: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
+def figure_5(alike: Sequence[Run], styles: Mapping[str, LineStyle]) -> Iterator[Picture]:
     shared = {name: runs for name, runs in by_dataset(alike).items() if len(runs) > 1}
-    figure = _curves(shared or by_dataset(alike), styles, lambda run: run.label)
-    return Picture("figure5", f"Accuracy of models of about one size. {_BANDS}", figure)
+    titled, subject = shared or by_dataset(alike), "models of about one size"
+    return _pictures("figure5", subject, titled, styles, lambda run: run.label)
 
 
-def figure_7(study: Study) -> Picture:
+def figure_7(study: Study) -> Iterator[Picture]:
     titled: dict[str, list[Run]] = {}
     for runs in study.ablations:
         title = f"{runs[0].model} on {runs[0].dataset}"
         titled[title if title not in titled else f"{title}, sample {len(titled) + 1}"] = runs
     styles = style.styles_for(run.variant for runs in study.ablations for run in runs)
-    figure = _curves(titled, styles, lambda run: run.variant)
-    return Picture("figure7", f"Variants of one model on the same rows. {_BANDS}", figure)
+    subject = "one model's variants on the same rows"
+    return _pictures("figure7", subject, titled, styles, lambda run: run.variant)
 
 
-def heat_map(study: Study) -> Picture:
-    models = by_model(study.main)
-    sizes = [len(runs) + 1.5 for runs in models.values()]
-    figure = Figure(figsize=(style.WIDTH, 0.2 * sum(sizes) + 0.8), layout="constrained")
-    axes = figure.subplots(len(models), squeeze=False, sharex=True, height_ratios=sizes)[:, 0]
-    lowest = min(min(style.heights(run.metrics["accuracy"])) for run in study.main)
-    scale = ScalarMappable(Normalize(min(0.5, lowest), 1), "viridis")
-    for panel, (model, runs) in zip(axes, models.items(), strict=True):
-        for row, run in enumerate(runs):
-            cells = np.array([run.metrics["accuracy"]], dtype=float)
-            panel.pcolormesh(
-                [*run.depths, 1],
-                [row, row + 1],
-                cells,
-                norm=scale.norm,
-                cmap=scale.cmap,
-                rasterized=True,
-            )
-            if point := run.points.comprehension:
-                middle = point.depth + 0.5 / run.n_layers
-                panel.plot(middle, row + 0.5, "o", color="white", markeredgecolor="black")
-        panel.set_yticks(np.arange(len(runs)) + 0.5, [style.folded(run.dataset) for run in runs])
-        panel.set_ylim(len(runs), 0)
-        panel.set_title(style.folded(model, 80), loc="left")
-    axes[-1].set_xlabel(DEPTH)
-    figure.colorbar(scale, ax=list(axes), label="Accuracy", fraction=0.03, aspect=35)
-    caption = "Accuracy by dataset and depth. A dot marks comprehension: 0.7 for two labels."
-    return Picture("heatmap", caption, figure)
+def _pictures(
+    name: str,
+    subject: str,
+    titled: Mapping[str, Sequence[Run]],
+    styles: Mapping[str, LineStyle],
+    name_of: Callable[[Run], str],
+) -> Iterator[Picture]:
+    for own_name, panels in style.pages(name, list(titled.items()), MOST_PANELS):
+        drawn = [run for _, runs in panels for run in runs]
+        figure, axes = style.panels(len(panels), 3, 1.75 if len(panels) > 2 else 2.6, sharey=True)
+        for panel, (title, runs) in zip(axes, panels, strict=True):
+            _draw_panel(panel, runs, [styles[name_of(run)] for run in runs])
+            told_apart = score_name(drawn) != score_name(runs)
+            panel.set_title(style.folded(title + f" ({score_name(runs)})" * told_apart))
+        floor = min(axes[0].get_ylim()[0], *(_chance(run) - 0.05 for run in drawn))
+        axes[0].set_ylim(max(floor, LOWEST_R2), 1.01)
+        figure.supxlabel(DEPTH, fontsize=8)
+        figure.supylabel(score_name(drawn), fontsize=8)
+        looks = {key: pen.line for key, pen in styles.items() if key in map(name_of, drawn)}
+        if not all(all(run.result.training.converged) for run in drawn if run.result):
+            looks["Not converged"] = {"color": "red", "marker": "x", "linestyle": ""}
+        style.add_legend(figure, looks)
+        yield Picture(own_name, _caption(subject, panels), figure)
 
 
-def _curves(
-    titled: Mapping[str, Sequence[Run]], styles: Mapping[str, LineStyle], name: Callable[[Run], str]
-) -> Figure:
-    figure, axes = style.panels(len(titled), 3, 1.75 if len(titled) > 2 else 2.6, sharey=True)
-    for panel, (title, runs) in zip(axes, titled.items(), strict=True):
-        for run in runs:
-            pen, accuracy = styles[name(run)], style.heights(run.metrics["accuracy"])
-            panel.plot(run.depths, accuracy, **pen.line)
-            if band := run.band():
-                low, high = zip(*filter(None, band), strict=True)
-                panel.fill_between(run.depths, low, high, color=pen.colour, alpha=0.15, linewidth=0)
-            for layer, converged in enumerate(run.result.training.converged if run.result else ()):
-                if not converged:
-                    panel.plot(run.depths[layer], accuracy[layer], "x", color="red")
-        for chance in {run.result.statistics.chance for run in runs if run.result} - {None}:
-            panel.axhline(chance or 0, color="#888888", linewidth=0.6, zorder=1)
-        panel.set_title(style.folded(title))
-        panel.set_xlim(0, 1)
-        panel.grid()
-    axes[0].set_ylim(min(axes[0].get_ylim()[0], 0.45), 1.01)
-    figure.supxlabel(DEPTH, fontsize=9)
-    figure.supylabel("Accuracy", fontsize=9)
-    drawn = [run for runs in titled.values() for run in runs]
-    looks = {key: pen.line for key, pen in styles.items() if key in map(name, drawn)}
-    if not all(all(run.result.training.converged) for run in drawn if run.result):
-        looks["Not converged"] = {"color": "red", "marker": "x", "linestyle": ""}
-    style.add_legend(figure, looks)
-    return figure
+def _draw_panel(panel: Axes, runs: Sequence[Run], pens: Sequence[LineStyle]) -> None:
+    for number, (run, pen) in enumerate(zip(runs, pens, strict=True)):
+        scores, band = style.heights(run.scores), run.band() or []
+        panel.plot(run.depths, scores, **pen.line)
+        low, high = style.edges(band)
+        if band and len(runs) <= MOST_BANDS:
+            panel.fill_between(run.depths, low, high, color=pen.colour, alpha=0.18, linewidth=0)
+        elif band:  # Each line at layers of its own, so that the bars do not hide each other.
+            some = slice(number % run.n_layers, None, max(len(runs), run.n_layers // 5))
+            panel.vlines(run.depths[some], low[some], high[some], color=pen.colour, linewidth=0.7)
+        if point := run.concept_depth:
+            panel.plot(point.depth, point.score, "o", color=pen.colour, mec="black", mew=0.6)
+        for layer, converged in enumerate(run.result.training.converged if run.result else ()):
+            if not converged:
+                panel.plot(run.depths[layer], scores[layer], "x", color="red")
+    for chance in {run.chance for run in runs} - {None}:
+        panel.axhline(chance or 0, color="#888888", linewidth=0.6, zorder=1)
+    panel.set_xlim(-0.02, 1)
+    panel.grid()
+
+
+def _chance(run: Run) -> float:
+    return 0.5 if run.chance is None else run.chance
+
+
+def _caption(subject: str, panels: Sequence[Panel]) -> str:
+    """Names only what is drawn."""
+    drawn = [run for _, runs in panels for run in runs]
+    kinds = {len(runs) <= MOST_BANDS for _, runs in panels if any(run.band() for run in runs)}
+    marks = " and ".join("bands" if each else "bars" for each in sorted(kinds, reverse=True))
+    parts = {
+        f"{score_name(drawn)} of {subject}, by depth.": True,
+        "Dots mark the concept depth.": any(run.concept_depth for run in drawn),
+        f"{capitalized(marks)} are 95% intervals.": bool(marks),
+        "The grey line is chance.": any(run.chance is not None for run in drawn),
+    }
+    return " ".join(words for words, applies in parts.items() if applies)

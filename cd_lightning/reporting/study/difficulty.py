@@ -16,7 +16,7 @@ PAPERS = "the paper's table 5"
 FEWEST_DATASETS = 3
 PERMUTATIONS = 9999
 NEVER = 1.0  # Deeper than any layer: the depth of a point that a curve does not reach.
-_MEASURES = ("peak", "comprehension", "saturation", "converge")
+_MEASURES = ("peak", "concept_depth", "comprehension", "saturation", "converge")
 
 
 def table_2(study: Study) -> Table:
@@ -65,11 +65,11 @@ def correlations(study: Study) -> Table:
                 for name in _MEASURES:
                     own = [_value(run, name) for run in both]
                     rows[-1] += spearman([accuracies[run.dataset] for run in both], own)
-    header = ["anchor", "probed model", "datasets"]
-    header += [each for name in _MEASURES for each in (name, f"p ({name})")]
+    header, names = ["anchor", "probed model", "datasets"], (n.replace("_", " ") for n in _MEASURES)
+    header += [each for name in names for each in (name, f"p ({name})")]
     caption = (
         "Spearman's rank correlation, over the datasets, of an anchor's accuracy with the probes' "
-        "peak accuracy and with three depths, each with its two-sided p. A depth that is never "
+        "peak score and with four depths, each with its two-sided p. A depth that is never "
         f"reached counts as the deepest. It takes {FEWEST_DATASETS} datasets."
     )
     doubts = (f" {model} {words}" for model, words in one_sided(study))

@@ -15,12 +15,14 @@ _VERDICTS = {
     "sudden": "Understood suddenly",
     "gradual": "Understood gradually",
     "hard": "Hard",
+    "inverted": "Inverted",
+    "shifted": "Shifted",
     "undecided": "Undecided",
-    None: "Without statistics",
+    None: "Without a verdict",
 }
 _WAYS = {
-    "peak": ("Peak accuracy is", "higher", "lower"),
-    "saturation": ("Saturation is", "later", "earlier"),
+    "concept_depth": ("The concept depth is", "later", "earlier"),
+    "peak": ("The peak score is", "higher", "lower"),
 }
 _TITLES: dict[Kind, str] = {
     "size": "Larger models of one family",
@@ -38,7 +40,7 @@ class Finding:
 
 
 def findings(study: Study, contrasts: Sequence[Contrast], correlations: Table) -> list[Finding]:
-    models = by_model(study.main)
+    models = by_model(study.distinct)
     found = [
         Finding("Where each concept is understood", [(k, _types(v)) for k, v in models.items()])
     ]
@@ -51,8 +53,8 @@ def findings(study: Study, contrasts: Sequence[Contrast], correlations: Table) -
     agreements = [
         (
             f"Probes of {model}, against {anchor}",
-            f"Over {count} datasets, the rank correlation is {_rho(*numbers[:2])} with peak "
-            f"accuracy, and {_rho(*numbers[2:4])} with the depth of comprehension.",
+            f"Over {count} datasets, the rank correlation is {_rho(*numbers[:2])} with the "
+            f"peak score, and {_rho(*numbers[2:4])} with the concept depth.",
         )
         for anchor, model, count, *numbers in correlations.rows
     ]
@@ -61,26 +63,22 @@ def findings(study: Study, contrasts: Sequence[Contrast], correlations: Table) -
 
 
 def _types(runs: Sequence[Run]) -> str:
-    by_type, sentences = grouped(runs, _type), []
+    by_type, sentences = grouped(runs, lambda run: run.verdict), []
     for kind, words in _VERDICTS.items():
         if kind in by_type:
             sentences.append(f"{words}: {'; '.join(map(_gist, by_type[kind]))}.")
-    known = [run for run in runs if run.source.dataset in paper.TYPES and _type(run)]
+    known = [run for run in runs if run.source.dataset in paper.TYPES and run.verdict]
     if known:
-        same = sum(_type(run) == paper.TYPES[run.source.dataset] for run in known)
+        same = sum(run.verdict == paper.TYPES[run.source.dataset] for run in known)
         sentences.append(f"The type is the paper's on {same} of {counted(len(known), 'dataset')}.")
     return " ".join(sentences)
 
 
-def _type(run: Run) -> str | None:
-    return run.result.verdict.type if run.result and run.result.verdict else None
-
-
 def _gist(run: Run) -> str:
-    peak, start = run.points.peak, run.points.comprehension
-    assert peak is not None
-    since = f"from depth {start.depth:.2f}, " if start and _type(run) != "hard" else ""
-    return f"{run.dataset} ({since}peak {peak.accuracy:.2f})"
+    point, peak = run.concept_depth, run.measure("peak")
+    parts = [f"layer {point.layer} of {run.n_layers}"] if point else []
+    parts += [f"peak {peak[0]:.2f}"] if peak else []
+    return run.dataset + f" ({', '.join(parts)})" * bool(parts)
 
 
 def _changes(contrasts: Sequence[Contrast]) -> str:
@@ -89,6 +87,8 @@ def _changes(contrasts: Sequence[Contrast]) -> str:
     for name, (start, more, less) in _WAYS.items():
 
         def way(contrast: Contrast, name: str = name, ways: Sequence[str] = (more, less)) -> str:
+            if contrast.differences[name].difference is None:
+                return "not there in both runs"
             if (interval := contrast.differences[name].interval) is None:
                 return "not tested, for lack of shared test rows,"
             return ways[0] if interval[0] > 0 else ways[1] if interval[1] < 0 else "not told apart"
@@ -102,7 +102,8 @@ def _changes(contrasts: Sequence[Contrast]) -> str:
 
 
 def _change(contrast: Contrast, name: str) -> str:
-    return f"{contrast.first.dataset} ({contrast.differences[name].difference:+z.2f})"
+    change = contrast.differences[name].difference
+    return contrast.first.dataset + ("" if change is None else f" ({change:+z.2f})")
 
 
 def _rho(value: object, p: object) -> str:

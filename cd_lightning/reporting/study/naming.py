@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import PurePath
 
 from cd_lightning.config.fields import Tag, non_default, tagged
-from cd_lightning.config.settings import Settings
+from cd_lightning.config.settings import PAPERS_L2, Settings
 from cd_lightning.reporting.result import Result
 from cd_lightning.reporting.study.records import grouped
 from cd_lightning.runs.anchors import Concept
@@ -15,7 +15,14 @@ _SIZE = re.compile(
     r"[-_](?:(\d+(?:\.\d+)?)([mb])|tiny|small|base|medium|large|x+l)(?![a-z\d])", re.I
 )
 # Each of these has its place in a model's or a dataset's name.
-_IN_NAMES = {"llm", "revision", "random_weights", *asdict(Concept(""))}
+_IN_NAMES = {
+    "llm",
+    "revision",
+    "random_weights",
+    "template",
+    "special_tokens",
+    *asdict(Concept("")),
+}
 
 
 def model_name(llm: str) -> str:
@@ -35,12 +42,15 @@ def size_in(name: str) -> int | None:
 
 
 def departures(result: Result) -> list[str]:
-    """The ways in which a run departs from the paper's usual one."""
+    """The ways in which a run departs from the paper's usual one, but for its template."""
+    settings, words = result.settings, _departure_words()
     found = [f"trained on {model_name(result.transfer.trained_on)}"] if result.transfer else []
-    for name, value in non_default(result.settings, Tag.STATES | Tag.PROBES).items():
-        if name in (words := _departure_words()):
+    usual = {"pooling": "last", "l2": None if settings.is_regression else PAPERS_L2}
+    for name, value in non_default(settings, Tag.STATES | Tag.PROBES).items():
+        if name in words and value != usual.get(name):
             found.append(words[name].format(name=name, value=value))
-    return found
+    found += ["EOS kept"] * (settings.special_tokens == "keep_eos")
+    return found + [f"cut to {settings.max_tokens} tokens"] * bool(result.n_truncated)
 
 
 def other_settings(result: Result) -> dict[str, object]:

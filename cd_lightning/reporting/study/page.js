@@ -2,7 +2,7 @@
 // Names are the user's text, so they only ever enter the page as text nodes.
 const data = JSON.parse(document.getElementById("data").textContent);
 const BOX = { width: 360, height: 230, left: 34, right: 350, top: 8, bottom: 194 };
-const DASHES = ["", "7 3", "2 3", "9 3 2 3", "4 6", "14 4"];
+const DASHES = ["", "7 3", "2 3", "9 3 2 3", "14 4"];
 const field = (id) => document.getElementById(id);
 
 function make(space, tag, attributes, children) {
@@ -22,9 +22,7 @@ function ticked(id, names) {
 function pen(run) {
   const model = data.models.findIndex((each) => each.name === run.model);
   const colour = data.models[model].colour;
-  // Where the colours begin again, the dashes tell the models apart.
-  const round = data.models.slice(0, model).filter((each) => each.colour === colour).length;
-  const dashes = DASHES[(run.place + round) % DASHES.length];
+  const dashes = DASHES[(run.place + model) % DASHES.length];
   return { stroke: colour, "stroke-dasharray": dashes, "stroke-width": 2, fill: "none" };
 }
 
@@ -32,7 +30,7 @@ function frame(x, y, floor) {
   const parts = [];
   for (let tenth = Math.round(floor * 10); tenth <= 10; tenth++) {
     const at = y(tenth / 10);
-    parts.push(svg("line", { x1: BOX.left, x2: BOX.right, y1: at, y2: at, stroke: "#e6e6e6" }));
+    parts.push(svg("line", { x1: BOX.left, x2: BOX.right, y1: at, y2: at, class: "grid" }));
     parts.push(svg("text", { x: BOX.left - 6, y: at + 4, "text-anchor": "end" }, (tenth / 10).toFixed(1)));
   }
   for (const depth of [0, 0.25, 0.5, 0.75, 1]) {
@@ -42,7 +40,10 @@ function frame(x, y, floor) {
   return parts;
 }
 
-function shapes(run, metric, x, y) {
+const metricOf = (run) => field("metric").value || run.metric;
+
+function shapes(run, x, y) {
+  const metric = metricOf(run);
   const values = run.values[metric];
   const place = (layer, value) => `${x(layer / values.length)},${y(value)}`;
   const step = (value, layer) =>
@@ -53,14 +54,23 @@ function shapes(run, metric, x, y) {
     const points = [...edge(0), ...edge(1).reverse()].join(" ");
     parts.unshift(svg("polygon", { class: "band", points, fill: pen(run).stroke, opacity: 0.13 }));
   }
-  if (metric === "accuracy" && run.chance !== null) {
-    const at = y(run.chance);
-    parts.unshift(svg("line", { x1: BOX.left, x2: BOX.right, y1: at, y2: at, stroke: "#999" }));
+  if (metric === run.metric && run.depth !== null) {
+    parts.push(svg("circle", { cx: x(run.depth / values.length), cy: y(values[run.depth]), r: 3.5, fill: pen(run).stroke }));
   }
-  return parts;
+  return svg("g", {}, ...parts);
 }
 
-function reading(run, metric, depth) {
+const chancesOf = (runs) => [...new Set(runs.map((run) => run.chances[metricOf(run)] ?? null))].filter((v) => v !== null);
+
+function chanceLines(runs, y) {
+  const levels = chancesOf(runs);
+  const line = (level) => svg("line", { x1: BOX.left, x2: BOX.right, y1: y(level), y2: y(level), class: "chance" });
+  const name = () => svg("text", { x: BOX.right, y: y(Math.min(...levels)) + 11, "text-anchor": "end" }, "chance");
+  return levels.length ? [...levels.map(line), name()] : [];
+}
+
+function reading(run, depth) {
+  const metric = metricOf(run);
   const values = run.values[metric];
   const layer = Math.min(values.length - 1, Math.round(depth * values.length));
   const ends = run.bands[metric]?.[layer];
@@ -69,53 +79,68 @@ function reading(run, metric, depth) {
   return `layer ${layer}: ${values[layer]?.toFixed(3) ?? "undefined"}${interval}${points}`;
 }
 
-function chart(dataset, runs, metric, floor) {
+function chart(dataset, runs) {
+  const scores = runs.flatMap((run) => [run.values[metricOf(run)], ...(run.bands[metricOf(run)] ?? [])].flat());
+  const lowest = Math.min(0.5, ...chancesOf(runs).map((level) => level - 0.06), ...scores.filter((v) => v !== null));
+  const floor = Math.max(-0.5, Math.floor(10 * lowest) / 10);
   const x = (depth) => BOX.left + depth * (BOX.right - BOX.left);
-  const y = (value) => BOX.bottom - ((value - floor) / (1 - floor)) * (BOX.bottom - BOX.top);
-  const cursor = svg("line", { y1: BOX.top, y2: BOX.bottom, stroke: "#555", visibility: "hidden" });
+  const y = (value) => BOX.bottom - ((Math.max(value, floor) - floor) / (1 - floor)) * (BOX.bottom - BOX.top);
+  const cursor = svg("line", { y1: BOX.top, y2: BOX.bottom, class: "chance", visibility: "hidden" });
+  const drawn = runs.map((run) => shapes(run, x, y));
   const plot = svg(
     "svg",
     { viewBox: `0 0 ${BOX.width} ${BOX.height}`, role: "img", tabindex: 0, "aria-label": dataset },
     ...frame(x, y, floor),
-    ...runs.flatMap((run) => shapes(run, metric, x, y)),
+    ...chanceLines(runs, y),
+    ...drawn,
     cursor,
   );
   const readings = runs.map(() => html("span", {}));
   const sample = (run) => svg("svg", {}, svg("path", { d: "M0,5H28", ...pen(run) }));
-  const legend = runs.map((run, place) => html("li", {}, sample(run), run.name, readings[place]));
+  const legend = runs.map((run, place) => html("li", {}, html("button", { type: "button" }, sample(run), run.name), readings[place]));
+  let chosen = null;
+  legend.forEach((entry, place) =>
+    entry.addEventListener("click", () => {
+      chosen = chosen === place ? null : place;
+      for (const parts of [drawn, legend]) {
+        parts.forEach((part, other) => part.classList.toggle("faint", chosen !== null && other !== chosen));
+      }
+    }),
+  );
 
   let depth = 0;
   function point(at) {
     depth = Math.max(0, Math.min(1, at));
     for (const name of ["x1", "x2"]) cursor.setAttribute(name, x(depth));
     cursor.setAttribute("visibility", "visible");
-    runs.forEach((run, place) => (readings[place].textContent = reading(run, metric, depth)));
+    runs.forEach((run, place) => (readings[place].textContent = reading(run, depth)));
   }
-  plot.addEventListener("pointermove", (event) => {
-    const inside = new DOMPoint(event.clientX, event.clientY).matrixTransform(plot.getScreenCTM().inverse());
-    point((inside.x - BOX.left) / (BOX.right - BOX.left));
-  });
+  for (const kind of ["pointerdown", "pointermove"]) {
+    plot.addEventListener(kind, (event) => {
+      const inside = new DOMPoint(event.clientX, event.clientY).matrixTransform(plot.getScreenCTM().inverse());
+      point((inside.x - BOX.left) / (BOX.right - BOX.left));
+    });
+  }
   plot.addEventListener("keydown", (event) => {
     const way = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (way) point(depth + way / Math.max(...runs.map((run) => run.points.length)));
   });
-  return html("figure", {}, html("h3", {}, dataset), plot, html("ul", {}, ...legend));
+  return html("figure", {}, html("h3", {}, dataset, html("small", {}, ...new Set(runs.map(metricName)))), plot, html("ul", {}, ...legend));
 }
 
+const metricName = (run) => ` ${[...field("metric").options].find((each) => each.value === metricOf(run)).text}`;
+
 function draw() {
-  const metric = field("metric").value;
   const models = ticked("models", data.models.map((each) => each.name));
   const datasets = ticked("datasets", data.datasets);
   const runs = data.runs.filter(
-    (run) => models.includes(run.model) && datasets.includes(run.dataset) && (field("variants").checked || !run.place),
+    (run) => models.includes(run.model) && datasets.includes(run.dataset) && (field("variants").checked || !run.place) && run.values[metricOf(run)],
   );
-  const lowest = (run) => Math.min(...[run.values[metric], ...(run.bands[metric] ?? [])].flat().filter((v) => v !== null));
-  const floor = Math.floor(10 * Math.min(0.5, ...runs.map(lowest))) / 10;
   const charts = datasets
     .map((dataset) => [dataset, runs.filter((run) => run.dataset === dataset)])
     .filter(([, own]) => own.length)
-    .map(([dataset, own]) => chart(dataset, own, metric, floor));
-  field("charts").replaceChildren(...(charts.length ? charts : [html("p", {}, "No run has these models and datasets.")]));
+    .map(([dataset, own]) => chart(dataset, own));
+  field("charts").replaceChildren(...(charts.length ? charts : [html("p", {}, "No run has these models, datasets and metric.")]));
 }
 
 for (const button of document.querySelectorAll("fieldset button")) {

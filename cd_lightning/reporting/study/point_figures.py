@@ -1,30 +1,36 @@
 """Convergence and peak, model by model: the paper's figures 4 and 6."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from cd_lightning.reporting.study import style
+from cd_lightning.reporting import style
+from cd_lightning.reporting.plot import LOWEST_R2
 from cd_lightning.reporting.study.records import Run, by_dataset, by_model, grouped
-from cd_lightning.reporting.study.style import LineStyle, Picture
+from cd_lightning.reporting.style import LineStyle, Picture
 
-FEWEST_SPOKES = 3
+FEWEST_SPOKES, MOST_DATASETS = 3, 12
 _MEASURES = {
+    "concept_depth": "Concept depth",
     "converge": "Converge (depth)",
     "saturation": "Saturation (depth)",
-    "peak": "Peak accuracy",
+    "peak": "Peak score",
 }
-_BARS = "Bars are 95% intervals."
 
 
-def figure_4(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
+def figure_4(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Iterator[Picture]:
+    for name, datasets in style.pages("figure4", list(by_dataset(runs).values()), MOST_DATASETS):
+        yield _figure_4(name, [run for own in datasets for run in own], styles)
+
+
+def _figure_4(file: str, runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
     models, datasets = by_model(runs), by_dataset(runs)
     offsets = {name: (at + 0.5) / len(models) * 0.8 - 0.4 for at, name in enumerate(models)}
-    figure, axes = style.panels(len(_MEASURES), 1, 1.6, sharex=True)
-    for panel, (measure, title) in zip(axes, _MEASURES.items(), strict=True):
+    figure, axes = style.panels(len(measures := _measures(runs)), 1, 1.45, sharex=True)
+    for panel, (measure, title) in zip(axes, measures.items(), strict=True):
         for place, own in enumerate(datasets.values()):
             for family in grouped(own, lambda run: run.family).values():
                 places = [place + offsets[run.label] for run in family]
@@ -43,10 +49,9 @@ def figure_4(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
     axes[-1].set_xticks(range(len(names)), names, rotation=20, ha="right", rotation_mode="anchor")
     looks = {_sized(own[0]): styles[name].mark | {"linestyle": ""} for name, own in models.items()}
     style.add_legend(figure, looks)
-    caption = (
-        f"Convergence and peak by model size. A line joins a family, from small to large. {_BARS}"
-    )
-    return Picture("figure4", caption, figure)
+    has_lines = len(models) > len({run.family for run in runs})
+    lines = " A line joins a family, from small to large." * has_lines
+    return Picture(file, f"Depths and peak by model.{lines}{_about_marks(runs)}", figure)
 
 
 def shared_datasets(runs: Sequence[Run]) -> list[str]:
@@ -58,8 +63,10 @@ def shared_datasets(runs: Sequence[Run]) -> list[str]:
 def figure_6(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
     spokes, models = shared_datasets(runs), by_model(runs)
     angles = np.linspace(0, 2 * math.pi, len(spokes), endpoint=False)
-    figure, axes = style.panels(len(_MEASURES), 3, 2.0, subplot_kw={"projection": "polar"})
-    for panel, (measure, title) in zip(axes, _MEASURES.items(), strict=True):
+    figure, axes = style.panels(
+        len(measures := _measures(runs)), 3, 2.6, subplot_kw={"projection": "polar"}
+    )
+    for panel, (measure, title) in zip(axes, measures.items(), strict=True):
         polar: Any = panel
         polar.set_theta_offset(math.pi / 2)
         polar.set_theta_direction(-1)
@@ -77,12 +84,25 @@ def figure_6(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
             place = {"rotation": turn, "ha": "center", "va": "center", "rotation_mode": "anchor"}
             panel.text(angle, 1.16, style.folded(name, 14), place, fontsize=7)
         panel.set_ylim(0, 1.02)
-        panel.set_yticks([0.25, 0.5, 0.75, 1], ["", "0.5", "", "1"], fontsize=6)
+        panel.set_yticks([0.25, 0.5, 0.75, 1], ["", "0.5", "", "1"], fontsize=style.SMALLEST)
         polar.set_rlabel_position(180 / len(spokes))
         polar.spines["polar"].set_visible(False)
         panel.set_title(title, pad=16)
     style.add_legend(figure, {name: styles[name].line | styles[name].mark for name in models})
-    return Picture("figure6", f"Convergence and peak on the datasets in common. {_BARS}", figure)
+    return Picture(
+        "figure6", f"Depths and peak on the datasets in common.{_about_marks(runs)}", figure
+    )
+
+
+def _measures(runs: Sequence[Run]) -> dict[str, str]:
+    having = (name for name in _MEASURES if name == "peak" or any(r.measure(name) for r in runs))
+    return {name: _MEASURES[name] for name in having}
+
+
+def _about_marks(runs: Sequence[Run]) -> str:
+    lacking = any(not run.measure(name) for run in runs for name in _measures(runs))
+    absent = " A point that is absent or meaningless has no mark." * lacking
+    return " Bars are 95% intervals." * any(run.band() for run in runs) + absent
 
 
 def _draw_point(panel: Axes, at: float, run: Run, measure: str, pen: LineStyle) -> None:
@@ -101,7 +121,7 @@ def _floor(runs: Sequence[Run], measure: str) -> float:
     if measure != "peak":
         return 0
     found = filter(None, (run.measure(measure) for run in runs))
-    return min(0.5, *(min(interval or [value]) for value, interval in found))
+    return max(LOWEST_R2, min([0.5, *(min(interval or [value]) for value, interval in found)]))
 
 
 def _sized(run: Run) -> str:

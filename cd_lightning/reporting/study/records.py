@@ -1,18 +1,18 @@
 """A report's runs under their names, whether ours or from the authors' code."""
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from cd_lightning.analysis.points import Points
-from cd_lightning.base.records import Band
+from cd_lightning.analysis.points import Points, ScorePoint, highest
+from cd_lightning.base.records import METRIC_WORDS, Band
+from cd_lightning.config.wording import capitalized
 from cd_lightning.reporting.result import Result
 from cd_lightning.runs.anchors import Anchor, Concept
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
-METRICS = {"accuracy": "Accuracy", "f1": "F1", "auc": "AUC"}
 USUAL = "default"
 
 
@@ -22,6 +22,7 @@ class Run:
 
     Attributes:
         departures: How it differs from the paper's usual run, such as "noise".
+        metric: The name of the curve, among `metrics`, that figures and findings read.
         family: The model's name without its size.
     """
 
@@ -36,6 +37,7 @@ class Run:
     points: Points
     path: Path
     result: Result | None = None
+    metric: str = "accuracy"
 
     @property
     def label(self) -> str:
@@ -44,7 +46,23 @@ class Run:
 
     @property
     def n_layers(self) -> int:
-        return len(self.metrics["accuracy"])
+        return len(self.scores)
+
+    @property
+    def scores(self) -> list[float | None]:
+        return self.metrics[self.metric]
+
+    @property
+    def chance(self) -> float | None:
+        return self.result.metric_chance if self.result else None
+
+    @property
+    def concept_depth(self) -> ScorePoint | None:
+        return self.result.concept_depth if self.result else None
+
+    @property
+    def verdict(self) -> str | None:
+        return self.result.verdict.type if self.result and self.result.verdict else None
 
     @property
     def depths(self) -> list[float]:
@@ -55,16 +73,29 @@ class Run:
         """The fingerprint of the rows that the run drew."""
         return self.result.provenance.fingerprints.data if self.result else None
 
-    def band(self, metric: str = "accuracy") -> Band | None:
-        return getattr(self.result.statistics, f"{metric}_interval") if self.result else None
+    def band(self, metric: str | None = None) -> Band | None:
+        name = f"{metric or self.metric}_interval"
+        return getattr(self.result.statistics, name) if self.result else None
 
     def measure(self, name: str) -> tuple[float, list[float] | None] | None:
-        """The peak's accuracy, or any other point's depth, with its interval."""
-        if (point := getattr(self.points, name)) is None:
-            return None
+        """The peak's score, or any other point's depth, with its interval.
+
+        A meaningless point counts as absent.
+        """
+        if name == "peak_accuracy":
+            return (
+                replace(self, metric="accuracy").measure("peak")
+                if "accuracy" in self.metrics
+                else None
+            )
         if name == "peak":
-            return point.accuracy, band[point.layer] if (band := self.band()) else None
-        return point.depth, point.interval and [end / self.n_layers for end in point.interval]
+            if (layer := highest(self.scores)) is None:
+                return None
+            return self.scores[layer] or 0, band[layer] if (band := self.band()) else None
+        point = self.concept_depth if name == "concept_depth" else getattr(self.points, name)
+        if point is None or (self.result and name in self.result.meaningless):
+            return None
+        return point.depth, [end / self.n_layers for end in point.interval or ()] or None
 
 
 @dataclass(frozen=True)
@@ -86,6 +117,11 @@ class Study:
     def main(self) -> list[Run]:
         """One run for each model and dataset."""
         return [runs[0] for runs in grouped(self.runs, lambda r: (r.model, r.dataset)).values()]
+
+    @property
+    def distinct(self) -> list[Run]:
+        """One run for each model, dataset and way of departing from the usual run."""
+        return [runs[0] for runs in grouped(self.runs, lambda r: (r.label, r.dataset)).values()]
 
     @property
     def ablations(self) -> list[list[Run]]:
@@ -112,3 +148,9 @@ def by_model(runs: Iterable[Run]) -> dict[str, list[Run]]:
 
 def by_dataset(runs: Iterable[Run]) -> dict[str, list[Run]]:
     return grouped(runs, lambda run: run.dataset)
+
+
+def score_name(runs: Iterable[Run]) -> str:
+    """What the runs' curves measure, such as "Accuracy"."""
+    words = {METRIC_WORDS[run.metric] for run in runs}
+    return capitalized(words.pop()) if len(words) == 1 else "Score"

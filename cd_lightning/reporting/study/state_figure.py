@@ -1,40 +1,64 @@
 """The paper's figure 1: the states in two dimensions, layer by layer."""
 
+from typing import Any
+
 import numpy as np
 
+from cd_lightning.analysis.significance import Array
+from cd_lightning.base.records import METRIC_WORDS
 from cd_lightning.config.errors import InputError
-from cd_lightning.reporting.study import style
+from cd_lightning.reporting import style
 from cd_lightning.reporting.study.records import Run
-from cd_lightning.reporting.study.style import LineStyle, Picture
+from cd_lightning.reporting.style import LineStyle, Picture
 from cd_lightning.runs.files import PROJECTION
 from cd_lightning.runs.projection import Projection
 
-COLUMNS = 6
+COLUMNS, MOST_LAYERS, MOST_NAMED = 6, 42, 21
+FENCE = 3  # Tukey's, for points that are far out: in distances between the quartiles.
+_DOTS: dict[str, Any] = {"s": 3.5, "alpha": 0.65, "linewidths": 0}
 
 
 def figure_1(run: Run, name: str) -> Picture:
     projection, classes = _projection(run), run.source.classes
-    labels = np.array(projection.labels)
+    labels, layers = (
+        np.array(projection.labels),
+        range(0, run.n_layers, -(-run.n_layers // MOST_LAYERS)),
+    )
     # As in the paper, the positive label is blue.
-    styles = [
-        LineStyle(number) for number in ([1, 0] if len(classes) == 2 else range(len(classes)))
-    ]
-    figure, axes = style.panels(run.n_layers, COLUMNS, 1.15)
-    for layer, (panel, points) in enumerate(zip(axes, projection.points, strict=True)):
+    styles = list(map(LineStyle, [1, 0] if len(classes) == 2 else range(len(classes))))
+    figure, axes = style.panels(len(layers), COLUMNS, 1.1)
+    has_outliers = False
+    for layer, panel in zip(layers, axes, strict=True):
+        points = _fenced(projection.points[layer])
+        has_outliers |= bool((points != projection.points[layer]).any())
         for label, pen in enumerate(styles):
             x, y = points[:, labels == label]
-            panel.scatter(x, y, s=3.5, alpha=0.65, linewidths=0, **pen.mark)
+            panel.scatter(x, y, **_DOTS, **pen.mark)
+        if not classes:
+            dots = panel.scatter(points[0], points[1], c=labels, cmap="viridis", **_DOTS)
         panel.set(xticks=[], yticks=[])
         panel.spines[:].set(visible=True, color="#BBBBBB", linewidth=0.5)
-        panel.set_title(f"Layer {layer}: {run.metrics['accuracy'][layer]:.2f}", fontsize=7, pad=2)
-    figure.supxlabel(style.folded(f"{run.label} on {run.dataset}", 100), fontsize=9)
-    looks = {each: pen.mark | {"linestyle": ""} for each, pen in zip(classes, styles, strict=True)}
-    style.add_legend(figure, looks)
+        score = "" if run.scores[layer] is None else f": {run.scores[layer]:z.2f}"
+        panel.set_title(f"Layer {layer}{score}", fontsize=style.SMALLEST, pad=2)
+    figure.supxlabel(style.folded(f"{run.label} on {run.dataset}", 100), fontsize=8)
+    if not classes:
+        target = str(run.source.label_column).partition(", ")[0]
+        figure.colorbar(dots, ax=axes, label=style.folded(target), fraction=0.02)
+    elif len(classes) <= MOST_NAMED:
+        pairs = zip(classes, styles, strict=True)
+        style.add_legend(figure, {each: pen.mark | {"linestyle": ""} for each, pen in pairs})
     caption = (
-        f"The first two principal components of {len(labels)} test rows' states, with each "
-        "layer's accuracy. A probe uses all directions, so it may part what looks mixed here."
+        f"The first two principal components of {len(labels)} test rows' states, with each layer's "
+        f"{METRIC_WORDS[run.metric]}. A probe uses all directions, so it may part what looks mixed."
     )
-    return Picture(name, caption, figure)
+    return Picture(name, caption + " Far outliers are drawn at the edge." * has_outliers, figure)
+
+
+def _fenced(points: Array) -> Array:
+    """[2, rows], with outliers moved in, since a few would flatten all the others into a dot."""
+    low, high = np.quantile(points, [0.25, 0.75], axis=1, keepdims=True)
+    reach = np.where(high > low, FENCE * (high - low), np.inf)
+    return np.asarray(points.clip(low - reach, high + reach))
 
 
 def _projection(run: Run) -> Projection:

@@ -16,8 +16,9 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "²": "$^2$",
 }
-_PAGE_ROWS = 40
+_PAGE_ROWS, _FLOATS = 40, 10  # LaTeX holds only so many floats that wait for a page.
 
 
 @dataclass(frozen=True)
@@ -61,16 +62,20 @@ class Table:
     def _latex(self) -> str:
         header, *rows = (" & ".join(row) + r" \\" for row in self.cells(_for_latex))
         columns = self.sides.replace("<", "l").replace(">", "r")
-        caption = rf"\caption{{{_for_latex(self.caption)}}}\label{{tab:{self.name}}}"
-        top, body = [r"\toprule", header, r"\midrule"], [*rows, r"\bottomrule"]
-        if len(rows) > _PAGE_ROWS:
-            start = [r"{\scriptsize", rf"\begin{{longtable}}{{{columns}}}", caption + r"\\"]
-            lines = [*start, *top, r"\endfirsthead", *top, r"\endhead", *body, r"\end{longtable}}"]
-            return "\n".join(["% Needs the packages booktabs and longtable.", *lines, ""])
         fitted = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
-        lines = [r"\begin{table*}", r"\centering", fitted, rf"\begin{{tabular}}{{{columns}}}"]
-        lines += [*top, *body, r"\end{tabular}}", caption, r"\end{table*}"]
-        return "\n".join(["% Needs the packages booktabs and graphicx.", *lines, ""])
+        lines = ["% Needs the packages booktabs and graphicx."]
+        # A float for each page's worth of rows, since longtable does not work in two columns.
+        for start in range(0, len(rows), _PAGE_ROWS):
+            caption = rf"\caption{{{_for_latex(self.caption)}}}\label{{tab:{self.name}}}"
+            lines += [r"\begin{table*}[tp]", r"\centering\small", fitted]
+            lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule"]
+            lines += [*rows[start : start + _PAGE_ROWS], r"\bottomrule", r"\end{tabular}}"]
+            lines += [rf"\par Table~\ref{{tab:{self.name}}}, continued." if start else caption]
+            lines += [
+                r"\end{table*}",
+                *[r"\clearpage"] * (start % (_FLOATS * _PAGE_ROWS) == 0 < start),
+            ]
+        return "\n".join([*lines, ""])
 
 
 def _worded(cell: Cell, escape: Callable[[str], str]) -> str:
@@ -84,4 +89,6 @@ def _for_markdown(text: str) -> str:
 
 
 def _for_latex(text: str) -> str:
-    return "".join(_LATEX.get(each, each) for each in shown(text, len(text)))
+    """pdflatex stops at a letter outside Latin-1, so that is written as its code point."""
+    plain = (c if c < "\u0100" else f"U+{ord(c):04X}" for c in shown(text, len(text)))
+    return "".join(_LATEX.get(each, each) for each in plain)

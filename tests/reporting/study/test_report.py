@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,8 +17,11 @@ from sklearn.decomposition import PCA
 
 from cd_lightning import compare, load
 from cd_lightning.cli import main
-from cd_lightning.reporting.study import curve_figures, style
+from cd_lightning.reporting import style
+from cd_lightning.reporting.study import curve_figures
 from cd_lightning.reporting.study.collecting import collect
+from cd_lightning.reporting.study.contrasts import contrasts
+from cd_lightning.reporting.study.table import Table
 from cd_lightning.runs.projection import Projection
 from tests import tiny
 from tests.run_folders import scores, table
@@ -56,13 +60,14 @@ def test_from_a_sweep_to_the_page(tmp_path):
     run = load(LOGS / "one-1m/_b_x__b____50_/default")
     check_files(run)
     check_figure(run)
+    check_latex(Path("report").glob("*.tex"))
     shutil.move("report/index.html", "alone.html")
     check_page(tmp_path / "alone.html", run)
 
 
 def check_files(run):
     for name in (*(f"figure{number}" for number in (1, 3, 4, 5, 6, 7)), "heatmap"):
-        assert imread(f"report/{name}.png").shape[1] == style.WIDTH * style.DPI
+        assert imread(f"report/{name}.png").shape[1] == round(style.WIDTH * style.DPI)
         assert b"/Type3" not in Path(f"report/{name}.pdf").read_bytes()
     for name in ("table2", "table3", "table5"):
         assert table(f"report/{name}.csv")[0]["dataset"]
@@ -78,9 +83,47 @@ def check_files(run):
     assert found == [expected.difference, *expected.interval]
 
 
+def check_latex(files):
+    """In a paper of two columns, nothing may stick out of the page."""
+    if shutil.which("pdflatex") is None and not os.environ.get("CI"):
+        return
+    start = r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\begin{document}"
+    inputs = "".join(rf"Text.\input{{{file}}}\clearpage " for file in files)
+    Path("paper.tex").write_text(start + inputs + r"\end{document}")
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True, input=b""
+    )
+    assert done.returncode == 0, done.stdout[-800:]
+    assert not re.search(b"Overfull|Float too large", done.stdout)
+
+
+def test_a_long_table_of_any_text_fits_a_paper():
+    rows = [[f"模型 {SCRIPT} é {'wide ' * 30}", "R²", n / 7] for n in range(900)]
+    Path("long.tex").write_bytes(Table("long", "Long.", ["a", "b", "c"], rows).files()["long.tex"])
+    assert Path("long.tex").read_text().count("U+6A21") == 900
+    check_latex(["long.tex"])
+
+
+def test_runs_with_other_prompts_or_states_are_named_and_never_stand_in(fit):
+    ways = [[], ["--data.pooling=mean"], ["--data.site=residual"], ["--data.template=So {text}"]]
+    plain, *_ = (fit("--data.limit", 60, *flags) for flags in ways)
+    other = fit(
+        "--data.limit", 60, "--data.pooling=mean", llm=tiny.save("llama-9m", num_hidden_layers=5)
+    )
+    study = collect(["lightning_logs"])
+    names = ["default", "mean pooling", "site residual", 'template "So {text}"']
+    assert {run.variant for run in study.runs} == set(names)
+    assert {run.path.parent.name for run in study.main} == {plain.name, other.name}
+    assert all(
+        each.kind == "variant"
+        or each.first.departures == each.second.departures == ["mean pooling"]
+        for each in contrasts(study)
+    )
+
+
 def check_figure(run):
     with style.house_style():
-        (panel,) = curve_figures.figure_7(collect([LOGS])).figure.axes
+        (panel,) = next(curve_figures.figure_7(collect([LOGS]))).figure.axes
     assert panel.get_title() == f"one-1m on {ODD}"
     assert panel.lines[0].get_xydata().tolist() == [
         [layer / run.n_layers, value] for layer, value in enumerate(run.accuracy)
@@ -95,15 +138,24 @@ def check_page(path, run):
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=chromium) as it,
     ):
-        page, events = it.new_context(offline=True).new_page(), []
+        page, events = it.new_context(offline=True, has_touch=True).new_page(), []
         for event in ("pageerror", "console", "dialog", "request"):
             page.on(event, lambda what: events.append(getattr(what, "url", what)))
         page.goto(path.as_uri())
         titles, curves = page.locator("#charts h3"), page.locator("#charts .curve")
-        assert page.locator("h2").all_inner_texts() == ["Findings", "Curves", "Figures", "Tables"]
-        assert f"{ODD} (" in page.inner_text("#findings")
-        assert f"peak {run.peak.accuracy:.2f})" in page.inner_text("#findings")
-        assert titles.all_inner_texts() == ["cities", "1.csv", "2.csv", ODD]
+        assert page.locator("h2").all_inner_texts() == ["Curves", "Findings", "Figures", "Tables"]
+        assert f"{ODD} (" in page.text_content("#findings")
+        assert f"peak {run.peak.accuracy:.2f})" in page.text_content("#findings")
+        assert page.locator("#overview").bounding_box()["y"] < 150
+        for name in ("figure3.pdf", "figure3.png", "table3.tex"):
+            page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+            with page.expect_download() as download:
+                page.click(f"[download='{name}']")
+            assert download.value.path().read_bytes() == Path("report", name).read_bytes()
+        page.check("#bands")
+        assert titles.all_inner_texts() == [
+            f"{n} Accuracy" for n in ("cities", "1.csv", "2.csv", ODD)
+        ]
         assert curves.count() == 8
         assert "x" not in page.locator("b").all_inner_texts()
         assert (
@@ -113,7 +165,7 @@ def check_page(path, run):
         page.locator("#datasets").get_by_text("None").click()
         assert "No run has" in page.inner_text("#charts")
         page.locator("#datasets").get_by_label(ODD).check()
-        assert (titles.all_inner_texts(), curves.count()) == ([ODD], 3)
+        assert (titles.all_inner_texts(), curves.count()) == ([f"{ODD} Accuracy"], 3)
         assert SCRIPT in page.inner_text("#charts")
         for model in (SCRIPT, "one-2m"):
             page.locator("#models").get_by_label(model).uncheck()
@@ -122,8 +174,9 @@ def check_page(path, run):
         page.locator("#charts [role=img]").press("ArrowRight")
         low, high = run.statistics.auc_interval[1]
         assert f"layer 1: {run.auc[1]:.3f} ({low:.3f} to {high:.3f})" in page.inner_text("#charts")
-        page.locator("#charts [role=img]").hover(position={"x": 5, "y": 50})
+        page.locator("#charts [role=img]").tap(position={"x": 5, "y": 50})
         assert f"layer 0: {run.auc[0]:.3f}" in page.inner_text("#charts")
+        assert page.locator("#charts text", has_text="chance").count() == 1
         page.check("#variants")
         page.uncheck("#bands")
         assert (curves.count(), page.locator(".band").count()) == (2, 0)

@@ -1,10 +1,11 @@
-"""What TensorBoard shows of a run."""
+"""What a run sends to its loggers, and what TensorBoard shows besides."""
 
 import math
 from dataclasses import astuple, fields
 from pathlib import Path
 from typing import Any
 
+from cd_lightning.reporting.terminal import answer
 from cd_lightning.runs.record import RunRecord
 
 
@@ -12,14 +13,18 @@ def training_tag(layer: int) -> str:
     return f"training_objective/layer_{layer:02d}"
 
 
-def write_curves(writer: Any, result: RunRecord, picture: Path) -> None:
-    """Each metric with the layer as its step, the picture, and one chart of all training curves."""
+def by_layer(result: RunRecord) -> list[dict[str, float]]:
+    """Each layer's scores, to be logged with the layer as the step."""
+    curves = {**result.curves, "selectivity": result.selectivity or [None] * result.n_layers}
+    rows = ({name: each[n] for name, each in curves.items()} for n in range(result.n_layers))
+    return [{f"by_layer/{k}": v for k, v in row.items() if v is not None} for row in rows]
+
+
+def write_boards(writer: Any, result: RunRecord, picture: Path) -> None:
+    """TensorBoard's extras: the picture, the answer, and one chart of all training curves."""
     from matplotlib.image import imread
 
-    for name, values in (*result.curves.items(), ("selectivity", result.selectivity or [])):
-        for layer, value in enumerate(values):
-            if value is not None:
-                writer.add_scalar(f"by_layer/{name}", value, layer)
+    writer.add_text("concept_depth", "\n\n".join(answer(result)))
     writer.add_image("curve", imread(picture)[..., :3], dataformats="HWC")
     tags = [training_tag(layer) for layer in range(result.n_layers)]
     writer.add_custom_scalars({"Training": {"Objective of every layer": ["Multiline", tags]}})
@@ -33,8 +38,13 @@ def hparams(result: RunRecord) -> tuple[dict[str, Any], dict[str, float]]:
         if each.name != "classes"
     }
     points = {
+        f"concept_depth/{field}": getattr(result.concept_depth, field, math.nan)
+        for field in ("layer", "depth", "score")
+    }
+    points |= {
         f"points/{name}_{field}": getattr(point, field, math.nan)
         for field in ("layer", "depth", "accuracy")  # Layers first: TensorBoard shows five columns.
-        for name, point in result.points.named()
+        for name, point in ([] if result.settings.is_regression else result.points.named())
     }
+    points |= {f"points/{name}_is_meaningless": 1 for name in result.meaningless}
     return settings, points

@@ -1,4 +1,4 @@
-"""What the report's figures share: colours, panels, legends, and their files."""
+"""What all figures share: colours, panels, legends, and their files."""
 
 import io
 import math
@@ -7,22 +7,28 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from cd_lightning.base.records import Band
+
 # Okabe and Ito's, less the yellow, which is faint on white. Dashes and marks differ too, for print.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000")
 DASHES = ((), (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2), (8, 2))
 MARKS = "os^Dv<>PX"
-WIDTH = 7.0  # Inches: a page of two columns.
+WIDTH, COLUMN = 6.9, 3.3  # Inches: a page of two columns, and one of them.
+SMALLEST = 7  # Points: the least that publishers take.
 DPI = 300
+Item = TypeVar("Item")
 _SETTINGS = {
     "font.size": 8,
-    "axes.titlesize": 9,
+    "axes.titlesize": 8,
+    "xtick.labelsize": SMALLEST,
+    "ytick.labelsize": SMALLEST,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "grid.alpha": 0.3,
@@ -33,6 +39,14 @@ _SETTINGS = {
     "pdf.fonttype": 42,  # Publishers refuse Type 3.
     "text.parse_math": False,
 }
+
+
+class NotebookFigure(Figure):
+    """A figure that a notebook shows without pyplot, which would keep every one alive."""
+
+    def _repr_png_(self) -> bytes:
+        with house_style():
+            return Picture("", "", self).rendered("png", 170)
 
 
 @dataclass(frozen=True)
@@ -78,7 +92,7 @@ def styles_for(names: Iterable[str]) -> dict[str, LineStyle]:
 
 @contextmanager
 def house_style() -> Iterator[None]:
-    """Draws in the report's style, whatever the user's matplotlibrc says."""
+    """Draws in our style, whatever the user's matplotlibrc says."""
     with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Glyph .* missing from")
         yield
@@ -93,6 +107,17 @@ def panels(count: int, most: int, height: float, **shared: Any) -> tuple[Figure,
     for unused in axes[count:]:
         unused.remove()
     return figure, axes[:count]
+
+
+def pages(
+    name: str, items: Sequence[Item], most: int, even: bool = True
+) -> Iterator[tuple[str, Sequence[Item]]]:
+    """Shares of what one figure would draw, each small enough for a page, with their names."""
+    count = math.ceil(len(items) / most)
+    for number in range(count):
+        start, stop = (n * len(items) // count if even else n * most for n in (number, number + 1))
+        own = items[start:stop]
+        yield f"{name}-{number + 1}" if count > 1 else name, own
 
 
 def folded(text: str, width: int = 32) -> str:
@@ -114,3 +139,9 @@ def add_legend(figure: Figure, looks: Mapping[str, Mapping[str, Any]]) -> None:
 
 def heights(values: Sequence[float | None]) -> list[float]:
     return [math.nan if each is None else each for each in values]
+
+
+def edges(band: Band) -> tuple[list[float], list[float]]:
+    """A band's lower and upper line."""
+    low, high = ([each[end] if each else math.nan for each in band] for end in (0, 1))
+    return low, high

@@ -1,0 +1,56 @@
+import pytest
+
+from cd_lightning import InputError
+from cd_lightning.config.settings import DataSettings
+from cd_lightning.data.loading import load_rows
+from cd_lightning.data.numbers import read_targets
+from tests.run_folders import loaded
+from tests.tables import labelled
+
+
+def read(cells):
+    settings = DataSettings(dataset=labelled([*cells] * 10), task="regression")
+    found = load_rows(settings, read_targets)
+    numbers = {row.id: row.label[0] for row in found.rows}
+    return [numbers.get(at) for at in range(len(cells))], found.row_log.all_notices()
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers", "codes"),
+    [
+        (["1.5", "-2", ".25", "1E-3", " +7. "], [1.5, -2, 0.25, 0.001, 7], []),
+        (["1,5", "−2", "1.234,75", "1.000"], [1.5, -2, 1234.75, 1000], []),
+        (["1,234.5", "1,234", "2,000,000"], [1234.5, 1234, 2e6], []),
+        (["1 234", "1\u202f000", "1'000", "(5)", "5-"], [1234, 1000, 1000, -5, -5], []),
+        (["$1,200.50", "-$3"], [1200.5, -3], []),
+        (["12%", "7.5 %"], [12, 7.5], []),
+        (["1.234", "2.500"], [1.234, 2.5], []),
+        (["1.234", "980"], [1.234, 980], ["decimal_point"]),
+        (["1", "2", "3", "n/a", "", "inf", "about 4"], [1, 2, 3, *[None] * 4], ["rows_left_out"]),
+    ],
+)
+def test_numbers_are_read_as_people_write_them(cells, numbers, codes):
+    found, notices = read(cells)
+    assert (found, [each.code for each in notices]) == (numbers, codes)
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        (["7", "1,234"], '"1,234" in line 3 .* thousands or decimals'),
+        (["1.5", "2,5"], '"2,5" in line 3 .* line 2 has a decimal point'),
+        (["3", "cat", "dog"], '"cat" in line 3 .* no numbers'),
+        (["3", "3.0"], "the same number in every row"),
+        (["3", "1e99"], "line 3 .* past the limit"),
+    ],
+)
+def test_what_is_unclear_is_refused_with_its_line(cells, message):
+    with pytest.raises(InputError, match=message):
+        read(cells)
+
+
+def test_many_numbers_as_classes_point_to_regression():
+    (notice, *_) = loaded(labelled(list(range(20, 50)) * 6)).row_log.all_notices()
+    assert (notice.code, "--data.task regression" in notice.message) == ("looks_numeric", True)
+    with pytest.raises(InputError, match=r"--data\.task regression"):
+        loaded(labelled([n / 7 for n in range(50)]))
