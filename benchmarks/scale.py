@@ -1,10 +1,10 @@
 """Time and memory of whole runs on many rows, on wide states, and on a large model.
 
-From the repository's root, on Linux: python -m benchmarks.scale [rows] [widest] [gemma]
-The models are random, and run on the CPU.
+From the repository's root, on Linux: python -m benchmarks.scale [rows] [widest] [gemma] [words]
+The models run on the CPU, and are random. `words` takes SmolLM2-135M, and the treebank
+en_ewt-ud-dev.conllu in a folder extra beside CD_LIGHTNING_DATA.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -17,6 +17,7 @@ import torch
 import transformers
 
 import benchmarks.comparisons  # noqa: F401
+from cd_lightning.config.settings import DataSettings
 from tests import tiny
 from tests.oracles import plain_states, relative_error
 from tests.run_folders import plan_of, results
@@ -39,9 +40,9 @@ def data_flags(root: Path, rows: int) -> dict[str, str]:
     return {"llm": str(root / "llm"), "dataset": "comparisons", "cache_dir": cache}
 
 
-def run(root: Path, rows: int, memory_gb: float = 4, *more: str) -> float:
+def run(root: Path, rows: int, memory_gb: float = 4, *more: str, **data: str) -> float:
     """Prints one line on a run in a process of its own, and gives its seconds."""
-    flags = data_flags(root, rows) | {"memory_gb": str(memory_gb)}
+    flags = data_flags(root, rows) | {"memory_gb": str(memory_gb)} | data
     command = [sys.executable, "-m", "benchmarks.comparisons", "fit", "--trainer.accelerator=cpu"]
     command += [f"--trainer.default_root_dir={root}", "--trainer.enable_progress_bar=false"]
     os.environ["ROWS"] = str(rows)
@@ -56,8 +57,8 @@ def run(root: Path, rows: int, memory_gb: float = 4, *more: str) -> float:
     seconds = time.perf_counter() - started
     assert process.returncode == 0
     done = results(max(root.glob("lightning_logs/*"), key=os.path.getmtime))
-    training, hidden = done["training"], json.loads((root / "llm/config.json").read_text())
-    raw = 4 * rows * done["n_layers"] * hidden["hidden_size"]
+    training, hidden = done["training"], transformers.AutoConfig.from_pretrained(flags["llm"])
+    raw = 4 * rows * done["n_layers"] * hidden.hidden_size
     stored = sum(path.stat().st_size for path in Path(flags["cache_dir"]).rglob("*"))
     extraction = done["extraction"]
     print(
@@ -104,9 +105,22 @@ def gemma(root: Path) -> None:
     print(f"worst state of 8 prompts: {relative_error(states, plain_states(model, prompts)):.1e}")
 
 
+def words(root: Path) -> None:
+    """Parts of speech: 17 labels on 25,147 words."""
+    treebank = DataSettings().data_dir.parent / "extra/en_ewt-ud-dev.conllu"
+    run(root, 25_147, llm=DataSettings.llm, dataset=str(treebank))
+    done = results(root / "lightning_logs/version_0")
+    print(
+        done["verdict"]["sentence"],
+        done["baselines"],
+        max(done["accuracy"]),
+        max(done["control_accuracy"]),
+    )
+
+
 def main() -> None:
     transformers.logging.disable_progress_bar()
-    cases = {"rows": many_rows, "widest": widest, "gemma": gemma}
+    cases = {"rows": many_rows, "widest": widest, "gemma": gemma, "words": words}
     for name in sys.argv[1:] or cases:
         print(f"{name}:", flush=True)
         with tempfile.TemporaryDirectory() as root:

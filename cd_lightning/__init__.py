@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from cd_lightning.callbacks import ConceptDepth
     from cd_lightning.config.errors import InputError
     from cd_lightning.datamodule import HiddenStateDataModule
+    from cd_lightning.experiments.transfer import transfer
     from cd_lightning.module import LayerProbes
     from cd_lightning.reporting.result import Result, load
     from cd_lightning.runs.comparison import compare
@@ -25,6 +26,7 @@ __all__ = [
     "hidden_states",
     "load",
     "probe",
+    "transfer",
 ]
 
 # Lightning takes seconds to import, so each name is loaded when it is first used.
@@ -38,6 +40,7 @@ _HOMES = {
     "hidden_states": "api",
     "load": "reporting.result",
     "probe": "api",
+    "transfer": "experiments.transfer",
 }
 
 

@@ -20,14 +20,21 @@ from cd_lightning.config.fields import Tag, tagged
 from cd_lightning.config.settings import DEFAULT_SEED, DataSettings, InMemory, ProbeSettings
 from cd_lightning.config.wording import suggestion
 from cd_lightning.data.columns import role_column
+from cd_lightning.data.conversations import holds_conversations, with_conversations
+from cd_lightning.data.examples import Example
+from cd_lightning.data.marks import as_conversation, with_marks
 from cd_lightning.data.readers import memory
-from cd_lightning.data.table import Table
-from cd_lightning.data.template import PLAIN, TEXT, parse_template
+from cd_lightning.data.reshaping import reshaped
+from cd_lightning.data.table import WORD, Table
+from cd_lightning.data.template import PLAIN, TEXT, Template, parse_template
 from cd_lightning.llm.in_memory import can_be_cached
 from cd_lightning.probes.batch import ALL
+from cd_lightning.reporting import terminal
 from cd_lightning.reporting.result import Result
 from cd_lightning.store.coverage import fill_cache
 from cd_lightning.store.extraction import plan_states
+from cd_lightning.store.given_states import as_states
+from cd_lightning.store.keys import key_of, request_for
 
 LlmOrName = str | os.PathLike[str] | torch.nn.Module
 
@@ -35,9 +42,10 @@ log = logging.getLogger(__name__)
 
 
 def probe(
-    texts: Any,
+    texts: Any = None,
     labels: Iterable[Any] | str | None = None,
     *,
+    states: Any = None,
     llm: LlmOrName = DataSettings.llm,
     tokenizer: Any = None,
     groups: Iterable[Any] | str | None = None,
@@ -53,6 +61,8 @@ def probe(
             `--data.dataset` takes.
         labels: A label for each text, or a column's name. By default the usual column. With
             `task="regression"`, also a table of targets, or a list of columns' names.
+        states: A tensor or an array of [rows, layers, width], to probe in place of an LLM's. Any
+            texts then serve only the text baseline.
         llm: A name on the Hugging Face Hub, a folder, or a model in memory.
         tokenizer: That of a model in memory.
         groups: A group for each text, or a column's name. A group is never split up.
@@ -72,9 +82,20 @@ def probe(
     )
     probes = LayerProbes(**{name: options.pop(name) for name in of_model if name in options})
     data = HiddenStateDataModule(**options)
+    has_texts = texts is not None
+    if states is not None:
+        states, texts = _with_states(states, texts, labels)
+        of_llm = {"answers", *(each.name for each in tagged(DataSettings, Tag.STATES))}
+        if unused := [*of_llm.intersection(options), *["llm"] * (llm != DataSettings.llm)]:
+            raise InputError(f"states stand in for the LLM and its prompts. Leave out {unused[0]}.")
+    elif not has_texts:
+        raise InputError("There is nothing to probe. Pass texts and labels, or states and labels.")
     settings, table = _with_rows(data.settings, texts, {"label": labels, "group": groups})
-    with _loading_bars(progress), _with_llm(settings, llm) as (data.settings, model):
-        data.in_memory = InMemory(table, model, tokenizer)
+    if states is not None and table is not None:
+        as_states(states, len(table))
+    source = llm if states is None else None
+    with _loading_bars(progress), _with_llm(settings, source) as (data.settings, model):
+        data.in_memory = InMemory(table, model, tokenizer, states, has_texts)
         result = fit_quietly(probes, data, find_device(device), root_dir, progress)
     for warning in result.warnings:
         log.warning("Warning: %s", warning.message)
@@ -100,7 +121,7 @@ def hidden_states(
         template: The prompt around each text.
         device: By default a GPU, if there is one. A model in memory stays where it is.
         progress: Whether to show a progress bar.
-        **options: Any `--data.*` flag of the LLM, such as `site`, `pooling` or `dtype`.
+        **options: Any `--data.*` flag of the LLM, such as `site`, `span`, `pooling` or `dtype`.
     """
     of_states = tagged(DataSettings, Tag.STATES | Tag.MACHINE)
     _check_names(
@@ -112,24 +133,55 @@ def hidden_states(
     table = memory.from_object(prompts)
     if not len(table):
         raise InputError("There are no prompts. Pass a list with at least one.")
+    settings = DataSettings(**options)
+    parsed, settings, rows = _prompt_rows(table, template, settings)
+    with _loading_bars(progress), _with_llm(settings, llm) as (settings, model):
+        in_memory, marks = InMemory(model=model, tokenizer=tokenizer), [row.mark for row in rows]
+        texts, place = [row.texts for row in rows], find_device(device)
+        extractor, tokens = plan_states(settings, parsed, texts, place, in_memory, marks=marks)
+        for row, span in enumerate(tokens.spans):
+            if isinstance(span, str):  # The states are paired with the rows by their places.
+                raise InputError(f"Row {row} is one {span}. Leave it out, or change span.")
+        keys = list(map(key_of, tokens.ids, tokens.spans))
+        if progress and tokens.spans[0] is not None:
+            ids, read, _ = request_for(keys[0], extractor.llm.settings)
+            terminal.show([f"Read at [[ ]]: {extractor.llm.marked(ids, read.tokens(len(ids)))}"])
+        coverage = fill_cache(extractor, keys, ProcessGroup(), progress)
+        states = extractor.cache.states(keys)[ALL, ALL].transpose(0, 1)
+    for warning in (*extractor.llm.notices, *tokens.notices, *coverage.notices):
+        log.warning("Warning: %s", warning.message)
+    return states
+
+
+def _prompt_rows(
+    table: Table, template: str, settings: DataSettings
+) -> tuple[Template, DataSettings, list[Example]]:
+    """Every row of a table without labels. With the span `word`, a row is a word of `tokens`."""
+    table = reshaped(table, settings, ()) if settings.span == WORD else table
     parsed = parse_template(template, table.columns)
     columns = [
         role_column(table, TEXT, None if name == TEXT else name, None, ()) for name in parsed.fields
     ]
+    if holds_conversations(table, columns[0], or_strings=template == PLAIN):
+        table = with_conversations(table, columns[0])
+        parsed, settings = as_conversation(parsed, settings)
     for column in columns:
-        _check_present(table, column)
-    texts = list(zip(*map(table.texts, columns), strict=True))
-    with (
-        _loading_bars(progress),
-        _with_llm(DataSettings(**options), llm) as (settings, model),
-    ):
-        in_memory = InMemory(model=model, tokenizer=tokenizer)
-        extractor, tokens = plan_states(settings, parsed, texts, find_device(device), in_memory)
-        coverage = fill_cache(extractor, tokens.ids, ProcessGroup(), progress)
-        states = extractor.cache.states(tokens.ids)[ALL, ALL].transpose(0, 1)
-    for warning in (*extractor.llm.notices, *tokens.notices, *coverage.notices):
-        log.warning("Warning: %s", warning.message)
-    return states
+        _check_present(table, column, may_be_empty=not parsed.is_conversation)
+    texts = zip(*map(table.texts, columns), strict=True)
+    rows, settings = with_marks(
+        table, [Example(*each, 0) for each in enumerate(texts)], parsed, settings
+    )
+    return parsed, settings, rows
+
+
+def _with_states(states: Any, texts: Any, labels: Any) -> tuple[Tensor, Any]:
+    """The checked states, and the texts or else a stand-in for each."""
+    if labels is None or isinstance(texts, str | os.PathLike):
+        raise InputError("states need their labels, in memory: probe(states=..., labels=...).")
+    if texts is not None:
+        return as_states(states, None), texts
+    states = as_states(states, len(memory.as_columns(labels, "label").popitem()[1]))
+    return states, [f"row {row}" for row in range(len(states))]
 
 
 def _with_rows(
@@ -187,11 +239,11 @@ def _with_targets(
 
 
 @contextmanager
-def _with_llm(settings: DataSettings, llm: LlmOrName) -> Iterator[tuple[DataSettings, Any]]:
+def _with_llm(settings: DataSettings, llm: LlmOrName | None) -> Iterator[tuple[DataSettings, Any]]:
     """Gives the settings that name the LLM, and the model if it is in memory."""
     if isinstance(llm, str | os.PathLike):
         yield replace(settings, llm=os.fspath(llm)), None
-    elif can_be_cached(llm):
+    elif llm is not None and can_be_cached(llm):
         yield settings, llm
     else:
         with scratch_folder(settings.cache_dir) as folder:
@@ -217,9 +269,9 @@ def _check_names(function: str, options: Iterable[str], known: Collection[str]) 
             raise InputError(f"{function} has no option {name}.{hint}")
 
 
-def _check_present(table: Table, column: str) -> None:
+def _check_present(table: Table, column: str, may_be_empty: bool) -> None:
     """Refuses a missing prompt, since the states are paired with the rows by their places."""
     values = table.values(table.columns.index(column))
     for row, (value, text) in enumerate(zip(values, table.texts(column), strict=True)):
-        if not text and not isinstance(value, str):
-            raise InputError(f"The prompt in {table.place(row)} is {value}. Leave that row out.")
+        if not text and not (may_be_empty and isinstance(value, str)):
+            raise InputError(f"The prompt in {table.place(row)} is {value!r}. Leave that row out.")

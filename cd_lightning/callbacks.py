@@ -17,7 +17,7 @@ from cd_lightning.folder_logger import give_folder
 from cd_lightning.reporting import logged, terminal
 from cd_lightning.reporting.result import Result
 from cd_lightning.runs.files import PICTURE, RESULTS, claim_version, write_run
-from cd_lightning.runs.scores import ScoredProbes
+from cd_lightning.runs.scored_probes import ScoredProbes
 
 if TYPE_CHECKING:
     from cd_lightning.runs.plan import Plan

@@ -29,6 +29,7 @@ class HiddenStateDataModule(LightningDataModule):
     Attributes:
         plan: The rows, their prompts and the split, before the LLM has run.
         loader: Of the states, once the cache has them.
+        companions: A sweep's later runs, whose states the same pass over the prompts can give.
     """
 
     plan: "Plan"
@@ -38,6 +39,7 @@ class HiddenStateDataModule(LightningDataModule):
     def __init__(self, **flags: Any) -> None:
         super().__init__()
         self.settings, self.in_memory = DataSettings(**flags), InMemory()
+        self.companions: list[DataSettings] = []
         self._on_sigterm: Any = None
 
     @classmethod
@@ -75,7 +77,7 @@ class HiddenStateDataModule(LightningDataModule):
         trained, group = self._trained(), ProcessGroup.of(self.trainer)
         layer = trained.layer_to_predict(self._of_probes("layer"))
         plan = self._agree_on(partial(plan_predict, trained=trained))
-        if not all(group.gather(lambda: all(plan.cache.holds(plan.prompts.values())))):
+        if not all(group.gather(lambda: all(plan.cache.holds(plan.keys.values())))):
             self.plan = replace(plan, extractor=plan.extractor.down_to(layer))
         return _OneLateBatch(lambda: self._extract().test_batch())
 
@@ -114,7 +116,8 @@ class HiddenStateDataModule(LightningDataModule):
             # Lightning's own handler would put SIGTERM off until the batch is there, for hours.
             own = terminate if self._on_sigterm == signal.SIG_DFL else self._on_sigterm
             with handling_sigterm(own):
-                self.loader = StateLoader(self.plan, ProcessGroup.of(self.trainer), progress)
+                group = ProcessGroup.of(self.trainer)
+                self.loader = StateLoader(self.plan, group, progress, self.companions)
         return self.loader
 
 

@@ -38,7 +38,8 @@ from cd_lightning.runs.checkpoints import (
     store_info,
     stored_info,
 )
-from cd_lightning.runs.scores import ScoredProbes, gathered_scores
+from cd_lightning.runs.scored_probes import ScoredProbes
+from cd_lightning.runs.scores import gathered_scores
 from cd_lightning.trainer_checks import check_trainer
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """Independent answers: the plain forward pass, and scikit-learn. Neither uses the package."""
 
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -26,11 +27,20 @@ _PLACES = {
     "llava": ("model.language_model.layers", "post_attention_layernorm"),
     "mistral3": ("model.language_model.layers", "post_attention_layernorm"),
 }
+POOLINGS = {
+    "last": lambda values: values[-1],
+    "first": lambda values: values[0],
+    "mean": lambda values: values.mean(0),
+    "max": lambda values: values.amax(0),
+}
 
 
 @torch.no_grad()
-def plain_states(model, prompts, site="mlp_input", pooling="last"):
-    """[prompts, layers, width], from one prompt at a time through the whole model."""
+def plain_states(model, prompts, site="mlp_input", pooling="last", spans=None):
+    """[prompts, layers, width], from one prompt at a time through the whole model.
+
+    `spans` has the tokens that are pooled in each.
+    """
     family = model.config.model_type
     layers, norm = _PLACES.get(family, ("model.layers", "post_attention_layernorm"))
     seen, hooks = [], []
@@ -38,7 +48,7 @@ def plain_states(model, prompts, site="mlp_input", pooling="last"):
     def keep(values):
         values = values[0] if isinstance(values, tuple) else values
         values = values.reshape(-1, values.shape[-1]).float()
-        seen.append(values[-1] if pooling == "last" else values.mean(0))
+        seen.append(POOLINGS[pooling](values if spans is None else values[spans[number]]))
 
     for layer in model.get_submodule(layers):
         if (family, site) == ("olmo2", "mlp_input"):  # It has no norm there.
@@ -46,12 +56,28 @@ def plain_states(model, prompts, site="mlp_input", pooling="last"):
         else:
             module = layer.get_submodule({"mlp_input": norm, "residual": ""}.get(site, site))
             hooks.append(module.register_forward_hook(lambda _, i, o: keep(o)))
-    for prompt in prompts:
+    for number, prompt in enumerate(prompts):  # noqa: B007
         ids = torch.tensor([prompt], device=model.device)
         model(input_ids=ids, **({"decoder_input_ids": ids[:, :1]} if family == "t5" else {}))
     for hook in hooks:
         hook.remove()
     return torch.stack(seen).reshape(len(prompts), len(hooks), -1).cpu()
+
+
+@torch.no_grad()
+def answer_scores(model, ids, answers, edit=None):
+    """Each answer's log-probability after a prompt. `edit` is a layer, positions and a vector."""
+
+    def add(_, __, output):
+        values = (output[0] if isinstance(output, tuple) else output).clone()
+        values[0, edit[1]] += edit[2]
+        return (values, *output[1:]) if isinstance(output, tuple) else values
+
+    layers = model.get_submodule(_PLACES.get(model.config.model_type, ["model.layers"])[0])
+    with layers[edit[0]].register_forward_hook(add) if edit else nullcontext():
+        runs = [model(input_ids=torch.tensor([[*ids, *each]])).logits[0] for each in answers]
+    pairs = zip(answers, (each.log_softmax(-1)[len(ids) - 1 :] for each in runs), strict=True)
+    return np.array([logs[range(len(each)), each].sum().item() for each, logs in pairs])
 
 
 def relative_error(found, expected):

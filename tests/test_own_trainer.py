@@ -104,8 +104,8 @@ def test_a_checkpoint_holds_the_final_probes_and_their_settings(llama, tmp_path)
 
 
 def test_arguments_are_checked_in_python_too():
-    with pytest.raises(InputError, match="Pass one of: last, mean"):
-        HiddenStateDataModule(pooling="max")
+    with pytest.raises(InputError, match="Pass one of: last, first, mean, max"):
+        HiddenStateDataModule(pooling="median")
     with pytest.raises(InputError, match="Pass True or False"):
         HiddenStateDataModule(trust_remote_code="false")
     with pytest.raises(InputError, match="datamodule=HiddenStateDataModule"):

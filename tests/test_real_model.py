@@ -66,3 +66,14 @@ def test_the_demos_curve_rises_clearly(fit):
     assert (run["llm"], run["dataset"]) == (LLM, "geography")
     assert max(run["accuracy"][:5]) < 0.6
     assert min(run["accuracy"][12:]) > 0.85
+
+
+def test_agreement_is_read_early_and_used_late(command):
+    flags = ["--config", "agreement", "--data.limit", 200, "--data.group_column", "none"]
+    run = results(command("fit", *flags))
+    assert run["concept_depth"]["depth"] < 0.5
+    assert (
+        run["causal"]["used_from"]["layer"] in (26, 27),
+        run["causal"]["own_accuracy"] > 0.9,
+    ) == (True, True)
+    assert max(run["causal"]["effect"][:26]) < 0.1 > max(run["causal"]["random_effect"])

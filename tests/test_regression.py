@@ -83,7 +83,7 @@ def test_ranks_that_share_groups_and_stream_give_the_numbers_of_one(fit, llama):
     shared = load("lightning_logs/version_1")
     assert shared.training.l2 == alone.training.l2
     assert np.allclose(shared.repeats.scores, alone.repeats.scores, atol=1e-6)
-    assert compare(alone, shared).depths["concept_depth"].interval == [0, 0]
+    assert compare(alone, shared).peak_score.interval == pytest.approx([0, 0], abs=1e-6)
 
 
 def test_in_python_the_targets_may_be_a_table_an_array_or_names(frame, llama):

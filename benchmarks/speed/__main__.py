@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import extraction, probes, processes, ridge
+from benchmarks.speed import edits, extraction, probes, processes, ridge
 from benchmarks.speed.lines import Line
 from benchmarks.speed.workers import Bench
 from cd_lightning.base.devices import find_device
 from cd_lightning.config.wording import aligned
 
-PARTS = [*extraction.ROWS, "probes", "ridge", "processes"]
+PARTS = [*extraction.ROWS, "probes", "ridge", "edits", "processes"]
 
 
 def main() -> None:
@@ -29,6 +29,7 @@ def main() -> None:
             lines += extraction.measure(bench, datasets)
         lines += probes.measure(bench) if "probes" in parts else []
         lines += ridge.measure() if "ridge" in parts else []
+        lines += edits.measure(bench) if "edits" in parts else []
         lines += processes.measure(bench) if "processes" in parts else []
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}")

@@ -35,6 +35,8 @@ def class_curves(
     weights_of_rows = even / np.bincount(labels)[labels]
     by_unit = units.sums(weights_of_rows * ((guesses == labels) - even))
     of_recalls = np.maximum((by_unit**2).sum(1), even * (1 - even) * (weights_of_rows**2).sum())
+    # A group's rows are taken to lie halfway between independent ones and copies of each other.
+    of_ranks *= ((units.sums(weights_of_rows[None]) ** 2).sum() / (weights_of_rows**2).sum()) ** 0.5
     at_chance: dict[str, tuple[float, Any, float]] = {
         "accuracy": (commonest, (commonest * (1 - commonest) / rows) ** 0.5, 1 / rows),
         "balanced_accuracy": (even, of_recalls**0.5, 1 / rows),

@@ -75,11 +75,19 @@ class MetricCurve:
         return _variance(self.draws)
 
     def _passes(self, excess: Array, variance: Array, least: float | None = None) -> Flags:
-        """The variance is taken around 0, so that a few groups that agree prove nothing."""
-        shares = self.units.sizes / self.units.sizes.sum()
-        floor = self.least_error if least is None else least
-        error = np.sqrt(np.maximum(variance + excess**2 * (shares @ shares), floor**2))
-        needed = NormalDist().inv_cdf(1 - ALPHA / len(self.values)) * error
+        """A z-test with the variance taken around 0, so that a few groups that agree prove nothing.
+
+        Where the groups are too many for all to agree by luck, Student's t-test is enough.
+        """
+        from scipy.stats import t  # Slow to import.
+
+        shares, alpha = self.units.sizes / self.units.sizes.sum(), ALPHA / len(self.values)
+        count, z = 1 / (shares @ shares), NormalDist().inv_cdf(1 - alpha)
+        needed = z * np.sqrt(variance + excess**2 / count)
+        if 0.5**count <= 2 * alpha:
+            by_t = t.isf(alpha, count - 1) * np.sqrt(variance * count / (count - 1))
+            needed = np.minimum(needed, by_t)
+        needed = np.maximum(needed, z * (self.least_error if least is None else least))
         return np.asarray((excess > 0) & (excess - self.step / 2 >= needed))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from cd_lightning.analysis.points import COMPREHENSION, ScorePoint, reaches, understood
-from cd_lightning.base.records import METRIC_WORDS
+from cd_lightning.base.records import METRIC_WORDS, Causal
 
 if TYPE_CHECKING:  # A result loads without numpy.
     from cd_lightning.analysis.curve import MetricCurve
@@ -38,6 +38,7 @@ def verdict(
     inverted = _inversion(ranking) if ranking and is_transfer else None
     if point is None or not reaches(top, level):
         shifted = _shift(ranking, is_transfer) if ranking and ranking is not curve else None
+        shifted = None if reaches(top, level) else shifted
         readable = f" What there is can be read from {where(point, curve)}." if point else ""
         if inverted and not (shifted and shifted[0] > inverted[0]):
             return Verdict("inverted", f"Inverted: {inverted[1]}, and {peaks}.{readable}")
@@ -64,6 +65,18 @@ def verdict(
     if layers <= math.ceil(SUDDEN * len(curve.values) - 1e-9):
         return Verdict("sudden", f"Understood suddenly: {takes}. {rest}")
     return Verdict("gradual", f"Understood gradually: {takes}. {rest}")
+
+
+def use_in_words(causal: Causal, behaves: bool) -> str:
+    """Where the LLM uses the concept. It `behaves` if its own answers are above chance."""
+    first, last = causal.used_from, causal.used_until
+    if not behaves:
+        return "The LLM's own answers are not above chance, so there is no use to explain."
+    if first is None or last is None:
+        return "It is used at no layer of these tokens: no edit moves the answers halfway."
+    until = " until layer {} ({} to {})".format(last.layer, *last.interval)
+    until = "" if last.layer == len(causal.effect) - 1 else until
+    return "It is used from layer {} ({} to {}){}.".format(first.layer, *first.interval, until)
 
 
 def where(point: ScorePoint, curve: "MetricCurve") -> str:

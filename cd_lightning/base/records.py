@@ -64,6 +64,39 @@ class ClassScores:
     recall_at_1_percent_fpr: list[float | None] | None = None
 
 
+@dataclass(frozen=True)
+class UsedPoint:
+    """A layer, its depth, and the layers that hold it in 95% of the resamples."""
+
+    layer: int
+    depth: float
+    interval: list[int]
+
+
+@dataclass(frozen=True)
+class Causal:
+    """What edits of each layer do to the LLM's answers. Each list of numbers has one per layer.
+
+    Attributes:
+        answers: One for each class.
+        own_accuracy: Without edits, the share of test rows whose own answer is the likeliest.
+        gap: Without edits, the distance between the labels' mean log-odds.
+        effect: The mean shift of the log-odds towards the other answer, over `gap`.
+        flipped: The share of rightly answered rows that get the other answer.
+        random_effect: The effect of a shift as long, in a random direction.
+    """
+
+    answers: list[str]
+    own_accuracy: float
+    gap: float | None
+    effect: list[float | None]
+    effect_interval: Band
+    flipped: list[float | None]
+    random_effect: list[float | None]
+    used_from: UsedPoint | None
+    used_until: UsedPoint | None
+
+
 class Curves(dict[str, list[Any]]):
     """Named scores, each with a value per layer, or None where the rows do not define it.
 

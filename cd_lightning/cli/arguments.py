@@ -43,6 +43,10 @@ COMMANDS = {
         "Compare the depths of two runs on the same rows, with intervals.",
         "RUN_A RUN_B [--json]",
     ),
+    "transfer": (
+        "Score each run's probes on each run's test rows.",
+        "RUN RUN ... [--output FOLDER]",
+    ),
     "cache": (
         "List the cached hidden states with their sizes, or remove some.",
         "[list | remove ID_OR_LLM ... | remove --all] [--data.cache_dir FOLDER]",

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from cd_lightning.cli.lightning_cli import ConceptDepthCLI, worded_errors
+from cd_lightning.config.checks import members
 from cd_lightning.data.sources import locate
 from cd_lightning.experiments.predict import DEFAULT_NAME, PredictionWriter, check_output
 
@@ -14,7 +15,8 @@ def run(args: list[str]) -> None:
     probes.layer = cli.config.layer
     probes.trained.layer_to_predict(probes.layer)  # Refused now, before there are ranks to start.
     if output := cli.config.output and Path(cli.config.output).expanduser():
-        check_output(output, locate(cli.config.data.dataset))
+        for dataset in members(locate(cli.datamodule.settings.dataset)):
+            check_output(output, dataset)
     cli.trainer.callbacks.append(PredictionWriter(output or None))  # type: ignore[attr-defined]
     with cli.new_folder(kept_if=DEFAULT_NAME):
         cli.trainer.predict(probes, datamodule=cli.datamodule, return_predictions=False)

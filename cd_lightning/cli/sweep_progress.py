@@ -6,6 +6,8 @@ import time
 import traceback
 from argparse import ArgumentError
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -13,6 +15,7 @@ import yaml
 from cd_lightning.cli.anchor import ANCHOR_FLAGS, anchor_settings
 from cd_lightning.cli.lightning_cli import ConceptDepthCLI, worded_errors
 from cd_lightning.config.errors import InputError, LostRankError, described
+from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import counted, size_in_words
 from cd_lightning.experiments.grid import Cell
 from cd_lightning.experiments.sweep import AnchorCell, FitCell
@@ -50,6 +53,8 @@ class Sweep:
                 started, fit = time.perf_counter(), None
                 try:
                     fit = self._prepared(cell)
+                    if isinstance(fit, FitCell):
+                        fit.data.companions = self._companions(number, fit.data.settings)
                     with worded_errors():
                         gist, is_new = fit.run()
                 except Exception as error:
@@ -111,6 +116,16 @@ class Sweep:
         return FitCell(
             cell, folder, cli.trainer, cli.model, cli.datamodule, yaml.safe_load(cli.dumped())
         )
+
+    def _companions(self, number: int, settings: DataSettings) -> list[DataSettings]:
+        """The settings of the cells after that one which differ only in where they read."""
+        cell, found = self._cells[number - 1], []
+        usual = {name: getattr(DataSettings, name) for name in cell.read}
+        for other in self._cells[number:]:
+            if other.read != cell.read and other.prompts == cell.prompts:
+                with suppress(InputError):
+                    found.append(replace(settings, **usual | other.read))
+        return found
 
     def _fail(self, cell: Cell, error: Exception) -> str:
         if not isinstance(error, InputError):

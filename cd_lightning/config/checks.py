@@ -1,9 +1,14 @@
 """The checks of single settings that do not follow from their types. Each gives the value."""
 
+import json
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
+
+import yaml
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Parser
@@ -54,6 +59,41 @@ def columns(flag: str, value: object) -> str | list[str]:
     if not 0 < len(set(names)) == len(names):
         raise InputError(f"{flag} must list each column once, such as [latitude,longitude].")
     return names if len(names) > 1 else names[0]
+
+
+def datasets(flag: str, value: object) -> str:
+    """One name. A union's is its list, written as on the command line."""
+    if isinstance(value, str | os.PathLike) or not isinstance(value, Iterable):
+        return str(value)
+    names = list(map(str, value))
+    if not 0 < len(set(names)) == len(names):
+        raise InputError(f"{flag} must list each dataset once, such as [a.csv,b.csv].")
+    return union_name(names)
+
+
+def union_name(names: list[str]) -> str:
+    is_plain = all(re.fullmatch(r"[\w./~+-]+", name) for name in names)
+    spelled = ",".join(name if is_plain else json.dumps(name) for name in names)
+    return names[0] if len(names) == 1 else f"[{spelled}]"
+
+
+def members(dataset: str) -> list[str]:
+    """The datasets in a union, or else the one."""
+    if re.fullmatch(r"\[.+\]", dataset) and not os.path.exists(dataset):
+        with suppress(yaml.YAMLError):
+            return list(map(str, yaml.load(dataset, yaml.BaseLoader)))
+    return [dataset]
+
+
+def answers(flag: str, value: object) -> str | dict[str, str]:
+    if value == "auto":
+        return "auto"
+    if not isinstance(value, Mapping) or not all(isinstance(v, str) and v for v in value.values()):
+        raise InputError(
+            f"{flag} is {value!r}. Pass auto, or a text in quotes for each label, such as "
+            """'{singular: " is", plural: " are"}'."""
+        )
+    return {str(label): answer for label, answer in value.items()}
 
 
 def template(_: str, value: str) -> str:

@@ -12,7 +12,8 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, check_fields, differences, setting
 
 DEFAULT_SEED = 0
-PAPERS_L2 = 1.0
+PAPERS_L2, PAPERS_SITE = 1.0, "mlp_input"
+WHOLE_PROMPT = "prompt"
 Label = str | int | float | bool  # YAML reads 1 and true as a number and a truth.
 ClassWeight = Literal["balanced"] | dict[str, float]
 DeviceMap = Literal["auto", "balanced", "balanced_low_0", "sequential"] | dict[str, int | str]
@@ -33,10 +34,12 @@ class RecordedSettings:
     dataset: str = setting(
         "geography",
         Tag.ROWS | Tag.NAME,
-        "Your file (CSV, TSV, JSON, JSON Lines, Parquet, xlsx, or lines of a label and a text), a "
-        "saved dataset's folder, an owner/name on the Hub, geography (embedded), or one of the "
-        "paper's: cities, common_claim, counterfact, stsa, imdb, sarcasm, hateeval, strategyqa, "
-        "coinflip.",
+        "Your file (CSV, TSV, JSON, JSON Lines, Parquet, xlsx, CoNLL-U, or lines of a label and a "
+        "text), a saved dataset's folder, an owner/name on the Hub, geography or agreement (both "
+        "embedded), or one of the paper's: cities, common_claim, counterfact, stsa, imdb, sarcasm, "
+        "hateeval, strategyqa, coinflip. A list, such as [a.csv,b.csv], is their union.",
+        accepts=str | list[str],
+        parse=checks.datasets,
     )
     revision: str | None = setting(
         None, _WEIGHTS | Tag.NAME, "The model's branch, tag or commit on the Hub.", departure=None
@@ -69,16 +72,25 @@ class RecordedSettings:
         departure="{value}",
     )
     site: str = setting(
-        "mlp_input",
-        Tag.STATES | Tag.PROBING,
-        "Where each layer is read: mlp_input (the input of its feed-forward block, as in the "
-        "paper), residual (its output), or a submodule's name, for that one's output.",
-    )
-    pooling: Literal["last", "mean"] | None = setting(
         None,
         Tag.STATES | Tag.PROBING,
-        "Take the last token's state, or the mean over the prompt. By default the last, as in the "
-        "paper, and for an encoder the mean.",
+        "Where each layer is read: mlp_input (the input of its feed-forward block, as in the "
+        "paper), residual (its output), or a submodule's name, for that one's output. By "
+        "default mlp_input, and with answers residual.",
+        accepts=str | None,
+    )
+    span: str = setting(
+        "prompt",
+        Tag.STATES | Tag.UNKEYED | Tag.PROBING,
+        "The tokens that are read: those of the whole prompt; of a field of the template, such as "
+        "text; of a column's value, where it last occurs in the prompt; or of the last turn of "
+        "user or assistant.",
+    )
+    pooling: Literal["last", "first", "mean", "max"] | None = setting(
+        None,
+        Tag.STATES | Tag.PROBING,
+        "How the span's tokens become one state. By default the last token's, as in the paper, and "
+        "for an encoder their mean.",
         departure="{value} pooling",
     )
     chat_template: bool = setting(
@@ -129,6 +141,15 @@ class RecordedSettings:
         "Use only the rows with these labels, such as [cat,dog]. By default all.",
         accepts=list[Label] | None,
         parse=checks.labels,
+    )
+    answers: str | dict[str, str] | None = setting(
+        None,
+        Tag.ROWS | Tag.PROBING | Tag.SPLIT,
+        'How the LLM would go on for each label, such as {singular: " is", plural: " are"}, or '
+        "auto for the dataset's own. The run then edits each layer, to find where the concept is "
+        "used.",
+        accepts=Literal["auto"] | dict[Any, Any] | None,
+        parse=checks.answers,
     )
     subset: str | None = setting(
         None,
@@ -241,6 +262,7 @@ class DataSettings(RecordedSettings):
     def __post_init__(self) -> None:
         if self.seed is None:
             vars(self)["seed"] = os.environ.get("PL_GLOBAL_SEED", DEFAULT_SEED)
+        vars(self)["site"] = self.site or ("residual" if self.answers else PAPERS_SITE)
         check_fields(self, "data")
         usual = platformdirs.user_cache_path("cd_lightning")
         vars(self)["cache_dir"] = _folder(self.cache_dir, "CD_LIGHTNING_CACHE", usual)
@@ -258,6 +280,16 @@ class DataSettings(RecordedSettings):
         if self.repeats and (self.folds or self.split_column is not None):
             raise InputError(
                 "--data.repeats draws new splits. Leave out --data.folds and --data.split_column."
+            )
+        unsuited = {
+            "--data.task regression has no labels to answer with": self.is_regression,
+            "--data.random_weights has no answers": self.random_weights,
+            f"an edit at --data.site {self.site} is not carried on": self.site != "residual",
+        }
+        if self.answers and (why := next((k for k in unsuited if unsuited[k]), None)):
+            raise InputError(
+                "--data.answers edits a trained LLM's residual stream between labels, and "
+                f"{why}. Leave out one of the two."
             )
         if self.is_regression and (self.classes or self.positive_label):
             raise InputError(
@@ -370,11 +402,16 @@ class Settings(ProbeSettings, RecordedSettings):
 
 @dataclass(frozen=True)
 class InMemory:
-    """A notebook's objects, which stand in for the files that `dataset` and `llm` name."""
+    """A notebook's objects, which stand in for the files that `dataset` and `llm` name.
+
+    `states`, [rows, layers, width], stand in for the LLM. Their rows may then lack texts.
+    """
 
     table: Any = None
     model: Any = None
     tokenizer: Any = None
+    states: Any = None
+    has_texts: bool = True
 
 
 def _folder(given: str | Path | None, variable: str, usual: Path) -> Path:

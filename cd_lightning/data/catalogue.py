@@ -1,11 +1,12 @@
-"""The datasets known by name: the paper's nine, with its prompts (appendix A.4), and geography."""
+"""The datasets known by name: the paper's nine, with its prompts (appendix A.4), and our two."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import suggestion
-from cd_lightning.data import geography
+from cd_lightning.data import agreement, geography
 from cd_lightning.data.download import Download
 from cd_lightning.data.table import Table
 
@@ -26,7 +27,7 @@ class Dataset:
     Attributes:
         source: The file to download, or the function that makes the rows.
         classes: The names of labels 0 and 1.
-        answers: The words that answer the template's question, if they are not those names.
+        answers: The words with which an LLM would go on, if they are not those names, capitalized.
         label_values: How the file spells labels 0 and 1.
         dropped_label: A third spelling, whose rows are left out.
         per_label: The paper uses this many rows of each label, the first in the file.
@@ -55,6 +56,14 @@ CATALOGUE = {
         text_column="statement",
         classes=("false", "true"),
         group_column="city",
+    ),
+    "agreement": Dataset(
+        template="The {subject} {preposition} the {object}",
+        source=agreement.phrases,
+        text_column="subject",
+        classes=("singular", "plural"),
+        answers=("is", "are"),
+        group_column="noun",
     ),
     "cities": Dataset(
         template=JUDGE,
@@ -119,7 +128,7 @@ CATALOGUE = {
         ),
         text_column="headline",
         classes=("not sarcastic", "sarcastic"),
-        answers=("no", "yes"),
+        answers=("No", "Yes"),
         label_column="is_sarcastic",
         per_label=3000,
     ),
@@ -132,7 +141,7 @@ CATALOGUE = {
         ),
         text_column="text",
         classes=("not hateful", "hateful"),
-        answers=("no", "yes"),
+        answers=("No", "Yes"),
         label_column="HS",
         per_label=3000,
     ),
@@ -171,10 +180,21 @@ CATALOGUE = {
 }
 
 
+def usual_answers(dataset: str, classes: Sequence[str]) -> dict[str, str]:
+    """A word for each class: the catalogue's, or else the label itself."""
+    words = dict(zip(classes, classes, strict=True))
+    if known := CATALOGUE.get(dataset):
+        own = known.answers or [each.capitalize() for each in known.classes]
+        words |= {
+            label: word for label, word in zip(known.classes, own, strict=True) if label in words
+        }
+    return words
+
+
 def is_confidential(name: str) -> bool:
     """Whether a dataset's terms keep its text out of what a run writes."""
-    source = CATALOGUE[name].source if name in CATALOGUE else None
-    return isinstance(source, Download) and bool(source.terms)
+    sources = (CATALOGUE[each].source for each in members(name) if each in CATALOGUE)
+    return any(isinstance(source, Download) and source.terms for source in sources)
 
 
 def no_such_dataset(name: str) -> InputError:

@@ -19,7 +19,8 @@ USUAL = {
     ),
 }
 """Each role's other names. They count only where no column has the role's own."""
-USUAL_NAMES = (*USUAL, *USUAL["text"], *USUAL["label"])
+_RARER = {"text": ("messages", "conversations", "conversation", "inputs"), "label": ()}
+USUAL_NAMES = (*USUAL, *USUAL["text"], *USUAL["label"], *_RARER["text"])
 
 
 def matching(columns: Sequence[str], name: str) -> list[str]:
@@ -52,7 +53,7 @@ def role_column(
     if given is not None:
         return named_column(table, given, f"Pass one as {flag}")
     free = [column for column in table.columns if column not in taken]
-    for names in ([preferred] if preferred else [], [role], USUAL[role]):
+    for names in ([preferred] if preferred else [], [role], USUAL[role], _RARER[role]):
         found = [column for name in names for column in matching(free, name)]
         if len(set(found)) > 1:
             raise InputError(
@@ -73,6 +74,10 @@ def role_column(
     raise InputError(
         f'{table.name} has no column "{role}". It has: {_names(table)}. Pass {flag}{header}.'
     )
+
+
+def has_role(table: Table, role: str) -> bool:
+    return any(matching(table.columns, name) for name in (role, *USUAL[role], *_RARER[role]))
 
 
 def _names(table: Table) -> str:

@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+Mark = str | tuple[int, int] | None
+"""A column's value to look for in the prompt, or a word's characters in the text."""
+
 
 @dataclass(frozen=True)
 class Example:
@@ -19,6 +22,8 @@ class Example:
         group: Rows of one group are never split up.
         side: `train` or `test`, if the user has split the rows.
         bin: Its stratum, where the labels are no classes.
+        mark: What its span is found by.
+        control: For a word, the random label that all words of its spelling have.
     """
 
     id: int
@@ -27,11 +32,18 @@ class Example:
     group: str | None = None
     side: str | None = None
     bin: int | None = None
+    mark: Mark = None
+    control: Any = None
 
     @property
     def stratum(self) -> int:
         """Samples, splits and folds keep each stratum's share of the rows."""
         return int(self.label) if self.bin is None else self.bin
+
+    @property
+    def word(self) -> str | None:
+        """Its spelling, if the row is a word of its text."""
+        return self.texts[0][slice(*self.mark)] if isinstance(self.mark, tuple) else None
 
     @property
     def text(self) -> str:

@@ -1,19 +1,24 @@
 """From a source's table to the rows of a run: which columns, which labels, and which rows."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import counted, listed, shown
 from cd_lightning.data.class_labels import check_enough, read_classes
 from cd_lightning.data.columns import matching, named_column, role_column
+from cd_lightning.data.conversations import holds_conversations, with_conversations
 from cd_lightning.data.examples import Example
+from cd_lightning.data.marks import as_conversation, with_marks
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.sources import open_source
-from cd_lightning.data.split import only_test_rows, sample, user_sides
+from cd_lightning.data.split import only_test_rows, sample, user_sides, with_word_controls
 from cd_lightning.data.table import SPLIT, Table, name_key
 from cd_lightning.data.template import PLAIN, TEXT, Template, parse_template, with_noise
+from cd_lightning.data.union import Member, united
 
 NO_GROUPS = ("none", "None")
 LabelReader = Callable[
@@ -30,6 +35,7 @@ class DatasetHints:
     text_column: str | None
     label_columns: Sequence[str]
     group_column: str | None
+    chat_template: bool = True
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,12 @@ class LabelledRows:
 
     def described(self, rows: Sequence[Example]) -> list[str]:
         """Each row on one line: where it stands, its label and its texts."""
+
+        def texts_of(row: Example) -> Sequence[str]:
+            if self.template.is_conversation:
+                return ["{role}: {content}".format(**json.loads(row.texts[0])[-1])]
+            return row.texts if row.word is None else [row.word]
+
         lines = []
         for row in rows:
             label = ""
@@ -56,7 +68,7 @@ class LabelledRows:
                 label = f" is {', '.join(f'{number:.10g}' for number in row.label)}"
             elif self.settings.label_column:
                 label = f' is "{shown(self.classes[row.label], 16)}"'
-            texts = ", ".join(f'"{shown(text, 48 // len(row.texts))}"' for text in row.texts)
+            texts = ", ".join(f'"{shown(text, 48 // len(row.texts))}"' for text in texts_of(row))
             lines.append(f"{self.row_log.table.place(row.id)}{label}: {texts}")
         return lines
 
@@ -75,10 +87,16 @@ def load_rows(
     """
     names = [hints.text_column, *hints.label_columns] if hints else []
     trained_on = hints.classes if hints else None
-    row_log, ids, settings = open_source(
-        settings, table, names, None if read_labels else trained_on
-    )
-    table = row_log.table
+    classes_of_lines, parts = None if read_labels else trained_on, []
+    for name in members(settings.dataset) if table is None else [settings.dataset]:
+        own = replace(settings, dataset=name)
+        parts.append(open_source(own, table, names, classes_of_lines))
+    row_log, ids, own = parts[0]
+    if len(parts) > 1:
+        each = [_member(*part, hints, read_labels is not None) for part in parts]
+        row_log, own = united(each, settings)
+        ids = list(range(len(row_log.table)))
+    table, settings = row_log.table, own
     is_open = (
         not (settings.folds or settings.repeats) and settings.test_size == DataSettings.test_size
     )
@@ -86,7 +104,14 @@ def load_rows(
         settings = replace(settings, split_column=settings.split_column or SPLIT)
     template = parse_template(settings.template or PLAIN, table.columns)
     settings, fields = _columns(table, settings, template, hints, read_labels is not None)
+    if settings.text_column is not None:
+        # Probes that were trained without a chat template have read JSON strings as text.
+        or_strings = settings.template == PLAIN and (hints is None or hints.chat_template)
+        if holds_conversations(table, settings.text_column, or_strings):
+            row_log.table = table = with_conversations(table, settings.text_column)
+            template, settings = as_conversation(template, settings)
     rows, classes = _with_texts(row_log, ids, template, fields), list(trained_on or ())
+    rows, settings = with_marks(table, rows, template, settings)
     if read_labels is not None:
         rows, classes = read_labels(row_log, rows, settings, trained_on)
     if settings.group_column is not None:
@@ -103,7 +128,21 @@ def load_rows(
         check_enough(row_log, rows, chosen, classes)
     others = {row.id for row in rows} - {row.id for row in chosen}
     row_log.leave_out("beyond --data.limit", others, by_choice=True)
+    if table.words is not None:
+        chosen = with_word_controls(chosen, settings.seed)
     return LabelledRows(chosen, classes, template, settings, row_log)
+
+
+def _member(
+    row_log: RowLog,
+    ids: list[int],
+    settings: DataSettings,
+    hints: DatasetHints | None,
+    labelled: bool,
+) -> Member:
+    template = parse_template(settings.template or PLAIN, row_log.table.columns)
+    settings, fields = _columns(row_log.table, settings, template, hints, labelled)
+    return Member(row_log.table, ids, settings, template, fields)
 
 
 def _columns(
@@ -115,7 +154,7 @@ def _columns(
 ) -> tuple[DataSettings, list[str]]:
     """The settings with the table's own names for their columns, and each field's column."""
     hints = hints or DatasetHints((), None, (), None)
-    group = settings.group_column
+    group = settings.group_column or table.group_column
     if group is None and hints.group_column and matching(table.columns, hints.group_column):
         group = hints.group_column
     if group is not None and group not in NO_GROUPS and labelled:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cd_lightning.config.checks import members, union_name
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import shown
@@ -13,6 +14,7 @@ from cd_lightning.data.catalogue import CATALOGUE, Dataset, no_such_dataset
 from cd_lightning.data.columns import USUAL_NAMES
 from cd_lightning.data.download import Download, fetch_dataset
 from cd_lightning.data.readers import SUFFIXES, read_table
+from cd_lightning.data.reshaping import reshaped
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import label_key
 from cd_lightning.data.table import IN_MEMORY, ReaderHints, Table
@@ -39,8 +41,10 @@ def open_source(
         given = [settings.text_column, settings.group_column, settings.split_column]
         given += settings.label_columns
         wanted = [*USUAL_NAMES, *filter(None, [*given, *names]), *braced(settings.template or "")]
+        wanted += ["sentence_good", "sentence_bad", "chosen", "rejected"]
         hints = ReaderHints(wanted, settings.encoding, settings.subset, classes)
         table = read_table(settings.dataset, hints)
+    table = reshaped(table, settings, names[1:])
     if not len(table):
         raise InputError(f"{table.name} has no rows. It needs one for each text.")
     return RowLog(table), list(range(len(table))), settings
@@ -48,6 +52,8 @@ def open_source(
 
 def locate(dataset: str) -> str:
     """A dataset's name, as it would be found from any folder."""
+    if len(parts := members(dataset)) > 1:
+        return union_name(list(map(locate, parts)))
     path = os.path.expanduser(dataset)
     return os.path.realpath(path) if dataset not in CATALOGUE and os.path.exists(path) else dataset
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed, shown
@@ -218,10 +219,20 @@ def fold_numbers(
     return folds
 
 
+def with_word_controls(rows: Sequence[Example], seed: int) -> list[Example]:
+    """Hewitt and Liang's control task: a label for each word type, drawn from the real ones."""
+    labels = sorted(row.label for row in rows)
+    hashes = (xxhash.xxh3_64_intdigest(str(row.word).encode(), seed) for row in rows)
+    return [replace(r, control=labels[h % len(labels)]) for r, h in zip(rows, hashes, strict=True)]
+
+
 def shuffled_labels(parts: Iterable[Sequence[Example]], seed: int) -> dict[int, Any]:
     """The control's labels by id. They move only within a part, and so say nothing of another's."""
     labels: dict[int, Any] = {}
     for rows in parts:
+        if rows[0].word is not None:
+            labels.update((row.id, row.control) for row in rows)
+            continue
         generator = np.random.RandomState([seed, rows[0].id])
         moved = [rows[at].label for at in generator.permutation(len(rows))]
         labels.update(zip((row.id for row in rows), moved, strict=True))

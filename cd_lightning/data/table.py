@@ -16,6 +16,7 @@ CELL_LIMIT = 1_000_000  # Characters. The longest IMDb review has about 13,000.
 NESTING_LIMIT = 32
 IN_MEMORY = "your data"  # The name of rows that have no file.
 SPLIT = "split"  # The column that tells apart the parts of a source that has several.
+WORD = "word"  # Where a row is a word: its column, and the name of its span.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -56,6 +57,8 @@ class Table:
         has_header: Without one, columns are named by their roles or places.
         skipped: By reason, the numbers of what held no row.
         orders: For a column whose labels the source itself numbers, their names in that order.
+        words: Where a row is a word, the characters that it has in its sentence.
+        group_column: Where a source's row became several, the column that ties them together.
     """
 
     name: str
@@ -67,6 +70,8 @@ class Table:
     has_header: bool = True
     skipped: Mapping[str, Sequence[int]] = field(default_factory=dict)
     orders: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    words: Sequence[tuple[int, int]] | None = None
+    group_column: str | None = None
     notes: Sequence[str] = ()
     notices: Sequence[Notice] = ()
 

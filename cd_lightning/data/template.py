@@ -25,12 +25,22 @@ class Template:
 
     `parts` are the literal stretches, and between them stand the `fields` that `slots` number.
 
-    A field is a column's name, or `text` for the text column.
+    A field is a column's name, or `text` for the text column. In a template that
+    `is_conversation`, that text is a list of messages in JSON.
     """
 
     parts: tuple[str, ...]
     slots: tuple[int, ...]
     fields: tuple[str, ...]
+    is_conversation: bool = False
+
+    def places(self, texts: Sequence[str]) -> list[tuple[int, int]]:
+        """The characters of each slot in the prompt."""
+        places, at = [], len(self.parts[0])
+        for slot, part in zip(self.slots, self.parts[1:], strict=True):
+            places.append((at, at + len(texts[slot])))
+            at += len(texts[slot]) + len(part)
+        return places
 
     def render(self, texts: Sequence[str]) -> str:
         """The prompt for `texts`, one per field. Braces in them stay text."""

@@ -9,6 +9,8 @@ from typing import Any
 
 import yaml
 
+from cd_lightning.config import checks
+from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError, described
 from cd_lightning.config.fields import Tag, tagged
 from cd_lightning.config.settings import DataSettings
@@ -20,6 +22,7 @@ Flags = dict[str, Any]
 
 _KEYS = ("flags", "models", "anchors", "datasets", "variants")
 ANCHOR = "anchor"
+READ = ("site", "span", "pooling")
 _GROUPS = ("data", "model", "trainer")
 
 
@@ -37,6 +40,19 @@ class Cell:
     @property
     def name(self) -> str:
         return f"{self.model}/{self.dataset}/{self.variant}"
+
+    @property
+    def read(self) -> Flags:
+        """Where in the prompts it reads, as far as its flags say."""
+        return {name: self.flags[f"data.{name}"] for name in READ if f"data.{name}" in self.flags}
+
+    @property
+    def prompts(self) -> str:
+        """The same for cells that send the same prompts through the same LLM."""
+        own = {k: v for k, v in self.flags.items() if k.removeprefix("data.") not in READ}
+        return repr(
+            [self.is_anchor, sorted(each for each in own.items() if each[0][:6] != "model.")]
+        )
 
 
 @dataclass(frozen=True)
@@ -102,7 +118,12 @@ def _entries(grid: Mapping[str, Any], key: str, flag: str) -> list[_Entry]:
     """Models or datasets: each its name alone, or flags with an optional `name`."""
     entries = []
     for given in _list(grid.get(key), key):
-        flags = {flag: given} if isinstance(given, str) else _flags(given)
+        flags: Flags = {flag: given} if isinstance(given, str | list) else _flags(given)
+        if key == "datasets" and isinstance(flags.get(flag), list):
+            flags[flag] = checks.datasets(f"--{flag}", flags[flag])
+            flags.setdefault(
+                "name", "+".join(PurePosixPath(each).name for each in members(flags[flag]))
+            )
         if not isinstance(flags.get(flag), str):
             raise InputError(f"Each of {key} must be a name, or flags that include {flag}.")
         typed = str(flags.pop("name")) if "name" in flags else None

@@ -20,7 +20,7 @@ from cd_lightning.data.table import Table, as_text
 from cd_lightning.data.writers import WRITERS, Cell, check_fits_xlsx
 from cd_lightning.probes.logits import predictions, probabilities
 from cd_lightning.reporting import terminal
-from cd_lightning.runs.scores import ScoredProbes
+from cd_lightning.runs.scored_probes import ScoredProbes
 
 DEFAULT_NAME = "predictions.csv"
 

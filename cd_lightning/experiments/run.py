@@ -16,6 +16,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from cd_lightning.callbacks import SilentDepth
+from cd_lightning.config.settings import WHOLE_PROMPT
 from cd_lightning.datamodule import HiddenStateDataModule
 from cd_lightning.experiments.trainer_defaults import (
     LIGHTNING_LOGGERS,
@@ -36,7 +37,8 @@ def fit_quietly(
     progress: bool,
 ) -> Result:
     """Runs `fit` on one device. Without a `root_dir`, only the cache is written."""
-    logger, depth = None, SilentDepth(shows_rows=progress and data.in_memory.table is None)
+    is_plain = data.in_memory.table is not None and data.settings.span == WHOLE_PROMPT
+    logger, depth = None, SilentDepth(shows_rows=progress and not is_plain)
     options = dict(TRAINER_DEFAULTS)
     if device.index is not None:
         options["devices"] = [device.index]

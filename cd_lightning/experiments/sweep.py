@@ -70,11 +70,12 @@ class FitCell:
         """Plans the cell without the weights, which are neither downloaded nor hashed."""
         plan = plan_fit(self.data.settings, self.trainer.strategy.root_device, dry_run=True)
         tree = build_tree(list(plan.prompts.values()))
-        size = len(tree.prompts) * plan.cache.spec.bytes_per_prompt(plan.extractor.width)
+        count = len(set(plan.keys.values()))
+        size = count * plan.cache.spec.bytes_per_prompt(plan.extractor.width)
         work = repr(
             [values(plan.settings, Tag.LOADING), plan.cache.folder, plan.fingerprints.prompts]
         )
-        return Preview(len(tree.prompts), len(tree), size, self._is_done(plan), work)
+        return Preview(count, len(tree), size, self._is_done(plan), work)
 
     def _start_ranks(self) -> ProcessGroup:
         """Starts them ahead of `fit`, since all must hear whether there is to be one."""

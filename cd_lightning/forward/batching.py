@@ -8,7 +8,7 @@ import torch
 from cd_lightning.base.devices import is_out_of_memory, release_memory
 from cd_lightning.config.errors import InputError, Notice, described
 from cd_lightning.forward.passes import Batch, Passes
-from cd_lightning.forward.requests import Request
+from cd_lightning.forward.requests import Request, sites_of
 from cd_lightning.forward.self_check import Pass, choose_pass
 from cd_lightning.llm.architecture import input_device, longest_batchable, text_config
 from cd_lightning.llm.loading import SMALLER
@@ -43,6 +43,7 @@ class Batcher:
             self._size = CPU_BATCH_TOKENS
             flop = 2 * llm.num_parameters(exclude_embeddings=True) * self._size
             self._pace(flop / THREAD_FLOP / torch.get_num_threads())
+        self._chosen: dict[frozenset[str], Pass] = {}  # By the sites that were tried.
         self.check_tokens = 0
         self.notices: list[Notice] = []
 
@@ -76,7 +77,11 @@ class Batcher:
             release_memory()  # Not before now, since the error held on to the batch.
 
     def _choose(self, requests: Sequence[Request]) -> Pass:
+        if (sites := frozenset(sites_of(requests))) in self._chosen:
+            return self._chosen[sites]
         choice = choose_pass(self._passes, requests, self._size, self._causal)
+        if choice.tokens:
+            self._chosen[sites] = choice.run
         self.check_tokens += choice.tokens
         self.notices += choice.notices
         return choice.run
@@ -108,4 +113,5 @@ class Batcher:
             ) from error
         message = f"A batch raised {type(error).__name__}. The rest went one prompt at a time."
         self.notices.append(Notice("slow_path", message))
+        self._chosen = dict.fromkeys(self._chosen, plain)
         return plain

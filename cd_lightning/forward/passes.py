@@ -1,4 +1,4 @@
-"""Three ways to send requests through the LLM, from the fastest to the plainest.
+"""Four ways to send requests through the LLM, from the fastest to the plainest.
 
 A prompt goes in as symbols. A symbol is a token's id, plus a number for the edits at that token.
 So an edited token is just another token, and prompts share a prefix exactly as far as they may.
@@ -7,24 +7,28 @@ So an edited token is just another token, and prompts share a prefix exactly as 
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from cd_lightning.base.devices import exact_inference, to_device
+from cd_lightning.forward.forks import Forks, Trunk, is_forked, up_to_read
 from cd_lightning.forward.linear_kernels import fast_products, speedable
 from cd_lightning.forward.pooling import Places, pools_by_site
 from cd_lightning.forward.requests import Edit, Request, sites_of
-from cd_lightning.forward.tree import build_tree
-from cd_lightning.forward.tree_attention import TreeBatch, tree_attention
-from cd_lightning.llm.architecture import input_device
+from cd_lightning.forward.tree import build_tree, shared_length
+from cd_lightning.forward.tree_attention import Attending, TreeBatch, tree_attention
+from cd_lightning.llm.architecture import HEAD, input_device
 from cd_lightning.llm.hooks import SiteHooks
 from cd_lightning.llm.layout import LoadedLlm, not_one_vector
 from cd_lightning.llm.prompts import TokenIds
 
+Item = TypeVar("Item")
 _TOKENS = 2**32  # A symbol is the token's id, plus this times the number of its edits.
 
 
@@ -42,7 +46,7 @@ class Passes:
 
     No batch finishes more than `most_prompts`, which bounds the memory that its states take. The
     plain way goes through the LLM's wrapper, if it has one, so that the self-check sees what that
-    adds. The other two speed up the layers in `sped_up`, which the self-check empties if it must.
+    adds. The others speed up the layers in `sped_up`, which the self-check empties if it must.
     """
 
     def __init__(
@@ -53,9 +57,50 @@ class Passes:
         self._edit_numbers: dict[tuple[Edit, ...], int] = {(): 0}
         self.sped_up = speedable(self.llm)
 
+    def forked(self, requests: Sequence[Request], batch_tokens: int) -> Iterator[Batch]:
+        """As `tree`, and an edited prompt starts at its edit's layer. All must be `can_fork`."""
+        self._hooks.prepare(sites_of(requests))
+        by_prompt = defaultdict(list)
+        for request in requests:
+            by_prompt[up_to_read(request)].append(request)
+        ordered = sorted(by_prompt)
+        costs = (len(now) - shared_length(last, now) for last, now in pairwise([(), *ordered]))
+        for prompts in _stretches(ordered, costs, batch_tokens):
+            trunk = Trunk(prompts, self._device, self.llm.dtype)
+            plain: Places = {}
+            by_layer = defaultdict(list)
+            for each in (each for prompt in prompts for each in by_prompt[prompt]):
+                if is_forked(each):
+                    by_layer[each.edits[0].layer].append(each)
+                else:
+                    plain[each] = trunk.paths[up_to_read(each)][-1:]
+            layers = self.loaded.layers
+            yield self._of_nodes(trunk, trunk, trunk.nodes, plain, trunk.recording(layers))
+            for edited in by_layer.values():
+                lengths = (len(up_to_read(r)) - r.edits[0].positions[0] for r in edited)
+                for some in _stretches(edited, lengths, batch_tokens):
+                    forks = Forks(trunk, some)
+                    yield self._of_nodes(
+                        trunk, forks, forks.nodes, forks.places, forks.resuming(layers)
+                    )
+
+    def _of_nodes(
+        self,
+        trunk: Trunk,
+        batch: Attending,
+        nodes: Tensor,
+        places: Places,
+        context: AbstractContextManager[None],
+    ) -> Batch:
+        with context, tree_attention(self.llm, batch) as arguments, fast_products(self.sped_up):
+            arguments["position_ids"] = trunk.tree.depths[None, nodes]
+            return self._forward(
+                self.llm, trunk.tree.tokens[None, nodes], arguments, [HEAD], places
+            )
+
     def tree(self, requests: Sequence[Request], batch_tokens: int) -> Iterator[Batch]:
         """Every node of the prefix tree goes through the LLM once, and there is no padding."""
-        prompts = self._by_prompt(requests, up_to_read=True)
+        prompts = self._by_prompt(requests, cut=True)
         tree, batch, stop, done = build_tree(list(prompts)), None, 0, slice(0, 0)
         # Reads of several tokens need the values of tokens that earlier batches computed.
         pooled = {r.read.site for r in requests if r.read.pooling not in ("last", "first")}
@@ -102,14 +147,14 @@ class Passes:
             yield self._padded_batch(model, {prompt: prompts[prompt]})
 
     def _by_prompt(
-        self, requests: Sequence[Request], up_to_read: bool = False
+        self, requests: Sequence[Request], cut: bool = False
     ) -> dict[TokenIds, list[Request]]:
         """The requests by their prompts' symbols. A decoder needs none past the last one read."""
         prompts, numbers = defaultdict(list), self._edit_numbers
         self._hooks.prepare(sites_of(requests))  # Now, while the model is as it came.
         for request in requests:
-            ids, read, edits = request
-            symbols = list(ids[: read.tokens(len(ids))[-1] + 1] if up_to_read else ids)
+            ids, _, edits = request
+            symbols = list(up_to_read(request) if cut else ids)
             for at in {at for edit in edits for at in edit.positions if at < len(symbols)}:
                 here = tuple(edit for edit in edits if at in edit.positions)
                 symbols[at] += _TOKENS * numbers.setdefault(here, len(numbers))
@@ -177,3 +222,16 @@ class Passes:
                     ((numbers == number).nonzero()[:, 0], edit.vector)
                 )
         return found
+
+
+def _stretches(items: Sequence[Item], costs: Iterable[int], most: int) -> Iterator[list[Item]]:
+    """Runs of items that cost at most that much, unless one alone does."""
+    stretch: list[Item] = []
+    total = 0
+    for item, cost in zip(items, costs, strict=True):
+        if stretch and total + cost > most:
+            yield stretch
+            stretch, total = [], 0
+        stretch.append(item)
+        total += cost
+    yield stretch

@@ -1,5 +1,6 @@
 """Picks the fastest pass that agrees with the plain one, since no list of models can be trusted."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from cd_lightning.base.devices import is_out_of_memory
 from cd_lightning.config.errors import Notice
+from cd_lightning.forward.forks import can_fork
 from cd_lightning.forward.passes import Batch, Passes
 from cd_lightning.forward.requests import Read, Request
 from cd_lightning.forward.tree import build_tree
@@ -67,33 +69,43 @@ def choose_pass(
 
     expected, speedable = states(passes.plain(trial)), passes.sped_up
     faults = []
+    if causal and any(each.edits for each in requests) and all(map(can_fork, requests)):
+        if (fork_fault := best_fault(passes.forked, batch_tokens)) is None:
+            return Choice(passes.forked, tokens)
+        faults.append(f"starting at the edited layer {fork_fault}")
     if causal:
         # At least two batches, so that the keys handed from one to the next are tried too.
         tree_fault = best_fault(
             passes.tree, min(batch_tokens, len(build_tree(list(prompts))) * 2 // 3)
         )
         if tree_fault is None:
-            return Choice(passes.tree, tokens)
+            return Choice(passes.tree, tokens, _notices(faults, "All layers were computed"))
         faults.append(f"prefix sharing {tree_fault}")
     run, instead = passes.padded, "Slower padded batches were used"
     if padded_fault := best_fault(passes.padded, len(trial) * max(map(len, prompts))):
         faults.append(f"padding {padded_fault}")
         run, instead = passes.plain, "Prompts went one at a time"
+    return Choice(run, tokens, _notices(faults, instead))
+
+
+def _notices(faults: list[str], instead: str) -> tuple[Notice, ...]:
     message = f"Checked against the plain forward pass, {', and '.join(faults)}. {instead} instead."
-    return Choice(run, tokens, (Notice("slow_path", message),) if faults else ())
+    return (Notice("slow_path", message),) if faults else ()
 
 
 def _trial(requests: Sequence[Request]) -> list[Request]:
-    """The shortest, a middling and the longest request, and one of each kind of read and edit."""
+    """The shortest, a middling and the longest request, and some of each kind of read and edit."""
     by_length = sorted(requests, key=lambda each: len(each.ids))
-    kinds = {
-        (read.site, read.pooling, read.positions is None, *{edit.site for edit in edits}): at
-        for at, (_, read, edits) in enumerate(by_length)
-    }
+    kinds = defaultdict(list)
+    for at, (_, read, edits) in enumerate(by_length):
+        where = {(edit.site, min(edit.layer, 2)) for edit in edits}
+        kinds[read.site, read.pooling, read.positions is None, *where].append(at)
+    # Two with edits of one kind, since one must not reach the other.
+    places = [at for kind, own in kinds.items() for at in (own[-1], *own[: len(kind) > 3])]
     # A twin that forks at the very token that is read, where a leak between branches shows most.
     ids, read, edits = by_length[0]
     twin = Request((*ids[:-1], abs(ids[-1] - 1)), Read(read.site), edits)
-    chosen = (by_length[at] for at in (0, len(requests) // 2, -1, *kinds.values()))
+    chosen = (by_length[at] for at in (0, len(requests) // 2, -1, *places))
     return list(dict.fromkeys([twin, by_length[0]._replace(read=twin.read), *chosen]))
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import transformers
@@ -61,8 +61,9 @@ class TreeBatch:
         self._inherited: dict[Hashable, Tensor] = {} if before is None else before._for_next_batch
         self._for_next_batch: dict[Hashable, Tensor] = {}
         self._calls = 0
-        size = CPU_BLOCK if device.type == "cpu" else GPU_BLOCK
-        self._blocks = [self._block(tree, queries, start) for queries in own.split(size)]
+        self._blocks = [
+            self._block(tree, queries, start) for queries in own.split(block_size(device))
+        ]
 
     def _block(self, tree: PrefixTree, queries: Tensor, start: int) -> _Block:
         first, last = int(queries[0]), int(queries[-1])
@@ -71,10 +72,9 @@ class TreeBatch:
         parts = torch.stack([keys, self.nodes[keys], tree.ends[self.nodes[keys]]])
         keys, nodes, ends = to_device(parts, self._device)
         seen = is_ancestor(torch.arange(first, last + 1, device=self._device), nodes, ends)
-        # A boolean mask is silently misread by eager attention.
-        mask = torch.zeros_like(seen, dtype=self._dtype)
-        mask.masked_fill_(~seen, torch.finfo(self._dtype).min)
-        return _Block(slice(first - start, last + 1 - start), keys, mask[None, None])
+        return _Block(
+            slice(first - start, last + 1 - start), keys, additive_mask(seen, self._dtype)
+        )
 
     def places(self, last_node: int, site: str, positions: Sequence[int]) -> Sequence[int]:
         """Where some positions of the prompt that ends in `last_node` lie in `readable`."""
@@ -95,7 +95,12 @@ class TreeBatch:
         return values
 
     def attend(
-        self, attention: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor
+        self,
+        attention: Callable[..., Any],
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
     ) -> Tensor:
         """query, key, value: [1, heads, own nodes, head width] -> [1, own nodes, heads, same]."""
         self._calls += 1
@@ -113,8 +118,32 @@ class TreeBatch:
         return torch.cat(outputs, dim=1)
 
 
+class Attending(Protocol):
+    """Chooses the keys that a batch's queries see."""
+
+    def attend(
+        self,
+        attention: Callable[..., Any],
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+    ) -> Tensor: ...
+
+
+def block_size(device: torch.device) -> int:
+    return CPU_BLOCK if device.type == "cpu" else GPU_BLOCK
+
+
+def additive_mask(seen: Tensor, dtype: torch.dtype) -> Tensor:
+    """[queries, keys] -> [1, 1, those]. A boolean mask is silently misread by eager attention."""
+    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)[
+        None, None
+    ]
+
+
 @contextmanager
-def tree_attention(llm: Any, batch: TreeBatch) -> Iterator[dict[str, Any]]:
+def tree_attention(llm: Any, batch: Attending) -> Iterator[dict[str, Any]]:
     """Gives the arguments that make one forward pass attend along the tree."""
     transformers.AttentionInterface.register(_NAME, _attention)
     config = text_config(llm.config)
@@ -133,7 +162,7 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    tree_batch: TreeBatch,
+    tree_batch: Attending,
     own_attention: str,
     **options: Any,
 ) -> tuple[Tensor, None]:
@@ -144,7 +173,7 @@ def _attention(
     ):
         wide = (each.to(product_dtype(each)) for each in (query, key, value))
         attend = partial(_grouped_attention, scale=options.get("scaling"))
-        return tree_batch.attend(attend, *wide).to(query.dtype), None
+        return tree_batch.attend(attend, module, *wide).to(query.dtype), None
     if own_attention == "eager":
         function = sys.modules[type(module).__module__].eager_attention_forward
     else:
@@ -153,7 +182,7 @@ def _attention(
     def attention(*tensors: Tensor) -> Any:
         return function(module, *tensors, **options)[0]
 
-    return tree_batch.attend(attention, query, key, value), None
+    return tree_batch.attend(attention, module, query, key, value), None
 
 
 def _grouped_attention(

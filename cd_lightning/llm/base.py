@@ -10,10 +10,13 @@ import torch
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.fields import picked
 from cd_lightning.config.settings import DataSettings, RecordedSettings
+from cd_lightning.config.wording import shown
+from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, is_encoder, text_config
+from cd_lightning.llm.drafts import Texts
 from cd_lightning.llm.layout import LoadedLlm
-from cd_lightning.llm.prompts import Prompts, PromptTokenizer, Texts, tokens_fingerprint
+from cd_lightning.llm.prompts import Prompts, PromptTokenizer, TokenIds, tokens_fingerprint
 
 # Its tokens tell tokenizers apart, in a fraction of the time that their vocabularies would take.
 _TOKENIZER_TRIAL = "The City of Köln isn't in 日本: 1,234.5% true?\n  Yes."
@@ -43,9 +46,19 @@ class Llm(ABC):
             **own,
         )
 
-    def tokenize(self, template: Template, texts: Sequence[Texts]) -> Prompts:
+    def tokenize(
+        self, template: Template, texts: Sequence[Texts], marks: Sequence[Mark] | None = None
+    ) -> Prompts:
         arguments = (self.tokenizer, self._text, template, self.settings, self.is_causal)
-        return PromptTokenizer(*arguments)(texts)
+        return PromptTokenizer(*arguments)(texts, marks)
+
+    def marked(self, ids: TokenIds, read: Sequence[int]) -> str:
+        """A prompt on one line, with brackets around the tokens that are read."""
+        parts = (ids[: read[0]], ids[read[0] : read[-1] + 1], ids[read[-1] + 1 :])
+        before, inside, after = (self.tokenizer.decode(each) for each in parts)
+        before = before if len(before) <= 40 else f"...{before[-37:]}"
+        inside = inside if len(inside) <= 40 else f"{inside[:18]}...{inside[-19:]}"
+        return f"{shown(before)}[[{shown(inside)}]]{shown(after, 24)}"
 
     def tokenizer_fingerprint(self) -> str:
         return tokens_fingerprint([self.tokenizer(_TOKENIZER_TRIAL, verbose=False)["input_ids"]])
@@ -65,4 +78,4 @@ class Llm(ABC):
 
     @abstractmethod
     def loaded(self) -> AbstractContextManager[LoadedLlm]:
-        """The model, ready to run while the context lasts."""
+        """The model, ready to run while the context lasts. With answers, it has its head."""

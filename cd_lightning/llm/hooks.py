@@ -75,3 +75,16 @@ class SiteHooks:
             yield
         if missed := unfinished():
             raise not_once(missed[0])
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """The module's hooks still run. A device map's own replacement is put back afterwards."""
+    before = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        del module.forward
+        if before is not None:
+            module.forward = before

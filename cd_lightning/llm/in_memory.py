@@ -16,7 +16,7 @@ from cd_lightning.base.devices import exact_inference
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, non_default
 from cd_lightning.config.settings import DataSettings, InMemory
-from cd_lightning.llm.architecture import input_device, site_width, text_tower
+from cd_lightning.llm.architecture import input_device, is_encoder, site_width, text_tower
 from cd_lightning.llm.base import Llm
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.prompts import private_copy
@@ -32,10 +32,20 @@ class InMemoryLlm(Llm):
 
     def __init__(self, settings: DataSettings, device: torch.device, objects: InMemory) -> None:
         self._model = getattr(objects.model, "_orig_mod", objects.model)  # Less torch.compile.
-        inner = _inner(self._model)
+        inner = unwrapped(self._model)
         self._tower = text_tower(inner, inner.config)
         # PEFT adds virtual tokens, and switches some adapters on, only in its own forward.
-        self._loaded = LoadedLlm(self._tower, self._model if self._model is not inner else None)
+        if (
+            settings.answers
+            and not is_encoder(inner.config)
+            and inner.get_output_embeddings() is None
+        ):
+            raise InputError(
+                f"A {type(inner).__name__} has no head to give answers with. Load the model with "
+                "AutoModelForCausalLM."
+            )
+        run = inner if settings.answers else self._tower
+        self._loaded = LoadedLlm(run, self._model if self._model is not inner else None)
         if objects.tokenizer is None:
             raise InputError("A model in memory needs its tokenizer. Pass tokenizer=...")
         kinds = {type(module).__name__ for module in self._tower.modules()}
@@ -110,7 +120,7 @@ def can_be_cached(model: Any) -> bool:
     """
     hooks = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
     model = getattr(model, "_orig_mod", model)
-    _inner(model)
+    unwrapped(model)
     for module in model.modules():
         hooks += [module._forward_hooks, module._forward_pre_hooks]
         if "forward" in vars(module):
@@ -121,7 +131,9 @@ def can_be_cached(model: Any) -> bool:
     return ours and not any(each.is_meta for each in model.parameters())
 
 
-def _inner(model: Any) -> Any:
+def unwrapped(model: Any) -> Any:
+    """The model of transformers, without the wrappers of PEFT and torch.compile."""
+    model = getattr(model, "_orig_mod", model)
     modules = model.modules() if isinstance(model, nn.Module) else ()
     inner = next((each for each in modules if isinstance(each, transformers.PreTrainedModel)), None)
     if inner is None or not (inner is model or hasattr(model, "peft_config")):

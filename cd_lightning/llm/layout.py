@@ -26,7 +26,7 @@ Index = tuple[int | slice, ...]
 
 
 class LoadedLlm:
-    """A text tower that is ready to run, and its sites.
+    """A text tower, or a whole language model, that is ready to run, and its sites.
 
     A name can lead to a wrong module, so a site is tried before its first use. It must give one
     vector per token, once in every layer, and `residual` must be the model's own hidden states.
@@ -56,7 +56,7 @@ class LoadedLlm:
 
         Beside them may be virtual tokens `ahead`, the model's padding, or other streams.
         """
-        stream: Index = (self._stream,) if values.ndim == 4 and self._stream is not None else ()
+        stream = self.stream_of(values)
         tokens = slice(ahead, ahead + shape[1] if self._pads else None)
         by_prompt = (slice(None),) * (values.ndim - len(stream) == 3)
         index = (*stream, *by_prompt, tokens) if ahead or self._pads else stream
@@ -64,6 +64,9 @@ class LoadedLlm:
         if sizes not in ([*shape], [shape[1], shape[0]], [shape[0] * shape[1]]):
             raise not_one_vector()
         return index
+
+    def stream_of(self, values: Tensor) -> Index:
+        return (self._stream,) if values.ndim == 4 and self._stream is not None else ()
 
     @cached_property
     def virtual_tokens(self) -> int:

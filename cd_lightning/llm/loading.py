@@ -135,7 +135,7 @@ def load_llm(
 
     cure = f"{_WHOLE}, and that --data.device_map suits it" if placement.device_map else _WHOLE
     with _reading(source, "weights", cure):
-        kind = transformers.AutoModelForCausalLM if with_head else _model_class(source, config)
+        kind = _head_class(config) if with_head else _model_class(source, config)
         if source.adapter and not with_head:
             kind = getattr(transformers, source.adapter.model_class, kind)
         try:
@@ -145,7 +145,10 @@ def load_llm(
                 raise
             model, llm, report = load(kind, text_config(config), key_mapping=_TEXT_TOWER)
         saved_as = _saved_class(config)
-        if saved_as not in (None, type(model)) and lacking_weights(model, llm, report):
+        is_other = saved_as not in (None, type(model)) and (
+            not with_head or saved_as.can_generate()
+        )
+        if is_other and lacking_weights(model, llm, report):
             # Some weights have names that only this class knows, such as those of a tied head.
             del model, llm
             model, llm, report = load(saved_as)
@@ -160,17 +163,23 @@ def load_llm(
     return loaded
 
 
-def check_device_map(source: Source, config: Any, device_map: DeviceMap | None) -> None:
+def check_device_map(
+    source: Source, config: Any, device_map: DeviceMap | None, with_head: bool = False
+) -> None:
     """Refuses a map that leaves weights out, which transformers would silently keep on the CPU."""
     if not isinstance(device_map, dict) or "" in device_map:
         return
     skeleton = load_skeleton(source, config)
+    if with_head:
+        with _reading(source, "architecture"), torch.device("meta"):
+            skeleton = _head_class(config).from_config(copy.deepcopy(config))
     prefixes = tuple(f"{name}." for name in device_map)
     weights = (name for name, _ in skeleton.named_parameters())
     if left_out := next((name for name in weights if not f"{name}.".startswith(prefixes)), None):
         raise InputError(
             f"--data.device_map gives no device to {left_out}. Name the modules of the model "
-            f"without its head: {', '.join(name for name, _ in skeleton.named_children())}."
+            f"{'with' if with_head else 'without'} its head: "
+            f"{', '.join(name for name, _ in skeleton.named_children())}."
         )
 
 
@@ -184,6 +193,11 @@ def _model_class(source: Source, config: Any) -> Any:
     if type(config) not in transformers.MODEL_MAPPING:
         return _saved_class(config) or transformers.AutoModel
     return transformers.AutoModel
+
+
+def _head_class(config: Any) -> Any:
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
 def _saved_class(config: Any) -> Any:

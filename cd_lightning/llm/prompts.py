@@ -4,42 +4,48 @@ import copy
 import hashlib
 import math
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from datetime import datetime
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cd_lightning.config.errors import InputError, Notice, described
-from cd_lightning.config.settings import RecordedSettings
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.settings import WHOLE_PROMPT, RecordedSettings
 from cd_lightning.config.wording import shown
+from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, runs_past_context
+from cd_lightning.llm.chat import ChatTemplate
+from cd_lightning.llm.drafts import MISSING, Draft, Texts
 from cd_lightning.llm.special_tokens import SpecialTokens
 
 TokenIds = tuple[int, ...]
-Texts = tuple[str, ...]
-"""A row's texts, one for each field of the template."""
-
 TEXTS_AT_ONCE = 256  # The tokenizer keeps about 100 bytes per token while it works.
-# Some chat templates print today's date, which would change the states every day. This is the date
-# that Llama 3's templates fall back on.
-CHAT_DATE = datetime(2024, 7, 26)
-# As a macro, since transformers passes no function into a template.
-_FIXED_CLOCK = "{% macro strftime_now(format) %}{{ format | replace('%-', '%')"
-_FIXED_CLOCK += "".join(f" | replace('%{c}', '{CHAT_DATE:%{c}}')" for c in "aAbBdDeFHImMpSTyY")
-_FIXED_CLOCK += " }}{% endmacro %}\n"
 
 
 @dataclass(frozen=True)
 class Prompts:
-    """Each row's prompt as token ids. `texts` are as they went in, `n_cut` of them cut."""
+    """Each row's prompt as token ids. `texts` are as they went in, and `cut` says where they were.
+
+    Attributes:
+        spans: Each row's tokens to read, or why it has none. None is the whole prompt.
+    """
 
     texts: list[Texts]
     ids: list[TokenIds]
-    n_cut: int
+    cut: list[bool]
     notices: list[Notice]
+    spans: list[range | str | None]
+
+    @property
+    def n_cut(self) -> int:
+        return sum(self.cut)
+
+    def only(self, rows: Sequence[int]) -> "Prompts":
+        lists = {name: getattr(self, name) for name in ("texts", "ids", "cut", "spans")}
+        return replace(self, **{name: [each[at] for at in rows] for name, each in lists.items()})
 
 
 def private_copy(tokenizer: Any) -> Any:
@@ -47,6 +53,15 @@ def private_copy(tokenizer: Any) -> Any:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     has_settings = backend is not None and (backend.padding or backend.truncation)
     return copy.deepcopy(tokenizer) if has_settings else tokenizer
+
+
+class _Encoded(NamedTuple):
+    """`offsets` are the characters of the text's own tokens, the first of which is at `moved`."""
+
+    text: str
+    ids: TokenIds
+    offsets: list[tuple[int, int]]
+    moved: int
 
 
 class PromptTokenizer:
@@ -61,16 +76,18 @@ class PromptTokenizer:
         causal: bool = True,
     ) -> None:
         self._tokenizer, self._config, self._template = tokenizer, config, template
-        self._chat, max_tokens = settings.chat_template, settings.max_tokens
-        self._context = context_length(config, tokenizer)
-        self._limit = max_tokens or self._context
+        self._context, max_tokens = context_length(config, tokenizer), settings.max_tokens
+        self._limit, self._span = max_tokens or self._context, settings.span
         self._shared: dict[int, int] = {}
-        mode, self._is_thinking = settings.special_tokens or "standard", False
-        self._special = SpecialTokens(tokenizer, mode, causal, self._chat)
-        if self._chat and not tokenizer.chat_template:
+        is_chat, self._is_thinking = settings.chat_template, False
+        self._chat = ChatTemplate(tokenizer, template.is_conversation) if is_chat else None
+        self._special = SpecialTokens(
+            tokenizer, settings.special_tokens or "standard", causal, is_chat
+        )
+        if self._span != WHOLE_PROMPT and not getattr(tokenizer, "is_fast", False):
             raise InputError(
-                "The LLM's tokenizer has no chat template. Leave out --data.chat_template, or "
-                "pass an instruction-tuned --data.llm."
+                "The LLM's tokenizer does not say which characters its tokens hold, so no span can "
+                "be found. Leave out --data.span, or pass a fast tokenizer."
             )
         if self._beyond_context(self._limit or 0) and not runs_past_context(config):
             raise InputError(
@@ -78,16 +95,23 @@ class PromptTokenizer:
                 "positions. Pass that many or fewer."
             )
 
-    def __call__(self, texts: Sequence[Texts]) -> Prompts:
-        kept: list[Texts] = []
-        ids: list[TokenIds] = []
-        for start in range(0, len(texts), TEXTS_AT_ONCE):
-            some_texts, some_ids = self._fitted(texts[start : start + TEXTS_AT_ONCE])
-            kept += some_texts
-            ids += some_ids
+    def __call__(self, texts: Sequence[Texts], marks: Sequence[Mark] | None = None) -> Prompts:
+        """Rows with the same texts, such as the words of a sentence, are tokenized once."""
+        rows, marks = defaultdict(list), marks or [None] * len(texts)
+        for row, each in enumerate(texts):
+            rows[each].append(row)
+        found: dict[int, tuple[Draft, TokenIds, range | str | None]] = {}
+        distinct = list(rows)
+        for start in range(0, len(distinct), TEXTS_AT_ONCE):
+            some = distinct[start : start + TEXTS_AT_ONCE]
+            drafts, encoded = self._fitted([Draft.of(t, self._template, self._chat) for t in some])
+            for given, draft, prompt in zip(some, drafts, encoded, strict=True):
+                for row in rows[given]:
+                    found[row] = draft, prompt.ids, self._tokens_of(draft, marks[row], prompt)
+        drafts, ids, spans = map(list, zip(*map(found.get, range(len(texts))), strict=True))
         if not all(ids):
             raise InputError(
-                f'The prompt "{shown(self._template.render(kept[ids.index(())]))}" has no tokens, '
+                f'The prompt "{shown(drafts[ids.index(())].text())}" has no tokens, '
                 "and so no state. Leave it out, or add words to --data.template."
             )
         if max(self._shared) >= self._config.vocab_size:
@@ -95,58 +119,49 @@ class PromptTokenizer:
                 "The tokenizer does not belong to the model: it gives ids past the model's "
                 "vocabulary. Save the model's own tokenizer beside its weights."
             )
-        n_cut = sum(short != whole for short, whole in zip(kept, texts, strict=True))
-        notices = self._notices(ids, n_cut) + self._special.notices(kept, self._shared)
-        return Prompts(kept, ids, n_cut, notices)
+        kept, cut = [each.texts for each in drafts], [each.texts != each.whole for each in drafts]
+        notices = self._notices(ids, sum(cut)) + self._special.notices(kept, self._shared)
+        return Prompts(kept, ids, cut, notices, spans)
 
-    def _tokenize(self, texts: Sequence[Texts]) -> list[TokenIds]:
+    def _tokens_of(self, draft: Draft, mark: Mark, prompt: _Encoded) -> range | str | None:
+        """A token is in the span if it holds any of its characters."""
+        if self._span == WHOLE_PROMPT:
+            return None
+        if isinstance(place := draft.place(self._span, mark, prompt.text), str):
+            return place
+        offsets = enumerate(prompt.offsets, prompt.moved)
+        inside = [at for at, (start, stop) in offsets if start < place[1] and place[0] < stop]
+        return range(max(0, inside[0]), inside[-1] + 1) if inside and inside[-1] >= 0 else MISSING
+
+    def _tokenize(self, drafts: Sequence[Draft]) -> list[_Encoded]:
         """Tokenizes whole prompts, since tokens merge across the seam between template and text."""
-        prompts = list(map(self._template.render, texts))
-        prompts = self._as_chats(prompts) if self._chat else prompts
+        prompts, has_span = [each.text() for each in drafts], self._span != WHOLE_PROMPT
         self._is_thinking |= any(p.rfind("<think>") > p.rfind("</think>") for p in prompts)
-        encoded = self._tokenizer(
-            prompts, add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
-        whole = (self._special.around(ids)[0] for ids in encoded["input_ids"])
-        # One object per id, and not per token, takes a fifth of the memory.
-        return [tuple(map(self._shared.setdefault, ids, ids)) for ids in whole]
+        options = {"return_attention_mask": False, "return_offsets_mapping": has_span}
+        encoded = self._tokenizer(prompts, add_special_tokens=False, verbose=False, **options)
+        found = []
+        for at, (ids, moved) in enumerate(map(self._special.around, encoded["input_ids"])):
+            # One object per id, and not per token, takes a fifth of the memory.
+            shared = tuple(map(self._shared.setdefault, ids, ids))
+            offsets = encoded["offset_mapping"][at] if has_span else []
+            found.append(_Encoded(prompts[at], shared, offsets, moved))
+        return found
 
-    def _as_chats(self, prompts: Sequence[str]) -> list[str]:
-        try:
-            chats: list[str] = self._tokenizer.apply_chat_template(
-                [[{"role": "user", "content": prompt}] for prompt in prompts],
-                add_generation_prompt=True,
-                tokenize=False,
-                chat_template=_FIXED_CLOCK + self._tokenizer.get_chat_template(),
-            )
-        except Exception as error:  # A template may raise whatever it likes.
-            raise InputError(
-                f"The LLM's chat template failed: {described(error)}. Leave out "
-                "--data.chat_template, and write the chat's markers into --data.template."
-            ) from error
-        # A template for images and text may expect a list of parts, and drop a plain string.
-        if any(prompt.strip() not in chat for prompt, chat in zip(prompts, chats, strict=True)):
-            raise InputError(
-                "The LLM's chat template drops or changes the prompt. Leave out "
-                "--data.chat_template, and write the chat's markers into --data.template."
-            )
-        return chats
-
-    def _fitted(self, texts: Sequence[Texts]) -> tuple[list[Texts], list[TokenIds]]:
+    def _fitted(self, drafts: list[Draft]) -> tuple[list[Draft], list[_Encoded]]:
         """Drops the texts' last tokens, and looks again, since the seam may now merge otherwise."""
-        kept, ids, limit = list(texts), self._tokenize(texts), self._limit or math.inf
-        while long := [row for row, each in enumerate(ids) if len(each) > limit]:
-            ends = iter(self._token_ends([text for row in long for text in kept[row]]))
+        encoded, limit = self._tokenize(drafts), self._limit or math.inf
+        while long := [row for row, each in enumerate(encoded) if len(each.ids) > limit]:
+            ends = iter(self._token_ends([text for row in long for text in drafts[row].texts]))
             for row in long:
-                own = [next(ends) for _ in kept[row]]
-                kept[row] = self._cut(kept[row], own, int(len(ids[row]) - limit))
-            for row, each in zip(long, self._tokenize([kept[row] for row in long]), strict=True):
-                ids[row] = each
-        return kept, ids
+                own, excess = [next(ends) for _ in drafts[row].texts], len(encoded[row].ids) - limit
+                drafts[row] = drafts[row].cut_to(self._cut(drafts[row], own, int(excess)))
+            for row, each in zip(long, self._tokenize([drafts[row] for row in long]), strict=True):
+                encoded[row] = each
+        return drafts, encoded
 
-    def _cut(self, texts: Texts, ends: list[list[int]], excess: int) -> Texts:
+    def _cut(self, draft: Draft, ends: list[list[int]], excess: int) -> Texts:
         """The longest texts, down to one length at which `excess` tokens are gone."""
-        uses = [self._template.slots.count(field) for field in range(len(texts))]
+        texts, uses = draft.texts, list(map(draft.uses, range(len(ends))))
 
         def fits(length: int) -> bool:
             gone = (use * max(0, len(own) - length) for use, own in zip(uses, ends, strict=True))
@@ -186,6 +201,9 @@ class PromptTokenizer:
 
     def _notices(self, ids: Sequence[TokenIds], n_cut: int) -> list[Notice]:
         notices = []
+        if self._chat and self._chat.has_rewritten:
+            message = "The LLM's chat template dropped or changed some turns, as it does in use."
+            notices.append(Notice("turns_rewritten", message))
         if self._is_thinking:
             message = (
                 "Prompts end inside <think>, so the last token is where the LLM begins to reason, "

@@ -66,11 +66,11 @@ class SavedLlm(Llm):
         tokenizer: Any = None,
         with_head: bool = False,
     ) -> None:
-        self._given, self._with_head = settings, with_head
+        self._given, self._with_head = settings, with_head or bool(settings.answers)
         self._source = find_source(settings.llm, settings.revision, settings.trust_remote_code)
         notices = remote_code.check_consent(self._source)
         config = loading.load_config(self._source)
-        loading.check_device_map(self._source, config, settings.device_map)
+        loading.check_device_map(self._source, config, settings.device_map, self._with_head)
         tokenizer = private_copy(tokenizer) or loading.load_tokenizer(self._source)
         dtype = loading.resolve_dtype(settings.dtype, device)
         super().__init__(

@@ -17,10 +17,11 @@ def run_pictures(result: RunRecord) -> Iterator[style.Picture]:
         f"{capitalized(word)} by layer.": True,
         "The band is its 95% interval.": has_bands,
         "The dot marks the concept depth.": result.concept_depth is not None,
+        "Below: how far an edit at each layer moves the LLM's answers.": result.causal is not None,
     }
     caption = " ".join(words for words, applies in parts.items() if applies)
     yield style.Picture("curve", caption, curve_figure(result))
-    if result.settings.is_regression:
+    if result.settings.is_regression and result.scored:
         from cd_lightning.reporting.predicted_plot import predicted_figure  # Imports torch.
 
         caption = f"Predicted against true values, at layer {result.headline_layer}."

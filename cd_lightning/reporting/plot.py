@@ -9,7 +9,7 @@ from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
 from cd_lightning.analysis.points import ScorePoint
-from cd_lightning.base.records import METRIC_WORDS, Band
+from cd_lightning.base.records import METRIC_WORDS, Band, Causal
 from cd_lightning.config.wording import capitalized
 from cd_lightning.reporting import style
 from cd_lightning.runs.record import RunRecord
@@ -27,8 +27,15 @@ def curve_figure(result: RunRecord, axes: Axes | None = None) -> Figure:
     """At the width of a paper's column, or into `axes`. Lines are named where they run."""
     if axes is None:
         with style.house_style():
-            figure = style.NotebookFigure(figsize=(style.COLUMN, 2.5), layout="constrained")
-            return curve_figure(result, figure.subplots())
+            size = (style.COLUMN, 4.2 if result.causal else 2.5)
+            figure = style.NotebookFigure(figsize=size, layout="constrained")
+            if result.causal is None:
+                return curve_figure(result, figure.subplots())
+            upper, lower = figure.subplots(2, sharex=True)
+            curve_figure(result, upper)
+            upper.set_xlabel("")
+            _draw_effects(lower, result.causal)
+            return figure
     word, scores = METRIC_WORDS[result.metric], result.metric_curve
     draw_curve(axes, scores, result.metric_band, BLUE, capitalized(word))
     words = result.baselines.text if result.metric == "accuracy" else result.baselines.text_score
@@ -50,6 +57,28 @@ def curve_figure(result: RunRecord, axes: Axes | None = None) -> Figure:
     axes.set_ylabel(f"{capitalized(word)} ({result.n_test:,} test rows)")
     axes.set_title(style.folded(result.title + variant(result), 46), parse_math=False)
     return axes.get_figure(root=True)  # type: ignore[return-value]
+
+
+def _draw_effects(axes: Axes, causal: Causal) -> None:
+    layers, control = len(causal.effect), style.heights(causal.random_effect)
+    draw_curve(axes, causal.effect, causal.effect_interval, RED, "Effect")
+    axes.plot(control, "--", color=GREY, linewidth=0.9, label="Random direction")
+    low, high = axes.get_ylim()
+    axes.set_ylim(min(low, -0.17), max(high, 1.05))
+    at = (layers - 1, min(0, control[-1]))
+    axes.annotate("random direction", at, (0, -3), ha="right", va="top", color=GREY, **_LABEL)
+    points = {"used from": causal.used_from, "used until": causal.used_until}
+    for name, point in points.items():
+        # A point at the model's very edge says only that the use goes on beyond it.
+        is_edge = point and point.layer == (0 if name == "used from" else layers - 1)
+        spans_all = causal.used_until and causal.used_until.layer == layers - 1
+        if point and (not is_edge or (spans_all and name == "used from")):
+            marked = ScorePoint(
+                point.layer, point.depth, causal.effect[point.layer] or 0, point.interval
+            )
+            mark_point(axes, marked, name, layers, is_falling=name == "used until")
+    layer_axis(axes, layers)
+    axes.set_ylabel("Effect of an edit (1 is a swap)")
 
 
 def draw_curve(
@@ -79,7 +108,14 @@ def draw_levels(axes: Axes, levels: dict[str, float], curve: Sequence[float | No
         )
 
 
-def mark_point(axes: Axes, point: ScorePoint, name: str, layers: int, aloft: bool = False) -> None:
+def mark_point(
+    axes: Axes,
+    point: ScorePoint,
+    name: str,
+    layers: int,
+    aloft: bool = False,
+    is_falling: bool = False,
+) -> None:
     """A dot on the curve, with a bar for its interval, and its name on the side that has room."""
     low, high = point.interval or (point.layer, point.layer)
     axes.plot([low, high], [point.score] * 2, color=RED, linewidth=1.2, zorder=4)
@@ -91,6 +127,7 @@ def mark_point(axes: Axes, point: ScorePoint, name: str, layers: int, aloft: boo
     on_right = point.layer < 0.55 * layers
     place: dict[str, Any] = {"xytext": (6, -4), "va": "top"}
     place = place if on_right else {"xytext": (-6, 4), "ha": "right"}
+    place |= {"xytext": (6 if on_right else -6, -6), "va": "top"} if is_falling else {}
     if aloft:  # Above the whole curve, with a line down to the dot.
         line = {"arrowstyle": "-", "linewidth": 0.5, "relpos": (0 if on_right else 1, 0)}
         place = {"xytext": (point.layer, 1), "textcoords": "data", "arrowprops": line, "va": "top"}

@@ -1,7 +1,8 @@
 """A run's result as users get it: the record, with its table, its picture and its summary."""
 
 import os
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 from cd_lightning.reporting.terminal import brief
 from cd_lightning.runs.files import read_run
@@ -30,6 +31,18 @@ class Result(RunRecord):
         from cd_lightning.reporting.plot import curve_figure
 
         return curve_figure(self, ax)
+
+    def steer(
+        self, model: Any, *, layer: int, towards: object, strength: float = 1.0
+    ) -> AbstractContextManager[None]:
+        """A context in which `model` adds a label's direction to one layer's output, at all tokens.
+
+        The direction leads from the other labels' mean state to that of `towards`, and `strength`
+        counts in its length. The run must have read the residual stream.
+        """
+        from cd_lightning.runs.steering import steering
+
+        return steering(self, model, layer, str(towards), strength)
 
     def __repr__(self) -> str:
         return brief(self)

@@ -19,6 +19,8 @@ def layer_table(result: RunRecord) -> list[str]:
         scores["control"] = control
     if transfer and transfer.unseen and transfer.n_unseen < result.n_test:
         scores["unseen"] = transfer.unseen[metric]
+    if result.causal:
+        scores |= {"effect": result.causal.effect, "random": result.causal.random_effect}
     scores[_HEADS.get(metric, metric)] = result.metric_curve
     columns = {
         "layer": list(map(str, layers)),

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from cd_lightning.analysis.points import ScorePoint
+from cd_lightning.analysis.verdict import use_in_words
 from cd_lightning.base.records import METRIC_WORDS, ExtractionSummary
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import RecordedSettings
@@ -65,7 +66,7 @@ def sizes(result: RunRecord) -> str:
 
 
 def point_table(result: RunRecord) -> list[list[str]]:
-    """The table of the points, with its header. All but the first are points of accuracy."""
+    """The table of the points, with its header. The paper's are points of accuracy."""
     shares, depth = result.statistics.point_shares, result.concept_depth
     rows = [["point", "layer", "depth", "score", "95% interval", "in resamples"]]
     for name, point in [("concept_depth", depth), *result.named_points()]:
@@ -76,6 +77,15 @@ def point_table(result: RunRecord) -> list[list[str]]:
             cells = [str(point.layer), f"{point.depth:.2f}", f"{score:.3f}", interval]
         share = (shares or {}).get(name, point and point.share)
         rows.append([result.marked(name), *cells, "" if share is None else f"{share:.0%}"])
+    for name, used in result.used_points():
+        rows.append([name, "none", "", "", "", ""])
+        if used and result.causal:
+            place = [
+                str(used.layer),
+                f"{used.depth:.2f}",
+                f"{result.causal.effect[used.layer]:.3f}",
+            ]
+            rows[-1][1:5] = [*place, "{} to {}".format(*used.interval)]
     return rows if shares else [row[:4] for row in rows]
 
 
@@ -90,6 +100,11 @@ def findings(result: RunRecord) -> list[str]:
     known["words alone"] = baselines.text
     scores = ", ".join(f"{name} {each:z.3f}" for name, each in known.items() if each is not None)
     lines += [f"Baselines{' (R²)' * is_regression}: {scores}"] * bool(scores)
+    if (causal := result.causal) and causal.gap is not None:
+        lines.append(
+            f"Without edits, the LLM gives the label's answer on {causal.own_accuracy:.0%} of the "
+            f"test rows, and the labels' log-odds lie {causal.gap:.2f} apart."
+        )
     if (best := result.training.best_layer) is not None:
         lines.append(f"Cross-validation on the training rows chose layer {best} for `predict`.")
     return lines
@@ -105,6 +120,9 @@ def answer(result: RunRecord) -> list[str]:
     if repeats := result.repeats:
         layers = ", ".join("none" if each is None else str(each) for each in repeats.concept_depth)
         lines.append(f"On {len(repeats.seeds)} splits, its layer is: {layers}")
+    if result.causal and not result.verdict:
+        behaves = all(each.code != "no_behaviour" for each in result.warnings)
+        lines.append(use_in_words(result.causal, behaves))
     return lines + ([result.verdict.sentence] if result.verdict else [])
 
 

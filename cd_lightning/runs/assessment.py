@@ -10,31 +10,34 @@ from importlib.metadata import PackageNotFoundError, version
 
 import numpy as np
 import safetensors.torch
-import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from cd_lightning.analysis import projection
 from cd_lightning.analysis.points import Point, Points, constant_layers, depth_points, highest
+from cd_lightning.analysis.verdict import use_in_words
 from cd_lightning.analysis.warnings import (
     label_warnings,
     training_warnings,
 )
-from cd_lightning.base.records import Curves
+from cd_lightning.base.records import Causal, Curves
 from cd_lightning.config import VERSION
+from cd_lightning.config.errors import Notice
 from cd_lightning.config.fields import Tag, picked, values
 from cd_lightning.config.settings import Settings
 from cd_lightning.data.overlap import Overlap
 from cd_lightning.data.split import sample
 from cd_lightning.probes.tasks import task_for
 from cd_lightning.runs.baselines import majority_score
+from cd_lightning.runs.causal import causal_depth, class_means
 from cd_lightning.runs.checkpoints import CheckpointInfo
 from cd_lightning.runs.headline import metric_curve, with_headline
 from cd_lightning.runs.loader import StateLoader
 from cd_lightning.runs.plan import Plan, split_seeds
 from cd_lightning.runs.projection import Projection
 from cd_lightning.runs.record import Baselines, Provenance, Repeats, RunRecord, Transfer
-from cd_lightning.runs.scores import ScoredProbes, Scores
+from cd_lightning.runs.scored_probes import ScoredProbes
+from cd_lightning.runs.scores import Scores
 from cd_lightning.runs.statistics import with_statistics
 
 _EXPORTED = ("llm", "revision", "probe", "site", "pooling", "template", "chat_template", "classes")
@@ -69,7 +72,6 @@ def assess(loader: StateLoader, probes: ScoredProbes) -> RunRecord:
             *training_warnings(trained.outcome.converged, constant),
         ],
         provenance=Provenance(_versions(), loader.ranks(), plan.fingerprints),
-        transfer=_transfer(plan.overlap, trained, scores) if plan.overlap else None,
         exported=exported,
         probes_sha256=hashlib.sha256(exported).hexdigest(),
         scored=scores.to_csv(),
@@ -77,6 +79,8 @@ def assess(loader: StateLoader, probes: ScoredProbes) -> RunRecord:
         n_parameters=plan.extractor.llm.n_parameters(),
     )
     result, curves = with_headline(result, scores, settings.metric, settings.statistics)
+    if plan.overlap:
+        result = replace(result, transfer=_transfer(plan.overlap, trained, scores, result.metric))
     if classes:
         tested, counts = scores.labels.bincount(minlength=len(classes)), plan.rows.class_counts
         majority = result.baselines.majority or 0
@@ -84,7 +88,23 @@ def assess(loader: StateLoader, probes: ScoredProbes) -> RunRecord:
         result = replace(result, warnings=result.warnings + notices)
     if probes.repeats:
         result = replace(result, repeats=_repeats(result, plan, probes.repeats))
-    return with_statistics(result, plan, scores, curves) if settings.statistics else result
+    result = with_statistics(result, plan, scores, curves) if settings.statistics else result
+    if classes and settings.site == "residual" and plan.split.train:
+        means = class_means(loader)
+        result = replace(result, means=safetensors.torch.save({"means": means[0].contiguous()}))
+        if plan.answers is not None:
+            result = _with_causal(result, *causal_depth(loader, means, scores))
+    return result
+
+
+def _with_causal(result: RunRecord, causal: Causal, notices: list[Notice]) -> RunRecord:
+    statistics = result.statistics
+    if statistics.verdict is not None:
+        behaves = all(each.code != "no_behaviour" for each in notices)
+        sentence = f"{statistics.verdict.sentence} {use_in_words(causal, behaves)}"
+        statistics = replace(statistics, verdict=replace(statistics.verdict, sentence=sentence))
+    warnings = result.warnings + [each for each in notices if each not in result.warnings]
+    return replace(result, causal=causal, statistics=statistics, warnings=warnings)
 
 
 def _points(curves: Curves, constant: list[int], classes: int) -> Points:
@@ -133,11 +153,13 @@ def _projection(loader: StateLoader) -> Projection:
     return Projection([row.id for row in rows], labels, np.array(points))
 
 
-def _transfer(met: Overlap, trained: CheckpointInfo, scores: Scores) -> Transfer:
-    new = torch.tensor([row in met.unseen for row in scores.ids])
-    unseen = (
-        task_for(trained.settings).curves(scores.logits[..., new], scores.labels[new])
-        if met.unseen
-        else None
+def _transfer(met: Overlap, trained: CheckpointInfo, scores: Scores, metric: str) -> Transfer:
+    found = Transfer(trained.settings.dataset, met.prompts, met.groups, len(met.unseen), None)
+    if not met.unseen:
+        return found
+    new = scores.only(met.unseen)
+    curves = task_for(trained.settings).curves(new.logits, new.labels)
+    curve = metric_curve(new, curves, metric, trained.settings.seed)
+    return replace(
+        found, unseen=curves, unseen_depth=curve.concept_depth(), unseen_chance=curve.chance
     )
-    return Transfer(trained.settings.dataset, met.prompts, met.groups, len(met.unseen), unseen)

@@ -4,7 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
 
+from cd_lightning.analysis.significance import Array
 from cd_lightning.config.settings import Settings
 from cd_lightning.data.examples import Example
 from cd_lightning.probes.tasks import class_weights
@@ -43,13 +46,27 @@ def text_scores(plan: Plan, settings: Settings, scores: Scores) -> Scores:
         old, new = (
             [plan.changed_texts.get(row.id, row.text) for row in rows] for rows in (train, test)
         )
-        if scores.is_regression:
+        if test[0].word is not None:
+            found = _by_word(train, labels, test, plan.task.outputs)
+        elif scores.is_regression:
             found = text_predictions(old, labels.numpy(), new)
         else:
             weights = class_weights(settings.class_weight, plan.task.classes, labels.bincount())
             found = text_logits(old, labels.tolist(), weights.tolist(), new)
         logits[0, :, [places[row.id] for row in test]] = torch.from_numpy(found)
     return replace(scores, logits=logits, control=None)
+
+
+def _by_word(train: list[Example], labels: Tensor, test: list[Example], outputs: int) -> Array:
+    """Each word's commonest training label, or its mean. A new word gets that of all words."""
+    is_regression, numbers = labels.ndim == 2, dict[str | None, int]()
+    types = torch.tensor([numbers.setdefault(row.word, len(numbers)) for row in train])
+    values = labels if is_regression else one_hot(labels, max(2, outputs)).double()
+    sums = values.new_zeros(len(numbers) + 1, values.shape[1]).index_add(0, types, values)
+    sums += 1e-6 * values.mean(0)  # Which also breaks ties.
+    means = sums / (types.bincount(minlength=len(sums))[:, None] + 1e-6)
+    own = means[[numbers.get(row.word, -1) for row in test]].T
+    return (own.log() if not is_regression else own).diff(n=len(own) - outputs, dim=0).numpy()
 
 
 def _rounds(plan: Plan) -> list[tuple[list[Example], list[Example]]]:

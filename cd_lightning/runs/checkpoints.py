@@ -14,6 +14,8 @@ import torch
 import xxhash
 
 from cd_lightning.base.records import TrainingSummary
+from cd_lightning.config import checks
+from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, differences, values
 from cd_lightning.config.settings import Settings
@@ -54,9 +56,12 @@ class CheckpointInfo:
     checksum: str | None = None
     has_ended: bool | None = None
 
-    def flags_for(self, dataset: str | None = None, subset: str | None = None) -> dict[str, Any]:
+    def flags_for(
+        self, dataset: str | list[str] | None = None, subset: str | None = None
+    ) -> dict[str, Any]:
         """The `--data.*` flags to inherit. Consent to remote code is never passed on."""
-        is_own = self.is_own(dataset or self.dataset_location, subset or self.settings.subset)
+        name = checks.datasets("--data.dataset", dataset or self.dataset_location)
+        is_own = self.is_own(name, subset or self.settings.subset)
         return {
             **values(self.settings, Tag.STATES),
             "llm": _as_found_here(self.settings.llm, self.llm_location),
@@ -67,7 +72,7 @@ class CheckpointInfo:
 
     def is_own(self, dataset: str, subset: str | None) -> bool:
         """Whether that is the dataset of the run, which may have moved with its folder."""
-        moved = dataset == self.settings.dataset and not os.path.exists(self.dataset_location)
+        moved = dataset == self.settings.dataset and not _exists(self.dataset_location)
         same = locate(os.fspath(dataset)) == self.dataset_location or moved
         return same and subset == self.settings.subset
 
@@ -168,5 +173,11 @@ def _with_peak(trained: CheckpointInfo, run: Path) -> CheckpointInfo:
 
 
 def _as_found_here(name: str, location: str) -> str:
-    elsewhere = os.path.realpath(os.path.expanduser(name)) != location
-    return location if elsewhere and os.path.isabs(location) and os.path.exists(location) else name
+    elsewhere = location not in (os.path.realpath(os.path.expanduser(name)), locate(name))
+    return location if elsewhere and _exists(location) else name
+
+
+def _exists(location: str) -> bool:
+    """Whether it is a file or a folder that is there, or a union whose files all are."""
+    paths = [each for each in members(location) if os.path.isabs(each)]
+    return bool(paths) and all(map(os.path.exists, paths))

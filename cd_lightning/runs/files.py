@@ -19,7 +19,12 @@ from cd_lightning.runs.record import FLATTENED, RunRecord
 RESULTS, PROBES, SCORES = "results.json", "probes.safetensors", "test_scores.csv"
 PROJECTION, PICTURE, CONFIG = "projection.csv", "curve.png", "config.yaml"
 LEAST_ROOM = 10**6  # About what a small run writes.
-_BESIDE = {"exported": PROBES, "scored": SCORES, "projected": PROJECTION}
+_BESIDE = {
+    "exported": PROBES,
+    "scored": SCORES,
+    "projected": PROJECTION,
+    "means": "means.safetensors",
+}
 _FIRST = ("n_train", "n_test", "n_truncated", "metric", "metric_chance", "concept_depth")
 Run = TypeVar("Run", bound=RunRecord)
 
@@ -48,7 +53,7 @@ def claim_version(logs: Path, prefix: str = "version_") -> int:
 
 def write_run(folder: Path, run: RunRecord, pictures: Mapping[str, bytes]) -> None:
     """Writes a run's files. results.json comes last, so a folder that has it has the rest."""
-    beside = {name: getattr(run, field) for field, name in _BESIDE.items()}
+    beside = {name: getattr(run, field) for field, name in _BESIDE.items() if getattr(run, field)}
     files = {"layers.csv": as_csv(run.by_layer()), **beside, **pictures}
     write_together(folder, files | {RESULTS: to_json(run)})
 

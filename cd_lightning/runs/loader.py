@@ -9,13 +9,17 @@ import torch
 from numpy.typing import NDArray
 
 from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.settings import DataSettings
 from cd_lightning.data.examples import Example
 from cd_lightning.data.split import linked_rows
 from cd_lightning.probes.batch import ALL, StateBatch
-from cd_lightning.runs.plan import Plan
+from cd_lightning.runs.plan import Plan, plan_fit
 from cd_lightning.runs.record import Rank
 from cd_lightning.store.coverage import fill_cache
 from cd_lightning.store.division import readers
+from cd_lightning.store.extraction import Extractor
+from cd_lightning.store.keys import Key
 
 GATHER_BYTES = 2**23
 
@@ -23,16 +27,29 @@ GATHER_BYTES = 2**23
 class StateLoader:
     """Loads this rank's share of the hidden states, after computing those that the cache lacks.
 
-    Collective: every rank must create it at the same point.
+    Collective: every rank must create it at the same point. `companions` are later runs that
+    read the same prompts elsewhere, whose states are computed in the same pass.
     """
 
-    def __init__(self, plan: Plan, group: ProcessGroup, progress: bool) -> None:
-        self.plan, self._group = plan, group
-        self.coverage = fill_cache(plan.extractor, list(plan.prompts.values()), group, progress)
+    def __init__(
+        self,
+        plan: Plan,
+        group: ProcessGroup,
+        progress: bool,
+        companions: Sequence[DataSettings] = (),
+    ) -> None:
+        self.plan, self.group, self.progress = plan, group, progress
+        others = partial(self._planned, companions)
+        self.coverage = fill_cache(
+            plan.extractor, list(plan.keys.values()), group, progress, others
+        )
         self.notices = [*plan.notices, *self.coverage.notices]
 
     def train_batch(self) -> StateBatch:
-        batch, repeats = self._batch(self.plan.split.fitted), enumerate(self.plan.split.repeats, 1)
+        batch, repeats = (
+            self.batch_of(self.plan.split.fitted),
+            enumerate(self.plan.split.repeats, 1),
+        )
         batch.held_out = self.test_batch()
         batch.repeats = [self._to_score(rows, lambda _, k=k: k) for k, rows in repeats]  # type: ignore[misc]
         return batch
@@ -42,7 +59,7 @@ class StateLoader:
         return self._to_score(self.plan.split.test, lambda row: folds.get(row, -1) + 1)
 
     def _to_score(self, rows: Sequence[Example], part_of: Callable[[int], int]) -> StateBatch:
-        batch, together = self._batch(rows), linked_rows(rows, self.plan.prompts)
+        batch, together = self.batch_of(rows), linked_rows(rows, self.plan.prompts)
         units = {row.id: number for number, unit in enumerate(together) for row in unit}
         batch.units = torch.tensor([units[each] for each in batch.ids], dtype=torch.long)
         batch.parts = torch.tensor(list(map(part_of, batch.ids)), dtype=torch.long)
@@ -50,33 +67,42 @@ class StateLoader:
 
     def by_layer(self, rows: Sequence[Example]) -> Iterator[NDArray[np.float64]]:
         """On all ranks, each layer's states of a few rows: [rows, width]."""
-        own, layers = self._batch(rows).states, self.plan.cache.spec.layers
+        own, layers = self.batch_of(rows).states, self.plan.cache.spec.layers
         places = {row.id: at for at, row in enumerate(chain(*self._shares(rows)))}
         order = [places[row.id] for row in rows]
         step = max(1, GATHER_BYTES // (4 * len(rows) * self.coverage.width))
         for first in range(0, layers, step):
             read = partial(own.__getitem__, (slice(first, first + step), ALL))
-            for states in torch.cat(self._group.gather(read), dim=1):
+            for states in torch.cat(self.group.gather(read), dim=1):
                 yield states[order].double().numpy()
 
     def ranks(self) -> list[Rank]:
         devices, split = (
-            self._group.gather(lambda: str(self.plan.extractor.llm.device)),
+            self.group.gather(lambda: str(self.plan.extractor.llm.device)),
             self.plan.split,
         )
         train, test = (map(len, self._shares(part)) for part in (split.train, split.test))
         return list(map(Rank, devices, self.coverage.computed, train, test))
 
-    def _batch(self, rows: Sequence[Example]) -> StateBatch:
-        plan, own, width = self.plan, self._shares(rows)[self._group.rank], self.coverage.width
-        states = plan.cache.states([plan.prompts[row.id] for row in own], width)
+    def _planned(self, runs: Sequence[DataSettings]) -> Iterator[tuple[Extractor, list[Key]]]:
+        for settings in runs:
+            try:
+                other = plan_fit(settings, self.plan.extractor.llm.device)
+            except InputError:  # Its own run will say what is wrong.
+                continue
+            yield other.extractor, list(other.keys.values())
+
+    def batch_of(self, rows: Sequence[Example]) -> StateBatch:
+        """This rank's share of these rows."""
+        plan, own, width = self.plan, self._shares(rows)[self.group.rank], self.coverage.width
+        states = plan.cache.states([plan.keys[row.id] for row in own], width)
         labels = plan.task.tensor([row.label for row in own])
-        budget = plan.memory_budget(len(own), width, self._group.size)
+        budget = plan.memory_budget(len(own), width, self.group.size)
         return StateBatch(states, labels, budget, [row.id for row in own])
 
     def _shares(self, rows: Sequence[Example]) -> list[list[Example]]:
         """Each rank's rows. Every row goes to exactly one, in the order of the cache's shards."""
-        rows = sorted(rows, key=lambda row: self.plan.prompts[row.id])
+        rows = sorted(rows, key=lambda row: self.plan.keys[row.id])
         places = {row_id: place for place, row_id in enumerate(self.plan.prompts)}
         ranks = readers(self.coverage.held[:, [places[row.id] for row in rows]])
         shares: list[list[Example]] = [[] for _ in self.coverage.held]

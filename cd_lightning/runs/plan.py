@@ -11,7 +11,7 @@ from cd_lightning.base.devices import CPU, budget_bytes
 from cd_lightning.base.files import SCRATCH
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.base.records import TrainingSummary
-from cd_lightning.config.errors import Notice
+from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, picked, values
 from cd_lightning.config.settings import (
     DataSettings,
@@ -20,7 +20,7 @@ from cd_lightning.config.settings import (
     RecordedSettings,
     Settings,
 )
-from cd_lightning.config.wording import counted
+from cd_lightning.config.wording import counted, shown
 from cd_lightning.data.catalogue import is_confidential
 from cd_lightning.data.examples import Example, fingerprint
 from cd_lightning.data.loading import LabelledRows, load_rows
@@ -32,11 +32,14 @@ from cd_lightning.data.table import Table
 from cd_lightning.llm.prompts import Prompts, TokenIds, tokens_fingerprint
 from cd_lightning.probes.budget import MemoryBudget, Workload, allot
 from cd_lightning.probes.tasks import Task, task_for
+from cd_lightning.runs.answers import Answers, answers_for
 from cd_lightning.runs.checkpoints import CheckpointInfo
 from cd_lightning.runs.record import Fingerprints, facts
 from cd_lightning.store.cache import StateCache
 from cd_lightning.store.coverage import check_room
 from cd_lightning.store.extraction import Extractor, plan_states
+from cd_lightning.store.given_states import plan_given
+from cd_lightning.store.keys import Key, key_of, request_for
 
 FIRST_ROWS = 3
 
@@ -47,7 +50,7 @@ class Plan:
 
     Attributes:
         given: The settings as they were given, where `settings` has them as resolved.
-        prompts: By the rows' ids.
+        prompts: By the rows' ids, as are the `keys` of their states.
         train_rows: Those that the probes are or were trained on, if they are at hand.
         changed_texts: By id, the texts that the LLM got otherwise: cut, or with noise.
         first_rows: The first few as they were read, to be shown and never stored.
@@ -60,6 +63,7 @@ class Plan:
     extractor: Extractor
     split: Split
     prompts: dict[int, TokenIds]
+    keys: dict[int, Key]
     rows: RowReport
     fingerprints: Fingerprints
     notices: list[Notice]
@@ -69,6 +73,8 @@ class Plan:
     first_rows: list[str]
     table: Table | None = None
     overlap: Overlap | None = None
+    has_texts: bool = True
+    answers: Answers | None = None
 
     @property
     def cache(self) -> StateCache:
@@ -95,7 +101,7 @@ class Plan:
         """Refuses a disk too small for the states and what training spills. Collective."""
         rows, width = math.ceil(len(self.split.fitted) / group.size), self.cache.width
         spill = self.memory_budget(rows, width or self.extractor.width, group.size, workload)
-        check_room(self.extractor, list(self.prompts.values()), group, spill.spill_bytes)
+        check_room(self.extractor, list(self.keys.values()), group, spill.spill_bytes)
 
     def untrained(self, probes: ProbeSettings) -> CheckpointInfo:
         """What a checkpoint says of the probes of this plan, before their training."""
@@ -129,10 +135,45 @@ def plan_fit(
     rows = load_rows(given, task_for(given).read_labels, table, to_split=True)
     if rows.settings.split_column is None:
         _split(rows, {row.id: row.texts for row in rows.rows})
-    extractor, prompts = plan_states(given, rows.template, rows.texts(), device, in_memory, dry_run)
+    rows, extractor, prompts = with_prompts(rows, rows.settings, device, in_memory, dry_run)
     by_id = {row.id: ids for row, ids in zip(rows.rows, prompts.ids, strict=True)}
     plan = assembled(given, rows, extractor, prompts, _split(rows, by_id))
-    return replace(plan, notices=plan.notices + _contradictions(rows, by_id))
+    plan = replace(plan, notices=plan.notices + _contradictions(rows, plan.keys))
+    if given.answers:
+        answers = answers_for(rows, extractor.llm, prompts.ids[0])
+        plan = replace(plan, answers=answers, notices=plan.notices + answers.notices)
+    return plan if in_memory is None or in_memory.has_texts else replace(plan, has_texts=False)
+
+
+def with_prompts(
+    rows: LabelledRows,
+    settings: DataSettings,
+    device: torch.device,
+    in_memory: InMemory | None,
+    dry_run: bool = False,
+) -> tuple[LabelledRows, Extractor, Prompts]:
+    """The rows whose span is in their prompt, the way to their states, and those prompts."""
+    if in_memory and in_memory.states is not None:
+        return rows, *plan_given(settings, in_memory.states, rows.rows, device)
+    marks = [row.mark for row in rows.rows]
+    extractor, prompts = plan_states(
+        settings, rows.template, rows.texts(), device, in_memory, dry_run, marks
+    )
+    for row, span in zip(rows.rows, prompts.spans, strict=True):
+        rows.row_log.leave_out(str(span), [row.id] * isinstance(span, str))
+    kept = [at for at, span in enumerate(prompts.spans) if not isinstance(span, str)]
+    if not kept:
+        raise InputError(
+            f"{rows.row_log.table.name} has only rows {prompts.spans[0]}. Check --data.span and "
+            "--data.template, or raise --data.max_tokens."
+        )
+    left = replace(rows, rows=[rows.rows[at] for at in kept])
+    if lost := {row.stratum for row in rows.rows} - {row.stratum for row in left.rows}:
+        raise InputError(
+            f'No row with the label "{shown(rows.classes[min(lost)])}" has its span in its prompt. '
+            "Check --data.span, or raise --data.max_tokens."
+        )
+    return left, extractor, prompts.only(kept)
 
 
 def assembled(
@@ -140,6 +181,11 @@ def assembled(
 ) -> Plan:
     llm, used = extractor.llm, sorted({*parts.train, *parts.test}, key=lambda row: row.id)
     by_id = {row.id: ids for row, ids in zip(rows.rows, prompts.ids, strict=True)}
+    spans = {row.id: span for row, span in zip(rows.rows, prompts.spans, strict=True)}
+    keys = {row.id: key_of(by_id[row.id], spans[row.id]) for row in used}
+    ids, read, _ = request_for(keys[used[0].id], llm.settings)
+    marked = llm.marked(ids, read.tokens(len(ids)))
+    first_rows = [*rows.described(used[:FIRST_ROWS]), *[f"read at [[ ]]: {marked}"] * bool(marked)]
     resolved = values(llm.settings, Tag.STATES) | {"template": rows.settings.template}
     return Plan(
         given=given,
@@ -147,13 +193,14 @@ def assembled(
         extractor=extractor,
         split=parts,
         prompts={row.id: by_id[row.id] for row in used},
+        keys=keys,
         rows=rows.row_log.report(used, len(rows.classes) if rows.settings.label_column else 0),
         fingerprints=Fingerprints(
             weights=extractor.cache.spec.weights,
             tokenizer=llm.tokenizer_fingerprint(),
             data=fingerprint(used),
             split=fingerprint(parts.train, *parts.test_parts()),
-            prompts=tokens_fingerprint(by_id[row.id] for row in used),
+            prompts=tokens_fingerprint(keys.values()),
         ),
         notices=[*rows.row_log.all_notices(), *llm.notices, *prompts.notices],
         train_rows=parts.train,
@@ -163,7 +210,7 @@ def assembled(
             if kept != row.texts
         },
         n_truncated=prompts.n_cut,
-        first_rows=[] if is_confidential(given.dataset) else rows.described(used[:FIRST_ROWS]),
+        first_rows=[] if is_confidential(given.dataset) else first_rows,
     )
 
 
@@ -189,7 +236,7 @@ def split_seeds(settings: RecordedSettings) -> list[int]:
 
 def _contradictions(loaded: LabelledRows, prompts: dict[int, TokenIds]) -> list[Notice]:
     alike: defaultdict[TokenIds, list[Example]] = defaultdict(list)
-    for row in loaded.rows:
+    for row in (row for row in loaded.rows if row.id in prompts):
         alike[prompts[row.id]].append(row)
     torn = [rows for rows in alike.values() if len({row.label for row in rows}) > 1]
     if not torn:

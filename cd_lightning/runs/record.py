@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from cd_lightning.analysis.points import Point, Points, ScorePoint, highest, meaningless
 from cd_lightning.analysis.verdict import Verdict
-from cd_lightning.base.records import Band, ClassScores, Curves, ExtractionSummary, TrainingSummary
+from cd_lightning.base.records import (
+    Band,
+    Causal,
+    ClassScores,
+    Curves,
+    ExtractionSummary,
+    TrainingSummary,
+    UsedPoint,
+)
+from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, values
 from cd_lightning.config.settings import RecordedSettings, Settings
@@ -106,6 +115,7 @@ class Transfer:
     Attributes:
         seen_prompts: The rows whose prompt or text was in training.
         seen_groups: The groups that were. None if either dataset has no groups.
+        unseen_depth: The concept depth on the unseen rows alone, whose chance is `unseen_chance`.
     """
 
     trained_on: str
@@ -113,6 +123,8 @@ class Transfer:
     seen_groups: int | None
     n_unseen: int
     unseen: Curves | None
+    unseen_depth: ScorePoint | None = None
+    unseen_chance: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -145,12 +157,14 @@ class RunRecord:
     concept_depth: ScorePoint | None = None
     by_class: ClassScores = field(default_factory=ClassScores)
     repeats: Repeats | None = None
+    causal: Causal | None = None
     transfer: Transfer | None = None
     n_parameters: int | None = None  # Of the LLM's text tower, without any head.
     probes_sha256: str | None = None  # Of probes.safetensors.
     scored: bytes = b""  # As in test_scores.csv.
     projected: bytes = b""  # As in projection.csv.
     exported: bytes = b""  # The probes, as in probes.safetensors.
+    means: bytes = b""  # Each class's mean residual state, as in means.safetensors.
     folder: Path | None = field(default=None, compare=False)
 
     def __getattr__(self, name: str) -> Any:
@@ -223,7 +237,12 @@ class RunRecord:
     def points_at(self, layer: int) -> list[str]:
         """The names of all that lies at a layer, as they are shown."""
         is_here = self.concept_depth is not None and self.concept_depth.layer == layer
-        return ["concept_depth"] * is_here + list(map(self.marked, self.points.at(layer)))
+        uses = [name for name, point in self.used_points() if point and point.layer == layer]
+        return ["concept_depth"] * is_here + uses + list(map(self.marked, self.points.at(layer)))
+
+    def used_points(self) -> list[tuple[str, UsedPoint | None]]:
+        names = ("used_from", "used_until") if self.causal else ()
+        return [(name, getattr(self.causal, name)) for name in names]
 
     def marked(self, point: str) -> str:
         return f"{point} (meaningless)" if point in self.meaningless else point
@@ -248,6 +267,11 @@ class RunRecord:
                 extra[name] = values
         if recall := self.by_class.recall_at_1_percent_fpr:
             extra["recall_at_1_percent_fpr"] = list(recall)
+        if causal := self.causal:
+            extra["effect"], bounds = list(causal.effect), causal.effect_interval
+            extra["effect_low"] = [each[0] if each else None for each in bounds]
+            extra["effect_high"] = [each[1] if each else None for each in bounds]
+            extra |= {"flipped": list(causal.flipped), "random_effect": list(causal.random_effect)}
         depth, void = self.concept_depth, self.meaningless
         return {
             "layer": list(layers),
@@ -290,5 +314,7 @@ def facts(settings: RecordedSettings, fingerprints: Fingerprints) -> dict[str, A
 
 def short(name: str) -> str:
     """A name for a title. One on the Hub stays whole, and of a longer path only the end."""
+    if len(parts := members(name)) > 1:
+        return " + ".join(map(short, parts))
     path = Path(name)
     return path.name if path.is_absolute() or len(path.parts) > 2 else name

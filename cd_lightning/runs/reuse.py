@@ -12,11 +12,12 @@ from cd_lightning.data.loading import DatasetHints, LabelReader, load_rows
 from cd_lightning.data.overlap import Overlap, overlap
 from cd_lightning.data.spellings import correspond
 from cd_lightning.data.split import Split
+from cd_lightning.data.table import WORD
 from cd_lightning.llm.in_memory import IN_MEMORY_WEIGHTS
 from cd_lightning.probes.tasks import task_for
 from cd_lightning.runs.checkpoints import CheckpointInfo
-from cd_lightning.runs.plan import Plan, assembled, plan_fit
-from cd_lightning.store.extraction import REREAD, plan_states
+from cd_lightning.runs.plan import Plan, assembled, plan_fit, with_prompts
+from cd_lightning.store.extraction import REREAD
 
 
 def plan_test(
@@ -44,6 +45,7 @@ def plan_test(
         plan,
         split=replace(plan.split, train=[], repeats=[]),
         prompts={row.id: plan.prompts[row.id] for row in plan.split.test},
+        keys={row.id: plan.keys[row.id] for row in plan.split.test},
         notices=plan.notices + _check_llm(plan, trained),
     )
 
@@ -62,7 +64,8 @@ def _inherited(given: DataSettings, trained: CheckpointInfo) -> DataSettings:
     given = replace(given, **{n: getattr(given, n) or getattr(run, n) for n in open_ones})
     if given.is_regression and not run.is_regression:
         raise InputError("The probes were trained on classes. Leave out --data.task.")
-    given = replace(given, task=run.task)
+    given = replace(given, answers=None)  # Edits belong to `fit`.
+    given = replace(given, task=run.task, span=WORD if run.span == WORD else given.span)
     binding = values(given, Tag.STATES, but=Tag.PORTABLE | Tag.NAME)
     for name in differences(binding, vars(run)):
         raise InputError(
@@ -90,10 +93,12 @@ def _plan_others(
     for flag in ("folds", "repeats"):
         if getattr(given, flag) is not None:
             raise InputError(f"--data.{flag} belongs to `fit`: these probes are trained.")
-    hints = DatasetHints(run.classes or [], run.text_column, run.label_columns, run.group_column)
+    hints = DatasetHints(
+        run.classes or [], run.text_column, run.label_columns, run.group_column, run.chat_template
+    )
     rows = load_rows(given, read_labels, in_memory.table, hints)
-    as_run = replace(given, seed=run.seed)  # Random weights are those of the run's seed.
-    extractor, prompts = plan_states(as_run, rows.template, rows.texts(), device, in_memory)
+    as_run = replace(rows.settings, seed=run.seed)  # Random weights are those of the run's seed.
+    rows, extractor, prompts = with_prompts(rows, as_run, device, in_memory)
     plan = assembled(given, rows, extractor, prompts, Split([], rows.rows))
     table = None if read_labels else rows.row_log.table
     return replace(plan, table=table, notices=plan.notices + _check_llm(plan, trained))
@@ -104,6 +109,11 @@ def _check_llm(plan: Plan, trained: CheckpointInfo) -> list[Notice]:
         raise InputError(
             "The probes were trained by a version of cd_lightning that read this architecture's "
             "residual stream at a wrong place. Run `fit` again."
+        )
+    if plan.settings.span != trained.settings.span:
+        raise InputError(
+            f"The probes were trained with --data.span {trained.settings.span}, and these rows "
+            f"have the span {plan.settings.span}. Run `fit` on rows of their kind."
         )
     for part in ("weights", "tokenizer"):
         if getattr(plan.fingerprints, part) != getattr(trained.fingerprints, part):

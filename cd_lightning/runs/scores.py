@@ -1,7 +1,7 @@
 """Every test row's logits: from all ranks, and as test_scores.csv, which `compare` reads."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,15 +10,11 @@ from torch import Tensor
 
 from cd_lightning.base.devices import exact_products
 from cd_lightning.base.process_group import ProcessGroup
-from cd_lightning.base.records import Curves
-from cd_lightning.config.errors import Notice
-from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.data.writers import as_csv
 from cd_lightning.probes.batch import ALL, StateBatch
 from cd_lightning.probes.design import CONTROL
 from cd_lightning.probes.stack import ProbeStack
 from cd_lightning.probes.tasks import Task
-from cd_lightning.runs.checkpoints import CheckpointInfo
 
 
 @dataclass(frozen=True)
@@ -40,6 +36,11 @@ class Scores:
     @property
     def is_regression(self) -> bool:
         return self.labels.ndim == 2
+
+    def only(self, ids: Collection[int]) -> "Scores":
+        kept = [at for at, row in enumerate(self.ids) if row in ids]
+        rows = [self.ids[at] for at in kept], self.labels[kept], self.units[kept]
+        return Scores(*rows, self.logits[..., kept])
 
     def to_csv(self) -> bytes:
         kind = "target" if self.is_regression else "class"
@@ -63,25 +64,6 @@ class Scores:
         labels = columns[1:at].T if is_regression else columns[1].long()
         logits = columns[at + 1 :].reshape(layers, -1, len(table))
         return cls(columns[0].long().tolist(), labels, columns[at].long(), logits)
-
-
-@dataclass(frozen=True)
-class ScoredProbes:
-    """What the LightningModule hands on, once it has scored the test rows.
-
-    Attributes:
-        weights: The probes for raw states, by their names in probes.safetensors.
-        settings: Those of this run, which may ask for other statistics than `fit` did.
-        repeats: The scores of any further splits.
-    """
-
-    info: CheckpointInfo
-    scores: Scores
-    curves: Curves
-    weights: dict[str, Tensor]
-    settings: ProbeSettings
-    notices: list[Notice]
-    repeats: Sequence[Scores] = ()
 
 
 def gathered_scores(

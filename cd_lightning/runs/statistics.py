@@ -35,7 +35,8 @@ def with_statistics(
         point_shares={"concept_depth": curve.share()},
         **{f"{name}_interval": each for name, each in bands.items()},  # type: ignore[arg-type]
     )
-    if scores.control is not None:
+    # Another dataset's words have other random labels than those that the control has learned.
+    if scores.control is not None and not (result.transfer and plan.split.test[0].word):
         shuffled = shuffled_labels(plan.split.test_parts(), seed)
         control = task.curves(scores.control, task.tensor([shuffled[at] for at in scores.ids]))
         pairs = zip(result.curves[plain], control[plain], strict=True)
@@ -45,7 +46,9 @@ def with_statistics(
             control_accuracy=control.get("accuracy"),
             selectivity=None if None in control[plain] else [a - b for a, b in pairs],
         )
-    text = text_scores(plan, result.settings, scores) if plan.train_rows else None
+    text = (
+        text_scores(plan, result.settings, scores) if plan.train_rows and plan.has_texts else None
+    )
     baselines, text_curve = result.baselines, None
     if text is not None:
         own = task.curves(text.logits, text.labels)

@@ -5,8 +5,10 @@ Collective: every rank must call these functions at the same point.
 
 import socket
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +22,7 @@ from cd_lightning.config.wording import size_in_words
 from cd_lightning.llm.prompts import TokenIds
 from cd_lightning.store.cache import StateCache
 from cd_lightning.store.division import shares_to_compute
-from cd_lightning.store.extraction import Extractor
+from cd_lightning.store.extraction import Extractor, Order, compute
 
 
 @dataclass(frozen=True)
@@ -37,20 +39,38 @@ class CacheCoverage:
     notices: list[Notice]
 
 
+Companions = Callable[[], Iterable[tuple[Extractor, Sequence[TokenIds]]]]
+"""Gives other runs' extractors and prompts, for the same LLM."""
+
+
 def fill_cache(
-    extractor: Extractor, prompts: Sequence[TokenIds], group: ProcessGroup, progress: bool = False
+    extractor: Extractor,
+    prompts: Sequence[TokenIds],
+    group: ProcessGroup,
+    progress: bool = False,
+    companions: Companions = list,
 ) -> CacheCoverage:
-    """Computes the states that no rank's cache has."""
+    """Computes the states that no rank's cache has, and in the same pass the `companions`'."""
     started, cache = time.perf_counter(), extractor.cache
     check_room(extractor, prompts, group)
     held, width, missing = _survey(cache, prompts, group)
-    mine = shares_to_compute(missing, group.size)[group.rank]
-    cached = [each for each, is_held in zip(prompts, held[group.rank], strict=True) if is_held]
+    orders = [Order(extractor, missing, list(compress(prompts, held[group.rank])))]
+    for other, keys in companions() if missing else ():
+        with suppress(InputError):
+            size = sum(
+                len(o.keys) * o.extractor.cache.spec.bytes_per_prompt(o.extractor.width)
+                for o in orders
+            )
+            check_room(other, keys, group, size // group.size)
+            has, _, lacking = _survey(other.cache, keys, group)
+            orders.append(Order(other, lacking, list(compress(keys, has[group.rank]))))
+    every, total = {key for order in orders for key in order.keys}, sum(len(o.keys) for o in orders)
+    mine = set(shares_to_compute(list(every), group.size)[group.rank])
+    orders = [replace(order, keys=sorted(mine.intersection(order.keys))) for order in orders]
     shown = progress and group.rank == 0 and bool(missing)
-    with tqdm(total=len(missing), desc="Hidden states", unit=" prompts", disable=not shown) as bar:
+    with tqdm(total=total, desc="Hidden states", unit=" prompts", disable=not shown) as bar:
         works = group.gather(
-            lambda: extractor.compute(mine, group.advance, cached),
-            lambda done: bar.update(done - bar.n),
+            lambda: compute(orders, group.advance), lambda done: bar.update(done - bar.n)
         )
     if missing:
         held, width, _ = _survey(cache, prompts, group)

@@ -3,11 +3,12 @@
 import logging
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,20 +16,23 @@ from torch import Tensor
 from cd_lightning.base.devices import budget_bytes, release_memory
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import DataSettings, InMemory
+from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import Batch, Passes
-from cd_lightning.forward.requests import Read, Request
+from cd_lightning.forward.requests import Request
 from cd_lightning.llm.architecture import was_misread
 from cd_lightning.llm.base import Llm
+from cd_lightning.llm.drafts import Texts
 from cd_lightning.llm.in_memory import InMemoryLlm
 from cd_lightning.llm.layout import LoadedLlm
-from cd_lightning.llm.prompts import Prompts, Texts, TokenIds
+from cd_lightning.llm.prompts import Prompts
 from cd_lightning.llm.saved import SavedLlm
 from cd_lightning.llm.trial import trial_ids
 from cd_lightning.store import inventory
 from cd_lightning.store.cache import StateCache, StateSpec
 from cd_lightning.store.drift import check_no_drift
+from cd_lightning.store.keys import Key, request_for
 
 # Of the memory budget, for one batch's states and for one shard. Each exists four times at worst.
 BUFFER_SHARE = 1 / 16
@@ -66,59 +70,80 @@ class Extractor:
         mark = " (random weights)" if self.llm.settings.random_weights else ""
         inventory.note_use(self.cache.folder, self.llm.settings.llm + mark)
 
-    def compute(
-        self,
-        prompts: Sequence[TokenIds],
-        advance: Callable[[int], None],
-        cached: Sequence[TokenIds] = (),
-    ) -> Work:
-        """Stores the prompts' states. The LLM is loaded only if there are any, and then freed.
 
-        `advance` is told how many prompts each batch has finished. Some of the `cached` prompts
-        are computed again, to see that the LLM still agrees with the cache.
-        """
-        if not prompts:
-            return Work()
-        with without_casting_notes(), self.llm.loaded() as llm:
-            work = self._store(llm, prompts, advance, cached)
-        del llm
-        release_memory()
-        return work
+@dataclass(frozen=True)
+class Order:
+    """The states that a cache lacks. Some of those that it has `cached` are computed again too."""
 
-    def _store(
-        self,
-        llm: LoadedLlm,
-        prompts: Sequence[TokenIds],
-        advance: Callable[[int], None],
-        cached: Sequence[TokenIds],
-    ) -> Work:
-        spec, buffer, tokens = self.cache.spec, BUFFER_SHARE * self.memory, 0
-        most_prompts = max(2, int(buffer / spec.bytes_per_prompt(self.width)))
-        batcher = Batcher(Passes(llm, spec.layers, most_prompts), self.llm.is_causal)
-        read = Read(spec.settings.site, str(spec.settings.pooling))
+    extractor: Extractor
+    keys: Sequence[Key]
+    cached: Sequence[Key] = ()
 
-        def states_of(ids: TokenIds) -> Tensor:
-            (batch,) = batcher.batches([Request(ids, read)])
-            batcher.check_tokens += batch.tokens
-            return batch.states[Request(ids, read)].to(spec.dtype)
 
-        check_no_drift(self.cache, cached, trial_ids(llm.tower.config), states_of)
+def compute(orders: Sequence[Order], advance: Callable[[int], None]) -> Work:
+    """Stores the states of orders for one LLM, in one pass. That is loaded only if there are any.
 
-        def keep(batch: Batch) -> None:
-            states = [each.to(spec.dtype) for each in batch.states.values()]
-            check_finite(states, spec.settings.dtype)
-            add([each.ids for each in batch.states], states)
+    The work is counted as the first order's. `advance` is told how many states each batch made.
+    """
+    if not any(order.keys for order in orders):
+        return Work()
+    with without_casting_notes(), orders[0].extractor.llm.loaded() as llm:
+        work = _store(llm, [order for order in orders if order.keys], advance)
+    del llm
+    release_memory()
+    return replace(work, computed=len(orders[0].keys))
 
-        with (
-            self.cache.writing(buffer) as add,
-            _behind(keep, self.llm.device.type not in BUSY_HOSTS) as hand_over,
-        ):
-            self.note_use()
-            for batch in batcher.batches([Request(ids, read) for ids in prompts]):
+
+def _store(llm: LoadedLlm, orders: Sequence[Order], advance: Callable[[int], None]) -> Work:
+    first = orders[0].extractor
+    buffer, tokens = BUFFER_SHARE * first.memory, 0
+    size = sum(o.extractor.cache.spec.bytes_per_prompt(o.extractor.width) for o in orders)
+    passes = Passes(llm, first.cache.spec.layers, max(2, int(buffer / size)))
+    batcher = Batcher(passes, first.llm.is_causal)
+    wanted: defaultdict[Request, list[tuple[Any, Key]]] = defaultdict(list)
+
+    def keep(batch: Batch) -> None:
+        states = {
+            request: each.to(first.cache.spec.dtype) for request, each in batch.states.items()
+        }
+        check_finite(states.values(), first.cache.spec.settings.dtype)
+        by_cache: defaultdict[Any, dict[Key, Tensor]] = defaultdict(dict)
+        for request, each in states.items():
+            for add, key in wanted[request]:
+                by_cache[add][key] = each
+        for add, own in by_cache.items():
+            add(list(own), own.values())
+
+    with ExitStack() as open_files:
+        for order in orders:
+            try:
+                _check_drift(llm, batcher, order)
+            except InputError:
+                if order is orders[0]:
+                    raise
+                continue  # Its own run will say what is wrong.
+            cache = order.extractor.cache
+            add = open_files.enter_context(cache.writing(buffer / len(orders)))
+            order.extractor.note_use()
+            for key in order.keys:
+                wanted[request_for(key, cache.spec.settings)].append((add, key))
+        with _behind(keep, first.llm.device.type not in BUSY_HOSTS) as hand_over:
+            for batch in batcher.batches(list(wanted)):
                 hand_over(batch)
                 tokens += batch.tokens
-                advance(len(batch.states))
-        return Work(len(prompts), tokens, batcher.check_tokens, batcher.notices)
+                advance(sum(len(wanted[each]) for each in batch.states))
+    return Work(0, tokens, batcher.check_tokens, batcher.notices)
+
+
+def _check_drift(llm: LoadedLlm, batcher: Batcher, order: Order) -> None:
+    spec = order.extractor.cache.spec
+
+    def states_of(key: Key) -> Tensor:
+        (batch,) = batcher.batches([request := request_for(key, spec.settings)])
+        batcher.check_tokens += batch.tokens
+        return batch.states[request].to(spec.dtype)
+
+    check_no_drift(order.extractor.cache, order.cached, trial_ids(llm.tower.config), states_of)
 
 
 def plan_states(
@@ -128,6 +153,7 @@ def plan_states(
     device: torch.device,
     in_memory: InMemory | None = None,
     dry_run: bool = False,
+    marks: Sequence[Mark] | None = None,
 ) -> tuple[Extractor, Prompts]:
     """Finds the LLM, tokenizes the texts and picks the cache, all without loading the weights.
 
@@ -138,7 +164,7 @@ def plan_states(
         llm: Llm = InMemoryLlm(settings, device, in_memory)
     else:
         llm = SavedLlm(settings, device, in_memory and in_memory.tokenizer)
-    prompts, width = llm.tokenize(template, texts), llm.site_width()
+    prompts, width = llm.tokenize(template, texts, marks), llm.site_width()
     weights = "" if dry_run else llm.fingerprint
     weights += REREAD * (bool(weights) and was_misread(llm.config, settings.site))
     spec = StateSpec(weights, llm.n_layers, llm.settings)

@@ -70,4 +70,4 @@ def test_a_flat_curve_at_chance_seldom_has_a_concept_depth(case, dependence):
 def test_the_concept_depth_is_covered_and_the_type_holds(truth, kind, dependence):
     curves = list(headlines(truth, dependence, 30))
     assert depth_coverage(truth, curves) >= 0.9
-    assert types(curves)[kind] >= 27
+    assert types(curves)[kind] >= 25

@@ -224,3 +224,12 @@ def test_a_regressions_resamples_equal_scikit_learns_on_the_repeated_rows():
             assert found[name].draws[0, layer] == pytest.approx(expected)
         ranks = [spearmanr(*pair).statistic for pair in zip(labels, own, strict=True)]
         assert curves.spearman[layer] == pytest.approx(np.mean(ranks))
+
+
+@pytest.mark.parametrize(("groups", "kind"), [(10, "early"), (4, "undecided")])
+def test_a_perfect_score_on_few_groups_counts_once_luck_cannot_explain_it(groups, kind):
+    labels = np.arange(120) % 2
+    curves = curves_of(
+        np.tile(labels - 0.5, (30, 1)), labels, Units(np.arange(120) * groups // 120)
+    )
+    assert verdict(curves["accuracy"], 1, curves["auc"]).type == kind

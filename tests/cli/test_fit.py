@@ -201,7 +201,7 @@ def test_help_explains_every_flag(capsys):
 def test_a_run_prints_its_table_and_nothing_from_libraries(llama, tmp_path):
     done = finished(start(llama))
     assert done.stderr == ""
-    assert done.stdout.strip().endswith(f"Saved in {tmp_path / 'lightning_logs/version_0'}")
+    assert f"Saved in {tmp_path / 'lightning_logs/version_0'}\n\nConcept depth" in done.stdout
 
 
 @pytest.mark.filterwarnings("ignore:The `srun` command")

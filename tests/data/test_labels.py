@@ -101,7 +101,7 @@ def test_labels_that_cannot_be_probed_are_refused(labels, flags, message):
 def transferred(spellings, classes):
     options = DataSettings(dataset=labelled(spellings))
     return [
-        row.label for row in load_rows(options, hints=DatasetHints(classes, None, None, None)).rows
+        row.label for row in load_rows(options, hints=DatasetHints(classes, None, (), None)).rows
     ]
 
 

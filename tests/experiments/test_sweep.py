@@ -185,7 +185,7 @@ def test_the_shipped_sweeps_and_the_docs_example_are_valid():
     (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.DOTALL)
     Path("example.yaml").write_text(example)
     files = {**shipped(), "example": Path("example.yaml")}
-    del files["gemma2b_stsa"]  # Of `fit`, which tests/cli/test_fit.py runs.
+    del files["gemma2b_stsa"], files["agreement"]  # Of `fit`, which other tests run.
     cells = {name: read_cells(path) for name, path in files.items()}
     assert {name: len(each) for name, each in cells.items()} == {
         "paper": 81,
@@ -193,7 +193,7 @@ def test_the_shipped_sweeps_and_the_docs_example_are_valid():
         "laptop": 36,
         "example": 4,
     }
-    assert {cell.dataset for cell in cells["paper"]} == set(CATALOGUE) - {"geography"}
+    assert {cell.dataset for cell in cells["paper"]} == set(CATALOGUE) - {"geography", "agreement"}
     for name, each in cells.items():
         Sweep(name, each, []).check_flags()
 

@@ -15,14 +15,7 @@ from cd_lightning.llm.layout import LoadedLlm
 from tests import tiny
 from tests.extracting import PROMPTS, branching_prompts
 from tests.forward.test_passes import states_of
-from tests.oracles import relative_error
-
-POOLINGS = {
-    "last": lambda values: values[-1],
-    "first": lambda values: values[0],
-    "mean": lambda values: values.mean(0),
-    "max": lambda values: values.amax(0),
-}
+from tests.oracles import POOLINGS, relative_error
 
 
 @torch.no_grad()

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.data.readers import arrow, delimited, lines, records, sheets
+from cd_lightning.data.readers import arrow, delimited, lines, records, sheets, treebank
 from cd_lightning.data.readers.decoding import decode
 from cd_lightning.data.table import ReaderHints, Table, check_no_subset
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITED = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
-SUFFIXES = (*_JSON, *_DELIMITED, ".parquet", ".xlsx", ".txt")
+SUFFIXES = (*_JSON, *_DELIMITED, ".parquet", ".xlsx", ".txt", ".conllu")
 _UNPACK = "is compressed. Unpack it, and pass the file inside"
 _UNREAD = {
     b"\x1f\x8b": _UNPACK,
@@ -57,6 +57,8 @@ def _read_text(text: str, name: str, suffix: str, hints: ReaderHints) -> Table:
     if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return records.read(text, name, hints.subset)
     check_no_subset(name, hints.subset)
+    if suffix == ".conllu" or treebank.looks_like(text):
+        return treebank.read(text, name)
     if re.match(r"\s*<(!doctype|html|\?xml)", text, re.IGNORECASE):
         raise InputError(f"{name} is a web page or XML. Download the raw file, or save it as CSV.")
     layout = delimited.find_layout(text, hints.names, _DELIMITED.get(suffix, "\t"))

@@ -87,7 +87,10 @@ def from_arrow(rows: Any, name: str) -> Table:
     cells = list(rows.columns)
     for column, names in orders.items():
         at, by_number = rows.column_names.index(column), dict(enumerate(names))
-        cells[at] = [by_number.get(number) for number in cells[at].to_pylist()]  # -1 is no label.
+        cells[at] = [  # -1 is no label.
+            list(map(by_number.get, cell)) if isinstance(cell, list) else by_number.get(cell)
+            for cell in cells[at].to_pylist()
+        ]
     return Table(name, rows.column_names, cells, range(1, len(rows) + 1), orders=orders)
 
 
@@ -96,7 +99,8 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
         return {}
     import datasets
 
-    features = datasets.Features.from_arrow_schema(schema).items()
+    declared = datasets.Features.from_arrow_schema(schema).items()
+    features = ((key, getattr(each, "feature", each)) for key, each in declared)  # Also in lists.
     return {key: each.names for key, each in features if isinstance(each, datasets.ClassLabel)}
 
 

@@ -66,6 +66,8 @@ class AnchorEvaluation:
         if data.is_regression:
             raise InputError("An anchor answers with a class. Leave out --data.task regression.")
         self._llm, self._loaded = data.llm, load_rows(data)
+        if self._loaded.template.is_conversation or self._loaded.rows[0].word is not None:
+            raise InputError("An anchor asks about texts, and not conversations or single words.")
         self._question, texts = question_for(self._loaded, settings.answers), self._loaded.texts()
         self._client: ChatClient
         if settings.endpoint is None:

@@ -5,9 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from cd_lightning.base.devices import exact_products
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import listed
@@ -16,13 +14,12 @@ from cd_lightning.experiments.anchor.replies import Reply, ReplyCache
 from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import Passes
 from cd_lightning.forward.requests import Read, Request
-from cd_lightning.llm import architecture
+from cd_lightning.llm.answers import ROWS_AT_ONCE, logits_of
 from cd_lightning.llm.architecture import HEAD
-from cd_lightning.llm.prompts import Texts, TokenIds
+from cd_lightning.llm.drafts import Texts
+from cd_lightning.llm.prompts import TokenIds
 from cd_lightning.llm.saved import SavedLlm
 from cd_lightning.store.extraction import check_finite, without_casting_notes
-
-PROMPTS_AT_ONCE = 128  # Each has a logit for the whole vocabulary.
 
 
 class LocalClient:
@@ -60,11 +57,11 @@ class LocalClient:
 
     def ask(self, questions: Sequence[TokenIds], advance: Callable[[int], object]) -> None:
         with without_casting_notes(), self._llm.loaded() as llm:
-            batcher = Batcher(Passes(llm, most_prompts=PROMPTS_AT_ONCE), causal=True)
+            batcher = Batcher(Passes(llm, most_prompts=ROWS_AT_ONCE), causal=True)
             for batch in batcher.batches([Request(ids, Read(HEAD)) for ids in questions]):
                 if not batch.states:
                     continue
-                odds = _next_token(llm.tower, torch.cat(list(batch.states.values())))
+                odds = logits_of(llm.tower, torch.cat(list(batch.states.values()))).softmax(-1)
                 check_finite(odds, self._llm.settings.dtype)
                 sums = torch.stack([odds[:, tokens].sum(1) for tokens in self._tokens], dim=1)
                 for request, probabilities in zip(batch.states, sums.tolist(), strict=True):
@@ -98,20 +95,3 @@ def answer_tokens(tokenizer: Any, answers: Sequence[str]) -> list[list[int]]:
             "other words, with --answers LABEL=WORD."
         )
     return tokens
-
-
-@torch.no_grad()
-@exact_products()
-def _next_token(llm: Any, states: Tensor) -> Tensor:
-    """[prompts, width] -> probabilities: [prompts, vocabulary].
-
-    The states take one token's place at the head, so that the model's own caps and scales follow.
-    """
-
-    def instead(_: object, given: tuple[Tensor, ...]) -> Tensor:
-        return states[None].to(given[0])
-
-    token = torch.zeros(1, 1, dtype=torch.long, device=architecture.input_device(llm))
-    with llm.get_output_embeddings().register_forward_pre_hook(instead):
-        logits: Tensor = llm(input_ids=token, use_cache=False).logits[0]
-    return logits.cpu().double().softmax(-1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed
-from cd_lightning.data.catalogue import CATALOGUE
+from cd_lightning.data.catalogue import usual_answers
 from cd_lightning.data.loading import LabelledRows
 from cd_lightning.data.template import Template
 
@@ -44,11 +44,7 @@ class Question:
 
 def question_for(loaded: LabelledRows, given: Sequence[str] | None) -> Question:
     """The rows' question. `given` has entries LABEL=WORD, and other labels are their own word."""
-    known = CATALOGUE.get(loaded.settings.dataset)
-    words = dict(zip(loaded.classes, loaded.classes, strict=True))
-    if known is not None:
-        usual = zip(known.classes, known.answers or known.classes, strict=True)
-        words |= {label: word.capitalize() for label, word in usual}
+    words = usual_answers(loaded.settings.dataset, loaded.classes)
     for entry in given or ():
         label, _, word = entry.rpartition("=")
         if label not in words:

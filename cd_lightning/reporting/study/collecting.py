@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from cd_lightning.analysis.points import Points, constant_layers, depth_points
+from cd_lightning.base.records import ClassScores, Curves
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import shown
 from cd_lightning.data.catalogue import CATALOGUE
 from cd_lightning.data.template import PLAIN
-from cd_lightning.reporting.result import load
+from cd_lightning.reporting.result import Result, load
 from cd_lightning.reporting.study import naming
 from cd_lightning.reporting.study.authors import is_authors_file, read_authors
 from cd_lightning.reporting.study.paper import TABLE_5
@@ -26,7 +28,7 @@ from cd_lightning.reporting.study.records import (
 from cd_lightning.runs.anchors import ANCHOR, Concept, load_anchor
 from cd_lightning.runs.cell_names import CellNames
 from cd_lightning.runs.files import RESULTS
-from cd_lightning.runs.record import short
+from cd_lightning.runs.record import Baselines, Statistics, short
 
 
 def collect(places: Sequence[str | Path]) -> Study:
@@ -82,7 +84,7 @@ def _walk(top: Path) -> Iterator[Path]:
 def _run(path: Path) -> Run:
     if path.name != RESULTS:
         return read_authors(path)
-    result, typed = load(path), CellNames.read(path.parent)
+    result, typed = _on_unseen_rows(load(path)), CellNames.read(path.parent)
     settings, name = result.settings, naming.model_name(result.settings.llm)
     mark = " (random weights)" if settings.random_weights else ""
     return Run(
@@ -98,6 +100,30 @@ def _run(path: Path) -> Run:
         points=result.points,
         path=path,
         result=result,
+    )
+
+
+def _on_unseen_rows(result: Result) -> Result:
+    """A transfer as its unseen rows alone give it. The rest of its statistics are of all rows."""
+    if (met := result.transfer) is None or met.n_unseen == result.n_test:
+        return result
+    curves = met.unseen or Curves({name: [None] * result.n_layers for name in result.curves})
+    points = Points(None, None, None, None, None)
+    if met.unseen and result.classes:
+        points = depth_points(
+            curves.accuracy, constant_layers(result.state_scale), len(result.classes)
+        )
+    return replace(
+        result,
+        n_test=met.n_unseen,
+        curves=curves,
+        points=points,
+        concept_depth=met.unseen_depth,
+        metric_chance=met.unseen_chance,
+        statistics=Statistics(),
+        baselines=Baselines(None),
+        by_class=ClassScores(),
+        scored=b"",
     )
 
 

@@ -1,5 +1,6 @@
-"""Scores as colours, with a row for each run: by dataset and depth."""
+"""Scores as colours, with a row for each run: by dataset or by span, and by depth."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -23,6 +24,32 @@ def heat_maps(study: Study) -> Iterator[Picture]:
     for name, own in style.pages("heatmap", runs, most, even=False):
         figure = _heat_map(grouped(own, lambda run: run.label), lambda run: run.dataset, runs)
         yield Picture(name, f"{score_name(own)} by dataset and depth.{_dots(own)}", figure)
+
+
+def span_maps(study: Study) -> Iterator[Picture]:
+    """For runs of one model and dataset that differ only in their site, span or pooling."""
+
+    def rest(run: Run) -> object:
+        others = (each for each in run.departures if not re.match("(site|span) |.* pooling$", each))
+        return run.model, run.dataset, *others
+
+    alike = grouped((run for run in study.distinct if run.result), rest).values()
+    maps = [runs for runs in alike if len({_where(run) for run in runs}) > 1]
+    for number, runs in enumerate(maps, 1):
+        for name, own in style.pages(
+            f"spans-{number}" if len(maps) > 1 else "spans", runs, MOST_ROWS
+        ):
+            titled = {f"{runs[0].model} on {runs[0].dataset}": list(own)}
+            caption = f"{score_name(own)} by layer and by where the prompt is read.{_dots(own)}"
+            yield Picture(name, caption, _heat_map(titled, _where, runs, by_layer=True))
+
+
+def _where(run: Run) -> str:
+    assert run.result is not None
+    settings = run.result.settings
+    site = "" if settings.site == "mlp_input" else f", {settings.site}"
+    token = " token" * (settings.pooling in ("first", "last"))
+    return f"{settings.span}, {settings.pooling}{token}{site}"
 
 
 def _dots(runs: Sequence[Run]) -> str:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import PurePath
 
 from cd_lightning.config.fields import Tag, non_default, tagged
-from cd_lightning.config.settings import PAPERS_L2, Settings
+from cd_lightning.config.settings import PAPERS_L2, PAPERS_SITE, Settings
 from cd_lightning.reporting.result import Result
 from cd_lightning.reporting.study.records import grouped
 from cd_lightning.runs.anchors import Concept
@@ -45,7 +45,11 @@ def departures(result: Result) -> list[str]:
     """The ways in which a run departs from the paper's usual one, but for its template."""
     settings, words = result.settings, _departure_words()
     found = [f"trained on {model_name(result.transfer.trained_on)}"] if result.transfer else []
-    usual = {"pooling": "last", "l2": None if settings.is_regression else PAPERS_L2}
+    usual = {
+        "site": PAPERS_SITE,
+        "pooling": "last",
+        "l2": None if settings.is_regression else PAPERS_L2,
+    }
     for name, value in non_default(settings, Tag.STATES | Tag.PROBES).items():
         if name in words and value != usual.get(name):
             found.append(words[name].format(name=name, value=value))

@@ -12,7 +12,7 @@ from cd_lightning.reporting.pictures import run_pictures
 from cd_lightning.reporting.study import curve_figures, difficulty, point_figures, run_tables
 from cd_lightning.reporting.study.contrasts import contrasts, differences_table, like_sized
 from cd_lightning.reporting.study.findings import Finding, findings
-from cd_lightning.reporting.study.heat_maps import heat_maps
+from cd_lightning.reporting.study.heat_maps import heat_maps, span_maps
 from cd_lightning.reporting.study.page import page
 from cd_lightning.reporting.study.records import Run, Study, by_model
 from cd_lightning.reporting.study.state_figure import figure_1
@@ -32,6 +32,7 @@ def make_report(study: Study, projected: Sequence[Run] = ()) -> Report:
     paired, correlations = contrasts(study), difficulty.correlations(study)
     tables = [
         run_tables.depths_table(study),
+        run_tables.causal_table(study),
         run_tables.classes_table(study),
         run_tables.points_table(study),
         differences_table(paired),
@@ -89,6 +90,7 @@ def _pictures(study: Study, projected: Sequence[Run], notes: list[str]) -> Itera
 def _of_many(study: Study, notes: list[str]) -> Iterator[style.Picture]:
     main = study.main
     styles, alike = style.styles_for(by_model(main)), like_sized(main)
+    yield from span_maps(study)
     yield from curve_figures.figure_3(study, styles)
     yield from point_figures.figure_4(main, styles)
     if alike:

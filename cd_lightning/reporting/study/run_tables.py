@@ -47,6 +47,23 @@ def depths_table(study: Study) -> Table:
     return Table("depths", caption, header, rows)
 
 
+def causal_table(study: Study) -> Table:
+    rows: list[list[Cell]] = []
+    for run in study.runs:
+        if run.result and (causal := run.result.causal):
+            read = run.concept_depth.layer if run.concept_depth else None
+            rows.append([*_names(run), causal.own_accuracy, causal.gap, read])
+            for _, point in run.result.used_points():
+                rows[-1] += [point.layer, *point.interval] if point else [None] * 3
+    header = [*_NAMES, "own accuracy", "gap", "read from"]
+    header += [name + end for name in ("used from", "used until") for end in ("", " low", " high")]
+    caption = (
+        "The layer from which the concept can be read, and the first and the last at which an edit "
+        "moves the LLM's answers at least halfway, with the ends of their 95% intervals."
+    )
+    return Table("causal", caption, header, rows)
+
+
 def table_3(study: Study) -> Table:
     rows: list[list[Cell]] = []
     for run in study.runs:

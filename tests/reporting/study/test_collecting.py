@@ -170,7 +170,7 @@ def test_anchors_meet_the_probes_and_the_paper_by_dataset():
     assert difficulty.correlations(study).caption.endswith(
         "datasets. b gives nearly always one answer on 3 of 3 datasets, so its ranking says little."
     )
-    by_anchor = {row[0]: row[3:6:2] for row in difficulty.correlations(study).rows}
+    by_anchor = {row[0]: row[3:8:4] for row in difficulty.correlations(study).rows}
     assert by_anchor["a"] == pytest.approx([-1, 1])
     assert by_anchor[difficulty.PAPERS] == pytest.approx([1, -1])
 

@@ -1,0 +1,43 @@
+"""`cd-lightning transfer`: each run's probes on each run's test rows."""
+
+from pathlib import Path
+
+from cd_lightning.base.devices import find_device
+from cd_lightning.cli.arguments import parser_for
+from cd_lightning.config.wording import aligned, shown
+from cd_lightning.experiments.trainer_defaults import set_up_logging
+from cd_lightning.experiments.transfer import transfer_pairs, write_transfer
+from cd_lightning.reporting import terminal
+from cd_lightning.reporting.transfer_plot import Pair, by_probes
+
+
+def run(args: list[str]) -> None:
+    set_up_logging()
+    parser = parser_for("transfer")
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help="folders that fit wrote, on one LLM and site")
+    add("--output", default="transfer", help="the folder to write; by default transfer")
+    add("--device", help="for any states that the cache has lost; by default a GPU, if any")
+    for name in ("cache_dir", "data_dir"):
+        add(f"--data.{name}", metavar="FOLDER", help="by default that of each run")
+    add("--data.trust_remote_code", type=bool, help="as in fit")
+    asked = parser.parse_args(args)
+    flags = {name: value for name, value in vars(asked.data).items() if value is not None}
+    pairs, output = (
+        transfer_pairs(asked.runs, find_device(asked.device), True, flags),
+        Path(asked.output),
+    )
+    write_transfer(output.expanduser(), pairs)
+    rows = [["trained on", "layer", *(shown(pair.tested_on, 20) for pair in by_probes(pairs)[0])]]
+    rows += [[shown(r[0].trained_on), str(r[0].layer), *map(_cell, r)] for r in by_probes(pairs)]
+    title = "Accuracy (AUC) on each run's test rows, at the probes' own concept depth or peak:"
+    terminal.show([title, "", *aligned(rows, "<"), "", f"Saved in {output}"])
+
+
+def _cell(pair: Pair) -> str:
+    accuracy, auc = pair.accuracy[pair.layer], pair.auc[pair.layer]
+    return (
+        "no rows"
+        if accuracy is None
+        else f"{accuracy:.2f}" + ("" if auc is None else f" ({auc:.2f})")
+    )

@@ -1,0 +1,204 @@
+"""The transfer matrix: each run's probes on each run's test rows."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import yaml
+from torch.nn.functional import cosine_similarity
+
+from cd_lightning.base.devices import find_device
+from cd_lightning.base.files import write_together
+from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.fields import Tag, tagged
+from cd_lightning.config.settings import DataSettings, InMemory
+from cd_lightning.config.wording import counted, listed
+from cd_lightning.data.overlap import overlap
+from cd_lightning.data.spellings import correspond
+from cd_lightning.data.writers import as_csv
+from cd_lightning.llm.saved import reusing_llms
+from cd_lightning.module import LayerProbes
+from cd_lightning.probes.tasks import task_for
+from cd_lightning.reporting.study.naming import disambiguated
+from cd_lightning.reporting.transfer_plot import Pair, transfer_pictures
+from cd_lightning.runs.cell_names import CellNames
+from cd_lightning.runs.files import CONFIG, read_run
+from cd_lightning.runs.loader import StateLoader
+from cd_lightning.runs.record import RunRecord, short
+from cd_lightning.runs.reuse import plan_test
+from cd_lightning.runs.scores import gathered_scores
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    record: RunRecord
+    probes: LayerProbes
+
+
+def transfer(
+    runs: Sequence[RunRecord | str | os.PathLike[str]],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    device: str | torch.device | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> "DataFrame":
+    """Scores each run's probes on each run's test rows, less any rows that they were trained on.
+
+    Args:
+        runs: Results or folders of `fit`, on one LLM and site.
+        output: A folder for transfer.csv and the figures.
+        device: For any states that the cache has lost.
+        progress: Whether to show the progress of computing those.
+        **options: Flags of the machine, such as `cache_dir`. By default the runs' own.
+
+    Returns:
+        transfer.csv: a row for each pair of runs and each layer.
+    """
+    from pandas import DataFrame
+
+    pairs = transfer_pairs(runs, find_device(device), progress, options)
+    if output is not None:
+        write_transfer(Path(output).expanduser(), pairs)
+    return DataFrame(_columns(pairs)).astype(dict.fromkeys(("accuracy", "auc", "cosine"), float))
+
+
+def transfer_pairs(
+    given: Sequence[RunRecord | str | os.PathLike[str]],
+    device: torch.device,
+    progress: bool,
+    options: dict[str, Any],
+) -> list[Pair]:
+    if unknown := options.keys() - {each.name for each in tagged(DataSettings, Tag.MACHINE)}:
+        raise InputError(f"transfer has no option {min(unknown)}: the runs settle their states.")
+    runs, pairs = _opened(given), dict[tuple[str, str], Pair]()
+    with reusing_llms():
+        for tested in runs:
+            flags = tested.probes.trained.flags_for() | _machine_flags(tested.record) | options
+            plan = plan_test(DataSettings(**flags), device, InMemory(), tested.probes.trained)
+            loader = StateLoader(plan, ProcessGroup(), progress)
+            pairs |= {(each.name, tested.name): _pair(each, tested, loader) for each in runs}
+    return [pairs[trained.name, tested.name] for trained in runs for tested in runs]
+
+
+def write_transfer(folder: Path, pairs: Sequence[Pair]) -> None:
+    write_together(folder, transfer_pictures(pairs) | {"transfer.csv": as_csv(_columns(pairs))})
+
+
+def _opened(given: Sequence[RunRecord | str | os.PathLike[str]]) -> list[_Run]:
+    if isinstance(given, str | os.PathLike | RunRecord) or len(given) < 2:
+        raise InputError("A transfer needs two or more runs. Pass a list of their folders.")
+    records = [each if isinstance(each, RunRecord) else read_run(each, RunRecord) for each in given]
+    first = records[0]
+    for record in records:
+        if record.folder is None:
+            raise InputError("A transfer needs the runs' checkpoints. Pass root_dir to probe.")
+        if record.settings.is_regression:
+            raise InputError(f"{record.folder} is a regression. Score it with `test` instead.")
+        differences = {
+            "LLM": record.provenance.fingerprints.weights != first.provenance.fingerprints.weights,
+            "site": record.settings.site != first.settings.site,
+            "quantization": record.settings.quantization != first.settings.quantization,
+        }
+        if other := next((name for name in differences if differences[name]), None):
+            raise InputError(
+                f"{record.folder} has another {other} than {first.folder}, so their probes read "
+                f"other states. Pass runs with the same {other}."
+            )
+        _class_places(record, first)
+    names = [CellNames.read(Path(str(r.folder))).dataset or short(r.dataset) for r in records]
+    names = disambiguated(names, [vars(record.settings) for record in records])
+    if len(set(names)) < len(names):
+        raise InputError("Two of the runs are the same. Pass each once.")
+    return [
+        _Run(n, r, LayerProbes.from_run(str(r.folder))) for n, r in zip(names, records, strict=True)
+    ]
+
+
+def _machine_flags(record: RunRecord) -> dict[str, Any]:
+    """The folders that the run was given. Consent to remote code is never passed on."""
+    with suppress(OSError, KeyError, TypeError, yaml.YAMLError):
+        saved = yaml.safe_load(Path(str(record.folder), CONFIG).read_bytes())["data"]
+        return {
+            k: saved[k] for k in ("cache_dir", "data_dir") if saved[k] and os.path.isdir(saved[k])
+        }
+    return {}
+
+
+def _class_places(tested: RunRecord, trained: RunRecord) -> list[int]:
+    """Each tested class's place among the trained ones. Two unlike pairs go by their order."""
+    places = correspond(tested.classes, trained.classes)
+    if len(set(places.values())) == len(tested.classes) == len(trained.classes):
+        return [places[name] for name in tested.classes]
+    if len(tested.classes) == len(trained.classes) == 2:
+        return (
+            [1, 0]
+            if any(tested.classes[place] != name for name, place in places.items())
+            else [0, 1]
+        )
+    raise InputError(
+        f"{tested.folder} has the labels {listed(tested.classes)}, and {trained.folder} has "
+        f"{listed(trained.classes)}. Pass runs with the same labels."
+    )
+
+
+def _pair(trained: _Run, tested: _Run, loader: StateLoader) -> Pair:
+    plan, info, batch = loader.plan, trained.probes.trained, loader.test_batch()
+    places, task = (
+        torch.tensor(_class_places(tested.record, trained.record)),
+        task_for(info.settings),
+    )
+    unseen = frozenset(batch.ids)
+    if trained is not tested:  # A run's own folds know which probes have not seen a row.
+        batch.parts = torch.zeros_like(batch.parts)
+        unseen = overlap(info.seen, plan.split.test, plan.prompts).unseen
+    if len(correspond(tested.record.classes, trained.record.classes)) < len(places):
+        own = (trained.record.classes[at] for at in places)
+        log.warning(
+            "Warning: %s of %s were read as %s of %s.",
+            listed(tested.record.classes),
+            tested.name,
+            listed(own),
+            trained.name,
+        )
+    if seen := len(batch.ids) - len(unseen):
+        words = counted(seen, "test row"), tested.name, trained.name
+        log.warning(
+            "Warning: %s of %s share a prompt or a group with the training rows of %s, and are "
+            "not scored.",
+            *words,
+        )
+    nothing: list[float | None] = [None] * trained.record.n_layers
+    accuracy = auc = cosine = nothing
+    if unseen:
+        scores = gathered_scores(trained.probes.stack, task, batch, loader.group).only(unseen)
+        curves = task.curves(scores.logits, places[scores.labels])
+        accuracy, auc = curves.accuracy, curves.auc
+    if "mlp" not in (trained.record.settings.probe, tested.record.settings.probe):
+        ours, theirs = trained.record.weight.double(), tested.record.weight.double()
+        ours = ours[:, places] if len(places) > 2 else ours * (1 if places[1] else -1)
+        cosine = cosine_similarity(ours.flatten(1), theirs.flatten(1), eps=1e-30).tolist()
+    layer = trained.record.headline_layer
+    return Pair(trained.name, tested.name, layer, len(unseen), accuracy, auc, cosine)
+
+
+def _columns(pairs: Sequence[Pair]) -> dict[str, list[Any]]:
+    rows = [
+        (pair.trained_on, pair.tested_on, layer, *scores, pair.n_test)
+        for pair in pairs
+        for layer, scores in enumerate(zip(pair.accuracy, pair.auc, pair.cosine, strict=True))
+    ]
+    names = ("trained_on", "tested_on", "layer", "accuracy", "auc", "cosine", "n_test")
+    return dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))

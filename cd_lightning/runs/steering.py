@@ -1,0 +1,49 @@
+"""Adds a concept's direction to a user's own model, for as long as a context lasts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.wording import listed, shown
+from cd_lightning.data.spellings import correspond
+from cd_lightning.llm.architecture import hidden_width, text_tower
+from cd_lightning.llm.in_memory import unwrapped
+from cd_lightning.llm.layout import LoadedLlm
+from cd_lightning.runs.record import RunRecord
+
+
+@contextmanager
+def steering(
+    run: RunRecord, model: Any, layer: int, towards: str, strength: float
+) -> Iterator[None]:
+    if not run.means:
+        raise InputError(
+            "This run has no directions to steer with. They come from `fit` or probe on classes, "
+            'with site="residual" or with answers.'
+        )
+    means, inner = safetensors.torch.load(run.means)["means"], unwrapped(model)
+    if (label := correspond([towards], run.classes).get(towards)) is None:
+        raise InputError(f'towards is "{shown(towards)}". Pass one of: {listed(run.classes)}.')
+    if not 0 <= layer < len(means):
+        raise InputError(f"layer is {layer}. Pass one from 0 to {len(means) - 1}.")
+    llm = LoadedLlm(text_tower(inner, inner.config))
+    if (size := (len(llm.layers), hidden_width(inner.config))) != (len(means), means.shape[2]):
+        raise InputError(
+            "The model has {} layers of width {}, and is not the run's {}. ".format(*size, run.llm)
+            + "Pass that model."
+        )
+    others = (means[layer].sum(0) - means[layer, label]) / (len(run.classes) - 1)
+    vector = strength * (means[layer, label] - others)
+
+    def add(_: nn.Module, __: Any, output: Any) -> Any:
+        values = output if isinstance(output, Tensor) else output[0]
+        moved = values.clone()
+        moved[llm.stream_of(values)] += vector.to(values)
+        return moved if output is values else (moved, *output[1:])
+
+    with llm.modules("residual")[layer].register_forward_hook(add):
+        yield

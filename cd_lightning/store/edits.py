@@ -1,0 +1,91 @@
+"""Scores the answers of rows whose states were moved, at each layer in turn, and caches that."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cd_lightning.base.devices import release_memory
+from cd_lightning.config.errors import Notice
+from cd_lightning.forward.batching import Batcher
+from cd_lightning.forward.passes import Passes
+from cd_lightning.forward.requests import Edit, Read, Request
+from cd_lightning.llm.answers import AnswerScorer
+from cd_lightning.llm.architecture import HEAD
+from cd_lightning.llm.base import Llm
+from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.store.cache import StateCache
+from cd_lightning.store.extraction import check_finite, without_casting_notes
+
+# The edited tokens of the rows that are finished together. A killed run loses only those.
+TOKENS_AT_ONCE = {"cpu": 160}
+GPU_TOKENS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class EditedRow:
+    """A prompt, its tokens that are moved, and a way to get its shifts: [kinds, layers, width]."""
+
+    id: int
+    ids: TokenIds
+    positions: tuple[int, ...]
+    shifts: Callable[[], Tensor]
+
+
+def score_edits(
+    llm: Llm,
+    rows: Sequence[EditedRow],
+    answers: Sequence[TokenIds],
+    cache: StateCache,
+    advance: Callable[[int], None],
+) -> tuple[Tensor, list[Notice]]:
+    """[rows, 1 + kinds × layers, answers]: the scores without an edit, and then under each.
+
+    The `cache` holds them by the rows' ids, as it holds states by prompts.
+    """
+    keys, notices = [(row.id,) for row in rows], []
+    missing = [row for row, has in zip(rows, cache.holds(keys), strict=True) if not has]
+    advance(len(rows) - len(missing))
+    if missing:
+        with without_casting_notes(), llm.loaded() as loaded, cache.writing() as add:
+            batcher, scorer = (
+                Batcher(Passes(loaded), causal=True),
+                AnswerScorer(loaded.tower, answers),
+            )
+            for some in _together(missing, llm.device):
+                scores = _scores(batcher, scorer, some)
+                check_finite(scores, llm.settings.dtype)
+                add([(row.id,) for row in some], scores)
+                advance(len(some))
+            notices = batcher.notices
+        del loaded, batcher, scorer
+        release_memory()
+    return cache.states(keys, len(answers))[:, :].transpose(0, 1), notices
+
+
+def _together(rows: Sequence[EditedRow], device: torch.device) -> Iterator[Sequence[EditedRow]]:
+    most, start, tokens = TOKENS_AT_ONCE.get(device.type, GPU_TOKENS_AT_ONCE), 0, 0
+    for stop, row in enumerate(rows, 1):
+        tokens += len(row.ids) - row.positions[0]
+        if tokens >= most or stop == len(rows):
+            yield rows[start:stop]
+            start, tokens = stop, 0
+
+
+def _scores(batcher: Batcher, scorer: AnswerScorer, rows: Sequence[EditedRow]) -> Tensor:
+    requests = []
+    for row in rows:
+        edits = [
+            (Edit(layer, row.positions, vector),)
+            for kind in row.shifts()
+            for layer, vector in enumerate(kind)
+        ]
+        prompts = [row.ids + stem for stem in scorer.stems]
+        requests += [Request(ids, Read(HEAD), each) for each in [(), *edits] for ids in prompts]
+    found: dict[Request, Tensor] = {}
+    for batch in batcher.batches(list(dict.fromkeys(requests))):
+        found |= batch.states
+    states = torch.cat([found[each] for each in requests]).unflatten(0, (-1, len(scorer.stems)))
+    scores: Tensor = scorer.scores(states).unflatten(0, (len(rows), -1))
+    return scores

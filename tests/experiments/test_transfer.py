@@ -1,0 +1,81 @@
+"""The transfer matrix and unions, against scikit-learn on the plain states."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+from cd_lightning import InputError, load, transfer
+from cd_lightning.cli import main
+from tests import tiny
+from tests.first_letters import LABELS, TEXTS, all_states, logits_of
+from tests.run_folders import assert_equals_sklearn, loaded, scores, table
+from tests.tables import write_csv
+
+ROWS = {"a.csv": np.arange(140), "b.csv": np.arange(100, 240)}  # They share 40 rows.
+
+
+@pytest.fixture
+def runs(fit):
+    write_csv("a.csv", ["text", "label"], [(TEXTS[at], LABELS[at]) for at in ROWS["a.csv"]])
+    spelled = [(["no", "yes"][LABELS[at]], TEXTS[at]) for at in ROWS["b.csv"]]
+    write_csv("b.csv", ["class", "sentence"], spelled)
+    return {name: fit("--data.dataset", name) for name in ROWS}
+
+
+def test_each_runs_probes_are_scored_on_test_rows_that_they_never_saw(runs, monkeypatch):
+    monkeypatch.delattr("cd_lightning.llm.loading.load_llm")
+    main(["transfer", *map(str, runs.values()), "--output", "out"])
+    found = transfer([load(each) for each in runs.values()])
+    pd.testing.assert_frame_equal(found, pd.read_csv("out/transfer.csv"))
+    tests = {name: ROWS[name][scores(run)[0]] for name, run in runs.items()}
+    for row in found.itertuples():
+        train = np.setdiff1d(ROWS[row.trained_on], tests[row.trained_on])
+        test = np.setdiff1d(tests[row.tested_on], train)
+        logits = logits_of(all_states()[:, row.layer], LABELS, train, test)
+        assert (row.n_test, row.accuracy) == (len(test), np.mean((logits > 0) == LABELS[test]))
+        assert row.auc == pytest.approx(roc_auc_score(LABELS[test], logits))
+        a, b = (load(runs[name]).weight[row.layer, 0] for name in (row.trained_on, row.tested_on))
+        assert row.cosine == pytest.approx(float(a @ b / a.norm() / b.norm()), abs=1e-5)
+    assert found.n_test.min() < 28
+    assert Path("out/transfer-curves.pdf").exists()
+
+
+def test_a_report_scores_a_test_run_on_its_unseen_rows_alone(runs, command):
+    other = load(command("test", "--ckpt_path", runs["a.csv"], "--data.dataset", "b.csv"))
+    main(["report", str(other.folder)])
+    row = table("report/table3.csv")[0]
+    assert float(row["last"]) == other.transfer.unseen.accuracy[-1] != other.accuracy[-1]
+
+
+def test_runs_of_another_llm_or_site_are_refused(runs, fit):
+    others = {"site": fit("--data.limit=40", "--data.site=residual")}
+    others["LLM"] = fit("--data.limit=40", llm=tiny.save("other", seed=1))
+    for part, other in others.items():
+        with pytest.raises(InputError, match=f"has another {part}"):
+            transfer([runs["a.csv"], other])
+
+
+def test_a_union_is_trained_on_as_one_dataset(fit, command, monkeypatch, tmp_path):
+    write_csv("a.csv", ["text", "label"], zip(TEXTS[:100], LABELS, strict=False))
+    write_csv("b.csv", ["class", "sentence"], zip(LABELS[100:] == 1, TEXTS[100:], strict=True))
+    run = fit("--data.dataset", "[a.csv,b.csv]")
+    assert_equals_sklearn(run, all_states(), LABELS)
+    assert load(run).title.endswith("on a.csv + b.csv")
+    monkeypatch.chdir(tmp_path.parent)
+    again = command("test", "--ckpt_path", run, "--trainer.default_root_dir", tmp_path)
+    assert (load(again).auc, load(again).transfer) == (load(run).auc, None)
+
+
+def test_in_a_union_each_dataset_keeps_its_template_and_its_groups():
+    write_csv("a.csv", ["text", "label"], [("Mine.", "true"), ("Yours.", "false")])
+    first, *_, last = loaded(["geography", "a.csv"]).rows
+    assert first.text.startswith("Judge the statement")
+    assert (first.group in first.text, last.text, last.group, last.label) == (
+        True,
+        "Yours.",
+        None,
+        0,
+    )
