@@ -25,7 +25,8 @@ from tests.tables import facts, write_csv
 def words(root: Path) -> None:
     """Attention's share is timed apart, since it alone must grow with the square of the length."""
     llm, attend = tiny.save(root / "llm", max_position_embeddings=2**14), tree_attention._attention
-    known = sorted({word for text, *_ in facts(600) for word in text.split()})
+    # Words of one token each.
+    known = ["city", "of", "is", "in", "the", "and", "to", "that"]
     spent = []
 
     def timed(*given: torch.Tensor, **options: object) -> object:
@@ -57,10 +58,13 @@ def cells(root: Path) -> None:
         sweep = ["sweep", "--config", study, "--trainer.default_root_dir", root]
         report = ["report", root / "lightning_logs" / study.stem, "--output", root / "report"]
         for name, arguments in {"sweep": sweep, "again": sweep, "report": report}.items():
-            started = time.perf_counter()
+            started = time.process_time()
             with contextlib.redirect_stdout(io.StringIO()):
                 command(list(map(str, arguments)))
-            print(f"{8 * count} cells, {name}: {time.perf_counter() - started:.0f} s", flush=True)
+            print(
+                f"{8 * count} cells, {name}: {time.process_time() - started:.0f} s of CPU",
+                flush=True,
+            )
         print(f"The page has {(root / 'report/index.html').stat().st_size / 1e6:.1f} MB")
 
 

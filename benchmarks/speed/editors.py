@@ -68,10 +68,11 @@ def nnsight(device: str) -> Editor:
     traced = nnsight.NNsight(_model(device))
 
     def one_pass(given: dict[str, Tensor], layer: int, shift: Tensor) -> Tensor:
+        seen: list[Tensor] = []
         with traced.trace(**given, use_cache=False, logits_to_keep=1):
             traced.model.layers[layer].output[:, -1] += shift
-            logits = nnsight.save(traced.lm_head.output)
-        return logits
+            seen.append(traced.lm_head.output)
+        return seen[0]
 
     return _by_layer(one_pass, device)
 

@@ -21,6 +21,8 @@ class Ridge:
 
     mean: [width]; axes: [width, rank]; shrink: [λ, rank], which is 1/(s + λ); loads: [rank,
     targets], which is Zᵀy; level: [targets], the targets' means.
+
+    With fewer rows than width, `axes` combine the centred `rows`, and Z is `known` for all of them.
     """
 
     mean: Tensor
@@ -29,18 +31,24 @@ class Ridge:
     loads: Tensor
     level: Tensor
     count: int
+    rows: Tensor | None = None
+    known: Tensor | None = None
+
+    def coordinates(self, states: Tensor) -> Tensor:
+        """[..., width] -> Z: [..., rank], where that is not `known`."""
+        return (states - self.mean) @ self.axes
 
     def weights(self, choices: Tensor) -> tuple[Tensor, Tensor]:
         """For each target's place in the list of λ: weight [targets, width], and bias [targets]."""
         weight = (self.shrink[choices] * self.loads.T) @ self.axes.T
+        weight = weight if self.rows is None else weight @ self.rows
         return weight, self.level - weight @ self.mean
 
-    def left_out_errors(self, states: Tensor, targets: Tensor) -> Tensor:
+    def left_out_errors(self, z: Tensor, targets: Tensor) -> Tensor:
         """[λ, targets]: the sum of squared errors, with each group left out in turn.
 
-        states: [groups, rows, width]; targets: [groups, rows, targets].
+        z: [groups, rows, rank]; targets: [groups, rows, targets].
         """
-        z = (states - self.mean) @ self.axes
         fitted = torch.einsum("grk,akt->agrt", z, self.shrink[..., None] * self.loads)
         errors = targets - self.level - fitted
         if z.shape[1] == 1:
@@ -76,6 +84,7 @@ def fit_ridge(
     targets: [all ranks' rows, targets]; penalties: [λ]. `add_up` sums over the ranks.
     """
     count, level = len(targets), targets.mean(0)
+    rest: tuple[Tensor, ...]
     if count > width:
         total, gram = targets.new_zeros(width), targets.new_zeros(width, width)
         products = targets.new_zeros(width, targets.shape[1])
@@ -85,18 +94,24 @@ def fit_ridge(
             products.addmm_(states.T, targets[places] - level)
         mean = add_up(total) / count
         values, axes = torch.linalg.eigh(add_up(gram).addr_(mean, mean, alpha=-count))
-        products = add_up(products)
-    else:  # The rows span fewer directions than there are, and all of them are smaller than XᵀX.
+        values, axes = _without_null(values, axes)
+        loads, rest = axes.T @ add_up(products), ()
+    else:  # XXᵀ is the smaller square, and has the same eigenvalues.
         whole = targets.new_zeros(count, width)
         for places, states in blocks():
             whole[places] = states
-        whole = add_up(whole)
+        whole, square = add_up(whole), targets.new_zeros(count, count)
         whole -= (mean := whole.mean(0))
-        values, by_row = torch.linalg.eigh(whole @ whole.T)
-        axes, products = whole.T @ by_row / values.sqrt(), whole.T @ (targets - level)
-    kept = values > NULL * values[-1].clamp(min=0)
-    values, axes = values[kept], axes[:, kept]
-    return Ridge(mean, axes, 1 / (values + penalties[:, None]), axes.T @ products, level, count)
+        _add_lower_square(square, whole.T)
+        values, by_row = _without_null(*torch.linalg.eigh(square))
+        axes, known = by_row / values.sqrt(), by_row * values.sqrt()
+        loads, rest = known.T @ (targets - level), (whole, known)
+    return Ridge(mean, axes, 1 / (values + penalties[:, None]), loads, level, count, *rest)
+
+
+def _without_null(values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+    first = int((values <= NULL * values[-1].clamp(min=0)).sum())
+    return values[first:], vectors[:, first:]
 
 
 def _add_lower_square(gram: Tensor, states: Tensor) -> None:

@@ -121,6 +121,10 @@ class RidgeTraining:
         total = targets.new_zeros(len(ridge.shrink), targets.shape[1])
         for size in sizes.unique().tolist():
             groups = rows[order[sizes == size]].view(-1, size)
+            if ridge.known is not None:
+                z = ridge.known[order[sizes == size].view(-1, size)]
+                total += ridge.left_out_errors(z, targets[groups]) / self._ranks.count
+                continue
             if size == 1:
                 groups = groups[self._own[groups[:, 0]] >= 0]
             # Ranks must cut alike, whatever their budgets.
@@ -128,12 +132,12 @@ class RidgeTraining:
             for some in groups.split(at_once) if len(groups) else ():
                 if size == 1 or self._ranks.count == 1:
                     states = states_of(some.flatten()).unflatten(0, some.shape)
-                    total += ridge.left_out_errors(states, targets[some])
+                    total += ridge.left_out_errors(ridge.coordinates(states), targets[some])
                     continue
                 is_own = self._own[some] >= 0
                 states = targets.new_zeros(*some.shape, len(ridge.mean))
                 states[is_own] = states_of(some[is_own])
-                whole = self._add_up(states)
+                whole = ridge.coordinates(self._add_up(states))
                 total += ridge.left_out_errors(whole, targets[some]) / self._ranks.count
         return self._add_up(total)
 

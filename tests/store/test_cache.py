@@ -17,6 +17,7 @@ from cd_lightning.store.cache import StateCache, StateSpec
 
 
 def spec_with(weights="weights", layers=2, kind=RecordedSettings, **settings):
+    settings.setdefault("site", "mlp_input")
     return StateSpec(weights, layers, kind(**{"dtype": "float32", "pooling": "last"} | settings))
 
 
