@@ -14,6 +14,7 @@ PARAMETER_VECTORS = 56  # L-BFGS's history of 20 pairs, and its work.
 HESSIAN_COPIES = 3  # Beside those being summed: a factor being made or read, and the one before.
 SKETCH_RANK = 32
 SKETCH_COPIES = 3
+CLASSWISE_BYTES = 2**30  # The most that a factor for every class and layer may take.
 HESSIAN_ROWS = 256  # With fewer rows to a block, summing Hessians is bound by memory.
 
 
@@ -48,6 +49,12 @@ class Workload:
     logits: int = 1
     factors: int = 1
     squares: int = HESSIAN_COPIES + 1
+    classes: int = 1
+
+
+def factors_per_layer(classes: int, layers: int, width: int) -> int:
+    """One for each class if there is room, since each class has its own doubtful rows."""
+    return classes if 4 * classes * layers * (width + 1) ** 2 <= CLASSWISE_BYTES else 1
 
 
 def allot(
@@ -65,6 +72,7 @@ def allot(
     budget *= USABLE
     row, hessian = 4 * layers * width, 4 * (width + 1) ** 2
     factors = -(-layers // ranks) * load.factors * hessian
+    factors *= factors_per_layer(load.classes, layers, width)
     vectors = 8 * layers * load.logits * (ROW_VECTORS * rows + PARAMETER_VECTORS * (width + 1))
     # The sketch is made before any Hessian, and only one copy of it stays.
     sketch = row * min(SKETCH_RANK, width)

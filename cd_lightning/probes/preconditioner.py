@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from cd_lightning.base.files import writing_to
+from cd_lightning.probes.budget import factors_per_layer
 from cd_lightning.probes.features import Features, check_summable
+from cd_lightning.probes.objective import penalized
 from cd_lightning.probes.sketch import Sketch
 
 NEGLECTED = 0.01  # Of the rows' curvature.
-_Key = tuple[int, float]  # A layer, and its fits' strength.
+_Key = tuple[int, float, int]  # A layer, its fits' strength, and the first class that it serves.
 
 
 class Preconditioner:
@@ -32,7 +34,7 @@ class Preconditioner:
         self._factors: dict[_Key, Tensor] | _FactorFile = (
             {} if spill is None else _FactorFile(spill, width + 1, features.centre.device)
         )
-        self._refitted: set[_Key] = set()
+        self._refitted: set[tuple[int, float]] = set()
         self._turns = slice(features.ranks.index, None, features.ranks.count)
         self._sketch = Sketch(features, self._turns, weight_decay, strengths)
 
@@ -43,15 +45,19 @@ class Preconditioner:
         """
         for strength, fits in self._fits.items():
             served = slow & fits[:, None]
-            means = {
-                layer: _without_lightest(curvatures[served[:, layer], layer].mean((0, 1)))
-                for layer in served.any(0).nonzero()[:, 0].tolist()
-            }
-            for layer, hessian in self._features.grams(means):
-                check_summable(hessian.diagonal())
-                if layer in self._own:
-                    self._factors[layer, strength] = self._factor(hessian)
-                    self._refitted.add((layer, strength))
+            layers = served.any(0).nonzero()[:, 0].tolist()
+            for classes in self._class_groups(curvatures.shape[2]):
+                means = {
+                    layer: _without_lightest(
+                        curvatures[served[:, layer], layer, classes].mean((0, 1))
+                    )
+                    for layer in layers
+                }
+                for layer, hessian in self._features.grams(means):
+                    check_summable(hessian.diagonal())
+                    if layer in self._own:
+                        self._factors[layer, strength, classes.start] = self._factor(hessian)
+                        self._refitted.add((layer, strength))
 
     def __call__(self, gradients: Tensor, wanted: Tensor) -> Tensor:
         """gradients: [any, fits, layers, classes, width + 1]; wanted: [fits, layers]."""
@@ -60,12 +66,27 @@ class Preconditioner:
         for strength, fits in self._fits.items():
             for layer in (wanted & fits[:, None]).any(0).nonzero()[:, 0].tolist():
                 if (layer, strength) in self._refitted:
-                    upper, own = self._factors[layer, strength], gradients[:, fits, layer]
-                    columns = own.flatten(0, 2).T.float()
-                    half = torch.linalg.solve_triangular(upper.T, columns, upper=False)
-                    whole = torch.linalg.solve_triangular(upper, half, upper=True)
-                    solved[:, fits, layer] = whole.T.reshape_as(own).to(own.dtype)
+                    solved[:, fits, layer] = self._solve(layer, strength, gradients[:, fits, layer])
         return self._features.ranks.add_up(solved)
+
+    def _solve(self, layer: int, strength: float, gradients: Tensor) -> Tensor:
+        """gradients: [any, fits, classes, width + 1]."""
+        groups, solved = self._class_groups(gradients.shape[2]), torch.empty_like(gradients)
+        # A softmax ignores what all classes share, so that part meets only the penalty.
+        shared = gradients.mean(2, keepdim=True) * (len(groups) > 1)
+        gradients = gradients - shared
+        for classes in groups:
+            upper, own = self._factors[layer, strength, classes.start], gradients[:, :, classes]
+            half = torch.linalg.solve_triangular(upper.T, own.flatten(0, 2).T.float(), upper=False)
+            whole = torch.linalg.solve_triangular(upper, half, upper=True)
+            solved[:, :, classes] = whole.T.reshape_as(own)
+        if len(groups) == 1:
+            return solved
+        return solved - solved.mean(2, keepdim=True) + penalized(shared) / self._decay
+
+    def _class_groups(self, classes: int) -> list[slice]:
+        size = classes // factors_per_layer(classes, *self._features.centre.shape)
+        return [slice(start, start + size) for start in range(0, classes, size)]
 
     def _factor(self, hessian: Tensor) -> Tensor:
         """Cholesky's upper factor."""

@@ -30,7 +30,7 @@ def workload_of(settings: ProbeSettings, design: Design) -> Workload:
     factors = len(settings.penalties) if settings.probe == "logistic" else 0
     if isinstance(design.task, Regression):  # Its squares are in float64, and none is kept.
         return Workload(len(design.fits) * logits, 0, squares=RIDGE_SQUARES)
-    return Workload(len(design.fits) * logits, factors)
+    return Workload(len(design.fits) * logits, factors, classes=design.task.outputs)
 
 
 def new_stack(

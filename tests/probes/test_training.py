@@ -115,6 +115,18 @@ def test_softmax_probes_reach_scikit_learns_optimum(signal, scale, rows, device)
         assert (logits.argmax(1).numpy() != theirs(x).argmax(1)).sum() <= 1
 
 
+def test_a_hessian_for_each_class_reaches_the_same_optimum_sooner(monkeypatch):
+    torch.manual_seed(0)
+    labels = torch.multinomial(1 / torch.arange(1.0, 13), 1500, replacement=True)
+    states = 3 * (torch.randn(1, 1500, 48) + 0.6 * torch.randn(1, 12, 48)[:, labels])
+    _, classwise = start(states, labels)
+    steps = finish(classwise)
+    monkeypatch.setattr("cd_lightning.probes.budget.CLASSWISE_BYTES", 0)
+    _, shared = start(states, labels)
+    assert steps < 0.7 * finish(shared)
+    assert classwise.evaluation.value.item() == pytest.approx(shared.evaluation.value.item())
+
+
 @pytest.mark.parametrize("l2", [1e-3, 100.0])
 def test_l2_is_the_inverse_of_scikit_learns_c(l2):
     assert_optimal(*problem(), l2)
