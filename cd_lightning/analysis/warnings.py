@@ -41,7 +41,7 @@ def chance_warnings(
 
 
 def curve_warnings(
-    curve: MetricCurve, text: MetricCurve | None, widest: float, rows: TestRows
+    curve: MetricCurve, text: MetricCurve | None, widest: float, all_tested: bool
 ) -> list[Notice]:
     """Warns of no gain over the words alone, and of few rows. `widest` is of the intervals."""
     units, notices, count = curve.units, [], len(curve.units.of_row)
@@ -55,7 +55,8 @@ def curve_warnings(
         notices.append(Notice("text_baseline", message))
     if count < ENOUGH_ROWS or len(units) < ENOUGH_UNITS or widest > WIDEST:
         grouped = f" in {counted(len(units), 'group')}" if len(units) < count else ""
-        cure = "Add rows" if rows == "transfer" else "Add rows, or test them all with --data.folds"
+        cure = "Add rows of new groups" if grouped else "Add rows"
+        cure += ", or test them all with --data.folds" * (not all_tested)
         message = f"Too few test rows to place a point well: {count:,}{grouped}. {cure}."
         notices.append(Notice("few_test_rows", message))
     return notices

@@ -15,6 +15,7 @@ from cd_lightning.reporting import style
 from cd_lightning.runs.record import RunRecord
 
 BLUE, RED, GREY = "#0072B2", "#D55E00", "#555555"
+LEFT_PART = 0.55  # A point in this part of the layers is named on its right.
 LOWEST_R2 = -0.5  # R² has no floor, and one wild layer would flatten the rest.
 _LABEL: dict[str, Any] = {
     "fontsize": style.SMALLEST,
@@ -47,7 +48,11 @@ def curve_figure(result: RunRecord, axes: Axes | None = None) -> Figure:
     if point := result.concept_depth:
         is_crowded = any(0 < point.score - level < 0.2 for level in known.values())
         has_sky = max(each or 0 for each in scores) < 0.78
-        mark_point(axes, point, "concept depth", result.n_layers, aloft=is_crowded and has_sky)
+        dip = min(each or 0 for each in scores[point.layer :][: result.n_layers // 2])
+        has_dip = point.layer < LEFT_PART * result.n_layers and dip < point.score - 0.02
+        has_room = dip - max(known.values(), default=0) > 0.11
+        height = 1 if is_crowded and has_sky else dip - 0.015 if has_dip and has_room else None
+        mark_point(axes, point, "concept depth", result.n_layers, height)
     # The picture travels without its run, so it carries this warning itself.
     if short := [layer for layer, done in enumerate(result.training.converged) if not done]:
         heights = style.heights([scores[layer] for layer in short])
@@ -113,7 +118,7 @@ def mark_point(
     point: ScorePoint,
     name: str,
     layers: int,
-    aloft: bool = False,
+    height: float | None = None,
     is_falling: bool = False,
 ) -> None:
     """A dot on the curve, with a bar for its interval, and its name on the side that has room."""
@@ -124,13 +129,14 @@ def mark_point(
     )
     words = f"{name}:\nlayer {point.layer}" + f" ({low} to {high})" * bool(point.interval)
     # A curve rises, so there is room below it on the right, and above it on the left.
-    on_right = point.layer < 0.55 * layers
+    on_right = point.layer < LEFT_PART * layers
     place: dict[str, Any] = {"xytext": (6, -4), "va": "top"}
     place = place if on_right else {"xytext": (-6, 4), "ha": "right"}
     place |= {"xytext": (6 if on_right else -6, -6), "va": "top"} if is_falling else {}
-    if aloft:  # Above the whole curve, with a line down to the dot.
-        line = {"arrowstyle": "-", "linewidth": 0.5, "relpos": (0 if on_right else 1, 0)}
-        place = {"xytext": (point.layer, 1), "textcoords": "data", "arrowprops": line, "va": "top"}
+    if height is not None:  # Clear of the curve, with a line to the dot.
+        corner = (int(not on_right), int(height < point.score))
+        place = {"xytext": (point.layer, height), "textcoords": "data", "va": "top"}
+        place["arrowprops"] = {"arrowstyle": "-", "linewidth": 0.5, "relpos": corner}
         place["ha"] = "left" if on_right else "right"
     axes.annotate(words, (point.layer, point.score), zorder=6, **_LABEL | place)
 
@@ -148,6 +154,6 @@ def variant(result: RunRecord) -> str:
         {"mlp": "MLP", "mean_difference": "difference of means"}.get(settings.probe),
         settings.noise and "with noise",
         settings.standardize and "standardized",
-        settings.folds and f"{settings.folds} folds",
+        settings.folds and f"{settings.folds}\N{NO-BREAK SPACE}folds",
     ]
     return "".join(f", {each}" for each in parts if each)

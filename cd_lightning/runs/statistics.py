@@ -59,7 +59,8 @@ def with_statistics(
     # R² has no floor, so the intervals of poor layers are wide however many rows there are.
     judged = [bands[metric][curve.peak]] if scores.is_regression else bands[metric]
     widest = max((high - low for low, high in filter(None, judged)), default=0)
-    notices = curve_warnings(curve, text_curve, widest, _kind_of_test(result))
+    all_tested = bool(result.transfer or result.settings.folds)
+    notices = curve_warnings(curve, text_curve, widest, all_tested)
     return replace(result, warnings=result.warnings + notices)
 
 

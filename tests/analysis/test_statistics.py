@@ -177,7 +177,7 @@ def doubts(accuracy, text, rows=400, widest=0.1, split="by row"):
     depths, words = depths_of(accuracy, rows), right([text], rows)
     found = chance_warnings(depths.hits, words[0], depths.units, 2, split)
     curves = accuracy_curve(right(accuracy, rows)), accuracy_curve(words)
-    return [notice.code for notice in found + curve_warnings(*curves, widest, split)]
+    return [notice.code for notice in found + curve_warnings(*curves, widest, False)]
 
 
 @pytest.mark.parametrize(
