@@ -61,7 +61,7 @@ def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):
     assert spent <= 0.2 * sum(map(len, data.plan.prompts.values()))
 
 
-def test_the_demos_curve_rises_clearly(fit):
+def test_the_default_datasets_curve_rises_clearly(fit):
     run = results(fit(llm=None))
     assert (run["llm"], run["dataset"]) == (LLM, "geography")
     assert max(run["accuracy"][:5]) < 0.6

@@ -190,7 +190,7 @@ def test_the_shipped_sweeps_and_the_docs_example_are_valid():
     assert {name: len(each) for name, each in cells.items()} == {
         "paper": 81,
         "ablation": 8,
-        "laptop": 36,
+        "laptop": 18,
         "example": 4,
     }
     assert {cell.dataset for cell in cells["paper"]} == set(CATALOGUE) - {"geography", "agreement"}

@@ -103,7 +103,10 @@ def _of_many(study: Study, notes: list[str]) -> Iterator[style.Picture]:
             yield point_figures.figure_6(runs, styles)
             break
     else:
-        notes.append(f"Figure 6 needs {fewest} to {most} datasets that the models have in common.")
+        notes.append(
+            f"Figure 6 needs {fewest} to {most} datasets that the models have in common, all with "
+            "the same settings."
+        )
     if study.ablations:
         yield from curve_figures.figure_7(study)
     else:
