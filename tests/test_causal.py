@@ -11,6 +11,7 @@ from cd_lightning.forward import forks
 from cd_lightning.store import edits
 from tests import tiny
 from tests.first_letters import QUIET
+from tests.forward.test_passes import leaking
 from tests.llm.test_spans import tokens
 from tests.oracles import answer_scores, plain_states
 from tests.processes import all_finished, start_ranks
@@ -87,7 +88,7 @@ def test_an_adapter_is_part_of_the_model_that_is_edited():
 
 
 def test_forks_that_go_wrong_are_caught_and_full_passes_used(monkeypatch):
-    monkeypatch.setattr(forks, "additive_mask", lambda seen, dtype: torch.zeros(1, 1, *seen.shape))
+    monkeypatch.setattr(forks, "Keys", leaking)
     found = run(model := tiny.model())
     assert found.causal.effect == pytest.approx(by_hand(model, ONE)[1], abs=1e-3)
     assert "starting at the edited layer was off" in found.warnings[-2].message

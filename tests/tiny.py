@@ -44,6 +44,12 @@ FAMILIES = {
     "qwen3": {**_WINDOWED, "use_sliding_window": True, "layer_types": _MIXED},
     "mistral": _WINDOWED,
     "mixtral": {**_WINDOWED, "num_local_experts": 4},
+    "gpt_oss": {**_WINDOWED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "llama4_text": {
+        **_GATED,
+        **{"head_dim": 8, "attention_chunk_size": WINDOW, "intermediate_size_mlp": 48},
+        **{"num_local_experts": 4, "no_rope_layers": [1, 0, 1]},
+    },
     "olmo2": _GATED,
     "phi3": {**_GATED, "sliding_window": WINDOW},
     "gpt2": {},

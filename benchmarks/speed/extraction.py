@@ -18,7 +18,7 @@ import transformers
 from benchmarks.speed.extractors import CONTENDERS, LLM
 from benchmarks.speed.lines import Line, note
 from benchmarks.speed.workers import PEERS, Bench, Worker, prompts_and_labels
-from cd_lightning.forward.linear_kernels import has_onednn, onednn_linear
+from cd_lightning.base.products import has_onednn, onednn_linear
 from cd_lightning.forward.tree import build_tree
 
 ROWS = {"cities": 1496, "strategyqa": 512, "stsa": 512, "imdb": 512}

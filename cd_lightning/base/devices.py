@@ -3,7 +3,7 @@
 import ctypes
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
@@ -26,8 +26,18 @@ def find_device(given: str | torch.device | None) -> torch.device:
 
 
 def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copies without waiting for a CUDA device, which takes its own copy of the source at once."""
-    return values.to(device, non_blocking=device.type == "cuda")
+    """Copies from the CPU. CUDA does so without waiting only from pinned memory."""
+    if device.type == "cuda":
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
+def to_host(values: torch.Tensor) -> tuple[torch.Tensor, Callable[[], None]]:
+    """Starts a copy to the CPU. Call the function that comes with it before reading it."""
+    if not values.is_cuda:
+        return values.cpu(), lambda: None
+    copy = values.to(CPU, non_blocking=True)
+    return copy, torch.cuda.current_stream(values.device).record_event().synchronize
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -58,6 +68,17 @@ def exact_inference(device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds a plan for each new shape, and prompts come in hundreds. Other kernels don't."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
 def budget_bytes(gigabytes: float | None, device: torch.device = CPU) -> float:
     """The memory to use. A CPU's default is fixed: a job's limit may lie far below what is free."""
     if device.type != "cuda":
@@ -72,8 +93,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _SIGNS)
 
 
-def release_memory() -> None:
-    gc.collect()
+def release_memory(collect: bool = True) -> None:
+    """Gives free memory back. To `collect` frees a dropped model too, and takes a moment."""
+    if collect:
+        gc.collect()
     # glibc keeps what was freed, and the next phase's large tensors would come on top of that.
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)

@@ -22,6 +22,9 @@ class ExtractionSummary:
         computed: The distinct prompts that the cache lacked.
         tokens: Those that went through the LLM for them, padding included.
         check_tokens: Those that went through it besides, in the self-check.
+        seconds: All that it took, with the loading of the LLM and the self-check.
+        tokens_per_second: Without those two. None if nothing was computed.
+        prefix_saving: The share of the prompts' tokens that was spared, since they were shared.
     """
 
     prompts: int
@@ -29,6 +32,15 @@ class ExtractionSummary:
     tokens: int
     check_tokens: int
     seconds: float
+    tokens_per_second: float | None = None
+    prefix_saving: float | None = None
+
+    def speed(self) -> str:
+        """Those last two in words, or nothing."""
+        if self.tokens_per_second is None:
+            return ""
+        saved = f"shared prefixes saved {self.prefix_saving:.0%} of the tokens"
+        return f"{self.tokens_per_second:,.0f} tokens a second, and {saved}"
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ One plain pass keeps every layer's keys, values and output. A fork then starts a
 and first token, and attends to the plain keys before that token and to its own from there on.
 """
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from cd_lightning.base.devices import to_device
+from cd_lightning.forward.blocks import Blocks, Keys
 from cd_lightning.forward.pooling import Places
 from cd_lightning.forward.requests import Edit, Request
 from cd_lightning.forward.tree import PrefixTree, build_tree, is_ancestor
-from cd_lightning.forward.tree_attention import TreeBatch, additive_mask, block_size
+from cd_lightning.forward.tree_batch import TreeBatch
 from cd_lightning.llm.architecture import HEAD
-from cd_lightning.llm.hooks import replaced_forward
+from cd_lightning.llm.hooks import first_tensor, replaced_forward
 from cd_lightning.llm.prompts import TokenIds
 
 
@@ -41,18 +41,15 @@ class Trunk(TreeBatch):
     """The plain pass over a whole tree, and what its forks need of it.
 
     Attributes:
+        kept: The keys and values of each call of attention.
         outputs: Each layer's, as it returned them.
     """
 
-    def __init__(
-        self, prompts: Sequence[TokenIds], device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, prompts: Sequence[TokenIds], device: torch.device) -> None:
         self.tree: PrefixTree = build_tree(prompts)
-        super().__init__(self.tree, 0, len(self.tree), None, device, dtype)
-        self.device, self.dtype = device, dtype
-        self.kept: dict[Hashable, tuple[Tensor, Tensor]] = {}
+        super().__init__(self.tree, 0, len(self.tree), None, device)
+        self.kept: dict[Hashable, Tensor] = {}
         self.outputs: list[Any] = []
-        self._turns: Counter[nn.Module] = Counter()
         lasts = self.tree.last_nodes
         on_path = is_ancestor(lasts, self.nodes, self.tree.ends)
         self.paths = {
@@ -60,17 +57,9 @@ class Trunk(TreeBatch):
             for p, row in zip(self.tree.prompts, on_path, strict=True)
         }
 
-    def attend(
-        self,
-        attention: Callable[..., Any],
-        module: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-    ) -> Tensor:
-        self._turns[module] += 1
-        self.kept[module, self._turns[module]] = key, value
-        return super().attend(attention, module, query, key, value)
+    def with_earlier(self, name: Hashable, values: Tensor) -> Tensor:
+        self.kept[name] = values
+        return values
 
     @contextmanager
     def recording(self, layers: Sequence[nn.Module]) -> Iterator[None]:
@@ -94,7 +83,6 @@ class Forks:
 
     def __init__(self, trunk: Trunk, requests: Sequence[Request]) -> None:
         self._trunk, self._layer = trunk, requests[0].edits[0].layer
-        self._turns: Counter[nn.Module] = Counter()
         # A fork is an edit from some node on, so the answers that follow a prompt share theirs.
         forks: dict[tuple[Edit, int], dict[int, bool]] = {}
         reads = []
@@ -104,6 +92,8 @@ class Forks:
             fork = forks.setdefault((edit, path[first]), {})
             fork.update((path[at], at in edited) for at in range(first, len(path)))
             reads.append(((edit, path[first]), path[-1]))
+        # By their roots, so that the forks that see a key of the trunk follow each other.
+        forks = dict(sorted(forks.items(), key=lambda fork: fork[0][1]))
         tokens = [(name, node) for name, fork in forks.items() for node in sorted(fork)]
         at, numbers = (
             {token: n for n, token in enumerate(tokens)},
@@ -111,53 +101,35 @@ class Forks:
         )
         self.places: Places = {each: [at[read]] for each, read in zip(requests, reads, strict=True)}
         self.nodes = torch.tensor([node for _, node in tokens])
-        self._forks = torch.tensor([numbers[name] for name, _ in tokens])
-        self._roots = torch.tensor([name[1] for name, _ in tokens])
+        owners = torch.tensor([numbers[name] for name, _ in tokens])
         is_edited = torch.tensor([forks[name][node] for name, node in tokens])
         vectors = torch.stack([edit.vector for edit, _ in forks])
-        self._added = vectors[self._forks] * is_edited[:, None]
-        queries = torch.arange(len(tokens)).split(block_size(trunk.device))
-        self._blocks = list(map(self._block, queries))
+        self._added = vectors[owners] * is_edited[:, None]
+        roots = torch.tensor([root for (_, root), _ in tokens])
+        self.blocks = Blocks(self._keys(owners, roots), trunk.tree.depths[self.nodes])
 
-    def _block(self, queries: Tensor) -> tuple[slice, Tensor, Tensor, Tensor]:
-        """Some queries, the trunk's keys and the forks' own that they see, and their mask."""
-        trunk, roots = self._trunk, self._roots[queries]
-        ends = trunk.tree.ends
-        before = is_ancestor(roots, trunk.nodes, ends) & (trunk.nodes != roots[:, None])
-        own = is_ancestor(self.nodes[queries], self.nodes, ends[self.nodes])
-        own &= self._forks[queries, None] == self._forks
-        keys = [seen.any(0).nonzero()[:, 0] for seen in (before, own)]
-        seen = to_device(torch.cat([before[:, keys[0]], own[:, keys[1]]], dim=1), trunk.device)
-        part = slice(int(queries[0]), int(queries[-1]) + 1)
-        plain, edited = (to_device(each, trunk.device) for each in keys)
-        return part, plain, edited, additive_mask(seen, trunk.dtype)
+    def _keys(self, owners: Tensor, roots: Tensor) -> Keys:
+        """The trunk's, seen by the forks that start below them, and then the forks' own."""
+        tree, apart = self._trunk.tree, owners * len(self._trunk.tree)
+        firsts = torch.searchsorted(roots, self._trunk.nodes, right=True), torch.arange(len(roots))
+        stops = (
+            torch.searchsorted(roots, tree.ends),
+            torch.searchsorted(apart + self.nodes, apart + tree.ends[self.nodes]),
+        )
+        return Keys(*map(torch.cat, (firsts, stops, (tree.depths, tree.depths[self.nodes]))))
 
-    def attend(
-        self,
-        attention: Callable[..., Any],
-        module: nn.Module,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-    ) -> Tensor:
-        self._turns[module] += 1
-        pairs = list(zip(self._trunk.kept[module, self._turns[module]], (key, value), strict=True))
-        outputs = []
-        for queries, plain, edited, mask in self._blocks:
-            plain, edited = plain.to(key.device), edited.to(key.device)
-            seen = (
-                torch.cat([a.index_select(2, plain), b.index_select(2, edited)], 2)
-                for a, b in pairs
-            )
-            outputs.append(attention(query[:, :, queries], *seen, mask.to(key.device)))
-        return torch.cat(outputs, dim=1)
+    def with_earlier(self, name: Hashable, values: Tensor) -> Tensor:
+        return torch.cat([self._trunk.kept[name], values])
 
     @contextmanager
     def resuming(self, layers: Sequence[nn.Module]) -> Iterator[None]:
         """The layers up to the edit's do nothing but give its edited output."""
         output = self._trunk.outputs[self._layer]
-        plain = output if isinstance(output, Tensor) else output[0]
-        edited = plain[:, self.nodes] + self._added.to(plain)
+        plain = first_tensor(output)
+        nodes, added = (
+            to_device(e, plain.device) for e in (self.nodes, self._added.to(plain.dtype))
+        )
+        edited = plain[:, nodes] + added
         given = edited if isinstance(output, Tensor) else (edited, *[None] * len(output[1:]))
         with ExitStack() as skipped:
             for layer in layers[: self._layer + 1]:

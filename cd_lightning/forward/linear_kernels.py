@@ -1,35 +1,16 @@
 """Faster matrix products on a CPU, which are nearly all of a forward pass."""
 
-import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache, partial
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cd_lightning.base.products import has_onednn, onednn_linear, product_dtype
+
 FEWEST_WEIGHTS = 2**15  # Smaller products spend their time in setting up.
-
-
-@cache
-def has_onednn() -> bool:
-    """Whether oneDNN's product can be called. Its operators are private to torch, so it is tried.
-
-    torch sends float32 to MKL. oneDNN is level with that on large batches, and faster on the small
-    ones that large models get.
-    """
-    with suppress(AttributeError, RuntimeError, TypeError):
-        one = torch.ones(1, 1, dtype=torch.float32, device="cpu")
-        return platform.machine() in ("x86_64", "AMD64") and bool(
-            onednn_linear(one, 2 * one, one[0]) == 3
-        )
-    return False
-
-
-def product_dtype(values: Tensor) -> torch.dtype:
-    """The dtype to multiply in. A CPU without 16-bit instructions is far faster in float32."""
-    return torch.float32 if values.is_cpu and _lacks_instructions(values.dtype) else values.dtype
 
 
 def speedable(llm: nn.Module) -> list[nn.Module]:
@@ -66,15 +47,3 @@ def _forward(layer: Any, input: Tensor) -> Tensor:
     bias = None if layer.bias is None else layer.bias.float()
     product = onednn_linear if input.numel() else nn.functional.linear
     return product(input.float(), layer.weight.float(), bias).to(input.dtype)
-
-
-def onednn_linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
-    return product
-
-
-@cache
-def _lacks_instructions(dtype: torch.dtype) -> bool:
-    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
-    is_supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None)
-    return is_supported is not None and has_onednn() and not is_supported()

@@ -6,24 +6,25 @@ So an edited token is just another token, and prompts share a prefix exactly as 
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, Literal, SupportsInt, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from cd_lightning.base.devices import exact_inference, to_device
+from cd_lightning.base.devices import exact_inference, to_device, without_cudnn_attention
 from cd_lightning.forward.forks import Forks, Trunk, is_forked, up_to_read
 from cd_lightning.forward.linear_kernels import fast_products, speedable
 from cd_lightning.forward.pooling import Places, pools_by_site
 from cd_lightning.forward.requests import Edit, Request, sites_of
 from cd_lightning.forward.tree import build_tree, shared_length
-from cd_lightning.forward.tree_attention import Attending, TreeBatch, tree_attention
-from cd_lightning.llm.architecture import HEAD, input_device
+from cd_lightning.forward.tree_attention import Attending, tree_attention
+from cd_lightning.forward.tree_batch import TreeBatch
+from cd_lightning.llm.architecture import HEAD, input_device, narrowest_window, text_config
 from cd_lightning.llm.hooks import SiteHooks
 from cd_lightning.llm.layout import LoadedLlm, not_one_vector
 from cd_lightning.llm.prompts import TokenIds
@@ -34,11 +35,35 @@ _TOKENS = 2**32  # A symbol is the token's id, plus this times the number of its
 
 @dataclass(frozen=True)
 class Batch:
-    """What one forward pass finished: each request's states, [layers, width], on the CPU."""
+    """One forward pass, which a GPU may still be working on. Only `states` waits for that."""
 
-    states: dict[Request, Tensor]
+    _states: dict[Request, Tensor]
+    _waits: list[Callable[[], None]]
     tokens: int
     seconds: float
+
+    @property
+    def requests(self) -> Iterable[Request]:
+        """Those that it finishes."""
+        return self._states.keys()
+
+    @property
+    def states(self) -> dict[Request, Tensor]:
+        """Each request's, [layers, width], on the CPU."""
+        for wait in self._waits:
+            wait()
+        return self._states
+
+
+@dataclass(frozen=True)
+class Way:
+    """A method of `Passes`, and whether it may use the faster products."""
+
+    name: Literal["forked", "tree", "padded", "plain"]
+    sped_up: bool = False
+
+
+PLAIN = Way("plain")
 
 
 class Passes:
@@ -46,7 +71,7 @@ class Passes:
 
     No batch finishes more than `most_prompts`, which bounds the memory that its states take. The
     plain way goes through the LLM's wrapper, if it has one, so that the self-check sees what that
-    adds. The others speed up the layers in `sped_up`, which the self-check empties if it must.
+    adds. `batch_tokens` is read anew for each batch, so it may change as they go.
     """
 
     def __init__(
@@ -55,18 +80,30 @@ class Passes:
         self.loaded, self.llm, self._most_prompts = llm, llm.tower, most_prompts
         self._hooks, self._device = SiteHooks(llm, layers), input_device(self.llm)
         self._edit_numbers: dict[tuple[Edit, ...], int] = {(): 0}
-        self.sped_up = speedable(self.llm)
+        self.layers, self._window = layers, narrowest_window(text_config(self.llm.config))
+        self.speedable = speedable(self.llm)
 
-    def forked(self, requests: Sequence[Request], batch_tokens: int) -> Iterator[Batch]:
+    def run(
+        self, way: Way, requests: Sequence[Request], batch_tokens: SupportsInt
+    ) -> Iterator[Batch]:
+        self._hooks.prepare(sites_of(requests))  # Now, while the model is as it came.
+        batches = getattr(self, way.name)(requests, batch_tokens)
+        while True:
+            with fast_products(self.speedable if way.sped_up else []):
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch
+
+    def forked(self, requests: Sequence[Request], batch_tokens: SupportsInt) -> Iterator[Batch]:
         """As `tree`, and an edited prompt starts at its edit's layer. All must be `can_fork`."""
-        self._hooks.prepare(sites_of(requests))
         by_prompt = defaultdict(list)
         for request in requests:
             by_prompt[up_to_read(request)].append(request)
         ordered = sorted(by_prompt)
         costs = (len(now) - shared_length(last, now) for last, now in pairwise([(), *ordered]))
         for prompts in _stretches(ordered, costs, batch_tokens):
-            trunk = Trunk(prompts, self._device, self.llm.dtype)
+            trunk = Trunk(prompts, self._device)
             plain: Places = {}
             by_layer = defaultdict(list)
             for each in (each for prompt in prompts for each in by_prompt[prompt]):
@@ -92,23 +129,22 @@ class Passes:
         places: Places,
         context: AbstractContextManager[None],
     ) -> Batch:
-        with context, tree_attention(self.llm, batch) as arguments, fast_products(self.sped_up):
-            arguments["position_ids"] = trunk.tree.depths[None, nodes]
-            return self._forward(
-                self.llm, trunk.tree.tokens[None, nodes], arguments, [HEAD], places
-            )
+        tree = trunk.tree
+        is_windowed = max(map(len, tree.prompts)) > self._window
+        with context, tree_attention(self.llm, batch, tree.depths[None, nodes], is_windowed) as own:
+            return self._forward(self.llm, tree.tokens[None, nodes], own, [HEAD], places)
 
-    def tree(self, requests: Sequence[Request], batch_tokens: int) -> Iterator[Batch]:
+    def tree(self, requests: Sequence[Request], batch_tokens: SupportsInt) -> Iterator[Batch]:
         """Every node of the prefix tree goes through the LLM once, and there is no padding."""
         prompts = self._by_prompt(requests, cut=True)
         tree, batch, stop, done = build_tree(list(prompts)), None, 0, slice(0, 0)
         # Reads of several tokens need the values of tokens that earlier batches computed.
         pooled = {r.read.site for r in requests if r.read.pooling not in ("last", "first")}
-        sites = sites_of(requests)
+        sites, is_windowed = sites_of(requests), max(map(len, prompts)) > self._window
         while (start := stop) < len(tree):
             last = min(done.stop + self._most_prompts, len(tree.prompts)) - 1
-            stop = min(start + batch_tokens, int(tree.last_nodes[last]) + 1)
-            batch = TreeBatch(tree, start, stop, batch, self._device, self.llm.dtype, pooled)
+            stop = min(start + int(batch_tokens), int(tree.last_nodes[last]) + 1)
+            batch = TreeBatch(tree, start, stop, batch, self._device, pooled)
             done = slice(*torch.searchsorted(tree.last_nodes, torch.tensor([start, stop])).tolist())
             places: Places = {
                 each: batch.places(node, each.read.site, each.read.tokens(len(each.ids)))
@@ -117,29 +153,24 @@ class Passes:
                 )
                 for each in prompts[prompt]
             }
-            with tree_attention(self.llm, batch) as arguments, fast_products(self.sped_up):
-                arguments["position_ids"] = tree.depths[None, start:stop]
-                symbols = tree.tokens[None, start:stop]
+            symbols, depths = tree.tokens[None, start:stop], tree.depths[None, start:stop]
+            with tree_attention(self.llm, batch, depths, is_windowed) as arguments:
                 finished = self._forward(self.llm, symbols, arguments, sites, places, batch)
             yield finished
 
-    def padded(self, requests: Sequence[Request], batch_tokens: int) -> Iterator[Batch]:
+    def padded(self, requests: Sequence[Request], batch_tokens: SupportsInt) -> Iterator[Batch]:
         """Prompts of like length, padded on the right, which leaves every position as it was."""
         prompts = self._by_prompt(requests)
-        groups: list[dict[TokenIds, list[Request]]] = []
+        rows: dict[TokenIds, list[Request]] = {}
         # Shortest first, which also suits dynamic RoPE: it remembers the longest prompt so far.
         for prompt in sorted(prompts, key=len):
-            if not groups or len(groups[-1]) >= min(
-                self._most_prompts, batch_tokens // len(prompt)
-            ):
-                groups.append({})
-            groups[-1][prompt] = prompts[prompt]
-        for rows in groups:
-            with fast_products(self.sped_up):
-                finished = self._padded_batch(self.llm, rows)
-            yield finished
+            if rows and len(rows) >= min(self._most_prompts, int(batch_tokens) // len(prompt)):
+                yield self._padded_batch(self.llm, rows)
+                rows = {}
+            rows[prompt] = prompts[prompt]
+        yield self._padded_batch(self.llm, rows)
 
-    def plain(self, requests: Sequence[Request], batch_tokens: int = 0) -> Iterator[Batch]:
+    def plain(self, requests: Sequence[Request], batch_tokens: SupportsInt = 0) -> Iterator[Batch]:
         """One prompt at a time, whatever `batch_tokens` is."""
         prompts = self._by_prompt(requests)
         model = self.llm if self.loaded.wrapper is None else self.loaded.wrapper
@@ -151,7 +182,6 @@ class Passes:
     ) -> dict[TokenIds, list[Request]]:
         """The requests by their prompts' symbols. A decoder needs none past the last one read."""
         prompts, numbers = defaultdict(list), self._edit_numbers
-        self._hooks.prepare(sites_of(requests))  # Now, while the model is as it came.
         for request in requests:
             ids, _, edits = request
             symbols = list(up_to_read(request) if cut else ids)
@@ -192,7 +222,8 @@ class Passes:
             if widths.setdefault(site, values.shape[1]) != values.shape[1]:
                 raise not_one_vector()
             for at, vector in edits.get((site, layer), ()):
-                values = values.index_put((at,), vector.to(values), accumulate=True)
+                at, vector = (to_device(e, values.device) for e in (at, vector.to(values.dtype)))
+                values = values.index_put((at,), vector, accumulate=True)
             own = values if tree is None else tree.readable(site, layer, values)
             for pool in reads.get(site, ()):
                 pool.add_layer(own, device, self.llm.dtype)
@@ -203,15 +234,11 @@ class Passes:
             for name, value in {"input_ids": symbols % _TOKENS, **arguments}.items()
         }
         hooks = self._hooks.visiting(sites, visit, symbols.shape, model is self.loaded.wrapper)
-        with exact_inference(device), hooks:
+        with exact_inference(device), without_cudnn_attention(), hooks:
             model(use_cache=False, **arguments)
-        states = {
-            request: own
-            for pools in reads.values()
-            for each in pools
-            for request, own in each.states()
-        }
-        return Batch(states, count, time.monotonic() - started)
+        copies = [each.states() for pools in reads.values() for each in pools]
+        states = {request: own for some, _ in copies for request, own in some.items()}
+        return Batch(states, [wait for _, wait in copies], count, time.monotonic() - started)
 
     def _edits_in(self, symbols: Tensor) -> dict[tuple[str, int], list[tuple[Tensor, Tensor]]]:
         """By site and layer, each edit's places in the batch and its vector."""
@@ -224,12 +251,14 @@ class Passes:
         return found
 
 
-def _stretches(items: Sequence[Item], costs: Iterable[int], most: int) -> Iterator[list[Item]]:
+def _stretches(
+    items: Sequence[Item], costs: Iterable[int], most: SupportsInt
+) -> Iterator[list[Item]]:
     """Runs of items that cost at most that much, unless one alone does."""
     stretch: list[Item] = []
     total = 0
     for item, cost in zip(items, costs, strict=True):
-        if stretch and total + cost > most:
+        if stretch and total + cost > int(most):
             yield stretch
             stretch, total = [], 0
         stretch.append(item)

@@ -1,14 +1,14 @@
 """From the values of a batch's tokens to the states that its requests read."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from cd_lightning.base.devices import to_device
+from cd_lightning.base.devices import to_device, to_host
 from cd_lightning.forward.requests import Request
 
 Places = dict[Request, Sequence[int]]
@@ -33,8 +33,10 @@ class Pool:
             pooled = embedding_bag(places, values.float(), starts, mode=self._pooling)
         self._layers.append(pooled.to(device, dtype))
 
-    def states(self) -> Iterator[tuple[Request, Tensor]]:
-        return zip(self._requests, torch.stack(self._layers, dim=1).cpu(), strict=True)
+    def states(self) -> tuple[dict[Request, Tensor], Callable[[], None]]:
+        """They are on their way to the CPU, and the function waits for them."""
+        states, wait = to_host(torch.stack(self._layers, dim=1))
+        return dict(zip(self._requests, states, strict=True)), wait
 
 
 def pools_by_site(places: Places, device: torch.device) -> dict[str, list[Pool]]:

@@ -1,7 +1,8 @@
 """Picks the fastest pass that agrees with the plain one, since no list of models can be trusted."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -10,82 +11,80 @@ from torch import Tensor
 from cd_lightning.base.devices import is_out_of_memory
 from cd_lightning.config.errors import Notice
 from cd_lightning.forward.forks import can_fork
-from cd_lightning.forward.passes import Batch, Passes
+from cd_lightning.forward.near_ties import NearTies
+from cd_lightning.forward.passes import PLAIN, Passes, Way
 from cd_lightning.forward.requests import Read, Request
 from cd_lightning.forward.tree import build_tree
+from cd_lightning.llm.architecture import has_experts, text_config
 
 PROMPTS = 3
 TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
-Pass = Callable[[Sequence[Request], int], Iterator[Batch]]
-
 
 @dataclass(frozen=True)
 class Choice:
-    """The pass to use, the tokens that finding it took, and why it is not the fastest."""
+    """The way to use for prompts of up to `longest` tokens, and why it is not the fastest."""
 
-    run: Pass
-    tokens: int = 0
+    way: Way
+    longest: int
     notices: tuple[Notice, ...] = ()
 
 
-def choose_pass(
-    passes: Passes, requests: Sequence[Request], batch_tokens: int, causal: bool
-) -> Choice:
-    """The fastest pass that agrees with the plain one on some of the requests.
+class SelfCheck:
+    """Compares the ways on some of the requests. `tokens` counts what that has taken."""
 
-    Only a `causal` model can share prefixes. So few requests as the check takes go plainly.
-    """
-    if len(requests) <= PROMPTS:
-        return Choice(passes.plain)
-    trial, tokens = _trial(requests), 0
-    prompts = {each.ids for each in trial}
+    def __init__(self, passes: Passes, requests: Sequence[Request]) -> None:
+        self._passes, self._requests, self._trial = passes, requests, _trial(requests)
+        self._tolerance, self.tokens = TOLERANCE[passes.llm.dtype], 0
+        is_mixture = has_experts(text_config(passes.llm.config))
+        self._ties = NearTies(passes.loaded.layers, self._tolerance) if is_mixture else None
+        self._expected = self._states(PLAIN, 0)
 
-    def states(batches: Iterable[Batch]) -> dict[Request, Tensor]:
-        nonlocal tokens
-        found: dict[Request, Tensor] = {}
-        for batch in batches:
-            tokens += batch.tokens
-            found |= batch.states
-        return found
+    def choose(self, batch_tokens: int, causal: bool) -> Choice:
+        """The fastest way that agrees with the plain one. Only a `causal` model shares prefixes."""
+        prompts, requests = list({each.ids for each in self._trial}), self._requests
+        longest, faults = max(map(len, prompts)), list[str]()
+        # The tree gets at least two batches, so that the keys that it hands on are tried too.
+        cut = min(batch_tokens, len(build_tree(prompts)) * 2 // 3)
+        forks = causal and any(each.edits for each in requests) and all(map(can_fork, requests))
+        ways = [
+            *[("forked", batch_tokens, "starting at the edited layer", "")] * forks,
+            *[("tree", cut, "prefix sharing", "All layers were computed")] * causal,
+            ("padded", len(self._trial) * longest, "padding", "Slower padded batches were used"),
+        ]
+        for name, size, what, instead in ways:
+            for sped_up in (True, False) if self._passes.speedable else (False,):
+                way = Way(name, sped_up)  # type: ignore[arg-type]
+                if (fault := self._fault(way, size, size <= batch_tokens)) is None:
+                    return Choice(way, longest, _notices(faults, instead))
+            faults.append(f"{what} {fault}")
+        return Choice(PLAIN, longest, _notices(faults, "Prompts went one at a time"))
 
-    def fault(run: Pass, size: int) -> str | None:
+    def _fault(self, way: Way, size: int, should_fit: bool) -> str | None:
         try:
-            found = states(run(trial, size))
+            found = self._states(way, size)
         except Exception as error:  # Models reject what they cannot do in every possible way.
-            if is_out_of_memory(error) and size <= batch_tokens:
+            if is_out_of_memory(error) and should_fit:
                 raise  # No fault of the pass: the caller tries smaller batches.
             return f"raised {type(error).__name__}"
-        worst = float(torch.cat([_errors(found[each], expected[each]) for each in trial]).max())
-        return None if worst <= TOLERANCE[passes.llm.dtype] else f"was off by {worst:.1e}"
+        errors = [_errors(found[each], self._expected[each]) for each in self._trial]
+        worst = float(torch.cat(errors).max())
+        return None if worst <= self._tolerance else f"was off by {worst:.1e}"
 
-    def best_fault(run: Pass, size: int) -> str | None:
-        """With the faster products if they pass, and else without them."""
-        passes.sped_up = speedable
-        if (found := fault(run, size)) is None or not speedable:
-            return found
-        passes.sped_up = []
-        return fault(run, size)
+    def _states(self, way: Way, size: int) -> dict[Request, Tensor]:
+        found: dict[Request, Tensor] = {}
+        with self._ties.watching(records=way == PLAIN) if self._ties else nullcontext():
+            for batch in self._passes.run(way, self._trial, size):
+                self.tokens += batch.tokens
+                found |= batch.states
+        return found
 
-    expected, speedable = states(passes.plain(trial)), passes.sped_up
-    faults = []
-    if causal and any(each.edits for each in requests) and all(map(can_fork, requests)):
-        if (fork_fault := best_fault(passes.forked, batch_tokens)) is None:
-            return Choice(passes.forked, tokens)
-        faults.append(f"starting at the edited layer {fork_fault}")
-    if causal:
-        # At least two batches, so that the keys handed from one to the next are tried too.
-        tree_fault = best_fault(
-            passes.tree, min(batch_tokens, len(build_tree(list(prompts))) * 2 // 3)
-        )
-        if tree_fault is None:
-            return Choice(passes.tree, tokens, _notices(faults, "All layers were computed"))
-        faults.append(f"prefix sharing {tree_fault}")
-    run, instead = passes.padded, "Slower padded batches were used"
-    if padded_fault := best_fault(passes.padded, len(trial) * max(map(len, prompts))):
-        faults.append(f"padding {padded_fault}")
-        run, instead = passes.plain, "Prompts went one at a time"
-    return Choice(run, tokens, _notices(faults, instead))
+
+def kind_of(request: Request) -> Hashable:
+    """Requests of one kind take the same path through a pass."""
+    _, read, edits = request
+    where = frozenset((edit.site, min(edit.layer, 2)) for edit in edits)
+    return read.site, read.pooling, read.positions is None, can_fork(request), where
 
 
 def _notices(faults: list[str], instead: str) -> tuple[Notice, ...]:
@@ -97,16 +96,15 @@ def _trial(requests: Sequence[Request]) -> list[Request]:
     """The shortest, a middling and the longest request, and some of each kind of read and edit."""
     by_length = sorted(requests, key=lambda each: len(each.ids))
     kinds = defaultdict(list)
-    for at, (_, read, edits) in enumerate(by_length):
-        where = {(edit.site, min(edit.layer, 2)) for edit in edits}
-        kinds[read.site, read.pooling, read.positions is None, *where].append(at)
+    for each in by_length:
+        kinds[kind_of(each)].append(each)
     # Two with edits of one kind, since one must not reach the other.
-    places = [at for kind, own in kinds.items() for at in (own[-1], *own[: len(kind) > 3])]
+    others = [each for own in kinds.values() for each in (own[-1], *own[: bool(own[0].edits)])]
     # A twin that forks at the very token that is read, where a leak between branches shows most.
     ids, read, edits = by_length[0]
     twin = Request((*ids[:-1], abs(ids[-1] - 1)), Read(read.site), edits)
-    chosen = (by_length[at] for at in (0, len(requests) // 2, -1, *places))
-    return list(dict.fromkeys([twin, by_length[0]._replace(read=twin.read), *chosen]))
+    chosen = (by_length[at] for at in (0, len(requests) // 2, -1))
+    return list(dict.fromkeys([twin, by_length[0]._replace(read=twin.read), *chosen, *others]))
 
 
 def _errors(found: Tensor, expected: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """All that depends on the architecture: its text tower, layers and sites, and its length limits."""
 
+import math
+import re
 from typing import Any
 
 import torch
@@ -148,18 +150,25 @@ def _site_in(layer: nn.Module, number: int, site: str) -> nn.Module:
     )
 
 
-def longest_batchable(text: Any) -> float:
-    """The longest prompt whose states cannot depend on how it is batched.
-
-    Past it a window hides early tokens, or RoPE is rescaled by the longest prompt of the batch.
-    """
+def narrowest_window(text: Any) -> float:
+    """The longest prompt of which no sliding window or chunk hides a token."""
     by_layer = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
-    limits = [getattr(each, name, None) for each in by_layer for name in _WINDOWS]
+    return _least([getattr(each, name, None) for each in by_layer for name in _WINDOWS]) or math.inf
+
+
+def has_experts(text: Any) -> bool:
+    """Whether it is a mixture of experts, where a router picks each token's feed-forward blocks."""
+    return any(value and re.search("expert|moe", name) for name, value in text.to_dict().items())
+
+
+def longest_batchable(text: Any) -> float:
+    """The longest prompt whose RoPE is not rescaled by the longest prompt of its batch."""
+    limits = []
     rope = getattr(text, "rope_parameters", None) or {}
     for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if each.get("rope_type") in ("dynamic", "longrope"):
             limits += [each.get("original_max_position_embeddings"), _positions(text)]
-    return _least(limits) or float("inf")
+    return _least(limits) or math.inf
 
 
 def context_length(text: Any, tokenizer: Any) -> int | None:

@@ -28,7 +28,10 @@ class Llm(ABC):
     Attributes:
         settings: With the name, revision, dtype, pooling and length limit as they will be used.
         config: That of the whole model.
+        owns_weights: Whether they are loaded for the run, and so can be freed after it.
     """
+
+    owns_weights = True
 
     def __init__(
         self, settings: DataSettings, config: Any, tokenizer: Any, device: torch.device, **own: Any

@@ -40,7 +40,7 @@ class SiteHooks:
             return [site for site, count in seen.items() if count < len(modules[site])]
 
         def visited(site: str, layer: int, given: Any) -> Any:
-            values = given[0] if isinstance(given, tuple | list) else given
+            values = first_tensor(given)
             if layer != seen[site] or not isinstance(values, Tensor):
                 raise not_once(site)
             seen[site] += 1
@@ -75,6 +75,11 @@ class SiteHooks:
             yield
         if missed := unfinished():
             raise not_once(missed[0])
+
+
+def first_tensor(given: Any) -> Any:
+    """A module's values, which it may take or give alone, or ahead of others."""
+    return given[0] if isinstance(given, tuple | list) else given
 
 
 @contextmanager

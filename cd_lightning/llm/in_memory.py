@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
@@ -18,17 +20,23 @@ from cd_lightning.config.fields import Tag, non_default
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.llm.architecture import input_device, is_encoder, site_width, text_tower
 from cd_lightning.llm.base import Llm
-from cd_lightning.llm.layout import LoadedLlm
+from cd_lightning.llm.hooks import first_tensor
+from cd_lightning.llm.layout import Findings, LoadedLlm
 from cd_lightning.llm.prompts import private_copy
 from cd_lightning.llm.special_tokens import TRIAL_TEXT
 from cd_lightning.llm.trial import StopPassError
 
 IN_MEMORY_WEIGHTS = "memory:"  # Begins the fingerprint of a model that has no files.
 _QUANTIZED = {"Linear8bitLt": "int8", "Linear4bit": "nf4"}
+HASHING_THREADS = 4
+# A model's findings serve later calls, as long as it is the same in all that could change them.
+_FINDINGS: WeakKeyDictionary[nn.Module, tuple[object, Findings]] = WeakKeyDictionary()
 
 
 class InMemoryLlm(Llm):
     """A transformers model, as it is or inside PEFT's wrapper."""
+
+    owns_weights = False
 
     def __init__(self, settings: DataSettings, device: torch.device, objects: InMemory) -> None:
         self._model = getattr(objects.model, "_orig_mod", objects.model)  # Less torch.compile.
@@ -67,13 +75,26 @@ class InMemoryLlm(Llm):
     def fingerprint(self) -> str:
         """Covers a prompt's states too, since adapters are scaled or switched off unseen."""
         digest = hashlib.sha256(self.config.to_json_string().encode())
-        for tensor in chain(self._model.parameters(), self._model.buffers(), self._trial_states()):
-            if not tensor.is_meta:
-                content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-                digest.update(xxhash.xxh3_128_digest(content.data))
-        return IN_MEMORY_WEIGHTS + digest.hexdigest()
+        tensors = chain(self._model.parameters(), self._model.buffers(), self._trial_states())
+        with ThreadPoolExecutor(HASHING_THREADS) as pool:
+            digest.update(b"".join(pool.map(_digest, tensors)))
+        found = IN_MEMORY_WEIGHTS + digest.hexdigest()
+        if can_be_cached(self._model):
+            self._recall_findings(found)
+        return found
+
+    def _recall_findings(self, fingerprint: str) -> None:
+        modules = [(name, type(each)) for name, each in self._loaded.tower.named_modules()]
+        devices = [each.device for each in self._model.parameters()]
+        state = fingerprint, modules, devices, self._text._attn_implementation
+        then, findings = _FINDINGS.get(self._model, (None, self._loaded.findings))
+        if then == state:
+            self._loaded.findings = findings
+        _FINDINGS[self._model] = state, self._loaded.findings
 
     def site_width(self) -> int:
+        if self._model in _FINDINGS:
+            _ = self.fingerprint  # It may show that the site has been tried.
         with self.loaded() as llm:
             llm.modules(self.settings.site)
         return site_width(self._tower, self.settings.site)
@@ -99,7 +120,7 @@ class InMemoryLlm(Llm):
         ids = torch.tensor([self.tokenizer(TRIAL_TEXT)["input_ids"]], device=device)
 
         def keep(_: nn.Module, __: Any, output: Any) -> None:
-            values = output[0] if isinstance(output, tuple | list) else output
+            values = first_tensor(output)
             own = values.reshape(1, -1, values.shape[-1])[:, -ids.numel() :].float()
             means.append((own.sum(1) / torch.tensor([[ids.numel()]], device=own.device)).cpu())
             if len(means) == len(self._loaded.layers):
@@ -111,6 +132,13 @@ class InMemoryLlm(Llm):
                 hooks.enter_context(layer.register_forward_hook(keep))
             model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
         return [torch.cat(means, dim=1).to(self._tower.dtype)]
+
+
+def _digest(tensor: Tensor) -> bytes:
+    if tensor.is_meta:
+        return b""
+    content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return xxhash.xxh3_128_digest(content.data)
 
 
 def can_be_cached(model: Any) -> bool:

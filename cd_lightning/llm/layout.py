@@ -1,8 +1,9 @@
 """Where a loaded model's sites are, checked against a pass of the model itself."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -25,6 +26,24 @@ from cd_lightning.llm.trial import TRIAL_LENGTH, Trial, run_trial, tokens_under
 Index = tuple[int | slice, ...]
 
 
+@dataclass
+class Findings:
+    """What trials of a model have shown, so that they run once. It does not keep the model alive.
+
+    Attributes:
+        sites: The names of each site's modules.
+        pads: Whether the model pads its input.
+        choices: The self-check's, by what it tried.
+        references: A made-up prompt's states, by what was read.
+    """
+
+    sites: dict[str, list[str]] = field(default_factory=dict)
+    pads: bool = False
+    notices: list[Notice] = field(default_factory=list)
+    choices: dict[Hashable, Any] = field(default_factory=dict)
+    references: dict[Hashable, Tensor] = field(default_factory=dict)
+
+
 class LoadedLlm:
     """A text tower, or a whole language model, that is ready to run, and its sites.
 
@@ -37,18 +56,21 @@ class LoadedLlm:
 
     def __init__(self, tower: Any, wrapper: Any = None) -> None:
         self.tower, self.wrapper, self.layers = tower, wrapper, layer_list(tower)
-        self.notices: list[Notice] = []
-        self._stream, self._pads = active_stream(tower.config), False
+        self.findings, self._stream = Findings(), active_stream(tower.config)
         self._checked: dict[str, list[nn.Module]] = {}
 
     def modules(self, site: str, layers: int | None = None) -> list[nn.Module]:
         """Each layer's module whose input or output is the site, or the first `layers`'."""
+        if site not in self._checked and site in self.findings.sites:
+            self._checked[site] = list(map(self.tower.get_submodule, self.findings.sites[site]))
         if site not in self._checked:
             is_shallow = layers is not None and layers < len(self.layers)
             if is_shallow and site != "residual" and not may_pad(self.tower.config):
                 # The trial would run the other layers too, and each pass checks the shapes.
                 return site_modules(self.tower, site)[:layers]
             self._checked[site] = self._check(site)
+            names = {module: name for name, module in self.tower.named_modules()}
+            self.findings.sites[site] = [names[module] for module in self._checked[site]]
         return self._checked[site][:layers]
 
     def prompt_part(self, values: Tensor, shape: Sequence[int], ahead: int = 0) -> Index:
@@ -57,9 +79,9 @@ class LoadedLlm:
         Beside them may be virtual tokens `ahead`, the model's padding, or other streams.
         """
         stream = self.stream_of(values)
-        tokens = slice(ahead, ahead + shape[1] if self._pads else None)
+        tokens = slice(ahead, ahead + shape[1] if self.findings.pads else None)
         by_prompt = (slice(None),) * (values.ndim - len(stream) == 3)
-        index = (*stream, *by_prompt, tokens) if ahead or self._pads else stream
+        index = (*stream, *by_prompt, tokens) if ahead or self.findings.pads else stream
         sizes = list(values[index].shape[:-1]) if values.ndim > 1 else []
         if sizes not in ([*shape], [shape[1], shape[0]], [shape[0] * shape[1]]):
             raise not_one_vector()
@@ -71,7 +93,7 @@ class LoadedLlm:
     @cached_property
     def virtual_tokens(self) -> int:
         """How many tokens the wrapper puts ahead of a prompt, as in prompt tuning."""
-        if not self._pads:
+        if not self.findings.pads:
             return tokens_under(self.wrapper, self.tower, self.layers[0]) - TRIAL_LENGTH
         if self.wrapper.active_peft_config.is_prompt_learning:
             raise not_one_vector()  # They cannot be told from the model's own padding.
@@ -85,7 +107,7 @@ class LoadedLlm:
                 f"{type(self.tower).__name__} has {len(trial.hidden_states) - 1} hidden states, "
                 f"but {len(self.layers)} layers to read them from. Choose another --data.llm."
             )
-        self._pads = self._is_padded(trial)
+        self.findings.pads = self._is_padded(trial)
         if site == "residual" and not self._are_hidden_states(modules, trial):
             trial = self._trial(list(self.tower.modules()))
             modules = self._makers_of_hidden_states(trial)
@@ -120,7 +142,9 @@ class LoadedLlm:
             return False
         if values.ndim == 4 and own.ndim == 3 and self._stream is not None:
             values = values[self._stream]
-        return _same(values[:, :TRIAL_LENGTH] if self._pads and values.ndim == 3 else values, own)
+        return _same(
+            values[:, :TRIAL_LENGTH] if self.findings.pads and values.ndim == 3 else values, own
+        )
 
     def _are_hidden_states(self, modules: list[nn.Module], trial: Trial) -> bool:
         """Of all layers but the last, whose state the model gives only after its final norm."""
@@ -129,7 +153,7 @@ class LoadedLlm:
                 "The LLM gives no hidden states of its own, so it could not be checked that its "
                 "layers' outputs are its residual stream."
             )
-            self.notices.append(Notice("site_unchecked", message))
+            self.findings.notices.append(Notice("site_unchecked", message))
             return True
         return any(  # Most models list their embeddings first.
             len(owns := trial.hidden_states[first:]) >= len(modules) - 1

@@ -159,10 +159,11 @@ def summary(result: RunRecord) -> list[str]:
 
 
 def work(extraction: ExtractionSummary, ranks: int) -> str:
+    speed = extraction.speed() and f"\nSpeed: {extraction.speed()}"
     return (
         f"States: {extraction.computed:,} of {extraction.prompts:,} prompts computed "
         f"({extraction.tokens:,} tokens){f' on {ranks} ranks' if ranks > 1 else ''}, "
-        f"in {extraction.seconds:.1f} s"
+        f"in {extraction.seconds:.1f} s{speed}"
     )
 
 

@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import safetensors.torch
-from torch import Tensor, nn
+from torch import nn
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.spellings import correspond
 from cd_lightning.llm.architecture import hidden_width, text_tower
+from cd_lightning.llm.hooks import first_tensor
 from cd_lightning.llm.in_memory import unwrapped
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.runs.record import RunRecord
@@ -40,7 +41,7 @@ def steering(
     vector = strength * (means[layer, label] - others)
 
     def add(_: nn.Module, __: Any, output: Any) -> Any:
-        values = output if isinstance(output, Tensor) else output[0]
+        values = first_tensor(output)
         moved = values.clone()
         moved[llm.stream_of(values)] += vector.to(values)
         return moved if output is values else (moved, *output[1:])

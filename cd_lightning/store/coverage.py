@@ -22,7 +22,7 @@ from cd_lightning.config.wording import size_in_words
 from cd_lightning.llm.prompts import TokenIds
 from cd_lightning.store.cache import StateCache
 from cd_lightning.store.division import shares_to_compute
-from cd_lightning.store.extraction import Extractor, Order, compute
+from cd_lightning.store.extraction import Extractor, Order, Work, compute
 
 
 @dataclass(frozen=True)
@@ -72,23 +72,28 @@ def fill_cache(
         works = group.gather(
             lambda: compute(orders, group.advance), lambda done: bar.update(done - bar.n)
         )
+        summary = _summary(len(prompts), len(missing), works, time.perf_counter() - started)
+        bar.set_postfix_str(summary.speed())
     if missing:
         held, width, _ = _survey(cache, prompts, group)
     if width is None or not held.any(0).all():
         raise InputError(f"{cache.folder} was cleared during the run. Run the same command again.")
     if held[group.rank].any():
         extractor.note_use()
-    summary = ExtractionSummary(
-        prompts=len(prompts),
-        computed=len(missing),
-        tokens=sum(work.tokens for work in works),
-        check_tokens=sum(work.check_tokens for work in works),
-        seconds=time.perf_counter() - started,
-    )
     notices = {notice.code: notice for work in reversed(works) for notice in work.notices}
     return CacheCoverage(
         held, width, summary, [work.computed for work in works], [*notices.values()]
     )
+
+
+def _summary(prompts: int, computed: int, works: list[Work], seconds: float) -> ExtractionSummary:
+    tokens, checked = sum(w.tokens for w in works), sum(w.check_tokens for w in works)
+    summary = ExtractionSummary(prompts, computed, tokens, checked, seconds)
+    if not tokens:
+        return summary
+    rate = tokens / max(work.seconds for work in works)
+    saving = max(0, 1 - tokens / sum(work.unshared_tokens for work in works))  # Padding costs.
+    return replace(summary, tokens_per_second=rate, prefix_saving=saving)
 
 
 def check_room(

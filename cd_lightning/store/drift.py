@@ -21,14 +21,14 @@ EXACT, ROUNDED = 2e-3, 0.1  # Devices differ by less: in 32 bits, and in fewer.
 def check_no_drift(
     cache: StateCache,
     cached: Sequence[TokenIds],
-    made_up: TokenIds,
+    own_reference: tuple[TokenIds, Tensor],
     states_of: Callable[[TokenIds], Tensor],
 ) -> None:
-    """Computes again the reference, and the shortest and a middling one of the `cached` prompts."""
+    """Compares the reference, a prompt and its states, and two of the `cached` prompts."""
     by_length, file = sorted(cached, key=len), cache.folder / REFERENCE
     prompts = list(dict.fromkeys(by_length[:1] + by_length[len(by_length) // 2 :][:1]))
     pairs = [(states_of(ids), cache.states([ids])[:, :][:, 0]) for ids in prompts]
-    reference, stored = states_of(made_up), None
+    (made_up, reference), stored = own_reference, None
     if not cache.is_empty():
         with suppress(OSError, safetensors.SafetensorError):
             stored = safetensors.torch.load(file.read_bytes()).get(str(list(made_up)))

@@ -47,6 +47,8 @@ def score_edits(
     keys, notices = [(row.id,) for row in rows], []
     missing = [row for row, has in zip(rows, cache.holds(keys), strict=True) if not has]
     advance(len(rows) - len(missing))
+    longest = max(missing, key=lambda row: len(row.ids), default=None)
+    missing.sort(key=lambda row: row is not longest)  # So that one self-check holds for all.
     if missing:
         with without_casting_notes(), llm.loaded() as loaded, cache.writing() as add:
             batcher, scorer = (
@@ -60,7 +62,7 @@ def score_edits(
                 advance(len(some))
             notices = batcher.notices
         del loaded, batcher, scorer
-        release_memory()
+        release_memory(llm.owns_weights)
     return cache.states(keys, len(answers))[:, :].transpose(0, 1), notices
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.forward.batching import Batcher
+from cd_lightning.forward.forks import up_to_read
 from cd_lightning.forward.passes import Batch, Passes
 from cd_lightning.forward.requests import Request
 from cd_lightning.llm.architecture import was_misread
@@ -44,12 +46,14 @@ BUSY_HOSTS = ("cpu",)  # Here a second thread would only take the forward pass's
 
 @dataclass(frozen=True)
 class Work:
-    """What one rank sent through the LLM."""
+    """What one rank sent through the LLM, and in what time. `unshared_tokens` are its prompts'."""
 
     computed: int = 0
     tokens: int = 0
     check_tokens: int = 0
     notices: list[Notice] = field(default_factory=list)
+    unshared_tokens: int = 0
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,7 @@ def compute(orders: Sequence[Order], advance: Callable[[int], None]) -> Work:
     with without_casting_notes(), orders[0].extractor.llm.loaded() as llm:
         work = _store(llm, [order for order in orders if order.keys], advance)
     del llm
-    release_memory()
+    release_memory(orders[0].extractor.llm.owns_weights)
     return replace(work, computed=len(orders[0].keys))
 
 
@@ -127,12 +131,15 @@ def _store(llm: LoadedLlm, orders: Sequence[Order], advance: Callable[[int], Non
             order.extractor.note_use()
             for key in order.keys:
                 wanted[request_for(key, cache.spec.settings)].append((add, key))
+        started, checking = time.perf_counter(), batcher.check_seconds
         with _behind(keep, first.llm.device.type not in BUSY_HOSTS) as hand_over:
             for batch in batcher.batches(list(wanted)):
                 hand_over(batch)
                 tokens += batch.tokens
-                advance(sum(len(wanted[each]) for each in batch.states))
-    return Work(0, tokens, batcher.check_tokens, batcher.notices)
+                advance(sum(len(wanted[each]) for each in batch.requests))
+    seconds = time.perf_counter() - started - (batcher.check_seconds - checking)
+    unshared = {each.ids: len(up_to_read(each)) for each in sorted(wanted, key=up_to_read)}
+    return Work(0, tokens, batcher.check_tokens, batcher.notices, sum(unshared.values()), seconds)
 
 
 def _check_drift(llm: LoadedLlm, batcher: Batcher, order: Order) -> None:
@@ -143,7 +150,10 @@ def _check_drift(llm: LoadedLlm, batcher: Batcher, order: Order) -> None:
         batcher.check_tokens += batch.tokens
         return batch.states[request].to(spec.dtype)
 
-    check_no_drift(order.extractor.cache, order.cached, trial_ids(llm.tower.config), states_of)
+    made_up, known = trial_ids(llm.tower.config), llm.findings.references
+    if (name := spec.key()) not in known:
+        known[name] = states_of(made_up)
+    check_no_drift(order.extractor.cache, order.cached, (made_up, known[name]), states_of)
 
 
 def plan_states(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.forward import batching
+from cd_lightning.forward import batch_size, batching
 from tests import tiny
 from tests.extracting import PROMPTS, branching_prompts
 from tests.oracles import plain_states, relative_error
@@ -73,24 +73,32 @@ def test_a_plain_pass_that_fails_is_worded(extract, tmp_path):
 
 
 def test_batches_that_take_too_long_get_smaller(extract, on_batch, llama, monkeypatch):
-    monkeypatch.setattr(batching, "CPU_BATCH_TOKENS", 256)
-    monkeypatch.setattr(batching, "BATCH_SECONDS", 0.1)
+    monkeypatch.setattr(batch_size, "CPU_BATCH_TOKENS", 256)
+    monkeypatch.setattr(batch_size, "BATCH_SECONDS", 0.1)
     sizes = []
-    on_batch(lambda tokens: sizes.append(tokens) or time.sleep(0.3 * (tokens == 256)))
+    on_batch(
+        lambda tokens: (
+            sizes.append(tokens) or time.sleep(0.3 * (sizes.count(256) == 1 and tokens == 256))
+        )
+    )
     found = extract(llama, MANY)
     assert relative_error(found.states, plain_states(tiny.model(), MANY)) < 1e-4
-    assert max(sizes[sizes.index(256) + 1 :]) == batching.EFFICIENT_TOKENS
+    assert sizes[sizes.index(256) + 1] == batch_size.EFFICIENT_TOKENS
+    assert found.done.tokens == len({p[: end + 1] for p in MANY for end in range(len(p))})
 
 
-def test_a_model_that_is_large_for_its_cpu_starts_with_small_batches(
-    extract, on_batch, llama, monkeypatch
-):
+def test_batches_grow_while_they_are_quick_but_never_back_to_a_size_that_ran_out_of_memory():
+    size, seen = batch_size.BatchSize(tiny.model()), []
+    for seconds in (19, 1, 2, 1, 1, None, 0.1):
+        size.pace(int(size), seconds) if seconds else size.halve()
+        seen.append(int(size))
+    assert seen == [256, 512, 512, 1024, 1024, 512, 512]
+
+
+def test_a_model_that_is_large_for_its_cpu_starts_with_small_batches(monkeypatch):
     flop = 2 * tiny.model().model.num_parameters(exclude_embeddings=True)
-    monkeypatch.setattr(batching, "THREAD_FLOP", 200 * flop / torch.get_num_threads())
-    sizes = []
-    on_batch(sizes.append)
-    extract(llama, MANY)
-    assert max(sizes) == 128
+    monkeypatch.setattr(batch_size, "THREAD_FLOP", 200 * flop / torch.get_num_threads())
+    assert int(batch_size.BatchSize(tiny.model().model)) == 128
 
 
 @pytest.mark.parametrize("pooling", ["last", "mean"])

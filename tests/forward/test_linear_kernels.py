@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from cd_lightning import hidden_states
+from cd_lightning.base import products
 from cd_lightning.forward import linear_kernels
 from tests import tiny
 from tests.extracting import PROMPTS
@@ -61,7 +62,7 @@ def test_a_torch_without_the_private_operator_gets_the_usual_products(extract, l
         raise AttributeError
 
     monkeypatch.setattr(linear_kernels, "FEWEST_WEIGHTS", 0)
-    monkeypatch.setattr(linear_kernels, "onednn_linear", gone)
+    monkeypatch.setattr(products, "onednn_linear", gone)
     monkeypatch.setattr(linear_kernels, "has_onednn", linear_kernels.has_onednn.__wrapped__)
     assert not linear_kernels.speedable(tiny.model())
     assert relative_error(extract(llama).states, plain_states(tiny.model(), PROMPTS)) < 1e-5

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.forward import linear_kernels, tree_attention
-from cd_lightning.forward.passes import Passes
+from cd_lightning.forward import blocks, linear_kernels, tree_batch
+from cd_lightning.forward.passes import Passes, Way
 from cd_lightning.forward.requests import Read, Request
 from cd_lightning.llm.layout import LoadedLlm
 from tests import tiny
@@ -12,7 +12,8 @@ from tests.oracles import plain_states, relative_error
 
 
 def states_of(model, way, requests, batch_tokens):
-    batches = list(getattr(Passes(LoadedLlm(model.base_model)), way)(requests, batch_tokens))
+    passes = Passes(LoadedLlm(model.base_model))
+    batches = list(passes.run(Way(way, way != "plain"), requests, batch_tokens))
     found = {request: states for each in batches for request, states in each.states.items()}
     assert sum(len(each.states) for each in batches) == len(requests)
     return [found[request] for request in requests]
@@ -23,10 +24,16 @@ def run(model, way, prompts, batch_tokens, site="mlp_input", pooling="last"):
     return torch.stack(states_of(model, way, requests, batch_tokens))
 
 
+def leaking(firsts, stops, depths):
+    """Every later token of the batch sees a key, whichever prompt it is in."""
+    return blocks.Keys(firsts, stops + 10_000, depths)
+
+
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(tree_attention, "CPU_BLOCK", 8)
-    monkeypatch.setattr(tree_attention, "GPU_BLOCK", 8)
+    monkeypatch.setattr(blocks, "CPU_BLOCK", 8)
+    monkeypatch.setattr(blocks, "GPU_BLOCK", 8)
+    monkeypatch.setattr(blocks, "CPU_KEYS", 40)
     monkeypatch.setattr(linear_kernels, "FEWEST_WEIGHTS", 0)
 
 
@@ -35,6 +42,31 @@ def small_blocks(monkeypatch):
 def test_states_equal_the_plain_forward_pass(family, way, device):
     model, prompts = tiny.model(family, sliding_window=99).to(device), branching_prompts(0)
     assert relative_error(run(model, way, prompts, 50), plain_states(model, prompts)) < 1e-4
+
+
+@pytest.mark.parametrize("batch_tokens", [5, 50, 1000])
+@pytest.mark.parametrize("family", ["mistral", "gemma2", "gemma3_text", "gpt_oss", "llama4_text"])
+def test_prompts_past_a_window_or_a_chunk_share_prefixes_too(family, batch_tokens, device):
+    model, prompts = tiny.model(family).to(device), branching_prompts(batch_tokens, count=60)
+    assert max(map(len, prompts)) >= 2 * tiny.WINDOW
+    found = run(model, "tree", prompts, batch_tokens)
+    assert relative_error(found, plain_states(model, prompts)) < 1e-4
+
+
+def test_a_window_whose_mask_does_not_reach_attention_is_refused(monkeypatch):
+    monkeypatch.setattr("cd_lightning.forward.tree_attention._window", lambda **_: None)
+    with pytest.raises(NotImplementedError, match="windows are unknown"):
+        run(tiny.model("mistral"), "tree", branching_prompts(0), 50)
+
+
+def test_attention_never_goes_to_cudnn_and_the_users_setting_is_kept():
+    model, seen = tiny.model(), []
+    model.model.layers[0].register_forward_hook(
+        lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+    )
+    run(model, "tree", branching_prompts(0), 50)
+    assert set(seen[1:]) == {False}  # After the trial of the site.
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_sharing_prefixes_is_silently_wrong_on_lfm2():
@@ -73,9 +105,7 @@ def test_each_prefix_goes_through_once_wherever_the_batches_are_cut(batch_tokens
 
 
 def test_the_comparison_would_notice_a_leak_between_branches(monkeypatch):
-    monkeypatch.setattr(
-        tree_attention, "is_ancestor", lambda nodes, others, _: others <= nodes[:, None]
-    )
+    monkeypatch.setattr(tree_batch, "Keys", leaking)
     model, prompts = tiny.model(), branching_prompts(0)
     assert relative_error(run(model, "tree", prompts, 50), plain_states(model, prompts)) > 0.1
 

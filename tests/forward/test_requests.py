@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 import torch
 
-from cd_lightning.forward import tree_attention
+from cd_lightning.forward import blocks, tree_batch
 from cd_lightning.forward.batching import Batcher
-from cd_lightning.forward.passes import Passes
+from cd_lightning.forward.passes import Passes, Way
 from cd_lightning.forward.requests import Edit, Read, Request
 from cd_lightning.llm.layout import LoadedLlm
 from tests import tiny
@@ -63,7 +63,7 @@ def random_requests(seed):
 @pytest.mark.parametrize("way", ["tree", "padded", "plain"])
 @pytest.mark.parametrize("seed", range(3))
 def test_any_mix_of_reads_and_edits_equals_plain_hooks(way, seed, monkeypatch):
-    monkeypatch.setattr(tree_attention, "CPU_BLOCK", 8)
+    monkeypatch.setattr(blocks, "CPU_BLOCK", 8)
     model, requests = tiny.model(), random_requests(seed)
     found = states_of(model, way, requests, batch_tokens=[5, 23, 1000][seed])
     for request, states in zip(requests, found, strict=True):
@@ -87,7 +87,7 @@ def test_many_reads_cost_one_pass_and_nothing_runs_past_the_last_read_or_before_
     passes, ids = Passes(LoadedLlm(tiny.model().model)), tuple(range(10))
 
     def tokens(*requests):
-        return sum(batch.tokens for batch in passes.tree(requests, 100))
+        return sum(batch.tokens for batch in passes.run(Way("tree"), requests, 100))
 
     reads = [Read(), Read("residual", "mean"), Read(positions=(2, 3)), Read("up_proj", "max")]
     assert tokens(*(Request(ids, read) for read in reads)) == 10
@@ -98,7 +98,7 @@ def test_many_reads_cost_one_pass_and_nothing_runs_past_the_last_read_or_before_
 def test_the_self_check_tries_each_kind_of_request(monkeypatch):
     model, odd = tiny.model(), Request(PROMPTS[5], Read(pooling="first"))
     requests = [*map(Request, PROMPTS), odd]
-    monkeypatch.setattr(tree_attention.TreeBatch, "readable", spoiling(tree_attention, "residual"))
+    monkeypatch.setattr(tree_batch.TreeBatch, "readable", spoiling(tree_batch, "residual"))
     for extra, notices in (([], []), ([Request(PROMPTS[6], Read("residual"))], ["slow_path"])):
         batcher = Batcher(Passes(LoadedLlm(model.model)), causal=True)
         found = {

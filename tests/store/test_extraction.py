@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.forward import batching
+from cd_lightning.forward import batch_size, batching
 from cd_lightning.llm import loading
 from cd_lightning.store import extraction
 from tests import tiny
@@ -22,11 +22,11 @@ LONGROPE = {
 }
 
 
-def test_prompts_past_a_rope_switch_stay_exact(extract, tmp_path):
+def test_prompts_past_a_rope_switch_stay_exact_and_get_a_warning(extract, tmp_path):
     changes = {"rope_parameters": LONGROPE, "max_position_embeddings": 48}
     found = extract(tiny.save(tmp_path / "llm", **changes))
     assert relative_error(found.states, plain_states(tiny.model(**changes), PROMPTS)) < 1e-4
-    assert found.notices == []
+    assert found.notices == ["slow_path"]
 
 
 @pytest.mark.parametrize("quantization", ["int8", "nf4"])
@@ -81,7 +81,7 @@ def test_an_interrupted_run_keeps_what_it_computed(extract, llama, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(batching, "CPU_BATCH_TOKENS", 50)
+        patch.setattr(batch_size, "CPU_BATCH_TOKENS", 50)
         patch.setattr(batching.Batcher, "batches", interrupted)
         with pytest.raises(KeyboardInterrupt):
             extract(llama)
