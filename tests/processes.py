@@ -148,7 +148,7 @@ def _as_rank(args):
 
 
 def _install(faults):
-    from cd_lightning.forward import batching
+    from cd_lightning.forward import batch_size
     from cd_lightning.store import cache
 
     passes = count()
@@ -165,6 +165,6 @@ def _install(faults):
                 os.kill(os.getpid(), signal.SIGKILL if kind == "die" else signal.SIGTERM)
 
     # A small model's run, cut as finely as a large one's.
-    batching.CPU_BATCH_TOKENS = 64
+    batch_size.CPU_BATCH_TOKENS = 64
     cache.SHARD_SECONDS = 600 if faults[0][0] == "term" else 0
     torch.nn.modules.module.register_module_forward_pre_hook(strike)

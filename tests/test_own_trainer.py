@@ -2,7 +2,7 @@ import re
 
 import pytest
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 
 from cd_lightning import ConceptDepth, HiddenStateDataModule, InputError, LayerProbes
 from cd_lightning.data.catalogue import JUDGE
@@ -70,9 +70,9 @@ def test_64_bit_precision_gives_the_same_optimum(llama, llama_truth, tmp_path):
 
 
 @pytest.mark.parametrize("choosing", [{}, {"l2": [0.1, 10], "standardize": True}])
-def test_the_test_rows_never_influence_training_or_its_stopping(choosing, llama):
+def test_other_test_rows_give_the_same_optimum_and_choices(choosing, llama):
     data = HiddenStateDataModule(llm=llama, limit=100)
-    first, first_trainer = train(data, choosing)
+    first, _ = train(data, choosing)
     plan = data.plan
     training, testing = (
         [plan.prompts[row.id] for row in part] for part in (plan.split.train, plan.split.test)
@@ -83,11 +83,25 @@ def test_the_test_rows_never_influence_training_or_its_stopping(choosing, llama)
     with StateCache(plan.cache.root, plan.cache.spec).writing() as add:
         add(training, kept)
         add(testing, 1000 * torch.randn(len(testing), *kept.shape[1:]))
-    second, second_trainer = train(data, choosing)
+    second, _ = train(data, choosing)
     assert data.loader.coverage.extraction.computed == 0
-    assert first_trainer.global_step == second_trainer.global_step
-    for name, value in first.state_dict().items():
-        assert torch.equal(value, second.state_dict()[name])
+    ours, theirs = first.trained.outcome, second.trained.outcome
+    assert ours.objective == pytest.approx(theirs.objective, rel=1e-6)
+    assert (ours.l2, ours.best_layer) == (theirs.l2, theirs.best_layer)
+    for name, value in first.stack.named_buffers():
+        assert torch.equal(value, second.stack.get_buffer(name))
+
+
+def test_the_test_labels_never_influence_training_or_its_stopping(llama):
+    class Flipping(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            batch.held_out.labels.copy_(torch.arange(len(batch.held_out.labels)) % 2)
+
+    data = HiddenStateDataModule(llm=llama, limit=100)
+    (first, usual), (second, flipped) = train(data), train(data, callbacks=[Flipping()])
+    assert not torch.equal(first.scored.scores.labels, second.scored.scores.labels)
+    assert usual.global_step == flipped.global_step
+    assert torch.equal(first.stack.flat(), second.stack.flat())
 
 
 def test_a_checkpoint_holds_the_final_probes_and_their_settings(llama, tmp_path):

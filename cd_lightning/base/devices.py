@@ -6,11 +6,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import torch
 
 from cd_lightning.config.errors import InputError
 
 CPU = torch.device("cpu")
+WITHOUT_FLOAT64 = ("mps",)  # Apple's GPUs.
 DEFAULT_BYTES = 4e9
 # torch has a type of error for CUDA's allocator alone. The others are known only by their words.
 _SIGNS = ("can't allocate memory", "cannot allocate memory", "out of memory", "alloc_failed")
@@ -40,9 +42,16 @@ def to_host(values: torch.Tensor) -> tuple[torch.Tensor, Callable[[], None]]:
     return copy, torch.cuda.current_stream(values.device).record_event().synchronize
 
 
+def large_empty(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """In float32. NumPy asks Linux for huge pages, which fill three times as fast as torch's."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.empty(shape, np.float32))
+    return torch.empty(shape, dtype=torch.float32, device=device)
+
+
 def widest_float(device: torch.device) -> torch.dtype:
-    """The dtype of parameters and sums. Apple's GPUs have no float64."""
-    return torch.float32 if device.type == "mps" else torch.float64
+    """The dtype of parameters and sums."""
+    return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
 
 
 @contextmanager

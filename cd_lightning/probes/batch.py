@@ -24,6 +24,11 @@ class Ranks:
         """Whether any rank has a flag set. Ranks may round unlike, but must loop alike."""
         return flags if self.count == 1 else self.add_up(flags.float()) > 0
 
+    def largest(self, values: Tensor) -> Tensor:
+        every = values.new_zeros(self.count, *values.shape)
+        every[self.index] = values
+        return self.add_up(every).amax(0)
+
 
 class States(Protocol):
     """A tensor [layers, rows, width], or something that reads slices of one from a disk."""

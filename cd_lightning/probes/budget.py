@@ -6,10 +6,12 @@ from pathlib import Path
 from cd_lightning.config.errors import Notice
 
 USABLE = 0.9  # The allocator loses some memory between tensors.
-BLOCK_BYTES = 2**24
+BLOCK_BYTES = 2**24  # For a CPU's cache.
+GPU_BLOCK_BYTES = 2**29  # Small ones would leave a GPU waiting for its next kernel.
 LEAST_BLOCK_BYTES = 2**17  # Smaller ones would spend their time in Python.
 BLOCK_COPIES = 8  # A block is read, widened and centred, in float64 at worst, beside the last one.
-ROW_VECTORS = 16  # Logits and their derivatives, in float64, a value per layer and row.
+ROW_VECTORS = 6  # Logits, their change and their derivatives: in float64, by layer and row.
+ROW_WORK = 10  # More of those, for the one layer that is being worked on.
 PARAMETER_VECTORS = 56  # L-BFGS's history of 20 pairs, and its work.
 HESSIAN_COPIES = 3  # Beside those being summed: a factor being made or read, and the one before.
 SKETCH_RANK = 32
@@ -24,7 +26,7 @@ class MemoryBudget:
 
     Attributes:
         block_bytes: The float32 states that one product takes.
-        held_rows: The rows that stay in memory. The rest are read again in every pass.
+        held_rows: The most rows that stay in memory. The rest are read again in every pass.
         hessians: The layers whose Hessians are summed in one pass.
         spill: The folder for the preconditioner, if it does not stay in memory.
         spill_bytes: What it takes there.
@@ -63,6 +65,7 @@ def allot(
     ranks: int,
     scratch: Path,
     load: Workload | None = None,
+    on_cpu: bool = True,
 ) -> MemoryBudget:
     """Shares out `budget` bytes. The preconditioner comes before the states.
 
@@ -73,12 +76,14 @@ def allot(
     row, hessian = 4 * layers * width, 4 * (width + 1) ** 2
     factors = -(-layers // ranks) * load.factors * hessian
     factors *= factors_per_layer(load.classes, layers, width)
-    vectors = 8 * layers * load.logits * (ROW_VECTORS * rows + PARAMETER_VECTORS * (width + 1))
+    values = (ROW_VECTORS * layers + ROW_WORK) * rows + PARAMETER_VECTORS * layers * (width + 1)
+    vectors = 8 * load.logits * values
     # The sketch is made before any Hessian, and only one copy of it stays.
     sketch = row * min(SKETCH_RANK, width)
     fixed = vectors + sketch + max((SKETCH_COPIES - 1) * sketch, load.squares * hessian)
     least_block = max(row, LEAST_BLOCK_BYTES)
-    block = int(max(least_block, min(BLOCK_BYTES, (budget - fixed) / (4 * BLOCK_COPIES))))
+    most_block = BLOCK_BYTES if on_cpu else GPU_BLOCK_BYTES
+    block = int(max(least_block, min(most_block, (budget - fixed) / (4 * BLOCK_COPIES))))
     left = budget - fixed - BLOCK_COPIES * block
     spilled = factors > left
     left = max(0, left if spilled else left - factors)
@@ -89,7 +94,7 @@ def allot(
         )
     return MemoryBudget(
         block_bytes=block,
-        held_rows=int(min(rows, (left - more * hessian) // row)),
+        held_rows=int((left - more * hessian) // row),
         hessians=1 + more,
         spill=scratch if spilled else None,
         spill_bytes=factors if spilled else 0,

@@ -1,13 +1,14 @@
 """The training rows as a matrix per layer, and the sums over them that training needs."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from itertools import groupby
 
 import torch
 from torch import Tensor
 from torch.nn.functional import hardshrink, pad
 
-from cd_lightning.base.devices import widest_float
+from cd_lightning.base.devices import large_empty, widest_float
 from cd_lightning.config.errors import InputError
 from cd_lightning.probes.batch import ALL, Ranks, StateBatch
 
@@ -30,21 +31,25 @@ class Features:
         self.ranks, self.budget = ranks or Ranks(), rows.budget
         self.dtype = widest_float(device)
         self.product_dtype = torch.float32
-        self._rows = rows
         self.gain: Tensor | None = None
         layers, count, width = rows.states.shape
         self.n_rows = int(self.ranks.add_up(torch.tensor(count, device=device)))
         self.centre = torch.zeros(layers, width, dtype=torch.float32, device=device)
         self._constant: list[int] = []
-        self._held = self.centre.new_empty(layers, min(count, self.budget.held_rows), width)
-        for block in rows.blocks(stop=self._held.shape[1]):
-            self._held[:, block] = rows.states[ALL, block]
+        self._hold(rows, self.budget.held_rows)
         self.centre = self._mean().float()
         self._held -= self.centre[:, None]
         self.scale = self._spread()
         self._constant = (self.scale == 0).nonzero()[:, 0].tolist()
-        for layer in self._constant:
-            self._held[layer] = 0
+        self._held[self._constant] = 0
+
+    def of_other_rows(self, rows: StateBatch) -> "Features":
+        """Those rows under this centre and gain. They stay on the device as far as room is left."""
+        other = copy(self)
+        other._hold(rows, self.budget.held_rows - self._held.shape[1])
+        other._held -= self.centre[:, None]
+        other._held[self._constant] = 0
+        return other
 
     def rescale(self, members: Tensor, each_feature: bool) -> None:
         """Each feature, or each layer's mean, to unit variance on `members`: [fits, rows]."""
@@ -69,23 +74,32 @@ class Features:
     def times(self, parameters: Tensor, only: Sequence[int] | None = None) -> Tensor:
         """Xθ. parameters: [fits, layers, classes, width + 1] -> [fits, layers, classes, rows].
 
-        Here and in `transposed_times`, X counts as 0 in all layers but `only`.
+        Here and in `transposed_times`, the layers are `only` those, if they are given.
         """
-        weight = self._gained(parameters[..., :-1]).to(self.product_dtype)
-        products = parameters.new_zeros(*parameters.shape[:-1], len(self._rows.labels))
-        for layers, rows, block in self._pieces(only):
-            products[:, layers, :, rows] = torch.einsum("flcw,lrw->flcr", weight[:, layers], block)
-        return products.add_(parameters[..., -1:])
+        weight = self._gained(parameters[..., :-1], only).to(self.product_dtype)
+        products = parameters[..., -1:].repeat(1, 1, 1, len(self._rows.labels))
+        for places, rows, block in self._pieces(only):
+            products[:, places, :, rows] += torch.einsum("flcw,lrw->flcr", weight[:, places], block)
+        return products
 
     def transposed_times(self, values: Tensor, only: Sequence[int] | None = None) -> Tensor:
         """Xᵀv. values: [fits, layers, classes, rows] -> [fits, layers, classes, width + 1]."""
-        narrow = _without_denormals(values).to(self.product_dtype)
         total = values.new_zeros(*values.shape[:-1], self.centre.shape[1])
-        for layers, rows, block in self._pieces(only):
-            total[:, layers] += torch.einsum("flcr,lrw->flcw", narrow[:, layers, :, rows], block)
+        for places, rows, block in self._pieces(only):
+            narrow = _without_denormals(values[:, places, :, rows]).to(self.product_dtype)
+            total[:, places] += torch.einsum("flcr,lrw->flcw", narrow, block)
         return self.ranks.add_up(
-            torch.cat([self._gained(total), values.sum(-1, keepdim=True)], dim=-1)
+            torch.cat([self._gained(total, only), values.sum(-1, keepdim=True)], dim=-1)
         )
+
+    def longest(self) -> Tensor:
+        """The largest norm of a row, on any rank, as each fit sees it: [fits or 1, layers]."""
+        gains = [None] if self.gain is None else list(self.gain)
+        found = self.centre.new_zeros(len(gains), len(self.centre))
+        for _, block in self._blocks():
+            seen = (block if gain is None else block * gain for gain in gains)
+            found = found.maximum(torch.stack([each.norm(dim=2).amax(1) for each in seen]))
+        return self.ranks.largest(found)
 
     def gram_times(self, vectors: Tensor) -> Tensor:
         """[count, width] -> their images under XᵀX, in the first fit's scale: [layers, those]."""
@@ -134,17 +148,23 @@ class Features:
             found[~is_held] = states.to(found.device) - self.centre[layer]
         return found
 
-    def _gained(self, values: Tensor) -> Tensor:
-        return values if self.gain is None else values * self.gain
+    def _hold(self, rows: StateBatch, most: int) -> None:
+        (layers, count, width), self._rows = rows.states.shape, rows
+        self._held = large_empty((layers, min(count, most), width), self.centre.device)
+        for block in rows.blocks(stop=self._held.shape[1]):
+            # It travels in its own dtype, which is often half as wide.
+            self._held[:, block] = rows.states[ALL, block].to(self.centre.device)
+
+    def _gained(self, values: Tensor, only: Sequence[int] | None) -> Tensor:
+        return values if self.gain is None else values * self.gain[:, ALL if only is None else only]
 
     def _pieces(self, only: Sequence[int] | None) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Neighbouring layers, some rows, and their X in `product_dtype`. `only` must rise."""
+        """Neighbours' places in `only`, which must rise, some rows, and X in `product_dtype`."""
         only = range(len(self.centre)) if only is None else only
-        runs = [[n for _, n in run] for _, run in groupby(enumerate(only), lambda p: p[1] - p[0])]
-        span = slice(only[0], only[-1] + 1) if only else slice(0)
-        for rows, block in self._blocks(span) if only else ():
+        runs = [list(run) for _, run in groupby(range(len(only)), lambda at: only[at] - at)]
+        for rows, block in self._blocks(slice(only[0], only[-1] + 1)) if only else ():
             for run in runs:
-                own = block[run[0] - span.start : run[-1] + 1 - span.start]
+                own = block.narrow(0, only[run[0]] - only[0], len(run))
                 yield slice(run[0], run[-1] + 1), rows, own.to(self.product_dtype)
 
     def _blocks(self, layers: slice = ALL) -> Iterator[tuple[slice, Tensor]]:

@@ -9,6 +9,13 @@ def predictions(logits: Tensor) -> Tensor:
     return (logits[..., 0, :] > 0).long() if logits.shape[-2] == 1 else logits.argmax(-2)
 
 
+def margins(logits: Tensor) -> Tensor:
+    """[..., rows]: how far the logits lie from another prediction, as a Euclidean distance."""
+    if logits.shape[-2] == 1:
+        return logits[..., 0, :].abs()
+    return logits.topk(2, dim=-2).values.diff(dim=-2)[..., 0, :].abs() / 2**0.5
+
+
 def probabilities(logits: Tensor) -> Tensor:
     return logits.sigmoid() if logits.shape[-2] == 1 else logits.softmax(-2)
 

@@ -1,6 +1,6 @@
 """The paper's objective: a task's mean loss + λ/(2n)·‖θ‖², with a free intercept."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from cd_lightning.probes.features import Features
 from cd_lightning.probes.tasks import Classification
 
 CONVERGED_GAP = 1e-6
+CHUNKS_TO_A_BLOCK = 8  # The work on a chunk of logits makes about as many copies of it.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,16 @@ class Evaluation:
     @property
     def converged(self) -> Tensor:
         return self.gap <= CONVERGED_GAP
+
+    def of_layers(self, only: list[int]) -> "Evaluation":
+        if len(only) == self.value.shape[1]:
+            return self
+        return Evaluation(*(each[:, only] for each in vars(self).values()))
+
+    def take_over(self, only: list[int], other: "Evaluation") -> None:
+        """Puts in an evaluation of `only` these layers."""
+        for own, new in zip(vars(self).values(), vars(other).values(), strict=True):
+            own[:, only] = new
 
 
 class Objective:
@@ -60,45 +71,55 @@ class Objective:
         parameters: Tensor,
         weight_decay: float,
         logits: Tensor | None = None,
-        moved: tuple[list[int], Evaluation] | None = None,
+        only: list[int] | None = None,
     ) -> Evaluation:
         """The objective at `parameters`: [fits, layers, classes, width + 1].
 
-        Known `logits` save one pass. With `moved`, only these layers have changed since that
-        evaluation, and only they are read.
+        Known `logits` save one pass. The layers are `only` those, if they are given.
         """
         if logits is None:
-            logits = self.features.times(parameters)
-        residuals, curvatures = self.derivatives(logits)
-        loss, curvature = self._over_rows(self.shares * self.rows.losses(logits), curvatures)
+            logits = self.features.times(parameters, only)
+        residuals, sums = torch.empty_like(logits), []
+        for some in self._chunks(logits):
+            residuals[:, some], curvatures = self.derivatives(logits[:, some])
+            sums.append(_over_rows(self.shares * self.rows.losses(logits[:, some]), curvatures))
+        loss, curvature = self.features.ranks.add_up(torch.cat(sums, -1))
         weight = penalized(parameters)
         value = loss + weight_decay / 2 * dot(weight, weight)
-        only, before = moved or (None, None)
         gradient = self.features.transposed_times(residuals, only) + weight_decay * weight
-        if before is not None:
-            gradient, fresh = before.gradient.clone(), gradient
-            gradient[:, only] = fresh[:, only]
         # The penalty makes the objective strongly convex in the weights, so at most ‖g‖²/(2·decay)
         # is left to gain. The intercept has no penalty: its share is what a Newton step would gain.
         in_weights = gradient[..., :-1].square().sum((-2, -1)) / weight_decay
         in_intercept = gradient[..., -1].square().sum(-1) * logits.shape[-2] / curvature
         return Evaluation(logits, gradient, value, (in_weights + in_intercept) / (2 * value))
 
-    def along(self, logits: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
-        """Slope and curvature, [fits, layers], as the logits move by `change`. Reads no states."""
-        slopes, curvatures = self.rows.along(logits, change)
-        return self._over_rows(self.shares * slopes, self.shares * curvatures)
+    def along(self, logits: Tensor, change: Tensor, length: Tensor) -> Tensor:
+        """Slope and curvature, [2, fits, layers], at `length` times a change of the logits."""
+        sums = []
+        for some in self._chunks(logits):
+            moved = logits[:, some].addcmul(length[:, some, None, None], change[:, some])
+            slopes, curvatures = self.rows.along(moved, change[:, some])
+            sums.append(_over_rows(self.shares * slopes, self.shares * curvatures))
+        return self.features.ranks.add_up(torch.cat(sums, -1))
+
+    def curvatures(self, logits: Tensor) -> Tensor:
+        """The second of the `derivatives`."""
+        return torch.cat([self.derivatives(logits[:, s])[1] for s in self._chunks(logits)], 1)
 
     def derivatives(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's first and second derivative by its logit, shaped like the logits."""
         first, second = self.rows.derivatives(logits)
         return self.shares * first, self.shares * second
 
-    def _over_rows(self, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-        totals = self.features.ranks.add_up(
-            torch.stack([first.sum((-2, -1)), second.sum((-2, -1))])
-        )
-        return totals[0], totals[1]
+    def _chunks(self, logits: Tensor) -> Iterator[slice]:
+        """So few layers at a time that the work on their logits stays in a CPU's cache."""
+        layer = CHUNKS_TO_A_BLOCK * max(1, logits[:, 0].nbytes)
+        size = max(1, self.features.budget.block_bytes // layer)
+        return (slice(first, first + size) for first in range(0, logits.shape[1], size))
+
+
+def _over_rows(*per_row: Tensor) -> Tensor:
+    return torch.stack([each.sum((-2, -1)) for each in per_row])
 
 
 def penalized(parameters: Tensor) -> Tensor:

@@ -22,7 +22,8 @@ _L2_DECAY = (StackedLBFGS, torch.optim.SGD, torch.optim.Adam, torch.optim.RMSpro
 
 def default_optimizer(kind: str, width: int) -> OptimizerFactory:
     if kind == "mlp":
-        return partial(torch.optim.Adam, lr=0.1 / math.sqrt(width))  # Adam moves all alike.
+        # Adam moves all weights alike. A short memory keeps its steps long as the gradient fades.
+        return partial(torch.optim.Adam, lr=0.1 / math.sqrt(width), betas=(0.9, 0.9), fused=True)
     return StackedLBFGS if kind == "logistic" else torch.optim.SGD
 
 

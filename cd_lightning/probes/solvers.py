@@ -11,9 +11,10 @@ from torch.optim import Optimizer
 
 from cd_lightning.base.devices import exact_products
 from cd_lightning.config.errors import InputError
+from cd_lightning.probes.batch import StateBatch
 from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.objective import Evaluation, Objective, penalized
-from cd_lightning.probes.stack import MlpStack, ProbeStack, split_parameters
+from cd_lightning.probes.stack import MlpStack, ProbeStack, joined, split_parameters
 
 Step = Callable[..., object]
 PATIENCE, TOLERANCE = 20, 2e-3  # An MLP is finished when so many iterations gain less than this.
@@ -25,7 +26,15 @@ class Solver(ABC):
     evaluation: Evaluation
 
     @exact_products()
-    def __init__(self, stack: Any, loss: Objective, optimizer: Any, weight_decay: float) -> None:
+    def __init__(
+        self,
+        stack: Any,
+        loss: Objective,
+        optimizer: Any,
+        weight_decay: float,
+        test: StateBatch | None = None,
+    ) -> None:
+        self._test = test
         self._stack, self._loss, self._optimizer, self._decay = stack, loss, optimizer, weight_decay
         stack.centre.copy_(loss.features.centre)
         if loss.features.gain is not None:
@@ -66,7 +75,7 @@ class LbfgsSolver(Solver):
         return bool(self._optimizer.frozen.all())
 
     def _start(self) -> None:
-        self._optimizer.start(self._loss)
+        self._optimizer.start(self._loss, self._test)
         self.evaluation = self._optimizer.evaluation
 
     def _advance(self, step: Step) -> None:
@@ -131,14 +140,13 @@ class MlpSolver(Solver):
     def _start(self) -> None:
         self._frozen = torch.zeros_like(self._stack.bias[..., 0], dtype=torch.bool)
         self._best: deque[Tensor] = deque(maxlen=PATIENCE + 1)
-        self._evaluate()
+        self._gradients = [torch.zeros_like(each) for each in self._stack.parameters()]
+        self._evaluated_at = [each.detach().clone() for each in self._stack.parameters()]
+        self.evaluation = self._evaluation_of(list(range(self._frozen.shape[1])))
 
     def _advance(self, step: Step) -> None:
-        before = [each.detach().clone() for each in self._stack.parameters()]
         step(closure=self._set_gradients)
-        for parameter, old in zip(self._stack.parameters(), before, strict=True):
-            parameter.data[self._frozen] = old[self._frozen]
-        self._evaluate()
+        self._evaluate_if_moved()
         value = self.evaluation.value / self._loss.strengths[:, None]
         self._best.append(torch.minimum(value, self._best[-1]) if self._best else value)
         if len(self._best) > PATIENCE:
@@ -149,39 +157,59 @@ class MlpSolver(Solver):
         self.evaluation.gap.masked_fill_(self._frozen, 0)
 
     def _set_gradients(self) -> Tensor:
-        if not torch.equal(self._stack.flat(), self._evaluated_at):  # A line search has moved it.
-            self._evaluate()
+        self._evaluate_if_moved()  # A line search may have moved it.
         for parameter, gradient in zip(self._stack.parameters(), self._gradients, strict=True):
-            parameter.grad = gradient.contiguous().clone()
+            parameter.grad = gradient.clone()
         return self.evaluation.value.sum()
 
     @torch.no_grad()
-    def _evaluate(self) -> None:
-        stack, loss, features = self._stack, self._loss, self._loss.features
-        self._evaluated_at = stack.flat()
-        hidden = features.times(self._evaluated_at).relu_()
-        logits = stack.head(hidden).to(features.dtype)
+    def _evaluate_if_moved(self) -> None:
+        """Puts finished probes back where they were, and evaluates the layers of the others."""
+        pairs = list(zip(self._stack.parameters(), self._evaluated_at, strict=True))
+        if all(torch.equal(now, then) for now, then in reversed(pairs)):
+            return
+        for now, then in pairs:
+            frozen = self._frozen.view(*self._frozen.shape, *[1] * (now.ndim - 2))
+            now.copy_(torch.where(frozen, then, now, out=then))
+        if only := (~self._frozen).any(0).nonzero()[:, 0].tolist():
+            self.evaluation.take_over(only, self._evaluation_of(only))
+
+    @torch.no_grad()
+    def _evaluation_of(self, only: list[int]) -> Evaluation:
+        """Of these layers, whose gradients it leaves in `_gradients`."""
+        loss, features = self._loss, self._loss.features
+        weight, bias, head_weight, head_bias = (each[:, only] for each in self._evaluated_at)
+        hidden = features.times(joined(weight, bias), only).relu_()
+        logits = (head_weight @ hidden + head_bias[..., None]).to(features.dtype)
         residuals = loss.derivatives(logits)[0].to(hidden.dtype)
-        back = (stack.head_weight.mT @ residuals).mul_(hidden > 0)
-        weight, bias = split_parameters(features.transposed_times(back))
-        self._gradients = [
-            weight + self._decay * stack.weight,
-            bias,
-            features.ranks.add_up(residuals @ hidden.mT) + self._decay * stack.head_weight,
+        of_head = features.ranks.add_up(residuals @ hidden.mT)
+        back = hidden.sign_().mul_(head_weight.mT @ residuals)
+        of_weight, of_bias = split_parameters(features.transposed_times(back, only))
+        gradients = [
+            of_weight.add_(weight, alpha=self._decay),
+            of_bias,
+            of_head.add_(head_weight, alpha=self._decay),
             features.ranks.add_up(residuals.sum(-1)),
         ]
-        size = sum(each.square().sum((-2, -1)) for each in (stack.weight, stack.head_weight))
+        for whole, own in zip(self._gradients, gradients, strict=True):
+            whole[:, only] = own
+        size = sum(each.square().sum((-2, -1)) for each in (weight, head_weight))
         value = loss.total(logits) + self._decay / 2 * size
-        self.evaluation = Evaluation(logits, weight, value, torch.full_like(value, torch.inf))
+        return Evaluation(logits, of_bias, value, torch.full_like(value, torch.inf))
 
 
 def start_solver(
-    stack: ProbeStack, loss: Objective, optimizer: Optimizer, decay: float, probe: str = "logistic"
+    stack: ProbeStack,
+    loss: Objective,
+    optimizer: Optimizer,
+    decay: float,
+    probe: str = "logistic",
+    test: StateBatch | None = None,
 ) -> Solver:
     if isinstance(stack, MlpStack):
         return MlpSolver(stack, loss, optimizer, decay)
     if probe == "mean_difference":
         return MeanDifferenceSolver(stack, loss, optimizer, decay)
     if isinstance(optimizer, StackedLBFGS):
-        return LbfgsSolver(stack, loss, optimizer, decay)
+        return LbfgsSolver(stack, loss, optimizer, decay, test)
     return GradientSolver(stack, loss, optimizer, decay)

@@ -9,6 +9,7 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.probes.batch import ALL
 
 HIDDEN = 64
+START = 0.3  # Of the usual size of random weights, most of which the penalty has to wear down.
 SWAPPED = 0.85  # States that lie this much nearer to the centres when transposed were so.
 
 
@@ -98,7 +99,7 @@ class MlpStack(ProbeStack):
             torch.randn(outputs, inputs, generator=generator, dtype=torch.float32) / inputs**0.5
             for outputs, inputs in ((HIDDEN, width), (classes, HIDDEN))
         )
-        self.weight.data.copy_(first)
+        self.weight.data.copy_(START * first)
         self.head_weight = nn.Parameter(second.repeat(fits, layers, 1, 1))
         self.head_bias = nn.Parameter(torch.zeros(fits, layers, classes, dtype=torch.float32))
 

@@ -78,7 +78,9 @@ class Training:
         assert isinstance(design.task, Classification)
         self._loss = Objective(features, design.task, self._labels, weights, self._strengths)
         decay = penalties[0] / features.n_rows
-        self.solver = start_solver(stack, self._loss, optimizer, decay, settings.probe)
+        self.solver = start_solver(
+            stack, self._loss, optimizer, decay, settings.probe, rows.held_out
+        )
 
     @property
     def finished(self) -> bool:

@@ -93,9 +93,9 @@ class Plan:
         self, rows: int, width: int, ranks: int, workload: Workload | None = None
     ) -> MemoryBudget:
         """How a rank with that many rows may use its memory."""
-        budget = budget_bytes(self.given.memory_gb, self.extractor.llm.device)
-        shape = (self.cache.spec.layers, rows, width)
-        return allot(budget, shape, ranks, self.cache.root / SCRATCH, workload)
+        device, shape = self.extractor.llm.device, (self.cache.spec.layers, rows, width)
+        budget, scratch = budget_bytes(self.given.memory_gb, device), self.cache.root / SCRATCH
+        return allot(budget, shape, ranks, scratch, workload, on_cpu=device.type == "cpu")
 
     def check_room(self, workload: Workload, group: ProcessGroup) -> None:
         """Refuses a disk too small for the states and what training spills. Collective."""

@@ -10,6 +10,7 @@ from cd_lightning.probes.batch import StateBatch
 from cd_lightning.probes.budget import MemoryBudget
 from cd_lightning.probes.features import Features
 from cd_lightning.probes.lbfgs import StackedLBFGS
+from cd_lightning.probes.logits import predictions
 from cd_lightning.probes.objective import Objective
 from cd_lightning.probes.optimizers import build_optimizer
 from cd_lightning.probes.solvers import start_solver
@@ -31,8 +32,17 @@ def problem(rows=300, width=40, signal=1.0, positive=0.5, seed=0):
     return states + shift * labels[:, None], labels
 
 
-def start(states, labels, l2=1.0, factory=StackedLBFGS, device=CPU, row_weights=None, budget=None):
-    """labels: [rows], or [fits, rows]."""
+def start(
+    states,
+    labels,
+    l2=1.0,
+    factory=StackedLBFGS,
+    device=CPU,
+    row_weights=None,
+    budget=None,
+    test=None,
+):
+    """labels: [rows], or [fits, rows]; test: the states of the rows to watch."""
     labels = labels.reshape(-1, states.shape[1])
     task = task_for(RecordedSettings(classes=list(range(int(labels.max()) + 1))))
     stack = ProbeStack(len(labels), len(states), task.outputs, states.shape[2]).to(device)
@@ -40,7 +50,9 @@ def start(states, labels, l2=1.0, factory=StackedLBFGS, device=CPU, row_weights=
     features = Features(StateBatch(states, labels[0], budget), device)
     loss = Objective(features, task, labels.to(device), row_weights.to(device))
     decay = l2 / states.shape[1]
-    return stack, start_solver(stack, loss, build_optimizer(stack, factory, decay), decay)
+    test = None if test is None else StateBatch(test, torch.zeros(test.shape[1]), budget)
+    optimizer = build_optimizer(stack, factory, decay)
+    return stack, start_solver(stack, loss, optimizer, decay, test=test)
 
 
 def finish(training, limit=1000):
@@ -189,6 +201,56 @@ def test_the_gap_never_understates_the_distance_to_the_optimum(case):
         training.iterate()
         now = training.evaluation
         assert (1 - best / now.value[0] <= now.gap[0] + 3e-7).all()  # The logits are float32 sums.
+
+
+@pytest.mark.parametrize("held_rows", [0, 1000])
+@pytest.mark.parametrize("case", ["usual", "tiny", "separable", "imbalanced", "50 times as large"])
+def test_training_stops_early_with_the_optimums_predictions(case, held_rows):
+    states, labels = HARD[case]()
+    train, test = states[:, :-TEST_ROWS], states[:, -TEST_ROWS:]
+    labels, budget = labels[:-TEST_ROWS], MemoryBudget(held_rows=held_rows)
+    stack, training = start(train, labels, budget=budget, test=test)
+    finish(training)
+    assert training.evaluation.converged.all()
+    for own, unseen, logits in zip(train, test, stack(test)[0, :, 0], strict=True):
+        assert (logits > 0).tolist() == (sklearn_probe(own, labels)[1](unseen) > 0).tolist()
+    assert training.evaluation.gap.max() > 1e-11
+
+
+@pytest.mark.parametrize("is_left_out", [False, True])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_row_on_the_boundary_keeps_training_going(classes, is_left_out):
+    states, labels = problem(signal=0.3)
+    states, labels = (
+        states[:1].double(),
+        labels + (torch.arange(len(labels)) % 3 == 0) * (classes - 2),
+    )
+    logits = sklearn_probe(states[0], labels)[1]
+    scores = logits(states[0]).reshape(len(labels), -1)
+    scores = np.c_[0 * scores, scores] if classes == 2 else scores
+    # Between a row of the first class and one of the second, to either side of where they tie.
+    first, second = (
+        np.argmax(scores[:, k] - scores.max(1) + scores[:, k] - scores.sum(1)) for k in (0, 1)
+    )
+    ahead, behind = (scores[each, 0] - scores[each, 1] for each in (first, second))
+    shares = torch.tensor([[ahead + side] for side in (-3e-5, 3e-5)]) / (ahead - behind)
+    near = torch.lerp(states[0, first], states[0, second], shares)[None]
+
+    def trained(unseen):
+        every = torch.cat([states, unseen], 1).float()
+        if is_left_out:
+            weights = (torch.arange(len(labels) + 2) < len(labels))[None]
+            stack, training = start(
+                every, torch.cat([labels, labels[:2]]), row_weights=weights, test=every[:, :0]
+            )
+        else:
+            stack, training = start(states.float(), labels, test=unseen.float())
+        finish(training)
+        return stack, training.evaluation.gap.item()
+
+    (stack, gap), (_, usual_gap) = trained(near), trained(states[:, [first, second]])
+    assert predictions(stack(near)).flatten().tolist() == [0, 1]
+    assert gap < usual_gap / 10
 
 
 def test_a_finished_layer_stays_as_it_is():

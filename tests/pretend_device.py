@@ -1,0 +1,124 @@
+"""A device that computes on the CPU, and refuses what a GPU refuses.
+
+That is: tensors of two devices in one operation, NumPy's view of its memory and, as on Apple's
+GPUs, float64. It cannot be uninstalled, so it needs a process of its own.
+"""
+
+from collections import Counter
+
+import torch
+from lightning.pytorch.accelerators import AcceleratorRegistry, CPUAccelerator
+from torch.utils import backend_registration
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from cd_lightning.base import devices
+
+NAME = "pretend"
+OPERATIONS = Counter()
+aten = torch.ops.aten
+COPIES = (aten.copy_, aten._to_copy, aten.to)
+INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        if values.dtype == torch.float64 and NAME in devices.WITHOUT_FLOAT64:
+            raise TypeError("This device has no float64.")
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, values.shape, dtype=values.dtype, device=f"{NAME}:0", **layout
+        )
+        self.on_host = values
+        return self
+
+    def __repr__(self):
+        return f"OnDevice({self.on_host!r})"
+
+    def tolist(self):
+        return self.on_host.tolist()
+
+    def __reduce_ex__(self, protocol):
+        return self.on_host.__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        kwargs, kind = dict(kwargs or {}), operation.overloadpacket
+        OPERATIONS[kind.__name__] += 1
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        if kind in INDEXING and isinstance(args[0], cls):  # Its places may be on the CPU.
+            tensors = [args[0], *args[2:3]]
+        if kind not in COPIES and any(each.ndim and not isinstance(each, cls) for each in tensors):
+            raise RuntimeError(f"{operation} got tensors of two devices.")
+        stays = torch.device(kwargs.get("device") or NAME).type == NAME
+        if kwargs.get("device") is not None:
+            kwargs["device"] = "cpu"
+        given = {id(each.on_host): each for each in tensors if isinstance(each, cls)}
+        on_host, named = tree_map_only(cls, lambda each: each.on_host, (args, kwargs))
+        found = operation(*on_host, **named)
+        if not stays or (kind is aten.copy_ and not isinstance(args[0], cls)):
+            return found
+
+        def wrapped(each):
+            if not isinstance(each, torch.Tensor):
+                return each
+            if (own := given.get(id(each))) is None:
+                return cls(each)
+            if (own.shape, own.stride()) != (each.shape, each.stride()):  # Reshaped in place.
+                with torch._C._DisableTorchDispatch():
+                    own.data = cls(each)
+            return own
+
+        return tree_map(wrapped, found)
+
+
+class _Module(backend_registration._DummyBackendModule):
+    def empty_cache(self):
+        pass
+
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16]
+
+    def get_rng_state(self, device=None):
+        return torch.empty(0)
+
+    def set_rng_state(self, state, device=None):
+        pass
+
+
+class _Accelerator(CPUAccelerator):
+    def setup_device(self, device):
+        pass
+
+    @staticmethod
+    def parse_devices(devices):
+        return 1
+
+    @staticmethod
+    def get_parallel_devices(devices):
+        return [torch.device(NAME, 0)]
+
+
+def install(has_float64):
+    backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
+    devices.WITHOUT_FLOAT64 += () if has_float64 else (NAME,)
+    AcceleratorRegistry.register(NAME, _Accelerator)
+    # A model's weights then change their class as they move.
+    torch.__future__.set_swap_module_params_on_conversion(True)
+
+    @torch.library.impl("aten::empty.memory_format", "PrivateUse1")
+    def empty(size, dtype=None, **_):
+        return OnDevice(torch.empty(size, dtype=dtype))
+
+    @torch.library.impl("aten::empty_strided", "PrivateUse1")
+    def empty_strided(size, stride, dtype=None, **_):
+        return OnDevice(torch.empty_strided(size, stride, dtype=dtype))
+
+    @torch.library.impl("aten::_copy_from", "PrivateUse1")
+    def copy(source, target, non_blocking=False):
+        getattr(target, "on_host", target).copy_(getattr(source, "on_host", source))
+        return target
+
+    return torch.device(NAME, 0)
