@@ -114,6 +114,7 @@ class LayerProbes(LightningModule):
             plan.check_room(workload_of(self.settings, self._design), group)
             self.trained = plan.untrained(self.settings)
             self._build_stack(plan.extractor.width)
+        self._narrow_to_device()
 
     def on_test_start(self) -> None:
         picked(ProbeSettings, self.trained.settings, metric=self.settings.metric).for_task(
@@ -198,6 +199,12 @@ class LayerProbes(LightningModule):
             device
         )
 
+    def _narrow_to_device(self) -> None:
+        """Probes that were trained in float64 may be bound for a device without it."""
+        is_bound = self._trainer is not None and hasattr(self, "stack")
+        if is_bound and widest_float(self.trainer.strategy.root_device) == torch.float32:
+            self.stack.float()
+
     def _start_training(
         self, batch: StateBatch, optimizer: torch.optim.Optimizer
     ) -> Training | RidgeTraining:
@@ -262,3 +269,4 @@ def _make_room(probes: LayerProbes, stored: dict[str, Any], prefix: str, *_: Any
         own.keys() != present.keys() or any(own[name].shape != present[name].shape for name in own)
     ):
         probes.stack = stack_for(own)
+        probes._narrow_to_device()

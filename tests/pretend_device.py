@@ -7,6 +7,7 @@ GPUs, float64. It cannot be uninstalled, so it needs a process of its own.
 from collections import Counter
 
 import torch
+import transformers
 from lightning.pytorch.accelerators import AcceleratorRegistry, CPUAccelerator
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -57,6 +58,8 @@ class OnDevice(torch.Tensor):
             kwargs["device"] = "cpu"
         given = {id(each.on_host): each for each in tensors if isinstance(each, cls)}
         on_host, named = tree_map_only(cls, lambda each: each.on_host, (args, kwargs))
+        if kind is aten.histc:  # GPUs count whole numbers too, as transformers' experts know.
+            on_host = (on_host[0].float(), *on_host[1:])
         found = operation(*on_host, **named)
         if not stays or (kind is aten.copy_ and not isinstance(args[0], cls)):
             return found
@@ -121,4 +124,11 @@ def install(has_float64):
         getattr(target, "on_host", target).copy_(getattr(source, "on_host", source))
         return target
 
-    return torch.device(NAME, 0)
+    load = transformers.PreTrainedModel.from_pretrained.__func__
+
+    def from_pretrained(kind, *arguments, device_map, **options):
+        """transformers loads only onto devices that it knows."""
+        model, report = load(kind, *arguments, **options)
+        return model.to(device_map[""]), report
+
+    transformers.PreTrainedModel.from_pretrained = classmethod(from_pretrained)

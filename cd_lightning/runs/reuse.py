@@ -91,8 +91,9 @@ def _plan_others(
 ) -> Plan:
     run = trained.settings
     for flag in ("folds", "repeats"):
-        if getattr(given, flag) is not None:
+        if getattr(given, flag) not in (None, getattr(run, flag)):  # The run's own are inherited.
             raise InputError(f"--data.{flag} belongs to `fit`: these probes are trained.")
+    given = replace(given, folds=None, repeats=None)
     hints = DatasetHints(
         run.classes or [], run.text_column, run.label_columns, run.group_column, run.chat_template
     )

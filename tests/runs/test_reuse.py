@@ -47,6 +47,16 @@ def test_without_another_dataset_the_runs_own_test_rows_are_scored(run, command,
     assert (load(again).points, load(again).transfer) == (load(run).points, None)
 
 
+@pytest.mark.parametrize("flag", ["--data.folds", "--data.repeats"])
+def test_a_run_with_several_splits_predicts_its_own_rows(flag, fit, command):
+    run = fit("--data.dataset", write_csv("facts.csv", HEADER, FACTS), flag, 2)
+    flags = ["--ckpt_path", run, "--data.dataset", "facts.csv", "--layer", 1]
+    command("predict", *flags, "--output", "own.csv")
+    assert len(table(Path("own.csv"))) == len(FACTS)
+    with pytest.raises(SystemExit, match=f"{flag} belongs to `fit`"):
+        command("predict", *flags, flag, 3)
+
+
 def test_transfer_counts_what_was_in_training_and_scores_the_rest_apart(run, command):
     train = set(range(120)) - set(scores(run)[0])
     negated = [(text.replace("is in", "is not in"), 1 - y, city.upper()) for text, y, city in FACTS]
