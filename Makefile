@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: .venv/installed
 	$(BIN)/python -m cd_lightning fit --config agreement
@@ -11,6 +11,10 @@ test: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.speed $(PARTS)
+
+# It installs nothing, since it must work without a network.
+gpu-check:
+	$(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(FLAGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check

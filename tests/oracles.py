@@ -70,12 +70,13 @@ def answer_scores(model, ids, answers, edit=None):
 
     def add(_, __, output):
         values = (output[0] if isinstance(output, tuple) else output).clone()
-        values[0, edit[1]] += edit[2]
+        values[0, edit[1]] += edit[2].to(values.device)
         return (values, *output[1:]) if isinstance(output, tuple) else values
 
     layers = model.get_submodule(_PLACES.get(model.config.model_type, ["model.layers"])[0])
     with layers[edit[0]].register_forward_hook(add) if edit else nullcontext():
-        runs = [model(input_ids=torch.tensor([[*ids, *each]])).logits[0] for each in answers]
+        prompts = (torch.tensor([[*ids, *each]], device=model.device) for each in answers)
+        runs = [model(input_ids=each).logits[0].cpu() for each in prompts]
     pairs = zip(answers, (each.log_softmax(-1)[len(ids) - 1 :] for each in runs), strict=True)
     return np.array([logs[range(len(each)), each].sum().item() for each, logs in pairs])
 

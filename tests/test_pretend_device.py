@@ -54,7 +54,8 @@ def run(device, llm, folder, case):
     fitting, probes = trainer(device, root), LayerProbes(**model)
     fitting.fit(probes, datamodule=HiddenStateDataModule(**data, **cache))
     result = next(c for c in fitting.callbacks if isinstance(c, ConceptDepth)).result
-    assert result.extraction.computed and all(result.training.converged)
+    assert result.extraction.computed
+    assert all(result.training.converged)
     assert "slow_path" not in [each.code for each in result.warnings]
     found = {"fit": probes.scored.scores.logits, "effects": result.causal and result.causal.effect}
     for name, saved in {"own": root, "the CPU's": folder / "cpu"}.items():
@@ -96,8 +97,10 @@ def elsewhere(request):
 def test_fit_test_predict_and_edits_give_the_cpus_results(case, elsewhere, llama, tmp_path):
     expected = run(torch.device("cpu"), llama, tmp_path, case)
     found, operations = elsewhere(run, tmp_path, llama, tmp_path, case)
-    assert operations["embedding"] and operations["bmm"]
-    assert found.keys() == expected.keys() and ("effects" in found) == (case == "edits")
+    assert operations["embedding"]
+    assert operations["bmm"]
+    assert found.keys() == expected.keys()
+    assert ("effects" in found) == (case == "edits")
     for name, values in found.items():
         # An MLP has no one optimum, so rounding changes its way.
         slack = 1e-4 if "the CPU's" in name else 0.5 if case == "mlp" else 1e-2

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import platformdirs
-
 from cd_lightning.config import checks
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, check_fields, differences, setting
@@ -264,9 +262,8 @@ class DataSettings(RecordedSettings):
             vars(self)["seed"] = os.environ.get("PL_GLOBAL_SEED", DEFAULT_SEED)
         vars(self)["site"] = self.site or ("residual" if self.answers else PAPERS_SITE)
         check_fields(self, "data")
-        usual = platformdirs.user_cache_path("cd_lightning")
-        vars(self)["cache_dir"] = _folder(self.cache_dir, "CD_LIGHTNING_CACHE", usual)
-        vars(self)["data_dir"] = _folder(self.data_dir, "CD_LIGHTNING_DATA", usual / "data")
+        vars(self)["cache_dir"] = _folder(self.cache_dir, "CD_LIGHTNING_CACHE")
+        vars(self)["data_dir"] = _folder(self.data_dir, "CD_LIGHTNING_DATA", "data")
         if self.random_weights and (self.quantization or self.device_map):
             raise InputError(
                 "--data.random_weights builds a named model on one device. It cannot be used with "
@@ -414,5 +411,9 @@ class InMemory:
     has_texts: bool = True
 
 
-def _folder(given: str | Path | None, variable: str, usual: Path) -> Path:
-    return Path(given or os.environ.get(variable) or usual).expanduser()
+def _folder(given: str | Path | None, variable: str, inside: str = "") -> Path:
+    if chosen := given or os.environ.get(variable):
+        return Path(chosen).expanduser()
+    import platformdirs  # `make gpu-check` runs without it.
+
+    return platformdirs.user_cache_path("cd_lightning") / inside

@@ -13,7 +13,7 @@ from cd_lightning.base.files import scratch_folder
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, values
 from cd_lightning.config.settings import DataSettings
-from cd_lightning.llm import loading, remote_code
+from cd_lightning.llm import loading, quantization, remote_code
 from cd_lightning.llm.architecture import USUAL_SITES, hidden_width, site_width, text_tower
 from cd_lightning.llm.base import Llm
 from cd_lightning.llm.fingerprint import cached_on_disk, weights_fingerprint
@@ -72,11 +72,15 @@ class SavedLlm(Llm):
         config = loading.load_config(self._source)
         loading.check_device_map(self._source, config, settings.device_map, self._with_head)
         tokenizer = private_copy(tokenizer) or loading.load_tokenizer(self._source)
-        dtype = loading.resolve_dtype(settings.dtype, device)
-        super().__init__(
-            settings, config, tokenizer, device, revision=self._source.commit, dtype=dtype
+        own = {
+            "revision": self._source.commit,
+            "dtype": loading.resolve_dtype(settings.dtype, device),
+            "quantization": quantization.in_effect(settings.quantization, config),
+        }
+        super().__init__(settings, config, tokenizer, device, **own)
+        self.notices += notices + quantization.notices(
+            settings.quantization, config, self._skeleton
         )
-        self.notices += notices
 
     @cached_property
     def fingerprint(self) -> str:

@@ -5,8 +5,10 @@ import torch
 import transformers
 
 from cd_lightning.config.errors import InputError
+from cd_lightning.config.settings import DataSettings
 from cd_lightning.forward import batch_size, batching
 from cd_lightning.llm import loading
+from cd_lightning.llm.saved import SavedLlm
 from cd_lightning.store import extraction
 from tests import tiny
 from tests.extracting import PROMPTS
@@ -49,6 +51,29 @@ def test_quantized_states_equal_the_quantized_plain_pass(
     tolerance = 1e-4 if quantization == "int8" else 0.05
     assert relative_error(states, plain_states(quantized, PROMPTS)) < tolerance
     assert relative_error(states, plain_states(load(folder), PROMPTS)) > 2 * tolerance
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_a_model_that_was_saved_in_nf4_is_not_recorded_as_int8(tmp_path):
+    folder = tiny.save(tmp_path / "llm", hidden_size=64, intermediate_size=128)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    load(folder, quantization_config=config, device_map={"": "cpu"}).save_pretrained("nf4")
+    tiny.tokenizer().save_pretrained("nf4")
+    for asked, recorded, notices in (("int8", None, ["quantization"]), ("nf4", "nf4", [])):
+        llm = SavedLlm(DataSettings(llm="nf4", quantization=asked), torch.device("cpu"))
+        assert (llm.settings.quantization, [n.code for n in llm.notices]) == (recorded, notices)
+        with llm.loaded() as loaded:
+            assert type(loaded.layers[0].mlp.up_proj).__name__ == "Linear4bit"
+
+
+def test_experts_that_quantization_leaves_alone_are_told_of(tmp_path):
+    folder = tiny.save(tmp_path / "llm", "mixtral", hidden_size=64)
+    llm = SavedLlm(DataSettings(llm=folder, quantization="nf4"), torch.device("cpu"))
+    with llm.loaded() as loaded:
+        left = sum(each.numel() for n, each in loaded.tower.named_parameters() if "experts" in n)
+    whole = tiny.model("mixtral", hidden_size=64).model.num_parameters()
+    assert f"they hold {left / whole:.0%} of its weights" in llm.notices[0].message
 
 
 def test_only_missing_prompts_are_computed_and_each_once(extract, llama):

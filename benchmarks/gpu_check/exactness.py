@@ -1,0 +1,52 @@
+"""States and edits in float32, where a fault cannot hide in rounding, and probes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import ours
+from benchmarks.gpu_check import stand_ins
+from benchmarks.gpu_check.rows import Row, error
+from benchmarks.gpu_check.timing import extract, fallbacks
+from tests import oracles
+
+ROWS, EDITED_ROWS, ANSWERS = 8, 4, ["w2", "w3"]
+
+
+def of_model(model: Any) -> Iterator[Row]:
+    tokenizer = stand_ins.tokenizer()
+    texts = [text for each in stand_ins.DATASETS.values() for text in each.texts()[:ROWS]]
+    ids = tokenizer(texts)["input_ids"]
+    for pooling in ("last", "mean"):
+        found, plain = (
+            extract(model, texts, pooling),
+            oracles.plain_states(model, ids, pooling=pooling),
+        )
+        yield error(f"states, {pooling}", oracles.relative_error(found.states, plain), 1e-4)
+        yield from fallbacks(found)
+    layers, width = model.config.num_hidden_layers, model.config.hidden_size
+    # As large as the stream itself, so that an edit that is lost shows.
+    size = oracles.plain_states(model, ids[:1], "residual").std()
+    shifts = size * torch.randn(EDITED_ROWS, 1, layers, width)
+    odds = ours.edit(model, tokenizer, texts[:EDITED_ROWS], shifts, ANSWERS)
+    words = tokenizer(ANSWERS)["input_ids"]
+    scores = [
+        [oracles.answer_scores(model, own, words, (n, [-2], each)) for n, each in enumerate(kind)]
+        for own, (kind,) in zip(ids, shifts, strict=False)
+    ]
+    expected = np.diff(scores)[..., 0]
+    yield error("edits, log-odds", float(abs(odds - expected).max() / expected.std()), 1e-3)
+
+
+def of_probes(states: Any, labels: Any, test: Any, device: torch.device) -> Iterator[Row]:
+    excess, changed = [], []
+    probes = zip(*ours.train(states, labels, test, device), strict=True)
+    for own, unseen, (weight, bias) in zip(states.double(), test.double(), probes, strict=True):
+        best, logits = oracles.sklearn_probe(own.numpy(), labels.numpy())
+        value = oracles.objective(own.numpy(), labels.numpy(), weight, own.numpy() @ weight + bias)
+        excess.append(value / best - 1)
+        changed.append(logits(unseen.numpy()) * (unseen.numpy() @ weight + bias) < 0)
+    yield error("objective over scikit-learn's", max(excess), 1e-6)
+    yield error("share of other predictions", float(np.mean(changed)), 1e-3)

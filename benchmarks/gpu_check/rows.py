@@ -1,0 +1,23 @@
+"""A row of the check's table."""
+
+from typing import NamedTuple
+
+FAILED = "FAILED"
+
+
+class Row(NamedTuple):
+    what: str
+    measured: str
+    target: str = ""
+    verdict: str = ""
+
+
+def error(what: str, found: float, most: float) -> Row:
+    """A wrong number fails the check."""
+    return Row(what, f"{found:.1e}", f"<= {most:.0e}", "ok" if found <= most else FAILED)
+
+
+def speed(what: str, found: float, least: float, unit: str) -> Row:
+    """A missed speed does not, since the targets are an H100's."""
+    verdict = "ok" if found >= least else "missed"
+    return Row(what, f"{found:.2f}{unit}", f">= {least:g}{unit}", verdict)

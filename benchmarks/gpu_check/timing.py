@@ -1,0 +1,120 @@
+"""Extraction in 16 bits against large products and against sorted batches, and training."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks import ours
+from benchmarks.gpu_check import stand_ins
+from benchmarks.gpu_check.rows import FAILED, Row, error, speed
+from cd_lightning.base.devices import budget_bytes
+from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.config.settings import DataSettings, InMemory
+from cd_lightning.data.template import PLAIN, parse_template
+from cd_lightning.llm.in_memory import InMemoryLlm
+from cd_lightning.store.cache import StateCache, StateSpec
+from cd_lightning.store.coverage import CacheCoverage, fill_cache
+from cd_lightning.store.extraction import Extractor
+from tests.oracles import plain_states
+
+OF_PRODUCTS, OVER_HOOKS, TRAINING_SECONDS = 0.65, {"Cities": 4, "STSA": 1.3, "IMDb": 1.3}, 5
+HOOKS_TOKENS = (4096, 16384)
+COMPARED, FEWEST_ROWS, ROUNDING = 6, 8, 5e-2
+
+
+@dataclass(frozen=True)
+class Extracted:
+    states: Tensor
+    coverage: CacheCoverage
+    seconds: float
+
+
+def extract(model: Any, texts: list[str], pooling: str = "last") -> Extracted:
+    """From texts to states in an empty cache, and back. Only the weights' hash is left out."""
+    with tempfile.TemporaryDirectory() as folder:
+        settings = DataSettings(pooling=pooling, cache_dir=folder, data_dir=folder)
+        objects = InMemory(model=model, tokenizer=stand_ins.tokenizer())
+        started, llm = time.perf_counter(), InMemoryLlm(settings, model.device, objects)
+        ids = llm.tokenize(parse_template(PLAIN, ["text"]), [(each,) for each in texts]).ids
+        cache = StateCache(settings.cache_dir, StateSpec("random", llm.n_layers, llm.settings))
+        extractor = Extractor(llm, cache, llm.site_width(), budget_bytes(None))
+        coverage = fill_cache(extractor, ids, ProcessGroup())
+        states = cache.states(ids)[:, :].transpose(0, 1)
+        return Extracted(states, coverage, time.perf_counter() - started)
+
+
+def fallbacks(found: Extracted) -> list[Row]:
+    return [Row(each.message, "", "", FAILED) for each in found.coverage.notices]
+
+
+def product_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
+    """FLOP/s on large squares, at best."""
+    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
+    seconds = []
+    for _ in range(5):
+        started = time.perf_counter()
+        for _ in range(8):
+            product = torch.nn.functional.linear(left, right)
+        float(product[0, 0])
+        seconds.append((time.perf_counter() - started) / 8)
+    return 2 * size**3 / min(seconds)
+
+
+def of_model(model: Any, rate: float, seconds: float) -> Iterator[Row]:
+    """Each dataset is cut to the rows that would take these `seconds` at the products' `rate`."""
+    tokenizer, most = stand_ins.tokenizer(), rate / stand_ins.flop_per_token(model)
+    for name, prompts in stand_ins.DATASETS.items():
+        texts = prompts.texts()
+        share = seconds * most / sum(each.count(" ") + 1 for each in texts)
+        texts = texts[: max(FEWEST_ROWS, int(share * len(texts)))]
+        plain = plain_states(model, tokenizer(texts[:COMPARED])["input_ids"])  # It warms up too.
+        found, what = extract(model, texts), f"{name}, {len(texts):,} rows"
+        # The median, since in 16 bits a router's near tie sends a few tokens to other experts.
+        errors = (found.states[:COMPARED] - plain).norm(dim=-1) / plain.norm(dim=-1)
+        yield error(f"{what}: states, median", float(errors.median()), ROUNDING)
+        yield from fallbacks(found)
+        own = found.coverage.extraction.tokens_per_second or 0
+        yield Row(f"{what}: tokens a second", f"{own:,.0f}")
+        yield speed(f"{what}: of large products", 100 * own / most, 100 * OF_PRODUCTS, "%")
+        hooks = min(_with_hooks(model, tokenizer, texts, each) for each in HOOKS_TOKENS)
+        yield speed(f"{what}: over sorted hooks", hooks / found.seconds, OVER_HOOKS[name], "x")
+
+
+def of_probes(states: Tensor, labels: Tensor, test: Tensor, device: torch.device) -> Iterator[Row]:
+    started = time.perf_counter()
+    ours.train(states, labels, test, device)
+    seconds = time.perf_counter() - started
+    what, is_met = "{} x {:,} x {:,}".format(*states.shape), seconds <= TRAINING_SECONDS
+    yield Row(what, f"{seconds:.2f} s", f"<= {TRAINING_SECONDS} s", "ok" if is_met else "missed")
+
+
+@torch.no_grad()
+def _with_hooks(model: Any, tokenizer: Any, texts: list[str], tokens: int) -> float:
+    """The seconds of batches of like length, padded on the right. Infinite if they do not fit."""
+    started, seen, states = time.perf_counter(), list[Tensor](), []
+    ids = sorted(tokenizer(texts)["input_ids"], key=len, reverse=True)
+
+    def keep(_: Any, __: Any, values: Tensor) -> None:
+        seen.append(values[rows, lasts])
+
+    with ExitStack() as hooks:
+        for layer in model.model.layers:
+            hooks.enter_context(layer.post_attention_layernorm.register_forward_hook(keep))
+        while ids:
+            size = max(1, tokens // len(ids[0]))
+            batch = tokenizer.pad({"input_ids": ids[:size]}, return_tensors="pt").to(model.device)
+            lasts, ids = batch["attention_mask"].sum(1) - 1, ids[size:]
+            rows = torch.arange(len(lasts), device=model.device)
+            try:
+                model.model(batch["input_ids"], batch["attention_mask"], use_cache=False)
+            except torch.OutOfMemoryError:
+                return float("inf")
+            states.append(torch.stack(seen, 1).cpu())
+            seen.clear()
+    return time.perf_counter() - started

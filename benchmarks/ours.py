@@ -1,0 +1,77 @@
+"""The package's training and edits on their own, without a Trainer or a run's files."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cd_lightning.base.devices import budget_bytes, widest_float
+from cd_lightning.config.settings import DataSettings, InMemory
+from cd_lightning.llm.in_memory import InMemoryLlm
+from cd_lightning.probes.batch import StateBatch
+from cd_lightning.probes.budget import allot
+from cd_lightning.probes.features import Features
+from cd_lightning.probes.lbfgs import StackedLBFGS
+from cd_lightning.probes.objective import Objective
+from cd_lightning.probes.optimizers import build_optimizer
+from cd_lightning.probes.solvers import start_solver
+from cd_lightning.probes.stack import ProbeStack
+from cd_lightning.probes.tasks import Binary
+from cd_lightning.store.cache import StateCache, StateSpec
+from cd_lightning.store.edits import EditedRow, score_edits
+
+MOST_ITERATIONS = 1000
+
+
+def train(states: Tensor, labels: Tensor, test: Tensor, device: torch.device) -> tuple[Any, Any]:
+    """Weights, [layers, width], and intercepts at λ = 1. states and test: [layers, rows, width]."""
+    layers, rows, width = states.shape
+    with tempfile.TemporaryDirectory() as scratch:
+        room, on_cpu = budget_bytes(None, device), device.type == "cpu"
+        budget = allot(room, (layers, rows, width), 1, Path(scratch), on_cpu=on_cpu)
+        features, own = (
+            Features(StateBatch(states, labels, budget), device),
+            labels[None].to(device),
+        )
+        loss = Objective(features, Binary("01"), own, torch.ones_like(own))
+        stack = ProbeStack(1, layers, 1, width, widest_float(device)).to(device)
+        optimizer = build_optimizer(stack, StackedLBFGS, 1 / rows)
+        unseen = StateBatch(test, torch.zeros(test.shape[1]), budget)
+        solver = start_solver(stack, loss, optimizer, 1 / rows, test=unseen)
+        for _ in range(MOST_ITERATIONS):
+            if solver.finished:
+                break
+            solver.iterate()
+    if not solver.evaluation.converged.all():
+        raise RuntimeError("Some probes have not converged.")
+    weight, bias = (p.detach().cpu().double().numpy()[0, :, 0] for p in (stack.weight, stack.bias))
+    return weight, bias - (weight * stack.centre.cpu().numpy()).sum(1)
+
+
+def edit(
+    model: Any, tokenizer: Any, prompts: Sequence[str], shifts: Tensor, answers: Sequence[str]
+) -> Any:
+    """The second answer's log-odds, [prompts, kinds × layers], with the self-check and the cache.
+
+    shifts: [prompts, kinds, layers, width], each added to the last token in turn.
+    """
+    ids = map(tuple, tokenizer(prompts)["input_ids"])
+    rows = [EditedRow(n, own, (len(own) - 1,), shifts[n].clone) for n, own in enumerate(ids)]
+    rows.sort(key=lambda row: row.ids)
+    tokens = list(map(tuple, tokenizer(answers)["input_ids"]))
+    with tempfile.TemporaryDirectory() as folder:
+        settings = DataSettings(answers="auto", cache_dir=folder, data_dir=folder)
+        llm = InMemoryLlm(settings, model.device, InMemory(model=model, tokenizer=tokenizer))
+        count = 1 + shifts.shape[1] * shifts.shape[2]
+        spec = StateSpec("", count, replace(llm.settings, dtype="float64"))
+        scores, notices = score_edits(
+            llm, rows, tokens, StateCache(Path(folder), spec), lambda _: None
+        )
+    if notices:
+        raise RuntimeError(notices[0].message)
+    return np.diff(scores.numpy())[np.argsort([row.id for row in rows]), 1:, 0]
