@@ -89,7 +89,10 @@ def main() -> None:
     table = [Row("", "measured", "target")]
     for title, section in sections(device, asked.tiny).items():
         print(f"{time.perf_counter() - started:.0f} s: {title}", file=sys.stderr, flush=True)
-        table += [Row(title, ""), *(row._replace(what=f"  {row.what}") for row in rows_of(section))]
+        table.append(Row(title, ""))
+        for row in rows_of(section):
+            print(" ", *row, file=sys.stderr, flush=True)  # In case the process is killed.
+            table.append(row._replace(what=f"  {row.what}"))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     print(
         "```",

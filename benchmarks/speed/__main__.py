@@ -2,17 +2,18 @@
 
 import argparse
 import tempfile
+import time
 from pathlib import Path
 
 import torch
 
-from benchmarks.speed import edits, extraction, probes, processes, ridge
+from benchmarks.speed import calls, edits, extraction, probes, processes, ridge
 from benchmarks.speed.lines import Line
 from benchmarks.speed.workers import Bench
 from cd_lightning.base.devices import find_device
 from cd_lightning.config.wording import aligned
 
-PARTS = [*extraction.ROWS, "probes", "ridge", "edits", "processes"]
+PARTS = [*extraction.ROWS, "bfloat16", "calls", "probes", "ridge", "edits", "processes"]
 
 
 def main() -> None:
@@ -23,16 +24,22 @@ def main() -> None:
     if unknown := set(asked.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
     parts, device, lines = asked.parts or PARTS, find_device(asked.device), list[Line]()
+    started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(device, Path(folder))
         if datasets := [each for each in parts if each in extraction.ROWS]:
             lines += extraction.measure(bench, datasets)
+        lines += calls.in_bfloat16(bench) if "bfloat16" in parts else []
+        lines += calls.later_calls(bench) if "calls" in parts else []
         lines += probes.measure(bench) if "probes" in parts else []
         lines += ridge.measure() if "ridge" in parts else []
         lines += edits.measure(bench) if "edits" in parts else []
         lines += processes.measure(bench) if "processes" in parts else []
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    minutes = (time.perf_counter() - started) / 60
+    print(
+        f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, {minutes:.1f} min"
+    )
     header = ["work", "against", "theirs", "ours", "ratio", "target", ""]
     print(*aligned([header, *(line.cells() for line in lines)], "<<"), sep="\n")
 

@@ -4,10 +4,7 @@ shifts: [prompts, layers, width], by the layer that each is added to. The log-od
 against " False" are [prompts, layers].
 """
 
-import tempfile
 from collections.abc import Callable
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,28 +20,13 @@ Editor = Callable[[list[str], dict[int, Any], int], Any]
 
 def ours(device: str) -> Editor:
     """With the self-check and the cache. Its `batch size` is the number of edits at each layer."""
-    from cd_lightning.config.settings import DataSettings, InMemory
-    from cd_lightning.llm.in_memory import InMemoryLlm
-    from cd_lightning.store.cache import StateCache, StateSpec
-    from cd_lightning.store.edits import EditedRow, score_edits
+    from benchmarks.ours import edit as edited
 
-    objects, tokenizer = InMemory(model=_model(device), tokenizer=_tokenizer()), _tokenizer()
-    tokens = list(map(tuple, tokenizer(ANSWERS)["input_ids"]))
+    model, tokenizer = _model(device), _tokenizer()
 
     def edit(prompts: list[str], shifts: dict[int, Any], kinds: int) -> Any:
-        llm = InMemoryLlm(DataSettings(answers="auto"), torch.device(device), objects)
         every = torch.tensor(np.stack(list(shifts.values()), 1))[:, None].repeat(1, kinds, 1, 1)
-        rows = [
-            EditedRow(row, ids, (len(ids) - 1,), every[row].clone)
-            for row, ids in sorted(
-                enumerate(map(tuple, tokenizer(prompts)["input_ids"])), key=lambda p: p[1]
-            )
-        ]
-        with tempfile.TemporaryDirectory() as folder:
-            settings = replace(llm.settings, dtype="float64")
-            cache = StateCache(Path(folder), StateSpec("", 1 + kinds * len(shifts), settings))
-            scores = score_edits(llm, rows, tokens, cache, lambda _: None)[0].numpy()
-        return np.diff(scores)[np.argsort([row.id for row in rows]), 1 : 1 + len(shifts), 0]
+        return edited(model, tokenizer, prompts, every, ANSWERS)[:, : len(shifts)]
 
     return edit
 

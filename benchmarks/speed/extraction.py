@@ -1,7 +1,8 @@
 """Extraction against the baseline, the peers and the machine's limit.
 
-Heats on a few rows find each peer's best batch size. The fastest peer then runs all rows, half
-before ours and half after. Peers get their rows sorted by length, which spares them most padding.
+Heats on a few rows find each peer's best batch size. The fastest peer then runs batches from all
+over the dataset, half before ours and half after. Its time grows with the tokens, and is scaled by
+them. Peers get their rows sorted by length, which spares them most padding.
 """
 
 import time
@@ -15,22 +16,24 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.speed.extractors import CONTENDERS, LLM
+from benchmarks.speed.extractors import LLM
 from benchmarks.speed.lines import Line, note
 from benchmarks.speed.workers import PEERS, Bench, Worker, prompts_and_labels
 from cd_lightning.base.products import has_onednn, onednn_linear
 from cd_lightning.forward.tree import build_tree
 
-ROWS = {"cities": 1496, "strategyqa": 512, "stsa": 512, "imdb": 512}
-TARGETS = {"cities": (12, 4), "strategyqa": (10, 6), "stsa": (None, 1.3), "imdb": (None, 1.3)}
-OF_LIMIT, MEMORY, AGREEMENT = 0.8, 1.5, 1e-4
-BATCH_TOKENS = {"cpu": (256, 512, 1024, 2048), "cuda": (2048, 8192, 32768)}
-BASELINE_ROWS = 16
+ROWS = {"cities": 1496, "strategyqa": 512, "stsa": 512, "imdb": 192}
+TARGETS = {"cities": (12, 5), "strategyqa": (10, 8), "stsa": (None, 1.15), "imdb": (None, 1.15)}
+OF_LIMIT, MEMORY, AGREEMENT = 0.85, 1.5, 1e-4
+TEAM = ("ours", "baseline", "outputs", "lmprobe", "transformer-lens", "nnsight")
+BATCH_TOKENS = {"cpu": (512, 1024, 2048), "cuda": (2048, 8192, 32768)}
+PEER_BATCHES = 6  # The fastest peer runs as many tokens as this many of the largest batches have.
+BASELINE_ROWS = 8
 
 
 def measure(bench: Bench, datasets: Sequence[str]) -> list[Line]:
     with ExitStack() as stack:
-        team = {name: stack.enter_context(bench.worker("extractors", name)) for name in CONTENDERS}
+        team = {name: stack.enter_context(bench.worker("extractors", name)) for name in TEAM}
         loaded = _memory(team["ours"], "VmRSS")
         for worker in team.values():
             worker(list("abcdef"), 2)  # The first call sets things up.
@@ -57,6 +60,8 @@ def _contest(bench: Bench, team: dict[str, Worker], dataset: str, loaded: float)
     step = len(prompts) // BASELINE_ROWS
     spread = slice(step // 2, None, step)
     batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
+    most = PEER_BATCHES * sizes[-1] // size
+    batches = batches[(skip := max(1, len(batches) // most)) // 2 :: skip]
     # The last batch may be short, and stays last in its half.
     halves = [[each for batch in batches[half::2] for each in batch] for half in (0, 1)]
     first, first_plain = peer(halves[0], size), team["baseline"](prompts[spread], 1)
@@ -74,12 +79,13 @@ def _contest(bench: Bench, team: dict[str, Worker], dataset: str, loaded: float)
     work, (over_baseline, over_peer) = f"{dataset}, {len(prompts):,} rows", TARGETS[dataset]
     paper = scaled(mean([first_plain[0], plain[0]]), prompts[spread])
     yield Line(work, "the baseline, scaled", paper, ours, over_baseline)
-    yield Line(work, f"{name}, batch {size}", first[0] + second[0], ours, over_peer)
+    theirs = scaled(first[0] + second[0], [*halves[0], *halves[1]])
+    yield Line(work, f"{name}, batch {size}, scaled", theirs, ours, over_peer)
     for other, (seconds, its_size) in heats.items():
         if other != name:
-            its = (first[0] + second[0]) * seconds / heats[name][0]
+            its = theirs * seconds / heats[name][0]
             yield Line(work, f"{other}, batch {its_size}, scaled", its, ours)
-    mixed = given[: 3 * sizes[-1]]
+    mixed = given[: 2 * sizes[-1]]
     yield Line(work, f"{name}, unsorted, scaled", scaled(peer(mixed, size)[0], mixed), ours)
     flop, best, plainest = _flop(list(ids.values())), *map(mean, zip(before, after, strict=True))
     yield Line(work, f"the limit, at {best / 1e9:.0f} GFLOP/s", flop / best, ours, OF_LIMIT)

@@ -5,6 +5,7 @@ States are [prompts, layers, width], of the last token, at the input of the feed
 
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,16 +19,16 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 
-def ours(device: str) -> Extract:
+def ours(device: str, dtype: torch.dtype = torch.float32) -> Extract:
     """The whole public call: tokenizing, hashing, the self-check, and an empty cache's writing."""
     from cd_lightning import hidden_states
 
-    model = transformers.AutoModel.from_pretrained(LLM, dtype=torch.float32).to(device)
+    model = transformers.AutoModel.from_pretrained(LLM, dtype=dtype).to(device)
     options = {"llm": model, "tokenizer": _tokenizer(), "progress": False}
 
     def extract(prompts: list[str], _: int) -> Any:
         with tempfile.TemporaryDirectory() as cache:
-            return hidden_states(prompts, cache_dir=cache, **options).numpy()
+            return hidden_states(prompts, cache_dir=cache, **options).float().numpy()
 
     return extract
 
@@ -45,6 +46,22 @@ def baseline(device: str, site: str = "post_attention_layernorm") -> Extract:
         return torch.stack(seen, 1)
 
     return lambda prompts, _: _batched(one)(prompts, 1)
+
+
+def hooks(device: str, dtype: torch.dtype = torch.float32) -> Extract:
+    """Plain hooks on the model without its head."""
+    model = transformers.AutoModel.from_pretrained(LLM, dtype=dtype).to(device)
+    tokenizer, seen = _tokenizer(), list[Tensor]()
+    for layer in model.layers:
+        site = layer.post_attention_layernorm
+        site.register_forward_hook(lambda _, __, out: seen.append(out[:, -1].clone()))
+
+    def batch(prompts: list[str]) -> Tensor:
+        seen.clear()
+        model(**_left_padded(tokenizer, prompts, device), use_cache=False)
+        return torch.stack(seen, 1).float()
+
+    return _batched(batch)
 
 
 def lmprobe(device: str) -> Extract:
@@ -115,6 +132,9 @@ def _batched(batch: Callable[[list[str]], Tensor]) -> Extract:
 
 CONTENDERS = {
     "ours": ours,
+    "ours in bfloat16": partial(ours, dtype=torch.bfloat16),
+    "hooks": hooks,
+    "hooks in bfloat16": partial(hooks, dtype=torch.bfloat16),
     "baseline": baseline,
     "outputs": lambda device: baseline(device, site=""),  # To check lmprobe against.
     "lmprobe": lmprobe,

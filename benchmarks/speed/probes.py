@@ -7,15 +7,13 @@ from statistics import median
 from typing import Any
 
 import numpy as np
-import torch
 
 from benchmarks.speed.lines import Line, note
-from benchmarks.speed.solvers import CONTENDERS
 from benchmarks.speed.workers import Bench, Worker, prompts_and_labels
+from benchmarks.synthetic import states_and_labels
 from cd_lightning import hidden_states
 from tests.oracles import objective
 
-TARGET = 3
 SAME = 1e-6  # Relative, as for a layer to count as converged.
 TOLERANCES = (1e-3, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8)
 SOLVERS = {
@@ -30,27 +28,37 @@ SOLVERS = {
 
 
 def measure(bench: Bench) -> list[Line]:
+    """probekit runs on Cities alone, since on wide states it takes many minutes."""
     lines = []
-    for make, heat, repeats in ((_cities, range(30), 5), (_like_gemma, [4, 13], 1)):
-        states, labels = make(bench)
-        for name, values in (("states", states), ("labels", labels)):
+    cases = (
+        (_cities, range(30), 5, 2, ["scikit-learn", "probekit"]),
+        (_like_gemma, [4, 13], 1, 4, ["scikit-learn"]),
+    )
+    for make, heat, repeats, target, peers in cases:
+        every, labels = make(bench)
+        rows = len(labels) * 4 // 5
+        problem = {"states": every[:, :rows], "labels": labels[:rows], "test": every[:, rows:]}
+        for name, values in problem.items():
             np.save(bench.folder / f"{name}.npy", values)
         with ExitStack() as stack:
-            team = {name: stack.enter_context(bench.worker("solvers", name)) for name in CONTENDERS}
-            lines += _Contest(bench.folder, team, states, labels).lines(list(heat), repeats)
+            team = {n: stack.enter_context(bench.worker("solvers", n)) for n in ["ours", *peers]}
+            lines += _Contest(bench.folder, team, **problem).lines(list(heat), repeats, target)
     return lines
 
 
 class _Contest:
-    def __init__(self, folder: Path, team: dict[str, Worker], states: Any, labels: Any) -> None:
+    def __init__(
+        self, folder: Path, team: dict[str, Worker], states: Any, labels: Any, test: Any
+    ) -> None:
         self._folder, self._team, self._states, self._labels = folder, team, states, labels
         self._record = np.inf  # A setting that is slower than this, and still short, is given up.
-        self._all = list(range(len(states)))
+        self._all, self._test = list(range(len(states))), test
+        self._predictions: dict[str, Any] = {}  # Of each contender's last run.
         self._best = self._run("ours", self._all, ())[1]
 
-    def lines(self, heat: list[int], repeats: int) -> Iterator[Line]:
+    def lines(self, heat: list[int], repeats: int, target: float) -> Iterator[Line]:
         """Settings are tried on the layers of the `heat`. Only the fastest peer then runs all."""
-        found = {name: self._fastest(name, heat) for name in SOLVERS}
+        found = {name: self._fastest(name, heat) for name in SOLVERS if name in self._team}
         name = min(found, key=found.__getitem__)
         *solver, loosest = found[name][1]
         first, setting = self._reach(name, self._all, solver, loosest)
@@ -64,7 +72,9 @@ class _Contest:
             "probes, {} × {:,} × {:,}".format(*self._states.shape),
             len(self._all) / len(heat),
         )
-        yield Line(work, " ".join(map(str, [name, *setting])), theirs, ours, TARGET)
+        changed = (self._predictions[name] != self._predictions["ours"]).sum()
+        against = f"{' '.join(map(str, [name, *setting]))}; {changed} predictions differ"
+        yield Line(work, against, theirs, ours, target)
         mark = ", scaled" if share > 1 else ""
         for other, (seconds, its) in found.items():
             if other != name:
@@ -103,7 +113,8 @@ class _Contest:
         """The seconds, and each layer's objective in float64."""
         self._team[name](self._folder, layers, None)
         seconds, (weights, biases) = self._team[name](self._folder, layers, setting)
-        values = []
+        logits = np.einsum("lrw,lw->lr", self._test[layers], weights) + biases[:, None]
+        self._predictions[name], values = logits > 0, []
         for layer, weight, bias in zip(layers, weights, biases, strict=True):
             own = self._states[layer]
             # Not by BLAS, whose threads would still spin during the next run.
@@ -114,22 +125,11 @@ class _Contest:
 
 
 def _cities(bench: Bench) -> tuple[Any, Any]:
-    prompts, labels = prompts_and_labels("cities", 1196)
+    prompts, labels = prompts_and_labels("cities", 1496)
     states = hidden_states(prompts, device=bench.device, cache_dir=bench.folder, progress=False)
     return states.transpose(0, 1).contiguous().numpy(), np.array(labels)
 
 
-def _like_gemma(_: Bench) -> tuple[Any, Any]:
-    """Features of mean variance 1, whose spectrum falls as 1/rank. Later layers show more."""
-    torch.manual_seed(0)
-    layers, rows, width = 18, 5536, 2048
-    labels, spectrum = torch.arange(rows) % 2, 1 / torch.arange(1.0, width + 1)
-    mixing = (spectrum / spectrum.mean()).sqrt()[:, None] * torch.linalg.qr(
-        torch.randn(width, width)
-    ).Q
-    states = torch.empty(layers, rows, width)
-    for layer in range(layers):
-        hidden = torch.randn(rows, width)
-        hidden[:, 8:24] += (labels[:, None] - 0.5) * (layer + 1) / layers
-        states[layer] = hidden @ mixing + torch.randn(width)
+def _like_gemma(bench: Bench) -> tuple[Any, Any]:
+    states, labels = states_and_labels((18, 6920, 2048), bench.device)
     return states.numpy(), labels.numpy()

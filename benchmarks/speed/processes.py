@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import torch
 
@@ -13,7 +13,7 @@ from benchmarks.speed.lines import Line
 from benchmarks.speed.workers import Bench
 from cd_lightning import Result, load
 
-REPEATS = 5
+REPEATS = 3
 WARM_SECONDS = 3
 FEW_ROWS, GROWTH = 200, 11
 
@@ -39,6 +39,11 @@ def measure(bench: Bench) -> list[Line]:
         Line("cities, states in bfloat16", against, *(r.extraction.seconds for r in (full, half)))
     ]
 
+    _, mlp = fit("cities", "cities", "--model.probe=mlp")
+    work = f"cities, MLP probes of mean accuracy {mean(mlp.accuracy):.3f}"
+    against = f"logistic ones of {mean(full.accuracy):.3f}"
+    lines.append(Line(work, against, full.training.seconds, mlp.training.seconds))
+
     pairs = [
         (_timed("-c", "import lightning.pytorch.cli"), fit("cities", "cities")[0])
         for _ in range(REPEATS)
@@ -56,7 +61,7 @@ def measure(bench: Bench) -> list[Line]:
 
     if bench.device.type == "cpu" and (cores := torch.get_num_threads()) > 1:
         ways = {"ranks": [f"--trainer.devices={cores}"], "threads": []}
-        runs = (fit(way, "stsa", "--data.limit=256", *flags)[1] for way, flags in ways.items())
+        runs = (fit(way, "stsa", "--data.limit=128", *flags)[1] for way, flags in ways.items())
         ranks, threads = (run.extraction.seconds for run in runs)
         lines.append(Line(f"stsa, states on {cores} threads", f"{cores} ranks", ranks, threads))
     return lines

@@ -1,7 +1,7 @@
 """The contenders in training. Each gives (folder, layers, setting) -> weights and intercepts.
 
-The folder has states.npy, [layers, rows, width], and labels.npy. Peers centre the states, which
-leaves the optimum as it is and brings them there sooner.
+The folder has states.npy and test.npy, [layers, rows, width], and labels.npy. Peers centre the
+states, which leaves the optimum as it is and brings them there sooner.
 """
 
 import multiprocessing
@@ -17,37 +17,21 @@ Solve = Callable[[Path, list[int], Any], Any]
 
 
 @cache
-def _problem(folder: Path, layers: tuple[int, ...]) -> tuple[Any, Any]:
+def _problem(folder: Path, layers: tuple[int, ...]) -> tuple[Any, Any, Any]:
     """A setting of None only reads it, so that no timed call does."""
-    return np.load(folder / "states.npy", mmap_mode="r")[list(layers)], np.load(
-        folder / "labels.npy"
+    states, test = (
+        np.load(folder / name, "r")[list(layers)] for name in ("states.npy", "test.npy")
     )
+    return states, np.load(folder / "labels.npy"), test
 
 
 def ours(device: str) -> Solve:
     import torch
 
-    from cd_lightning.probes.batch import StateBatch
-    from cd_lightning.probes.features import Features
-    from cd_lightning.probes.lbfgs import StackedLBFGS
-    from cd_lightning.probes.objective import Objective
-    from cd_lightning.probes.optimizers import build_optimizer
-    from cd_lightning.probes.solvers import start_solver
-    from cd_lightning.probes.stack import ProbeStack
-    from cd_lightning.probes.tasks import Binary
+    from benchmarks.ours import train
 
-    def solve(states: Any, labels: Any, _: object) -> Any:
-        (layers, rows, width), labels = states.shape, torch.from_numpy(labels).to(device)
-        features = Features(StateBatch(torch.from_numpy(states), labels), torch.device(device))
-        loss = Objective(features, Binary("01"), labels[None], torch.ones_like(labels)[None])
-        stack = ProbeStack(1, layers, 1, width).to(device)
-        training = start_solver(
-            stack, loss, build_optimizer(stack, StackedLBFGS, 1 / rows), 1 / rows
-        )
-        while not training.finished:
-            training.iterate()
-        weight, bias = (each.detach().cpu().numpy()[0, :, 0] for each in (stack.weight, stack.bias))
-        return weight, bias - (weight * stack.centre.cpu().numpy()).sum(1)
+    def solve(states: Any, labels: Any, test: Any, _: object) -> Any:
+        return train(*map(torch.from_numpy, (states, labels, test)), torch.device(device))
 
     return partial(_served, solve)
 
@@ -60,7 +44,7 @@ def scikit_learn(_: str) -> Solve:
     threadpool_limits(1)
 
     def solve(folder: Path, layers: list[int], setting: Any) -> Any:
-        states, labels = _problem(folder, tuple(layers))
+        states, labels, _ = _problem(folder, tuple(layers))
         if setting is None:
             return None
         if setting == "defaults":  # The paper's way.
@@ -80,7 +64,7 @@ def probekit(device: str) -> Solve:
     import torch
     from probekit.fitters.batch.logistic import fit_logistic_batch
 
-    def solve(states: Any, labels: Any, setting: Any) -> Any:
+    def solve(states: Any, labels: Any, _: Any, setting: Any) -> Any:
         x, y = (torch.from_numpy(each).to(device) for each in (states, labels))
         centre, (solver, tol) = x.mean(1), setting
         # Without these bounds it takes minutes on wide states, where float32 ends its progress.
@@ -102,7 +86,7 @@ def _served(solve: Callable[..., Any], folder: Path, layers: list[int], setting:
 def _fit_centred(
     folder: Path, layers: tuple[int, ...], setting: Any, place: int
 ) -> tuple[Any, Any]:
-    (states, labels), (solver, dtype, tol) = _problem(folder, layers), setting
+    (states, labels, _), (solver, dtype, tol) = _problem(folder, layers), setting
     centre = states[place].mean(0).astype(dtype)
     options = {"solver": solver, "tol": tol, "max_iter": 10_000 if solver == "lbfgs" else 30}
     weight, bias = _fit(states[place] - centre, labels, options)

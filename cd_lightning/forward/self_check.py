@@ -19,6 +19,7 @@ from cd_lightning.llm.architecture import has_experts, text_config
 
 PROMPTS = 3
 TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+SHALLOW = 12  # Past that many layers, 16 bits' tolerance grows as their root, as rounding does.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class SelfCheck:
     def __init__(self, passes: Passes, requests: Sequence[Request]) -> None:
         self._passes, self._requests, self._trial = passes, requests, _trial(requests)
         self._tolerance, self.tokens = TOLERANCE[passes.llm.dtype], 0
+        depths = torch.arange(1, 1 + (passes.layers or len(passes.loaded.layers)))
+        growth = (depths / SHALLOW).clamp(min=1).sqrt() ** (passes.llm.dtype.itemsize == 2)
+        self._allowed = self._tolerance * growth  # By layer. The head's input counts as the last.
         is_mixture = has_experts(text_config(passes.llm.config))
         self._ties = NearTies(passes.loaded.layers, self._tolerance) if is_mixture else None
         self._expected = self._states(PLAIN, 0)
@@ -68,8 +72,9 @@ class SelfCheck:
                 raise  # No fault of the pass: the caller tries smaller batches.
             return f"raised {type(error).__name__}"
         errors = [_errors(found[each], self._expected[each]) for each in self._trial]
-        worst = float(torch.cat(errors).max())
-        return None if worst <= self._tolerance else f"was off by {worst:.1e}"
+        if all((each <= self._allowed[-len(each) :]).all() for each in errors):
+            return None
+        return f"was off by {float(torch.cat(errors).max()):.1e}"
 
     def _states(self, way: Way, size: int) -> dict[Request, Tensor]:
         found: dict[Request, Tensor] = {}

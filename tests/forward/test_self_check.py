@@ -56,6 +56,21 @@ def test_a_wrong_mask_is_still_found_in_a_mixture(dtype, monkeypatch):
     assert "prefix sharing was off" in notices_of(with_ties("mixtral", 1e-6).to(dtype))[0]
 
 
+def test_rounding_that_adds_up_over_many_layers_is_no_fault_but_a_leak_is(monkeypatch):
+    def deep():
+        model = tiny.model(num_hidden_layers=80, initializer_range=0.02).bfloat16()
+        for layer in model.model.layers:  # As a wide model's rounding does.
+            layer.register_forward_hook(lambda _, __, x: x + 5e-3 * x * torch.randn_like(x))
+        return model
+
+    assert notices_of(deep()) == []
+    with monkeypatch.context() as patch:
+        patch.setattr(self_check, "SHALLOW", 80)
+        assert "one at a time" in notices_of(deep())[0]
+    monkeypatch.setattr(tree_batch, "Keys", leaking)
+    assert "prefix sharing was off" in notices_of(deep())[0]
+
+
 @pytest.fixture
 def passes(monkeypatch):
     """The tokens of each forward pass. A hook would make the model one that is never remembered."""

@@ -13,6 +13,8 @@ from cd_lightning.store import extraction
 from tests import tiny
 from tests.extracting import PROMPTS
 from tests.oracles import plain_states, relative_error
+from tests.run_folders import plan_of, results
+from tests.tables import labelled
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -74,6 +76,22 @@ def test_experts_that_quantization_leaves_alone_are_told_of(tmp_path):
         left = sum(each.numel() for n, each in loaded.tower.named_parameters() if "experts" in n)
     whole = tiny.model("mixtral", hidden_size=64).model.num_parameters()
     assert f"they hold {left / whole:.0%} of its weights" in llm.notices[0].message
+
+
+def test_a_run_prints_its_rate_and_what_prefixes_saved(fit, llama, capsys):
+    flags = ["--data.dataset", labelled(["a", "b"]), "--data.template", "All begin so: {text}"]
+    found = results(fit(*flags))["extraction"]
+    prompts = set(plan_of(llm=llama, dataset=flags[1], template=flags[3]).prompts.values())
+    beginnings = {each[:end] for each in prompts for end in range(1, len(each) + 1)}
+    saving = 1 - len(beginnings) / sum(map(len, prompts))
+    assert found["prefix_saving"] == pytest.approx(saving)
+    assert found["tokens_per_second"] > len(beginnings) / found["seconds"]
+    line = (
+        f"{found['tokens_per_second']:,.0f} tokens a second, and shared prefixes saved {saving:.0%}"
+    )
+    assert line in capsys.readouterr().out
+    assert results(fit(*flags))["extraction"]["tokens_per_second"] is None
+    assert "tokens a second" not in capsys.readouterr().out
 
 
 def test_only_missing_prompts_are_computed_and_each_once(extract, llama):
