@@ -42,11 +42,22 @@ def to_host(values: torch.Tensor) -> tuple[torch.Tensor, Callable[[], None]]:
     return copy, torch.cuda.current_stream(values.device).record_event().synchronize
 
 
-def large_empty(shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    """In float32. NumPy asks Linux for huge pages, which fill three times as fast as torch's."""
+def large_empty(
+    shape: tuple[int, ...], device: torch.device = CPU, dtype: torch.dtype = torch.float32
+) -> torch.Tensor:
+    """NumPy asks Linux for huge pages, which fill three times as fast as torch's."""
     if device.type == "cpu":
-        return torch.from_numpy(np.empty(shape, np.float32))
-    return torch.empty(shape, dtype=torch.float32, device=device)
+        return torch.from_numpy(np.empty(shape, f"i{dtype.itemsize}")).view(dtype)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def reuse_freed_memory() -> None:
+    """Spares each layer of a pass the page faults of its temporary tensors.
+
+    glibc gives a freed block back to the system unless it has seen a larger one freed, of up to
+    32 MiB (mallopt(3), on the dynamic mmap threshold). So it is shown one, which sets no option.
+    """
+    torch.empty(2**25 - 2**13, dtype=torch.uint8, device=CPU)
 
 
 def widest_float(device: torch.device) -> torch.dtype:

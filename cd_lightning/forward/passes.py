@@ -16,7 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from cd_lightning.base.devices import exact_inference, to_device, without_cudnn_attention
+from cd_lightning.base.devices import (
+    exact_inference,
+    reuse_freed_memory,
+    to_device,
+    without_cudnn_attention,
+)
 from cd_lightning.forward.forks import Forks, Trunk, is_forked, up_to_read
 from cd_lightning.forward.linear_kernels import fast_products, speedable
 from cd_lightning.forward.pooling import Places, pools_by_site
@@ -87,6 +92,7 @@ class Passes:
         self, way: Way, requests: Sequence[Request], batch_tokens: SupportsInt
     ) -> Iterator[Batch]:
         self._hooks.prepare(sites_of(requests))  # Now, while the model is as it came.
+        reuse_freed_memory()
         batches = getattr(self, way.name)(requests, batch_tokens)
         while True:
             with fast_products(self.speedable if way.sped_up else []):

@@ -15,6 +15,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from cd_lightning.base.devices import large_empty
 from cd_lightning.base.files import unreadable, write_whole
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, non_default
@@ -137,11 +138,10 @@ class StateCache:
             self._look_for(states)
             if new := [key for key in states if key not in self._places]:
                 keys = torch.frombuffer(bytearray(b"".join(new)), dtype=torch.uint8)
+                rows = [states[key] for key in new]
+                stacked = large_empty((len(rows), *rows[0].shape), dtype=rows[0].dtype)
                 content = safetensors.torch.save(
-                    {
-                        "keys": keys.view(len(new), -1),
-                        "states": torch.stack([states[key] for key in new]),
-                    }
+                    {"keys": keys.view(len(new), -1), "states": torch.stack(rows, out=stacked)}
                 )
                 path = self.folder / shards.shard_name(content)
                 write_whole(path, content)

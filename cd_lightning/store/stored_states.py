@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cd_lightning.base.devices import large_empty
 from cd_lightning.base.files import unreadable
 from cd_lightning.config.errors import InputError
 from cd_lightning.store.shards import Shard
@@ -41,7 +42,7 @@ class StoredStates:
         files = self._files[part[1]]
         offsets = self._offsets[part[1]] + layers.start * self._layer_bytes
         size = len(layers) * self._layer_bytes
-        states = torch.empty(len(files), len(layers), self.shape[2], dtype=self.dtype)
+        states = large_empty((len(files), len(layers), self.shape[2]), dtype=self.dtype)
         target = states.view(-1).view(torch.uint8).numpy().data
         # Rows that follow each other in a file are one read.
         breaks = (np.diff(files, prepend=-1) != 0) | (np.diff(offsets, prepend=0) != size)

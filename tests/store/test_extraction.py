@@ -79,7 +79,7 @@ def test_experts_that_quantization_leaves_alone_are_told_of(tmp_path):
 
 
 def test_a_run_prints_its_rate_and_what_prefixes_saved(fit, llama, capsys):
-    flags = ["--data.dataset", labelled(["a", "b"]), "--data.template", "All begin so: {text}"]
+    flags = ["--data.dataset", labelled(["a", "b"] * 10), "--data.template", "All begin so: {text}"]
     found = results(fit(*flags))["extraction"]
     prompts = set(plan_of(llm=llama, dataset=flags[1], template=flags[3]).prompts.values())
     beginnings = {each[:end] for each in prompts for end in range(1, len(each) + 1)}
