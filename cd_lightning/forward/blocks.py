@@ -100,7 +100,8 @@ class Blocks:
 
 def _taken(values: Tensor, places: Tensor) -> Tensor:
     """[tokens, heads, width] at places, [blocks, some] -> [blocks, heads, some, width]."""
-    return values.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
+    rows = values.index_select(0, places.flatten())
+    return rows.view(*places.shape, *values.shape[1:]).transpose(1, 2)
 
 
 def _additive(sees: Tensor, dtype: torch.dtype) -> Tensor:

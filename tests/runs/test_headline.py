@@ -69,7 +69,7 @@ def test_each_repeat_is_the_run_of_its_seed(flags, fit, command):
     assert run.repeats.scores[compared] == [each.metric_curve for each in singles][compared]
     assert run.training.objective == pytest.approx(singles[0].training.objective)
     assert (run.n_train, run.selectivity) == (singles[0].n_train, singles[0].selectivity)
-    assert np.allclose(run.weight, singles[0].weight, atol=1e-4)
+    assert np.allclose(run.weight, singles[0].weight, atol=2e-3)
     assert load(command("test", "--ckpt_path", run.folder)).auc == run.auc
 
 

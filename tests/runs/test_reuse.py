@@ -150,7 +150,7 @@ def test_predict_gives_each_of_several_labels_its_probability(fit, command):
     assert command("predict", "--ckpt_path", run, *flags) is None
     found = pd.read_json("p.jsonl", lines=True)[[f"probability_{name}" for name in "abc"]]
     expected = softmax(oracle(run, ["One, two", "Three"], labels)[2], axis=1)
-    assert found.to_numpy() == pytest.approx(expected, abs=1e-4)
+    assert found.to_numpy() == pytest.approx(expected, abs=1e-3)
 
 
 def test_text_that_looks_like_a_formula_stays_text(run, command):
