@@ -28,7 +28,9 @@ from cd_lightning.store.edits import EditedRow, score_edits
 MOST_ITERATIONS = 1000
 
 
-def train(states: Tensor, labels: Tensor, test: Tensor, device: torch.device) -> tuple[Any, Any]:
+def train(
+    states: Tensor, labels: Tensor, test: Tensor | None, device: torch.device
+) -> tuple[Any, Any]:
     """Weights, [layers, width], and intercepts at λ = 1. states and test: [layers, rows, width]."""
     layers, rows, width = states.shape
     with tempfile.TemporaryDirectory() as scratch:
@@ -41,7 +43,7 @@ def train(states: Tensor, labels: Tensor, test: Tensor, device: torch.device) ->
         loss = Objective(features, Binary("01"), own, torch.ones_like(own))
         stack = ProbeStack(1, layers, 1, width, widest_float(device)).to(device)
         optimizer = build_optimizer(stack, StackedLBFGS, 1 / rows)
-        unseen = StateBatch(test, torch.zeros(test.shape[1]), budget)
+        unseen = None if test is None else StateBatch(test, torch.zeros(test.shape[1]), budget)
         solver = start_solver(stack, loss, optimizer, 1 / rows, test=unseen)
         for _ in range(MOST_ITERATIONS):
             if solver.finished:

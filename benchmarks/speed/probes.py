@@ -1,4 +1,4 @@
-"""Training against each peer's fastest setting that reaches our objective on every layer."""
+"""Training against each peer's fastest setting that reaches the optimum on every layer."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -54,7 +54,8 @@ class _Contest:
         self._record = np.inf  # A setting that is slower than this, and still short, is given up.
         self._all, self._test = list(range(len(states))), test
         self._predictions: dict[str, Any] = {}  # Of each contender's last run.
-        self._best = self._run("ours", self._all, ())[1]
+        self._best = self._run("ours", self._all, "tight")[1]
+        self._right = self._predictions["ours"]
 
     def lines(self, heat: list[int], repeats: int, target: float) -> Iterator[Line]:
         """Settings are tried on the layers of the `heat`. Only the fastest peer then runs all."""
@@ -62,7 +63,13 @@ class _Contest:
         name = min(found, key=found.__getitem__)
         *solver, loosest = found[name][1]
         first, setting = self._reach(name, self._all, solver, loosest)
-        times = [(self._run("ours", self._all, ())[0], first)]
+        own, values = self._run("ours", self._all, ())
+        if (
+            self._excess(values, self._all) > SAME
+            or (self._predictions["ours"] != self._right).any()
+        ):
+            raise SystemExit("Our probes stopped short of the optimum's objective or predictions.")
+        times = [(own, first)]
         times += [
             (self._run("ours", self._all, ())[0], self._run(name, self._all, setting)[0])
             for _ in range(repeats - 1)
@@ -72,7 +79,7 @@ class _Contest:
             "probes, {} × {:,} × {:,}".format(*self._states.shape),
             len(self._all) / len(heat),
         )
-        changed = (self._predictions[name] != self._predictions["ours"]).sum()
+        changed = (self._predictions[name] != self._right).sum()
         against = f"{' '.join(map(str, [name, *setting]))}; {changed} predictions differ"
         yield Line(work, against, theirs, ours, target)
         mark = ", scaled" if share > 1 else ""
@@ -106,7 +113,7 @@ class _Contest:
     def _excess(self, values: Any, layers: list[int]) -> float:
         excess = values / self._best[layers] - 1
         if excess.min() < -SAME / 100:
-            raise SystemExit(f"A peer's objective is below ours, by {-excess.min():.1e}.")
+            raise SystemExit(f"An objective is below the optimum, by {-excess.min():.1e}.")
         return float(excess.max())
 
     def _run(self, name: str, layers: list[int], setting: Any) -> tuple[float, Any]:

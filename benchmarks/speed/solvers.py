@@ -30,8 +30,10 @@ def ours(device: str) -> Solve:
 
     from benchmarks.ours import train
 
-    def solve(states: Any, labels: Any, test: Any, _: object) -> Any:
-        return train(*map(torch.from_numpy, (states, labels, test)), torch.device(device))
+    def solve(states: Any, labels: Any, test: Any, setting: Any) -> Any:
+        """Without test rows to watch, it goes as far as rounding lets it."""
+        watched = None if setting == "tight" else torch.from_numpy(test)
+        return train(*map(torch.from_numpy, (states, labels)), watched, torch.device(device))
 
     return partial(_served, solve)
 
