@@ -3,9 +3,13 @@
 import platform
 from contextlib import suppress
 from functools import cache
+from math import prod
 
 import torch
 from torch import Tensor
+
+# Below these sizes memory or setting up takes the time, and torch's own batched product is faster.
+NARROWEST, FEWEST_TERMS = 16, 2**22
 
 
 @cache
@@ -26,6 +30,16 @@ def has_onednn() -> bool:
 def onednn_linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return product
+
+
+def inner_products(left: Tensor, right: Tensor) -> Tensor:
+    """Of each row with each row: [stack, m, k] and [stack, n, k] -> [stack, m, n]."""
+    sizes = *left.shape[1:], right.shape[1]
+    is_large = min(sizes) >= NARROWEST and prod(sizes) >= FEWEST_TERMS
+    if not (is_large and left.is_cpu and left.dtype == torch.float32 and has_onednn()):
+        return left @ right.mT
+    found = [onednn_linear(*pair) for pair in zip(left, right, strict=True)]
+    return found[0][None] if len(found) == 1 else torch.stack(found)
 
 
 def product_dtype(values: Tensor) -> torch.dtype:

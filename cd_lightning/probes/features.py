@@ -6,14 +6,16 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
-from torch.nn.functional import hardshrink, pad
+from torch.nn.functional import hardshrink
 
 from cd_lightning.base.devices import large_empty, widest_float
+from cd_lightning.base.products import inner_products
 from cd_lightning.config.errors import InputError
 from cd_lightning.probes.batch import ALL, Ranks, StateBatch
 
 SAME_STATE = 1e-5  # Relative differences below this are the LLM's rounding, even in float32.
 STRIPES, NARROWEST_STRIPE = 12, 97  # Of a triangle. Narrower products are slow.
+ROW_STEP = 128  # A kernel is made for each shape, so a Hessian's rows are filled up to a multiple.
 
 
 class Features:
@@ -79,7 +81,7 @@ class Features:
         weight = self._gained(parameters[..., :-1], only).to(self.product_dtype)
         products = parameters[..., -1:].repeat(1, 1, 1, len(self._rows.labels))
         for places, rows, block in self._pieces(only):
-            products[:, places, :, rows] += torch.einsum("flcw,lrw->flcr", weight[:, places], block)
+            products[:, places, :, rows] += _for_each_fit(weight[:, places], block)
         return products
 
     def transposed_times(self, values: Tensor, only: Sequence[int] | None = None) -> Tensor:
@@ -87,7 +89,7 @@ class Features:
         total = values.new_zeros(*values.shape[:-1], self.centre.shape[1])
         for places, rows, block in self._pieces(only):
             narrow = _without_denormals(values[:, places, :, rows]).to(self.product_dtype)
-            total[:, places] += torch.einsum("flcr,lrw->flcw", narrow, block)
+            total[:, places] += _for_each_fit(narrow, block.mT)
         return self.ranks.add_up(
             torch.cat([self._gained(total, only), values.sum(-1, keepdim=True)], dim=-1)
         )
@@ -116,7 +118,6 @@ class Features:
         Only the lower triangle is filled, which is all that Cholesky reads.
         """
         size = self.centre.shape[1] + 1
-        stripe = max(NARROWEST_STRIPE, -(-size // STRIPES))
         for _, group in groupby(sorted(row_weights), lambda layer: layer // self.budget.hessians):
             roots = {
                 layer: _without_denormals(row_weights[layer]).sqrt().float() for layer in group
@@ -129,10 +130,7 @@ class Features:
                     if not root.all():
                         own, root = own[root > 0], root[root > 0]
                     own = own if self.gain is None else own * self.gain[0, layer]
-                    weighted = pad(own, (0, 1), value=1).mul_(root[:, None])
-                    for start in range(0, size, stripe):
-                        part, before = slice(start, start + stripe), slice(start + stripe)
-                        totals[layer][part, before].addmm_(weighted[:, part].T, weighted[:, before])
+                    _add_gram(totals[layer], own, root)
             for layer in roots:
                 yield layer, self.ranks.add_up(totals.pop(layer))
 
@@ -202,6 +200,24 @@ class Features:
 def check_summable(sums: Tensor) -> None:
     if not sums.isfinite().all():
         raise InputError("The states are too large for float32 sums. Choose another --data.site.")
+
+
+def _for_each_fit(values: Tensor, matrices: Tensor) -> Tensor:
+    """[fits, layers, classes, k] and [layers, n, k] -> [fits, layers, classes, n]."""
+    found = inner_products(values.transpose(0, 1).flatten(1, 2), matrices)
+    return found.unflatten(1, (len(values), values.shape[2])).transpose(0, 1)
+
+
+def _add_gram(total: Tensor, rows: Tensor, roots: Tensor) -> None:
+    """Adds the lower triangle of AᵀA, where A is `rows`, with a last column of ones, × `roots`."""
+    size, count = len(total), len(rows)
+    columns = rows.new_zeros(1, size, count + (-count % ROW_STEP if count > ROW_STEP else 0))
+    columns[0, :-1, :count], columns[0, -1, :count] = rows.T, 1
+    columns[0, :, :count] *= roots
+    stripe = max(NARROWEST_STRIPE, -(-size // STRIPES))
+    for start in range(0, size, stripe):
+        part = slice(start, start + stripe)
+        total[start:, part] += inner_products(columns[:, start:], columns[:, part])[0]
 
 
 def _without_denormals(per_row: Tensor) -> Tensor:
