@@ -18,6 +18,7 @@ from cd_lightning.base.devices import widest_float
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.base.records import Curves
 from cd_lightning.callbacks import ConceptDepth
+from cd_lightning.checkpointing import is_last_iteration
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import picked, takes_flags
 from cd_lightning.config.settings import ProbeSettings
@@ -169,7 +170,8 @@ class LayerProbes(LightningModule):
         return (logits[0] if is_regression else probabilities(logits[0])).T.squeeze(1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        store_info(checkpoint, replace(self.trained, has_ended=not self._is_training()))
+        has_ended = self._training is None or is_last_iteration(self.trainer)
+        store_info(checkpoint, replace(self.trained, has_ended=has_ended))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._describes_next_weights = stored = stored_info(checkpoint)
@@ -184,13 +186,6 @@ class LayerProbes(LightningModule):
     @property
     def _plan(self) -> "Plan":
         return cast("Plan", self.trainer.datamodule.plan)  # type: ignore[attr-defined]
-
-    def _is_training(self) -> bool:
-        """Whether more iterations are to come. An epoch is one step."""
-        trainer = self.trainer
-        limits = (trainer.max_epochs or -1, trainer.max_steps)
-        at_limit = any(0 < limit <= trainer.global_step for limit in limits)
-        return self._training is not None and not (trainer.should_stop or at_limit)
 
     def _build_stack(self, width: int) -> None:
         plan, device = self._plan, self.trainer.strategy.root_device

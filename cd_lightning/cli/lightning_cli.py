@@ -9,12 +9,13 @@ from typing import Any
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
+from cd_lightning.checkpointing import OccasionalCheckpoint
 from cd_lightning.cli.arguments import about, configs_first
 from cd_lightning.cli.saving import SaveConfig, StopAtOnce, WholeCheckpoints
 from cd_lightning.config import checks
@@ -98,6 +99,9 @@ class ConceptDepthCLI(LightningCLI):
         bars = config.enable_progress_bar is not False and not config.barebones
         if bars and not any(isinstance(each, ProgressBar) for each in callbacks):
             callbacks = [*callbacks, ConvergenceBar()]
+        saves = config.enable_checkpointing is not False and not config.barebones
+        if saves and not any(isinstance(each, Checkpoint) for each in callbacks):
+            callbacks = [*callbacks, OccasionalCheckpoint()]
         try:
             trainer = super().instantiate_trainer(callbacks=callbacks, **kwargs)
         except (ValueError, ImportError) as error:

@@ -12,10 +12,11 @@ from pathlib import Path
 
 import torch
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from cd_lightning.callbacks import SilentDepth
+from cd_lightning.checkpointing import OccasionalCheckpoint
 from cd_lightning.config.settings import WHOLE_PROMPT
 from cd_lightning.datamodule import HiddenStateDataModule
 from cd_lightning.experiments.trainer_defaults import (
@@ -40,19 +41,21 @@ def fit_quietly(
     is_plain = data.in_memory.table is not None and data.settings.span == WHOLE_PROMPT
     logger, depth = None, SilentDepth(shows_rows=progress and not is_plain)
     options = dict(TRAINER_DEFAULTS)
+    callbacks: list[Callback] = [depth, ConvergenceBar()] if progress else [depth]
     if device.index is not None:
         options["devices"] = [device.index]
     if root_dir is not None:
         root = Path(root_dir).expanduser()
         version = claim_version(root / "lightning_logs")
         logger = TensorBoardLogger(root, version=version, default_hp_metric=False)
+        callbacks.append(OccasionalCheckpoint())
     try:
         with _contained():
             Trainer(
                 **options,
                 accelerator=device.type,
                 logger=logger or False,
-                callbacks=[depth, ConvergenceBar()] if progress else [depth],
+                callbacks=callbacks,
                 enable_progress_bar=progress,
                 enable_checkpointing=logger is not None,
                 plugins=[LightningEnvironment()],  # One process, also inside a cluster's job.
