@@ -10,15 +10,12 @@ from torch import Tensor
 
 # Below these sizes memory or setting up takes the time, and torch's own batched product is faster.
 NARROWEST, FEWEST_TERMS = 16, 2**22
+MANY_ROWS = 128  # From here on, MKL is up to a tenth ahead on Intel's processors.
 
 
 @cache
 def has_onednn() -> bool:
-    """Whether oneDNN's product can be called. Its operators are private to torch, so it is tried.
-
-    torch sends float32 to MKL. oneDNN is level with that on AVX2, faster on small batches, and
-    about three times as fast on AMD's processors with AVX-512.
-    """
+    """Whether oneDNN's product can be called. It is private to torch, so it is tried."""
     with suppress(AttributeError, RuntimeError, TypeError):
         one = torch.ones(1, 1, dtype=torch.float32, device="cpu")
         return platform.machine() in ("x86_64", "AMD64") and bool(
@@ -32,13 +29,26 @@ def onednn_linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Te
     return product
 
 
+def fastest_linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` in float32, on a CPU that `has_onednn`.
+
+    torch sends float32 to MKL. oneDNN is faster on few rows, and on AMD's processors it is level
+    with AVX2, and over twice as fast at best with AVX-512.
+    """
+    rows = prod(left.shape[:-1])
+    is_intel = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
+    if not left.numel() or (is_intel and rows >= MANY_ROWS):
+        return torch.nn.functional.linear(left, right, bias)
+    return onednn_linear(left, right, bias)
+
+
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
     """Of each row with each row: [stack, m, k] and [stack, n, k] -> [stack, m, n]."""
     sizes = *left.shape[1:], right.shape[1]
     is_large = min(sizes) >= NARROWEST and prod(sizes) >= FEWEST_TERMS
     if not (is_large and left.is_cpu and left.dtype == torch.float32 and has_onednn()):
         return left @ right.mT
-    found = [onednn_linear(*pair) for pair in zip(left, right, strict=True)]
+    found = [fastest_linear(*pair) for pair in zip(left, right, strict=True)]
     return found[0][None] if len(found) == 1 else torch.stack(found)
 
 
@@ -47,8 +57,7 @@ def product_dtype(values: Tensor) -> torch.dtype:
     return torch.float32 if values.is_cpu and _lacks_instructions(values.dtype) else values.dtype
 
 
-@cache
 def _lacks_instructions(dtype: torch.dtype) -> bool:
-    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
-    is_supported = getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", None)
-    return is_supported is not None and has_onednn() and not is_supported()
+    """The CPU is asked, since oneDNN also claims bfloat16 where it only emulates it."""
+    name = {torch.bfloat16: "avx512_bf16", torch.float16: "avx512_fp16"}.get(dtype)
+    return name is not None and has_onednn() and not torch.cpu.get_capabilities().get(name)

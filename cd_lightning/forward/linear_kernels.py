@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cd_lightning.base.products import has_onednn, onednn_linear, product_dtype
+from cd_lightning.base.products import fastest_linear, has_onednn, product_dtype
 
 FEWEST_WEIGHTS = 2**15  # Smaller products spend their time in setting up.
 
@@ -33,7 +33,7 @@ def speedable(llm: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def fast_products(layers: list[nn.Module]) -> Iterator[None]:
-    """Sends these layers through oneDNN. Hooks still run, and the model is left as it was found."""
+    """Gives these layers the faster kernel. Hooks still run, and the model is left as it was found."""
     try:
         for layer in layers:
             layer.forward = partial(_forward, layer)
@@ -45,5 +45,4 @@ def fast_products(layers: list[nn.Module]) -> Iterator[None]:
 
 def _forward(layer: Any, input: Tensor) -> Tensor:
     bias = None if layer.bias is None else layer.bias.float()
-    product = onednn_linear if input.numel() else nn.functional.linear
-    return product(input.float(), layer.weight.float(), bias).to(input.dtype)
+    return fastest_linear(input.float(), layer.weight.float(), bias).to(input.dtype)

@@ -10,7 +10,7 @@ from tests import tiny
 from tests.extracting import PROMPTS
 from tests.oracles import plain_states, relative_error
 
-ONEDNN = linear_kernels.onednn_linear
+FASTEST = linear_kernels.fastest_linear
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def calls(monkeypatch):
     seen = []
     monkeypatch.setattr(linear_kernels, "FEWEST_WEIGHTS", 0)
     monkeypatch.setattr(
-        linear_kernels, "onednn_linear", lambda *given: seen.append(1) or ONEDNN(*given)
+        linear_kernels, "fastest_linear", lambda *given: seen.append(1) or FASTEST(*given)
     )
     return seen
 
@@ -42,7 +42,7 @@ def test_16_bits_are_rounded_as_by_the_model_itself(dtype, calls, extract, llama
 
 
 def test_products_that_fail_the_self_check_are_done_without(calls, extract, llama, monkeypatch):
-    monkeypatch.setattr(linear_kernels, "onednn_linear", lambda *given: 1.01 * ONEDNN(*given))
+    monkeypatch.setattr(linear_kernels, "fastest_linear", lambda *given: 1.01 * FASTEST(*given))
     found = extract(llama)
     assert not found.notices  # Prefixes are still shared.
     assert relative_error(found.states, plain_states(tiny.model(), PROMPTS)) < 1e-5
@@ -66,3 +66,30 @@ def test_a_torch_without_the_private_operator_gets_the_usual_products(extract, l
     monkeypatch.setattr(linear_kernels, "has_onednn", linear_kernels.has_onednn.__wrapped__)
     assert not linear_kernels.speedable(tiny.model())
     assert relative_error(extract(llama).states, plain_states(tiny.model(), PROMPTS)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["Intel Xeon 2.00GHz", "AMD EPYC 9B14"])
+@pytest.mark.parametrize("shape", [(0,), (5,), (1, 300), (2, 64)])
+def test_each_makers_kernel_gives_the_product(name, shape, calls, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
+    left, right, bias = torch.randn(*shape, 40), torch.randn(24, 40), torch.randn(24)
+    expected = left.double() @ right.double().T + bias
+    torch.testing.assert_close(FASTEST(left, right, bias).double(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "native"),
+    [
+        ([], []),  # With AVX-512 alone, oneDNN emulates bfloat16 at under a third of the speed.
+        (["avx512_bf16"], [torch.bfloat16]),
+        (["avx512_bf16", "avx512_fp16"], [torch.bfloat16, torch.float16]),
+    ],
+)
+def test_16_bits_are_multiplied_as_such_only_with_their_instructions(
+    flags, native, calls, monkeypatch
+):
+    assert {"avx512_bf16", "avx512_fp16"} <= set(torch.cpu.get_capabilities())
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(flags, True))
+    for dtype in (torch.bfloat16, torch.float16):
+        expected = dtype if dtype in native else torch.float32
+        assert products.product_dtype(torch.empty(1, dtype=dtype)) == expected
