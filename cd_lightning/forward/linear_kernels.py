@@ -33,7 +33,7 @@ def speedable(llm: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def fast_products(layers: list[nn.Module]) -> Iterator[None]:
-    """Gives these layers the faster kernel. Hooks still run, and the model is left as it was found."""
+    """Gives these layers the faster kernel. Hooks still run, and the model is left as it was."""
     try:
         for layer in layers:
             layer.forward = partial(_forward, layer)
