@@ -1,8 +1,9 @@
 """Reads columns of numbers as people write them, for regression."""
 
+import math
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from cd_lightning.config.errors import InputError, Notice
@@ -14,6 +15,7 @@ from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import label_key
 
 LARGEST = 1e30  # Exported weights are float32.
+_FEWEST_SUMMED = 10  # Among fewer rows, one may be the sum of the others by chance.
 _UNIT = re.compile(r"^[$€£¥] ?| ?[$€£¥%°]$")
 # By decimal mark. Thousands may be set apart by the other mark, a space or an apostrophe.
 _STYLES = {
@@ -33,6 +35,9 @@ def read_targets(
     columns = [_numbers(row_log, name, ids) for name in settings.label_columns]
     whole = [row for row in rows if all(row.id in column for column in columns)]
     row_log.leave_out("without a number as the label", set(ids) - {row.id for row in whole})
+    totals = {row for column in columns for row in _totals(column)} & {row.id for row in whole}
+    row_log.leave_out("with the total of the other rows as the label", totals)
+    whole = [row for row in whole if row.id not in totals]
     for name, column in zip(settings.label_columns, columns, strict=True):
         if trained_on is None and len({column[row.id] for row in whole}) == 1:
             raise InputError(
@@ -81,6 +86,18 @@ def _numbers(row_log: RowLog, column: str, ids: Sequence[int]) -> dict[int, floa
     if huge := [row for row, value in found.items() if not abs(value) < LARGEST]:
         raise InputError(f"{cell_in(huge[0])}, past the limit of {LARGEST:g}. Take logarithms.")
     return found
+
+
+def _totals(column: Mapping[int, float]) -> Iterator[int]:
+    """The first or last row, if it sums up the others. As an outlier it would decide R² alone."""
+    if len(column) <= _FEWEST_SUMMED:
+        return
+    for row in (min(column), max(column)):
+        others = [value for other, value in column.items() if other != row]
+        stands_out = abs(column[row]) > max(map(abs, others))
+        # A spreadsheet sums the numbers before it rounds them.
+        if stands_out and math.isclose(column[row], math.fsum(others), rel_tol=1e-3):
+            yield row
 
 
 def _plain(cell: str) -> str:

@@ -54,3 +54,21 @@ def test_many_numbers_as_classes_point_to_regression():
     assert (notice.code, "--data.task regression" in notice.message) == ("looks_numeric", True)
     with pytest.raises(InputError, match=r"--data\.task regression"):
         loaded(labelled([n / 7 for n in range(50)]))
+
+
+@pytest.mark.parametrize(
+    ("numbers", "total"),
+    [
+        ([*range(1, 21), 210], 20),
+        ([-210.1, *range(-20, 0)], 0),
+        ([*range(1, 21), 200], None),
+        ([*range(-10, 11), 0], None),
+        ([*range(1, 10), 45], None),
+    ],
+)
+def test_a_row_of_totals_is_left_out_and_named(numbers, total):
+    settings = DataSettings(dataset=labelled([str(each) for each in numbers]), task="regression")
+    found = load_rows(settings, read_targets)
+    assert [row.id for row in found.rows] == [at for at in range(len(numbers)) if at != total]
+    messages = " ".join(each.message for each in found.row_log.all_notices())
+    assert ("total of the other rows" in messages) == (total is not None)
