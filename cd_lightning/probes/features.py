@@ -205,7 +205,7 @@ def check_summable(sums: Tensor) -> None:
 def _for_each_fit(values: Tensor, matrices: Tensor) -> Tensor:
     """[fits, layers, classes, k] and [layers, n, k] -> [fits, layers, classes, n]."""
     found = inner_products(values.transpose(0, 1).flatten(1, 2), matrices)
-    return found.unflatten(1, (len(values), values.shape[2])).transpose(0, 1)
+    return torch.unflatten(found, 1, (len(values), values.shape[2])).transpose(0, 1)
 
 
 def _add_gram(total: Tensor, rows: Tensor, roots: Tensor) -> None:
