@@ -10,7 +10,6 @@ import torch
 import transformers
 from lightning.pytorch.accelerators import AcceleratorRegistry, CPUAccelerator
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from cd_lightning.base import devices
 
@@ -19,6 +18,15 @@ OPERATIONS = Counter()
 aten = torch.ops.aten
 COPIES = (aten.copy_, aten._to_copy, aten.to)
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+
+
+def mapped(function, value):
+    """Of every tensor in an operation's arguments. torch's pytree would double the tests' time."""
+    if isinstance(value, (list, tuple)):
+        return type(value)([mapped(function, each) for each in value])
+    if isinstance(value, dict):
+        return {key: mapped(function, each) for key, each in value.items()}
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 class OnDevice(torch.Tensor):
@@ -48,7 +56,8 @@ class OnDevice(torch.Tensor):
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
         kwargs, kind = dict(kwargs or {}), operation.overloadpacket
         OPERATIONS[kind.__name__] += 1
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        tensors = []
+        mapped(tensors.append, (args, kwargs))
         if kind in INDEXING and isinstance(args[0], cls):  # Its places may be on the CPU.
             tensors = [args[0], *args[2:3]]
         if kind not in COPIES and any(each.ndim and not isinstance(each, cls) for each in tensors):
@@ -57,7 +66,7 @@ class OnDevice(torch.Tensor):
         if kwargs.get("device") is not None:
             kwargs["device"] = "cpu"
         given = {id(each.on_host): each for each in tensors if isinstance(each, cls)}
-        on_host, named = tree_map_only(cls, lambda each: each.on_host, (args, kwargs))
+        on_host, named = mapped(lambda each: getattr(each, "on_host", each), (args, kwargs))
         if kind is aten.histc:  # GPUs count whole numbers too, as transformers' experts know.
             on_host = (on_host[0].float(), *on_host[1:])
         found = operation(*on_host, **named)
@@ -65,8 +74,6 @@ class OnDevice(torch.Tensor):
             return found
 
         def wrapped(each):
-            if not isinstance(each, torch.Tensor):
-                return each
             if (own := given.get(id(each))) is None:
                 return cls(each)
             if (own.shape, own.stride()) != (each.shape, each.stride()):  # Reshaped in place.
@@ -74,7 +81,7 @@ class OnDevice(torch.Tensor):
                     own.data = cls(each)
             return own
 
-        return tree_map(wrapped, found)
+        return mapped(wrapped, found)
 
 
 class _Module(backend_registration._DummyBackendModule):
