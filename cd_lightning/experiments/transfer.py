@@ -118,6 +118,7 @@ def _opened(given: Sequence[RunRecord | str | os.PathLike[str]]) -> list[_Run]:
                 f"other states. Pass runs with the same {other}."
             )
         _class_places(record, first)
+    _warn_of_other_states(records)
     names = [CellNames.read(Path(str(r.folder))).dataset or short(r.dataset) for r in records]
     names = disambiguated(names, [vars(record.settings) for record in records])
     if len(set(names)) < len(names):
@@ -125,6 +126,22 @@ def _opened(given: Sequence[RunRecord | str | os.PathLike[str]]) -> list[_Run]:
     return [
         _Run(n, r, LayerProbes.from_run(str(r.folder))) for n, r in zip(names, records, strict=True)
     ]
+
+
+def _warn_of_other_states(records: Sequence[RunRecord]) -> None:
+    """Each run's rows are read its own way, and a probe can fail on another way alone."""
+    names = (each.name for each in tagged(DataSettings, Tag.STATES, but=Tag.NAME))
+    flags = [
+        f"--data.{name}"
+        for name in names
+        if any(getattr(r.settings, name) != getattr(records[0].settings, name) for r in records)
+    ]
+    if flags:
+        log.warning(
+            "Warning: The runs differ in %s, which alone can lower the scores between them. Fit "
+            "them alike to compare their concepts.",
+            " and ".join(flags),
+        )
 
 
 def _machine_flags(record: RunRecord) -> dict[str, Any]:

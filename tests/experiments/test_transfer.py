@@ -58,6 +58,14 @@ def test_runs_of_another_llm_or_site_are_refused(runs, fit):
             transfer([runs["a.csv"], other])
 
 
+def test_runs_whose_states_are_made_otherwise_get_a_warning(runs, fit, caplog):
+    transfer(list(runs.values()))
+    assert "The runs differ" not in caplog.text
+    other = fit("--data.dataset=b.csv", "--data.template=Is it {text}", "--data.pooling=mean")
+    transfer([runs["a.csv"], other])
+    assert "The runs differ in --data.template and --data.pooling," in caplog.text
+
+
 def test_a_union_is_trained_on_as_one_dataset(fit, command, monkeypatch, tmp_path):
     write_csv("a.csv", ["text", "label"], zip(TEXTS[:100], LABELS, strict=False))
     write_csv("b.csv", ["class", "sentence"], zip(LABELS[100:] == 1, TEXTS[100:], strict=True))
