@@ -22,7 +22,7 @@ from benchmarks.speed.workers import PEERS, Bench, Worker, prompts_and_labels
 from cd_lightning.base.products import has_onednn, onednn_linear
 from cd_lightning.forward.tree import build_tree
 
-ROWS = {"cities": 1496, "strategyqa": 512, "stsa": 512, "imdb": 128}
+ROWS = {"cities": 1496, "strategyqa": 512, "stsa": 512, "imdb": 192}
 TARGETS = {"cities": (12, 5), "strategyqa": (10, 8), "stsa": (None, 1.15), "imdb": (None, 1.15)}
 OF_LIMIT, MEMORY, AGREEMENT = 0.85, 1.5, 1e-4
 TEAM = ("ours", "baseline", "outputs", "lmprobe", "transformer-lens", "nnsight")
