@@ -16,7 +16,7 @@ from cd_lightning.base.devices import find_device
 from cd_lightning.base.files import write_together
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.fields import Tag, tagged
+from cd_lightning.config.fields import Tag, differences, tagged, values
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.config.wording import counted, listed
 from cd_lightning.data.overlap import overlap
@@ -107,12 +107,7 @@ def _opened(given: Sequence[RunRecord | str | os.PathLike[str]]) -> list[_Run]:
             raise InputError("A transfer needs the runs' checkpoints. Pass root_dir to probe.")
         if record.settings.is_regression:
             raise InputError(f"{record.folder} is a regression. Score it with `test` instead.")
-        differences = {
-            "LLM": record.provenance.fingerprints.weights != first.provenance.fingerprints.weights,
-            "site": record.settings.site != first.settings.site,
-            "quantization": record.settings.quantization != first.settings.quantization,
-        }
-        if other := next((name for name in differences if differences[name]), None):
+        for other in differences(_binding(record), _binding(first)):
             raise InputError(
                 f"{record.folder} has another {other} than {first.folder}, so their probes read "
                 f"other states. Pass runs with the same {other}."
@@ -128,15 +123,20 @@ def _opened(given: Sequence[RunRecord | str | os.PathLike[str]]) -> list[_Run]:
     ]
 
 
+def _binding(record: RunRecord) -> dict[str, object]:
+    """What runs must have in common for their probes to read each other's states."""
+    return {
+        "LLM": record.provenance.fingerprints.weights,
+        "site": record.settings.site,
+        "quantization": record.settings.quantization,
+    }
+
+
 def _warn_of_other_states(records: Sequence[RunRecord]) -> None:
     """Each run's rows are read its own way, and a probe can fail on another way alone."""
-    names = (each.name for each in tagged(DataSettings, Tag.STATES, but=Tag.NAME))
-    flags = [
-        f"--data.{name}"
-        for name in names
-        if any(getattr(r.settings, name) != getattr(records[0].settings, name) for r in records)
-    ]
-    if flags:
+    first = values(records[0].settings, Tag.STATES, but=Tag.NAME)
+    changed = {name for record in records for name in differences(first, vars(record.settings))}
+    if flags := [f"--data.{name}" for name in first if name in changed]:
         log.warning(
             "Warning: The runs differ in %s, which alone can lower the scores between them. Fit "
             "them alike to compare their concepts.",
