@@ -63,8 +63,9 @@ def edit(
     shifts: [prompts, kinds, layers, width], each added to the last token in turn.
     """
     ids = map(tuple, tokenizer(prompts)["input_ids"])
-    rows = [EditedRow(n, own, (len(own) - 1,), shifts[n].clone) for n, own in enumerate(ids)]
-    rows.sort(key=lambda row: row.ids)
+    rows = [EditedRow(own, (len(own) - 1,), shifts[n].clone) for n, own in enumerate(ids)]
+    order = sorted(range(len(rows)), key=lambda at: rows[at].ids)
+    rows = [rows[at] for at in order]
     tokens = list(map(tuple, tokenizer(answers)["input_ids"]))
     with tempfile.TemporaryDirectory() as folder:
         settings = DataSettings(answers="auto", cache_dir=folder, data_dir=folder)
@@ -76,4 +77,4 @@ def edit(
         )
     if notices:
         raise RuntimeError(notices[0].message)
-    return np.diff(scores.numpy())[np.argsort([row.id for row in rows]), 1:, 0]
+    return np.diff(scores.numpy())[np.argsort(order), 1:, 0]

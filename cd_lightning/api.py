@@ -30,6 +30,7 @@ from cd_lightning.data.template import PLAIN, TEXT, Template, parse_template
 from cd_lightning.llm.in_memory import can_be_cached
 from cd_lightning.probes.batch import ALL
 from cd_lightning.reporting import terminal
+from cd_lightning.reporting.gravity import gravest_first
 from cd_lightning.reporting.result import Result
 from cd_lightning.store.coverage import fill_cache
 from cd_lightning.store.extraction import plan_states
@@ -97,7 +98,7 @@ def probe(
     with _loading_bars(progress), _with_llm(settings, source) as (data.settings, model):
         data.in_memory = InMemory(table, model, tokenizer, states, has_texts)
         result = fit_quietly(probes, data, find_device(device), root_dir, progress)
-    for warning in result.warnings:
+    for warning in gravest_first(result.warnings):
         log.warning("Warning: %s", warning.message)
     return result
 

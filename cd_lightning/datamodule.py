@@ -53,8 +53,10 @@ class HiddenStateDataModule(LightningDataModule):
         self._on_sigterm = signal.getsignal(signal.SIGTERM)
         if stage == "fit":
             from cd_lightning.runs.plan import plan_fit
+            from cd_lightning.runs.twins import check_twins
 
-            self._agree_on(plan_fit)
+            plan = self._agree_on(plan_fit)
+            ProcessGroup.of(self.trainer).gather(lambda: check_twins(plan))
             if self.trainer is None:
                 self._extract()
 
@@ -64,7 +66,7 @@ class HiddenStateDataModule(LightningDataModule):
         return _OneBatch(lambda: batch)
 
     def test_dataloader(self) -> Iterable[StateBatch]:
-        """This rank's share of the run's test rows, or of all rows of another dataset."""
+        """This rank's share of the run's test rows, or of another dataset's unseen rows."""
         from cd_lightning.runs.reuse import plan_test
 
         self._agree_on(partial(plan_test, trained=self._trained()))

@@ -13,7 +13,6 @@ from lightning.pytorch.cli import OptimizerCallable
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
-from cd_lightning.analysis.points import highest
 from cd_lightning.base.devices import widest_float
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.base.records import Curves
@@ -107,7 +106,7 @@ class LayerProbes(LightningModule):
         self.scored = self._training = None
         if stage == "fit":
             plan, group = self._plan, ProcessGroup.of(self.trainer)
-            self.settings = self._given.for_task(plan.settings)
+            self.settings = plan.resolved(self._given)
             group.check_same(vars(self.settings))
             self._design = Design(
                 self.settings, plan.split, plan.task, plan.prompts, plan.settings.seed
@@ -156,8 +155,8 @@ class LayerProbes(LightningModule):
         self._training = self._batch = None
         scored, group = self._score(held_out, notices=self._notices), ProcessGroup.of(self.trainer)
         others = [gathered_scores(self.stack, self._plan.task, each, group) for each in repeats]
-        self.scored = replace(scored, repeats=others)
-        self.trained = replace(self.trained, peak=highest(next(iter(scored.curves.values()))))
+        self.trained = self.trained.with_peak(scored.curves, self._plan.metric(self.settings))
+        self.scored = replace(scored, info=self.trained, repeats=others)
 
     def test_step(self, batch: StateBatch) -> None:
         self._score(batch)
@@ -212,13 +211,15 @@ class LayerProbes(LightningModule):
             rows, width, group.size, workload_of(self.settings, self._design)
         )
         least = max(group.gather(lambda: batch.budget.least_bytes))
-        self._notices, self._batch = over_budget(plan.given.memory_gb, least), batch
+        self._notices = [*self._design.notices, *over_budget(plan.given.memory_gb, least)]
+        self._batch = batch
         ranks = Ranks(
             group.rank, group.size, partial(self.trainer.strategy.reduce, reduce_op="sum")
         )
         if plan.settings.is_regression:
             return RidgeTraining(self.settings, self._design, self.stack, batch, ranks)
-        return Training(self.settings, self._design, self.stack, optimizer, batch, ranks)
+        metric = plan.metric(self.settings)
+        return Training(self.settings, self._design, self.stack, optimizer, batch, ranks, metric)
 
     def _record(self, training: Training | RidgeTraining) -> None:
         outcome = training.summary(self.global_step)
@@ -243,7 +244,7 @@ class LayerProbes(LightningModule):
             self.trained,
             scores,
             curves,
-            self.stack.for_raw_states(),
+            self.stack.for_raw_states(task.export_tolerance),
             self.settings,
             [*notices],
         )

@@ -1,4 +1,7 @@
 # For `sweep`: noise and precision, as in appendix A.3 of Jin et al. 2025.
+flags:
+  model.standardize: false
+  model.class_weight: null
 models: [google/gemma-2b]
 datasets: [stsa, sarcasm]
 variants:

@@ -2,3 +2,6 @@
 data:
   llm: google/gemma-2b
   dataset: stsa
+model: # The paper's probes read raw states, and weigh all rows alike.
+  standardize: false
+  class_weight: null

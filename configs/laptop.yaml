@@ -3,6 +3,8 @@ flags:
   data.dtype: bfloat16
   data.limit: 400
   data.folds: 5 # With so few rows, test on all of them.
+  model.standardize: false
+  model.class_weight: null
 models: [HuggingFaceTB/SmolLM2-135M, HuggingFaceTB/SmolLM2-360M, HuggingFaceTB/SmolLM2-1.7B]
 datasets:
   - cities

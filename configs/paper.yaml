@@ -1,6 +1,8 @@
 # For `sweep`: the nine models on the nine datasets of Jin et al. 2025.
 flags:
   data.group_column: none # The paper splits by row.
+  model.standardize: false
+  model.class_weight: null
 models:
   - google/gemma-2b
   - google/gemma-7b

@@ -30,17 +30,14 @@ def class_curves(
     parts = [resampled(guesses, odds, labels, units, each, curves) for each in weights]
     counts, rows = np.unique(labels, return_counts=True)[1], len(labels)
     commonest, even = int(counts.max()) / rows, 1 / len(counts)
-    of_ranks = np.mean((rows + 1) / (12 * counts * np.maximum(1, rows - counts)))  # Mann-Whitney.
     # Here all classes weigh alike, so a few groups of a rare class can decide much.
     weights_of_rows = even / np.bincount(labels)[labels]
     by_unit = units.sums(weights_of_rows * ((guesses == labels) - even))
     of_recalls = np.maximum((by_unit**2).sum(1), even * (1 - even) * (weights_of_rows**2).sum())
-    # A group's rows are taken to lie halfway between independent ones and copies of each other.
-    of_ranks *= ((units.sums(weights_of_rows[None]) ** 2).sum() / (weights_of_rows**2).sum()) ** 0.5
     at_chance: dict[str, tuple[float, Any, float]] = {
         "accuracy": (commonest, (commonest * (1 - commonest) / rows) ** 0.5, 1 / rows),
         "balanced_accuracy": (even, of_recalls**0.5, 1 / rows),
-        "auc": (0.5, (of_ranks / max(1, len(counts) - 1)) ** 0.5, 0),
+        "auc": (0.5, _auc_error_at_chance(odds, labels, units) if "auc" in curves else 0, 0),
         "f1": (np.nan, 0, 0),
     }
     return {
@@ -89,6 +86,36 @@ def band(curve: MetricCurve, labels: Integers | None = None) -> Band:
     """Each layer's interval. With the `labels` of classes, the metric is a share of rows."""
     rows = None if labels is None else _rows_behind(curve.name, np.bincount(labels))
     return [_interval(*each, rows) for each in zip(curve.values, curve.draws.T, strict=True)]
+
+
+def _auc_error_at_chance(odds: Array, labels: Integers, units: Units) -> Array:
+    """[layers]: the AUC's standard error if the scores say nothing of the labels.
+
+    It is Mann and Whitney's, widened by how alike the ranks of a unit's rows are. That is taken
+    from all units, since the few of a rare class cannot show it. odds: [layers, logits, rows].
+    """
+    rows = len(labels)
+    pairs_in_units = max(1, units.sizes @ (units.sizes - 1))
+    scored = range(odds.shape[1]) if odds.shape[1] > 1 else [1]
+    variances = []
+    for label, scores in zip(scored, odds.swapaxes(0, 1), strict=True):
+        is_own = labels == label
+        if is_own.all() or not is_own.any():
+            continue
+        ranks = stats.rankdata(scores, axis=-1)
+        for side in (is_own, ~is_own):
+            ranks[:, side] -= ranks[:, side].mean(1, keepdims=True)
+        squares = (ranks**2).sum(1)
+        products = (units.sums(ranks) ** 2).sum(1) - squares
+        likeness = (products / pairs_in_units / np.maximum(squares / rows, 1e-12)).clip(0, 1)
+        weights = np.where(is_own, 1 / is_own.sum(), -1 / (~is_own).sum())
+        if_independent = weights @ weights
+        if_copies = max(if_independent, (units.sums(weights[None]) ** 2).sum())
+        spread = (1 - likeness) * if_independent + likeness * if_copies
+        variances.append(spread * (rows + 1) / (12 * rows))
+    if not variances:
+        return np.zeros(len(odds))
+    return np.asarray(np.sqrt(np.mean(variances, 0) / max(1, len(np.unique(labels)) - 1)))
 
 
 def _stacked(curves: Curves, parts: list[dict[str, Array]], name: str) -> tuple[Array, Array]:

@@ -1,5 +1,7 @@
 """How each class fares: precision, recall and confusions."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,20 +24,30 @@ def class_scores(guesses: Integers, odds: Array, labels: Integers, layer: int) -
 
     hits = [counts(labels[each == labels]) for each in guesses]
     matrix = np.bincount(labels * classes + guesses[layer], minlength=classes**2)
-    return ClassScores(
+    scores = ClassScores(
         precision=[shares(own, counts(each)) for own, each in zip(hits, guesses, strict=True)],
         recall=[shares(own, counts(labels)) for own in hits],
         confusion_matrix=matrix.reshape(classes, classes).tolist(),
         confusion_layer=layer,
-        recall_at_1_percent_fpr=[_cautious_recall(each[0], labels) for each in odds]
-        if classes == 2
-        else None,
+    )
+    if classes > 2:
+        return scores
+    cautious = [_cautious_recall(logits, labels) for (logits,) in odds]
+    return replace(
+        scores,
+        recall_at_1_percent_fpr=[recall for recall, _ in cautious],
+        threshold_at_1_percent_fpr=[threshold for _, threshold in cautious],
     )
 
 
-def _cautious_recall(scores: Array, labels: Integers) -> float | None:
-    """The highest recall of any threshold that lets at most 1% of the negative rows pass."""
-    negatives, positives = np.sort(scores[labels == 0])[::-1], scores[labels == 1]
+def _cautious_recall(logits: Array, labels: Integers) -> tuple[float | None, float | None]:
+    """The highest recall that lets at most 1% of the negative rows pass, and its threshold."""
+    negatives = np.sort(logits[labels == 0])[::-1]
+    positives = logits[labels == 1]
     if not len(negatives) or not len(positives):
-        return None
-    return float(np.mean(positives > negatives[int(FALSE_POSITIVES * len(negatives) + 1e-9)]))
+        return None, None
+    highest_refused = negatives[int(FALSE_POSITIVES * len(negatives) + 1e-9)]
+    passed = logits[logits > highest_refused]
+    # Midway between two rows, so that rounding moves neither across it.
+    threshold = (highest_refused + passed.min()) / 2 if len(passed) else highest_refused + 1
+    return float(np.mean(positives > threshold)), float(threshold)

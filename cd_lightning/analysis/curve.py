@@ -1,4 +1,4 @@
-"""A metric by layer, with its resamples: its tests against chance, and its concept depth."""
+"""A metric by layer, with its resamples: its tests, its concept depth and its rise."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cd_lightning.analysis.depths import central
-from cd_lightning.analysis.points import ScorePoint, reaches
+from cd_lightning.analysis.points import Place, Rise, ScorePoint
 from cd_lightning.analysis.significance import ALPHA, Array, Flags, Units
+from cd_lightning.analysis.steady import halfway_layer, rise_beyond_noise, rise_of, steady_curve
 
 ABSENT = -1
 
@@ -43,32 +44,71 @@ class MetricCurve:
         return self._passes(self.chance - self.values, self._variance)
 
     def beats(self, other: "MetricCurve") -> Flags:
-        """[layers]: by the same test, paired. `other` has one layer, and the same resamples."""
-        return self._passes(self.values - other.values, _variance(self.draws - other.draws), 0)
+        """[layers]: significantly above chance, and in a paired test above `other`.
+
+        `other` has one layer, and the same resamples.
+        """
+        return self._exceeds(other.values, other.draws) & self.above_chance()
+
+    def first_to_beat(self, other: "MetricCurve") -> Place | None:
+        layers = np.flatnonzero(self.beats(other)).tolist()
+        return Place(layers[0], layers[0] / len(self.values)) if layers else None
+
+    def most_gain_over(self, other: "MetricCurve") -> float:
+        """The upper end of the paired 95% interval of the peak's score minus `other`'s."""
+        gains = self.draws[:, [self.peak]] - other.draws
+        # As Agresti and Min (2005) adjust it, so that a few rows that all agree prove nothing.
+        variance = _variance(gains)[0] + 1 / (len(self.units) + 2) ** 2
+        gain = self.values[self.peak] - other.values[0]
+        return float(gain + NormalDist().inv_cdf(1 - ALPHA) * np.sqrt(variance))
 
     def concept_depth(self) -> ScorePoint | None:
-        """The first layer that is halfway from chance to the peak, if that is above chance."""
-        layer, found = int(self._halfway(self.values[None])[0]), self.resampled_layers()
+        """Where the steady curve is halfway from chance to the peak, if that is above chance."""
+        layer = int(self._halfway(self.values[None])[0])
         if layer == ABSENT:
             return None
+        found = self.resampled_layers
         low, high = central(found[found != ABSENT].tolist() or [layer], around=layer)
         place = (layer, layer / len(self.values), float(self.values[layer]))
         return ScorePoint(*place, [int(low), int(high)], self.share())
 
+    def rise(self) -> Rise | None:
+        """Where the steady curve rises, if its peak is above chance."""
+        if not self.above_chance()[self.peak]:
+            return None
+        return rise_of(steady_curve(self._filled(self.values)))
+
+    def significant_rise(self) -> Rise | None:
+        """The part of the rise that stands out from noise, if the peak beats the first layer."""
+        beats_first = self._exceeds(self.values[:1], self.draws[:, :1]) & self.above_chance()
+        if not beats_first[self.peak]:
+            return None
+        return rise_beyond_noise(self._filled(self.values), np.sqrt(self._variance))
+
+    @cached_property
     def resampled_layers(self) -> NDArray[np.int64]:
         """The concept depth's layer in each resample, or `ABSENT`."""
         return self._halfway(self.draws)
 
     def share(self) -> float:
         """Of the resamples that have a concept depth."""
-        return float(np.mean(self.resampled_layers() != ABSENT))
+        return float(np.mean(self.resampled_layers != ABSENT))
 
     def _halfway(self, curves: Array) -> NDArray[np.int64]:
         excess = np.nan_to_num(curves - self.chance, nan=-np.inf)
         peaks = excess.argmax(1)[:, None]
         exists = np.take_along_axis(self._passes(excess, self._variance), peaks, 1)[:, 0]
-        is_halfway = reaches(excess, np.take_along_axis(excess, peaks, 1) / 2)  # type: ignore[arg-type]
-        return np.where(exists, np.argmax(is_halfway, 1), ABSENT)
+        layers = np.full(len(curves), ABSENT)
+        for at in np.flatnonzero(exists):
+            layers[at] = halfway_layer(steady_curve(self._filled(curves[at])), self.chance)
+        return layers
+
+    def _filled(self, scores: Array) -> Array:
+        return np.where(np.isnan(scores), self.chance, scores)
+
+    def _exceeds(self, values: Array, draws: Array) -> Flags:
+        """[layers]: by a paired test, above one score and its resamples."""
+        return self._passes(self.values - values, _variance(self.draws - draws), 0)
 
     @cached_property
     def _variance(self) -> Array:

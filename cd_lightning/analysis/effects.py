@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cd_lightning.analysis.depths import central
-from cd_lightning.analysis.significance import Array, Units, exceeds
+from cd_lightning.analysis.significance import ALPHA, Array, Flags, Units, exceeds
+from cd_lightning.analysis.within_groups import pair_weights
 from cd_lightning.base.records import Causal, UsedPoint
 
 USED = 0.5  # The effect from which a layer counts as used.
@@ -12,37 +13,38 @@ Integers = NDArray[np.int64]
 
 
 def effects(
-    scores: Array, labels: Integers, others: Integers, units: Units, seed: int, answers: list[str]
-) -> tuple[Causal, bool]:
-    """The effects, and whether the LLM's own answers are significantly above chance.
+    scores: Array,
+    labels: Integers,
+    others: Integers,
+    units: Units,
+    seed: int,
+    answers: list[str],
+    groups: Integers | None = None,
+) -> tuple[Causal, str | None]:
+    """The effects, and if the LLM lacks the behaviour, what shows that.
 
     scores: [rows, 1 + 2 × layers, answers], which are log-probabilities but for a constant: without
     an edit, with each layer's towards the row's `others` label, and with each layer's random one.
+    With `groups`, the gap is taken within them.
     """
-    rows, layers = np.arange(len(labels)), scores.shape[1] // 2
+    rows = np.arange(len(labels))
+    layers = scores.shape[1] // 2
     odds = scores[rows, :, others] - scores[rows, :, labels]  # Of the other answer.
-    shifts, answered = odds[:, 1:] - odds[:, :1], scores.argmax(-1)
+    shifts = odds[:, 1:] - odds[:, :1]
+    answered = scores.argmax(-1)
     is_right = answered[:, 0] == labels
 
     def of_draws(weights: Array) -> tuple[Array, Array]:
         shares = weights[:, units.of_row] / (weights @ units.sizes)[:, None]
-        gaps = _gaps(scores[:, 0], labels, others, shares)
+        gaps = _gaps(scores[:, 0], labels, others, shares, groups)
         sizes = np.abs(gaps)[:, None]
         moved = shares @ shifts
         return np.divide(moved, sizes, out=np.full_like(moved, np.nan), where=sizes > 0), gaps
 
-    ((effect,), (gap,)), chance = (
-        of_draws(units.unit_weights),
-        np.bincount(labels).max() / len(rows),
-    )
-    draws = np.concatenate([of_draws(each)[0][:, :layers] for each in units.resamples(seed)])
-    draws = draws[np.isfinite(draws).all(1)]
-    behaves = (
-        gap > 0 and exceeds(units.sums(is_right[None]), units, chance, units.unit_weights).item()
-    )
-    used_from, used_until = (
-        _used(effect[:layers], draws, end) if behaves else None for end in (0, -1)
-    )
+    (effect,), (gap,) = of_draws(units.unit_weights)
+    draws, gaps = map(np.concatenate, zip(*map(of_draws, units.resamples(seed)), strict=True))
+    draws = draws[np.isfinite(draws).all(1), :layers]
+    lack = _lack_of_behaviour(is_right, labels, units, np.append(gaps, gap))
     flips = answered[is_right, 1 : 1 + layers] == others[is_right, None]
     causal = Causal(
         answers=answers,
@@ -55,20 +57,38 @@ def effects(
         ],
         flipped=_listed(flips.mean(0)) if len(flips) else [None] * layers,
         random_effect=_listed(effect[layers:]),
-        used_from=used_from,
-        used_until=used_until,
+        used_from=None if lack else _used(effect[:layers], draws, 0),
+        used_until=None if lack else _used(effect[:layers], draws, -1),
+        within_groups=groups is not None,
     )
-    return causal, bool(behaves)
+    return causal, lack
 
 
-def _gaps(plain: Array, labels: Integers, others: Integers, shares: Array) -> Array:
+def _lack_of_behaviour(is_right: Flags, labels: Integers, units: Units, gaps: Array) -> str | None:
+    """What shows that the LLM's own answers do not follow the labels. `gaps` are resampled."""
+    chance = np.bincount(labels).max() / len(labels)
+    right = f"the LLM gives its label's answer on {is_right.mean():.0%} of the test rows"
+    if not exceeds(units.sums(is_right[None]), units, chance, units.unit_weights).item():
+        return f"{right}, which is not significantly above chance"
+    gaps = gaps[np.isfinite(gaps)]
+    if not len(gaps) or np.quantile(gaps, ALPHA) <= 0:
+        return f"{right}, but the labels themselves do not significantly move its log-odds"
+    return None
+
+
+def _gaps(
+    plain: Array, labels: Integers, others: Integers, shares: Array, groups: Integers | None
+) -> Array:
     """[draws]: how far apart two labels' mean log-odds lie, over the rows' pairs of labels."""
     total = np.zeros(len(shares))
     for own, other in set(zip(labels.tolist(), others.tolist(), strict=True)):
-        odds, means = plain[:, own] - plain[:, other], []
+        odds = plain[:, own] - plain[:, other]
+        counted = 1.0 if groups is None else pair_weights(labels, groups, own, other)
+        means = []
         for label in (own, other):
-            sizes = shares[:, labels == label].sum(1)
-            means.append(shares @ (odds * (labels == label)) / np.where(sizes > 0, sizes, np.nan))
+            row_weights = counted * (labels == label)
+            sizes = shares @ row_weights
+            means.append(shares @ (odds * row_weights) / np.where(sizes > 0, sizes, np.nan))
         weight = shares[:, (labels == own) & (others == other)].sum(1)
         total += np.where(weight > 0, weight * (means[0] - means[1]), 0)
     return total

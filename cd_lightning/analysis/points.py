@@ -41,6 +41,27 @@ class ScorePoint:
 
 
 @dataclass(frozen=True)
+class Place:
+    """A layer, counted from 0, and its depth."""
+
+    layer: int
+    depth: float
+
+
+@dataclass(frozen=True)
+class Rise:
+    """The first layers at which the steady curve has made a tenth, and nine tenths, of its rise."""
+
+    start: int
+    end: int
+
+    @property
+    def layers(self) -> int:
+        """How many layers the rise takes. A step takes one."""
+        return self.end - self.start + 1
+
+
+@dataclass(frozen=True)
 class Points:
     """A curve's points. None is one that it does not have. The last two need tests on the rows."""
 
@@ -80,7 +101,7 @@ def depth_points(
         jump=first(jump_layers(accuracy, constant)),
         converge=first(i for i in reversed(rates) if not reaches(abs(rates[i] - 1), CONVERGE_BAND)),
         peak=first_to_reach(max(accuracy)),
-        comprehension=first_to_reach(understood(1 / classes)),
+        comprehension=first_to_reach(success_level(1 / classes)),
         saturation=first_to_reach(SATURATION * max(accuracy)),
     )
 
@@ -118,12 +139,12 @@ def meaningless(points: Points, classes: int, guessing: float) -> list[str]:
         return []
     levels = {
         "peak": points.peak.accuracy,
-        "comprehension": understood(1 / classes),
+        "comprehension": success_level(1 / classes),
         "saturation": SATURATION * points.peak.accuracy,
     }
     return [name for name in levels if getattr(points, name) and reaches(guessing, levels[name])]
 
 
-def understood(chance: float) -> float:
-    """The score from which a concept counts as understood."""
+def success_level(chance: float) -> float:
+    """The score from which a probe counts as successful: for two labels, the paper's 0.7."""
     return chance + COMPREHENSION * (1 - chance)

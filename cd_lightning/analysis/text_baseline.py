@@ -1,9 +1,11 @@
-"""What the words alone give away: a model that never sees the LLM."""
+"""What the words alone give away: a model of a text's words and tokens, and of no states."""
 
 import warnings
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -12,28 +14,49 @@ from threadpoolctl import threadpool_limits
 from cd_lightning.analysis.significance import Array
 
 # A character of a script that has no spaces, a word, or a mark.
-_TOKEN = r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|\w+|[^\w\s]"
+_WORD = r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|\w+|[^\w\s]"
 _C = 10.0  # Rows of length 1 are underfitted at 1.
 
 
+class Document(NamedTuple):
+    """A row's text, and the LLM's tokens for it, which show endings and letter case."""
+
+    text: str
+    tokens: Sequence[int] = ()
+
+
 def text_logits(
-    train: Sequence[str], labels: Sequence[int], weights: Sequence[float], test: Sequence[str]
+    train: Sequence[Document],
+    labels: Sequence[int],
+    weights: Sequence[float],
+    test: Sequence[Document],
 ) -> Array:
     """Logistic regression on TF-IDF features: [logits, rows]. `weights` are the classes'."""
-    words = TfidfVectorizer(token_pattern=_TOKEN, sublinear_tf=True)
+    known, new = _features(train, test)
     classifier = LogisticRegression(C=_C, class_weight=dict(enumerate(weights)), max_iter=1000)
     with threadpool_limits(1), warnings.catch_warnings():  # Its thread pools fight.
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", message="The number of unique classes")
-        classifier.fit(words.fit_transform(train), labels)
-        return (
-            np.asarray(classifier.decision_function(words.transform(test))).reshape(len(test), -1).T
-        )
+        logits = classifier.fit(known, labels).decision_function(new)
+    return np.asarray(logits).reshape(len(test), -1).T
 
 
-def text_predictions(train: Sequence[str], targets: Array, test: Sequence[str]) -> Array:
+def text_predictions(train: Sequence[Document], targets: Array, test: Sequence[Document]) -> Array:
     """Ridge regression on the same features. targets: [rows, targets] -> [targets, test rows]."""
-    words = TfidfVectorizer(token_pattern=_TOKEN, sublinear_tf=True)
+    known, new = _features(train, test)
     with threadpool_limits(1):
-        ridge = Ridge(tol=1e-8).fit(words.fit_transform(train), targets)
-        return np.asarray(ridge.predict(words.transform(test))).reshape(len(test), -1).T
+        predicted = Ridge(tol=1e-8).fit(known, targets).predict(new)
+    return np.asarray(predicted).reshape(len(test), -1).T
+
+
+def _features(train: Sequence[Document], test: Sequence[Document]) -> tuple[Any, Any]:
+    """The TF-IDF of the words beside that of the tokens, as sparse rows of length 1."""
+    vectorizers = {"text": TfidfVectorizer(token_pattern=_WORD, sublinear_tf=True)}
+    if any(each.tokens for each in train):
+        vectorizers["tokens"] = TfidfVectorizer(analyzer=list, sublinear_tf=True)
+    known, new = [], []
+    for part, vectorizer in vectorizers.items():
+        known.append(vectorizer.fit_transform([getattr(each, part) for each in train]))
+        new.append(vectorizer.transform([getattr(each, part) for each in test]))
+    length = len(vectorizers) ** 0.5
+    return sparse.hstack(known, "csr") / length, sparse.hstack(new, "csr") / length

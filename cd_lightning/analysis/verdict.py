@@ -1,105 +1,177 @@
-"""A curve in one sentence, which quotes only what was measured."""
+"""A curve in a few sentences, which claim only what was measured."""
 
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from cd_lightning.analysis.points import COMPREHENSION, ScorePoint, reaches, understood
-from cd_lightning.base.records import METRIC_WORDS, Causal
+from cd_lightning.analysis.points import COMPREHENSION, Rise, ScorePoint, reaches, success_level
+from cd_lightning.base.records import METRIC_WORDS
 
 if TYPE_CHECKING:  # A result loads without numpy.
     from cd_lightning.analysis.curve import MetricCurve
 
-EARLY = 0.25  # The depth before which a concept counts as understood early.
-MOST_OF_RISE, SUDDEN = 0.6, 0.1  # So much of the rise, within this share of the layers.
+EARLY = 0.25  # The concept depth below which a curve is early.
+SUDDEN = 0.1  # The share of the layers within which a sudden rise is over.
+NARROW = 0.05  # A probe that can gain no more than this over the words alone adds nothing to them.
 _SHORT = f"{COMPREHENSION:.0%} of the way from chance to a perfect score"
+VerdictType = Literal[
+    "early", "sudden", "gradual", "lexical", "hard", "undecided", "inverted", "shifted"
+]
 
 
 @dataclass(frozen=True)
 class Verdict:
     """A curve's type and its sentence. `early`, `sudden` and `hard` are the paper's three types."""
 
-    type: Literal["early", "sudden", "gradual", "hard", "undecided", "inverted", "shifted"]
+    type: VerdictType
     sentence: str
 
 
 def verdict(
-    curve: "MetricCurve", ceiling: float, ranking: "MetricCurve | None", is_transfer: bool = False
+    curve: "MetricCurve",
+    ceiling: float,
+    ranking: "MetricCurve | None",
+    is_transfer: bool = False,
+    text: "MetricCurve | None" = None,
 ) -> Verdict:
-    """Classifies a curve. `ceiling` is the upper end of the peak's interval.
+    """Classifies a curve.
 
-    `ranking` is a metric that ignores the probes' thresholds: AUC, or Spearman's correlation.
+    Args:
+        ceiling: The upper end of the peak's interval.
+        ranking: A metric that ignores the probes' thresholds: AUC, or Spearman's correlation.
+        text: The words alone, in the curve's metric.
     """
-    point, word, top = curve.concept_depth(), METRIC_WORDS[curve.name], curve.values[curve.peak]
+    top = curve.values[curve.peak]
     if math.isnan(top) or curve.chance >= 1:
         return Verdict("undecided", "Undecided: all test rows have the same label.")
-    level = understood(curve.chance)
-    peaks = f"{word} peaks at {top:.2f} at layer {curve.peak} (chance is {curve.chance:.2f})"
-    inverted = _inversion(ranking) if ranking and is_transfer else None
-    if point is None or not reaches(top, level):
-        shifted = _shift(ranking, is_transfer) if ranking and ranking is not curve else None
-        shifted = None if reaches(top, level) else shifted
-        readable = f" What there is can be read from {where(point, curve)}." if point else ""
-        if inverted and not (shifted and shifted[0] > inverted[0]):
-            return Verdict("inverted", f"Inverted: {inverted[1]}, and {peaks}.{readable}")
-        if shifted:
-            also = f" But {inverted[1]}." if inverted else ""
-            return Verdict("shifted", f"Shifted: {shifted[1]}, so {peaks}.{readable}{also}")
-        if reaches(ceiling, level):
-            doubt = f"truly gets {_SHORT}" if point else "is above chance"
-            return Verdict(
-                "undecided",
-                f"Undecided: {peaks}, and the test rows cannot tell whether it {doubt}.{readable}",
-            )
-        how = f"less than {_SHORT}" if point else "not significantly above chance"
-        return Verdict("hard", f"Hard: {peaks}, which is {how}.{readable}")
-    rest = f"It can be read from {where(point, curve)}, where {word} is {point.score:.2f}"
-    rest += (
-        f", and that peaks at {top:.2f} at layer {curve.peak}." * (curve.peak != point.layer) or "."
-    )
-    rest += f" But {inverted[1]}." if inverted else ""
+    point = curve.concept_depth()
+    if point is None or not reaches(top, success_level(curve.chance)):
+        kind, opening = _failure(curve, point is not None, ceiling, ranking, is_transfer)
+        sentences = [opening]
+        if point is not None:
+            sentences.append(f"What there is can be read from {_where(point, curve)}.")
+            sentences += [_against_words(curve, text)] if text else []
+    else:
+        kind = _success_type(curve, point, text)
+        sentences = [_reading(curve, point), _shape(curve)]
+        if text is not None:
+            sentences.insert(0 if kind == "lexical" else 2, _against_words(curve, text))
+    if kind != "inverted" and ranking and is_transfer and (inverted := _inversion(ranking)):
+        sentences.append(f"But {inverted[1]}.")
+    return Verdict(kind, " ".join(sentences))
+
+
+def _success_type(
+    curve: "MetricCurve", point: ScorePoint, text: "MetricCurve | None"
+) -> VerdictType:
+    if text is not None and _words_do_as_well(curve, text):
+        return "lexical"
     if point.depth < EARLY:
-        return Verdict("early", f"Understood early. {rest}")
-    layers = rise_layers(curve)
-    takes = f"most of the rise takes {layers} layer{'s' * (layers > 1)}"
-    if layers <= math.ceil(SUDDEN * len(curve.values) - 1e-9):
-        return Verdict("sudden", f"Understood suddenly: {takes}. {rest}")
-    return Verdict("gradual", f"Understood gradually: {takes}. {rest}")
+        return "early"
+    rise = curve.significant_rise() or curve.rise()
+    assert rise is not None
+    return "sudden" if _is_sudden(rise, curve) else "gradual"
 
 
-def use_in_words(causal: Causal, behaves: bool) -> str:
-    """Where the LLM uses the concept. It `behaves` if its own answers are above chance."""
-    first, last = causal.used_from, causal.used_until
-    if not behaves:
-        return "The LLM's own answers are not above chance, so there is no use to explain."
-    if first is None or last is None:
-        return "It is used at no layer of these tokens: no edit moves the answers halfway."
-    until = " until layer {} ({} to {})".format(last.layer, *last.interval)
-    until = "" if last.layer == len(causal.effect) - 1 else until
-    return "It is used from layer {} ({} to {}){}.".format(first.layer, *first.interval, until)
+def _failure(
+    curve: "MetricCurve",
+    is_above_chance: bool,
+    ceiling: float,
+    ranking: "MetricCurve | None",
+    is_transfer: bool,
+) -> tuple[VerdictType, str]:
+    """The type and the first sentence of a curve that does not succeed."""
+    top = curve.values[curve.peak]
+    level = success_level(curve.chance)
+    peaks = (
+        f"{METRIC_WORDS[curve.name]} peaks at {top:.2f} at layer {curve.peak} "
+        f"(chance is {curve.chance:.2f})"
+    )
+    inverted = _inversion(ranking) if ranking and is_transfer else None
+    shifted = None
+    if ranking and ranking is not curve and not reaches(top, level):
+        shifted = _shift(ranking, is_transfer)
+    if inverted and not (shifted and shifted[0] > inverted[0]):
+        return "inverted", f"Inverted: {inverted[1]}, and {peaks}."
+    if shifted:
+        return "shifted", f"Shifted: {shifted[1]}, so {peaks}."
+    if reaches(ceiling, level):
+        doubt = f"truly gets {_SHORT}" if is_above_chance else "is above chance"
+        words = f"Undecided: {peaks}, and the test rows cannot tell whether it {doubt}."
+        return "undecided", words
+    how = f"less than {_SHORT}" if is_above_chance else "not significantly above chance"
+    return "hard", f"Hard: {peaks}, which is {how}."
 
 
-def where(point: ScorePoint, curve: "MetricCurve") -> str:
+def _where(point: ScorePoint, curve: "MetricCurve") -> str:
     low, high = point.interval or (point.layer, point.layer)
     return f"layer {point.layer} of {len(curve.values)} (95% interval {low} to {high})"
 
 
-def rise_layers(curve: "MetricCurve") -> int:
-    """The fewest layers in which the curve gains most of its rise.
+def _reading(curve: "MetricCurve", point: ScorePoint) -> str:
+    """The sentence on the concept depth."""
+    score = f"{METRIC_WORDS[curve.name]} is {point.score:.2f}"
+    sentence = f"The labels can be read from {_where(point, curve)}, where {score}"
+    before = curve.values[: point.layer]
+    if len(before) and reaches(before.max(), _halfway_score(curve)):
+        sentence += f"; a bump at layer {before.argmax()} does not last"
+    return f"{sentence}."
 
-    So that noise makes no steps, it is taken on the nearest curve that never falls, and the rise
-    goes from the median of the low layers to that of the high ones.
-    """
-    import numpy as np
-    from scipy.optimize import isotonic_regression
 
-    scores = np.nan_to_num(curve.values, nan=curve.chance)
-    is_high = reaches(scores, (curve.chance + scores.max()) / 2)  # type: ignore[arg-type]
-    low = np.median(scores[: max(1, np.argmax(is_high))])
-    steady = isotonic_regression(scores[: curve.peak + 1]).x.clip(low, np.median(scores[is_high]))
-    wanted = MOST_OF_RISE * (steady[-1] - steady[0])
-    spans = range(1, len(steady))
-    return next((n for n in spans if reaches((steady[n:] - steady[:-n]).max(), wanted)), 1)
+def _shape(curve: "MetricCurve") -> str:
+    """The sentence on the rise, the peak, and any fall after it."""
+    rise = curve.rise()
+    assert rise is not None
+    peak = f"{curve.values[curve.peak]:.2f}"
+    if curve.peak == 0:
+        sentence = "The curve has no rise: that is its peak"
+    else:
+        sentence = f"{_rise_in_words(curve, rise)}. The peak is {peak}, at layer {curve.peak}"
+    if not reaches(curve.values[-1], _halfway_score(curve)):
+        sentence += f", and by the last layer the curve has fallen to {curve.values[-1]:z.2f}"
+    return f"{sentence}."
+
+
+def _rise_in_words(curve: "MetricCurve", rise: Rise) -> str:
+    significant = curve.significant_rise()
+    if significant is None:
+        return f"What rise there is ends at layer {rise.end} and is not significant"
+    if rise.layers == 1:
+        return f"The rise is one step, at layer {rise.end}"
+    words = f"The rise starts at layer {rise.start} and ends at layer {rise.end}"
+    if _is_sudden(significant, curve) and not _is_sudden(rise, curve):
+        if significant.layers == 1:
+            return f"{words}, though most of it is at layer {significant.end}"
+        return f"{words}, though most of it is at layers {significant.start} to {significant.end}"
+    if rise.end - significant.end <= max(1, SUDDEN * len(curve.values)):
+        return words
+    return f"{words}, though what it gains after layer {significant.end} may be noise"
+
+
+def _is_sudden(rise: Rise, curve: "MetricCurve") -> bool:
+    return rise.layers <= math.ceil(SUDDEN * len(curve.values) - 1e-9)
+
+
+def _halfway_score(curve: "MetricCurve") -> float:
+    return float(curve.chance + curve.values[curve.peak]) / 2
+
+
+def _words_do_as_well(curve: "MetricCurve", text: "MetricCurve") -> bool:
+    return not curve.beats(text).any() and curve.most_gain_over(text) <= NARROW
+
+
+def _against_words(curve: "MetricCurve", text: "MetricCurve") -> str:
+    """The sentence on whether, and from which layer, the probe beats the words alone."""
+    words = f"the words alone ({text.values[0]:z.2f})"
+    if _words_do_as_well(curve, text):
+        return f"The probe does no better than {words}, so it may be reading only them."
+    beats = curve.beats(text)
+    if not beats.any():
+        return f"These rows cannot tell whether the probe beats {words}."
+    first = int(beats.argmax())
+    if beats[first : max(first, curve.peak) + 1].all():
+        return f"The probe beats {words} from layer {first}."
+    return f"The probe beats {words} from layer {first}, though not at every layer after it."
 
 
 def _inversion(ranking: "MetricCurve") -> tuple[float, str] | None:

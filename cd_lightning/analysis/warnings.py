@@ -11,11 +11,11 @@ from cd_lightning.analysis.significance import Array, Flags, Units, falls_short
 from cd_lightning.base.records import METRIC_WORDS
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.wording import counted, listed
+from cd_lightning.data.imbalance import is_imbalanced
 
 TestRows = Literal["by row", "by group", "transfer"]
 """How the test rows were set apart from the training rows."""
 
-IMBALANCE = 1.5  # The commonest label's rows over the rarest's: 60:40.
 ENOUGH_ROWS, ENOUGH_UNITS, WIDEST = 100, 30, 0.2
 _CAUSES = {
     "by row": "Most likely, twins (similar rows with opposite labels) lie on both sides of the "
@@ -85,7 +85,12 @@ def training_warnings(converged: Sequence[bool], constant_layers: Sequence[int])
 
 
 def label_warnings(
-    names: Sequence[str], counts: Sequence[int], tested: Sequence[int], majority: float, metric: str
+    names: Sequence[str],
+    counts: Sequence[int],
+    tested: Sequence[int],
+    majority: float,
+    metric: str,
+    is_weighted: bool,
 ) -> list[Notice]:
     """Warns of untested and of imbalanced labels.
 
@@ -99,14 +104,14 @@ def label_warnings(
         message = (
             f"The labels are imbalanced: always answering the commonest scores {majority:.3f}. "
             f"The concept depth reads the {METRIC_WORDS[metric]}, and the paper's points read "
-            "plain accuracy. --model.class_weight balanced trains for all labels alike."
+            "plain accuracy. "
         )
+        if is_weighted:
+            message += "The labels are weighted, so the probabilities overstate the rare ones."
+        else:
+            message += "`fit` with --model.class_weight balanced trains for all labels alike."
         notices.append(Notice("imbalanced", message))
     return notices
-
-
-def is_imbalanced(counts: Sequence[int]) -> bool:
-    return max(counts) >= IMBALANCE * min(filter(None, counts))
 
 
 def layer_ranges(layers: Sequence[int]) -> str:

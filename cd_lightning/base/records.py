@@ -47,7 +47,10 @@ class ExtractionSummary:
 class TrainingSummary:
     """How training ended. Each list has a value per layer.
 
-    `best_layer` is the one that cross-validation on the training rows chose, if there was any.
+    Attributes:
+        l2: The λ that each layer took. In a regression of several targets, the first target's.
+        best_layer: The layer that cross-validation on the training rows chose, if there was any.
+        l2_by_target: In a regression of several targets, each one's λ: [layers][targets].
     """
 
     converged: list[bool]
@@ -57,6 +60,7 @@ class TrainingSummary:
     best_layer: int | None
     iterations: int
     seconds: float
+    l2_by_target: list[list[float]] | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,7 @@ class ClassScores:
         precision: Like `recall`, [layers][classes], and None where there is nothing to divide by.
         confusion_matrix: [true class][predicted class], at `confusion_layer`.
         recall_at_1_percent_fpr: Per layer, for two classes, at 1% false positives.
+        threshold_at_1_percent_fpr: Per layer, the logit above which rows count as positive there.
     """
 
     precision: list[list[float | None]] | None = None
@@ -74,6 +79,7 @@ class ClassScores:
     confusion_matrix: list[list[int]] | None = None
     confusion_layer: int | None = None
     recall_at_1_percent_fpr: list[float | None] | None = None
+    threshold_at_1_percent_fpr: list[float | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,7 @@ class Causal:
         effect: The mean shift of the log-odds towards the other answer, over `gap`.
         flipped: The share of rightly answered rows that get the other answer.
         random_effect: The effect of a shift as long, in a random direction.
+        within_groups: Whether the direction and `gap` are differences within groups, as of twins.
     """
 
     answers: list[str]
@@ -107,6 +114,7 @@ class Causal:
     random_effect: list[float | None]
     used_from: UsedPoint | None
     used_until: UsedPoint | None
+    within_groups: bool = False
 
 
 class Curves(dict[str, list[Any]]):

@@ -1,9 +1,11 @@
 """LightningCLI over the three classes, for `fit`, `test`, `predict` and the cells of a sweep."""
 
+import json
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,12 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
 from cd_lightning.checkpointing import OccasionalCheckpoint
-from cd_lightning.cli.arguments import about, configs_first
+from cd_lightning.cli.arguments import CONFIG_FLAGS, about, configs_first, split_flags
 from cd_lightning.cli.saving import SaveConfig, StopAtOnce, WholeCheckpoints
 from cd_lightning.config import checks
 from cd_lightning.config.errors import InputError, LostRankError
 from cd_lightning.config.fields import Tag, differences, tagged, values
-from cd_lightning.config.settings import DEFAULT_SEED, DataSettings
+from cd_lightning.config.settings import DEFAULT_SEED, DataSettings, ProbeSettings
 from cd_lightning.datamodule import HiddenStateDataModule
 from cd_lightning.experiments.trainer_defaults import (
     TRAINER_DEFAULTS,
@@ -33,6 +35,7 @@ from cd_lightning.experiments.trainer_defaults import (
 from cd_lightning.folder_logger import give_folder
 from cd_lightning.module import LayerProbes
 from cd_lightning.runs.checkpoints import find_checkpoint
+from cd_lightning.runs.configs import EARLIER_DEFAULTS, unwritten_flags
 from cd_lightning.runs.files import claim_version
 from cd_lightning.trainer_checks import NO_SHARDING, check_trainer
 
@@ -42,11 +45,12 @@ class ConceptDepthCLI(LightningCLI):
 
     def __init__(self, command: str, args: list[str], exit_on_error: bool = True) -> None:
         self._command = command
+        self._args = with_earlier_settings(configs_first(args))
         set_up_logging()
         super().__init__(
             LayerProbes,
             HiddenStateDataModule,
-            args=configs_first(args),
+            args=self._args,
             run=False,
             seed_everything_default=DEFAULT_SEED,
             auto_configure_optimizers=False,
@@ -116,12 +120,20 @@ class ConceptDepthCLI(LightningCLI):
     def dumped(self) -> str:
         return str(self.parser.dump(self.config, skip_none=False))
 
+    def under_earlier_defaults(self) -> ProbeSettings:
+        """The probes' settings that these flags gave before the defaults changed."""
+        defaults = json.dumps({"model": EARLIER_DEFAULTS})
+        parsed = self.parser.parse_args(["--config", defaults, *self._args]).model
+        settings: ProbeSettings = self.model.settings
+        return replace(settings, **{name: parsed[name] for name in EARLIER_DEFAULTS})
+
     def trained_probes(self) -> LayerProbes:
         """The probes of --ckpt_path. Flags that only `fit` could have heeded are refused."""
         probes = LayerProbes.from_run(self.config.ckpt_path)
-        binding = values(
-            self.model.settings.for_task(probes.trained.settings), Tag.PROBES, but=Tag.PORTABLE
-        )
+        asked = self.model.settings.for_task(probes.trained.settings)
+        binding = values(asked, Tag.PROBES, but=Tag.PORTABLE)
+        if asked.class_weight == "auto":  # As in a run's config.yaml. The run has resolved it.
+            del binding["class_weight"]
         for flag in differences(binding, vars(probes.trained.settings)):
             raise InputError(f"--model.{flag} belongs to `fit`: these probes are trained.")
         probes.settings = self.model.settings
@@ -167,6 +179,17 @@ class ConceptDepthCLI(LightningCLI):
         self.config.ckpt_path, data = str(path), self.config.data
         if data.llm != flags["llm"] and data.revision == flags["revision"]:
             data.revision = None  # A copy of the model, which its fingerprint will confirm.
+
+
+def with_earlier_settings(args: list[str]) -> list[str]:
+    """Follows each config of an earlier release with the flags that it now needs to run alike."""
+    configs, flags = split_flags(args, CONFIG_FLAGS)
+    completed = []
+    for at, each in enumerate(configs):
+        completed.append(each)
+        if at % 2 and (unwritten := unwritten_flags(each)):
+            completed += ["--config", json.dumps(unwritten)]
+    return completed + flags
 
 
 @contextmanager

@@ -13,6 +13,9 @@ def run(args: list[str]) -> None:
     cli = ConceptDepthCLI("predict", args)
     probes = cli.trained_probes()
     probes.layer = cli.config.layer
+    metric = probes.settings.metric
+    if probes.layer is None and metric not in ("auto", probes.trained.settings.metric):
+        probes.layer = probes.trained.peaks.get(metric)
     probes.trained.layer_to_predict(probes.layer)  # Refused now, before there are ranks to start.
     if output := cli.config.output and Path(cli.config.output).expanduser():
         for dataset in members(locate(cli.datamodule.settings.dataset)):

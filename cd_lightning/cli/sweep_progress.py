@@ -67,6 +67,9 @@ class Sweep:
                 took = f"{time.perf_counter() - started:.0f} s" if is_new else "done before"
                 folder = fit.folder.parents[2]
                 _say(f"  {gist} ({took})")
+                is_kept = not is_new and rank() == 0
+                if is_kept and isinstance(fit, FitCell) and (flags := fit.earlier_flags()):
+                    _say(f"  It keeps an earlier release's defaults: {' '.join(flags)}")
         done, where = len(self._cells) - len(self._failures), f", in {folder}" if folder else ""
         _say(f"{done} of {counted(len(self._cells), 'cell')} done{where}")
         self._end()
@@ -113,8 +116,9 @@ class Sweep:
         folder = Path(cli.trainer.default_root_dir, "lightning_logs", self._name, cell.name)
         if anchor is not None:
             return AnchorCell(cell, folder, cli.trainer, cli.datamodule.settings, anchor)
+        config = yaml.safe_load(cli.dumped())
         return FitCell(
-            cell, folder, cli.trainer, cli.model, cli.datamodule, yaml.safe_load(cli.dumped())
+            cell, folder, cli.trainer, cli.model, cli.datamodule, config, cli.under_earlier_defaults
         )
 
     def _companions(self, number: int, settings: DataSettings) -> list[DataSettings]:

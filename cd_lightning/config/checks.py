@@ -120,13 +120,14 @@ def penalties(flag: str, value: float | Iterable[float]) -> float | list[float]:
     return found if len(found) > 1 else found[0]
 
 
-def class_weight(flag: str, value: object) -> str | dict[str, float]:
-    if isinstance(value, str) and value == "balanced":
+def class_weight(flag: str, value: object) -> str | dict[str, float] | None:
+    if value is None or (isinstance(value, str) and value in ("auto", "balanced")):
         return value
     if isinstance(value, Mapping) and all(
         isinstance(each, int | float) and 0 < each < math.inf for each in value.values()
     ):
         return {str(label): float(weight) for label, weight in value.items()}
     raise InputError(
-        f"{flag} is {value!r}. Pass balanced, or positive weights by label, such as {{spam: 5}}."
+        f"{flag} is {value!r}. Pass auto, balanced, null for no weights, or positive weights by "
+        "label, such as {spam: 5}."
     )

@@ -13,7 +13,7 @@ DEFAULT_SEED = 0
 PAPERS_L2, PAPERS_SITE = 1.0, "mlp_input"
 WHOLE_PROMPT = "prompt"
 Label = str | int | float | bool  # YAML reads 1 and true as a number and a truth.
-ClassWeight = Literal["balanced"] | dict[str, float]
+ClassWeight = Literal["auto", "balanced"] | dict[str, float]
 DeviceMap = Literal["auto", "balanced", "balanced_low_0", "sequential"] | dict[str, int | str]
 _WEIGHTS = Tag.STATES | Tag.UNKEYED | Tag.LOADING
 _PROMPT = Tag.STATES | Tag.UNKEYED | Tag.PORTABLE
@@ -306,10 +306,13 @@ class ProbeSettings:
         departure="{value} probe",
     )
     standardize: bool = setting(
-        False,
+        None,
         Tag.PROBES,
-        "Scale every feature to unit variance on the training rows.",
-        departure="standardized",
+        "Scale every feature to unit variance on the training rows, so that the size of a layer's "
+        "states cannot sway its score. By default true for logistic and ridge probes. The paper "
+        "has false.",
+        accepts=bool | None,
+        departure=None,
     )
     l2: float | list[float] | None = setting(
         None,
@@ -320,13 +323,21 @@ class ProbeSettings:
         "list.",
         parse=checks.penalties,
     )
+    l2_per_target: bool = setting(
+        True,
+        Tag.PROBES,
+        "In a regression of several targets, choose lambda for each. With false they share one, "
+        "which then suits the target with the largest numbers.",
+        departure="one l2 for all targets",
+    )
     class_weight: ClassWeight | None = setting(
-        None,
+        "auto",
         Tag.PROBES,
         "How much each label's rows count in the loss: balanced, so that all labels count alike, "
-        "or weights by label. By default all rows count alike.",
+        "weights by label, or null, so that all rows count alike, as in the paper. auto is "
+        "balanced where the labels are imbalanced, and else null.",
         parse=checks.class_weight,
-        departure="class weight {value}",
+        departure=None,
     )
     choose_layer: bool = setting(
         False,
@@ -338,8 +349,9 @@ class ProbeSettings:
     metric: Literal["auto", "accuracy", "balanced_accuracy", "auc", "r2"] = setting(
         "auto",
         Tag.PROBES | Tag.PORTABLE,
-        "The curve that the concept depth and the verdict are read from. auto is accuracy, "
-        "balanced accuracy where the labels are imbalanced, and r2 for regression.",
+        "The curve that the concept depth, the verdict and the layer for predict are read from. "
+        "auto is accuracy, balanced accuracy where the labels are imbalanced, and r2 for "
+        "regression.",
         departure="by {value}",
     )
     statistics: bool = setting(
@@ -358,10 +370,14 @@ class ProbeSettings:
     )
 
     def __post_init__(self) -> None:
+        if self.standardize is None:
+            vars(self)["standardize"] = self.probe == "logistic"
         check_fields(self, "model")
-        if self.probe == "mean_difference" and (
-            self.penalties != [1] or self.class_weight is not None
-        ):
+        if self.probe != "mean_difference":
+            return
+        if self.class_weight == "auto":
+            vars(self)["class_weight"] = None
+        if self.penalties != [1] or self.class_weight is not None:
             raise InputError(
                 "The difference of the class means has no loss and no penalty. Leave out "
                 "--model.l2 and --model.class_weight."
@@ -371,22 +387,37 @@ class ProbeSettings:
     def penalties(self) -> list[float]:
         return self.l2 if isinstance(self.l2, list) else [self.l2 or PAPERS_L2]
 
+    @property
+    def chooses_layer(self) -> bool:
+        """Whether cross-validation on the training rows picks the layer for `predict`."""
+        return self.choose_layer or len(self.penalties) > 1
+
     def for_task(self, data: RecordedSettings) -> Self:
-        """With the λ that the task has by default. What does not suit the task is refused."""
+        """The settings with the task's defaults. What does not suit the task is refused."""
         if (self.metric == "r2") != data.is_regression and self.metric != "auto":
             raise InputError(
                 f"--model.metric {self.metric} is no metric of --data.task {data.task}. "
                 "Change one of them, or leave out --model.metric."
             )
         if not data.is_regression:
-            return replace(self, l2=self.l2 or PAPERS_L2)
+            return replace(self, l2=self.l2 or PAPERS_L2, l2_per_target=True)
+        resolved = replace(
+            self.for_labels(are_imbalanced=False),
+            l2_per_target=self.l2_per_target or len(data.label_columns) < 2,
+        )
         usual = {"probe": "logistic", "class_weight": None, "optimizer": "StackedLBFGS"}
-        for name in differences(usual, vars(self)):
+        for name in differences(usual, vars(resolved)):
             raise InputError(
                 f"The probe of regression is ridge, which is solved exactly. Leave out "
                 f"--model.{name}."
             )
-        return self
+        return resolved
+
+    def for_labels(self, are_imbalanced: bool) -> Self:
+        """The settings with a class weight of `auto` resolved."""
+        if self.class_weight != "auto":
+            return self
+        return replace(self, class_weight="balanced" if are_imbalanced else None)
 
 
 @dataclass(frozen=True, kw_only=True)

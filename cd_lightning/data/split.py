@@ -172,6 +172,18 @@ def linked_rows(rows: Sequence[Example], prompts: PromptsById | None = None) -> 
     return list(units.values())
 
 
+def unit_numbers(rows: Sequence[Example], prompts: PromptsById) -> dict[int, int]:
+    """By each row's id, the number of its set of `linked_rows`."""
+    return {row.id: at for at, unit in enumerate(linked_rows(rows, prompts)) for row in unit}
+
+
+def group_numbers(rows: Sequence[Example]) -> list[int]:
+    """Each row's group, numbered from 0. A row without a group is one of its own."""
+    numbers: dict[Hashable, int] = {}
+    names = (row.id if row.group is None else label_key(row.group) for row in rows)
+    return [numbers.setdefault(name, len(numbers)) for name in names]
+
+
 def draw(units: Sequence[Sequence[Example]], wanted: Counter[int], seed: int) -> set[int]:
     """The ids in units drawn at random: first those that fit, then any that get nearer."""
     # RandomState, since its stream alone is promised to stay the same in every numpy.

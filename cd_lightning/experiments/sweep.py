@@ -1,6 +1,8 @@
 """A sweep's cells: each an ordinary `fit` or an anchor in its own folder, unless it is done."""
 
+import json
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +19,9 @@ from cd_lightning.base.records import METRIC_WORDS
 from cd_lightning.callbacks import SilentDepth
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, differences, values
-from cd_lightning.config.settings import DataSettings
+from cd_lightning.config.settings import DataSettings, ProbeSettings
 from cd_lightning.config.wording import counted
+from cd_lightning.data.imbalance import is_imbalanced
 from cd_lightning.datamodule import HiddenStateDataModule
 from cd_lightning.experiments.anchor.evaluation import AnchorEvaluation, AnchorSettings
 from cd_lightning.experiments.grid import Cell
@@ -27,9 +30,12 @@ from cd_lightning.forward.tree import build_tree
 from cd_lightning.module import LayerProbes
 from cd_lightning.runs.anchors import write_anchor
 from cd_lightning.runs.cell_names import CellNames
+from cd_lightning.runs.configs import EARLIER_DEFAULTS, is_earlier
 from cd_lightning.runs.files import CONFIG, read_run
+from cd_lightning.runs.headline import stored_scores
 from cd_lightning.runs.plan import Plan, plan_fit
 from cd_lightning.runs.record import RunRecord, facts
+from cd_lightning.runs.twins import check_twins
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,12 @@ class Preview:
 
 @dataclass(frozen=True)
 class FitCell:
-    """A `fit`, ready to run. `config` has its flags, as its config.yaml will."""
+    """A `fit`, ready to run.
+
+    Attributes:
+        config: Its flags, as its config.yaml will have them.
+        under_earlier_defaults: Gives the settings that an earlier release made of those flags.
+    """
 
     cell: Cell
     folder: Path
@@ -53,6 +64,7 @@ class FitCell:
     probes: LayerProbes
     data: HiddenStateDataModule
     config: dict[str, Any]
+    under_earlier_defaults: Callable[[], ProbeSettings]
 
     def run(self) -> tuple[str | None, bool]:
         """The gist, on rank 0, and whether the run is new."""
@@ -75,7 +87,19 @@ class FitCell:
         work = repr(
             [values(plan.settings, Tag.LOADING), plan.cache.folder, plan.fingerprints.prompts]
         )
-        return Preview(count, len(tree), size, self._is_done(plan), work)
+        is_done = self._is_done(plan)
+        if not is_done:
+            check_twins(plan)
+        return Preview(count, len(tree), size, is_done, work)
+
+    def earlier_flags(self) -> list[str]:
+        """The flags in which the finished cell differs from what today's defaults would give."""
+        stored = read_run(self.folder, RunRecord)
+        are_imbalanced = is_imbalanced(stored.data.class_counts)
+        today = self.probes.settings.for_task(stored.settings).for_labels(are_imbalanced)
+        then = {name: getattr(stored.settings, name) for name in EARLIER_DEFAULTS}
+        changed = [name for name in differences(then, vars(today)) if not then[name]]
+        return [f"--model.{name} {json.dumps(then[name])}" for name in changed]
 
     def _start_ranks(self) -> ProcessGroup:
         """Starts them ahead of `fit`, since all must hear whether there is to be one."""
@@ -91,9 +115,14 @@ class FitCell:
             saved = yaml.safe_load((self.folder / CONFIG).read_bytes())
             plan = plan or plan_fit(self.data.settings, self.trainer.strategy.root_device)
             then = facts(stored.settings, stored.provenance.fingerprints)
-            now = plan.facts | vars(self.probes.settings.for_task(plan.settings))
+            now = plan.facts | vars(plan.resolved(self.probes.settings))
             now["weights"] = now["weights"] or then["weights"]  # A preview has not hashed them.
-            return not differences(now, then) and _unrecorded(saved) == _unrecorded(self.config)
+            if is_earlier(saved) and differences(now, then):
+                # A changed default is no reason to make a cell again.
+                now |= vars(plan.resolved(self.under_earlier_defaults()))
+            if differences(now, then) or _unrecorded(saved) != _unrecorded(self.config):
+                return False
+            return _has_same_places(stored, plan)
         return False
 
     def _fit(self, leads: bool) -> None:
@@ -146,6 +175,12 @@ class AnchorCell:
         return AnchorEvaluation(
             self.data, self.settings, self.trainer.strategy.root_device, dry_run
         )
+
+
+def _has_same_places(stored: RunRecord, plan: Plan) -> bool:
+    """Whether a run's files still name the right rows: one that is left out moves the others."""
+    ids = sorted(row.id for row in plan.split.test)
+    return stored.data.n_rows == plan.rows.n_rows and stored_scores(stored).ids == ids
 
 
 def _gist(result: RunRecord) -> str:

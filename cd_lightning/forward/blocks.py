@@ -1,7 +1,8 @@
 """Cuts a batch's queries into blocks, and shows each block only the keys that it may see.
 
 Blocks with about as many keys are stacked into one call of attention. So there are few calls, and
-few shapes, which a GPU needs.
+few shapes, which a GPU needs. Every block has an even number of queries and of keys: see
+`is_misread_length`.
 """
 
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cd_lightning.base.devices import to_device
 
@@ -75,19 +77,24 @@ class Blocks:
     ) -> Iterator[_Stack]:
         keys, depths, count = self._keys, self._depths, len(self._depths)
         least, most = (CPU_BLOCK, CPU_KEYS) if device.type == "cpu" else (GPU_BLOCK, GPU_KEYS)
-        size = min(count, least * (2 if depths.float().mean() > DEEP * least else 1))
+        size = min(count + count % 2, least * (2 if depths.float().mean() > DEEP * least else 1))
         # The last block is filled up with its last query, and a block's keys with unseen ones.
         queries = torch.arange(count + -count % size).clamp(max=count - 1).view(-1, size)
         shown = (keys.firsts <= queries[:, -1:]) & (queries[:, :1] < keys.stops)
         if window and window.reach:
             shown &= keys.depths > depths[queries].amin(1, keepdim=True) - window.reach
         lengths, shown_first = shown.sum(1), (~shown).argsort(dim=1, stable=True)
-        lengths += -lengths % max(1, size // 2)
+        lengths += -lengths % (size // 2)
+        known = len(keys.depths)
+        lengths.clamp_(max=known)
+        lengths += lengths % 2
+        shown_first = pad(shown_first, (0, 1))  # A filler, for a block that takes every key.
         for length in lengths.unique().tolist():
             for blocks in (lengths == length).nonzero()[:, 0].split(max(1, most // length)):
                 # Only numbers travel, and the mask is made where it is used.
                 own, seen = queries[blocks], shown_first[blocks, :length]
                 of_keys = [seen, keys.firsts[seen], keys.stops[seen], keys.depths[seen]]
+                of_keys[2][:, known:] = 0  # No query comes before the filler's stop.
                 own, own_depths = to_device(torch.stack([own, depths[own]]), device)[..., None]
                 seen, firsts, stops, at = to_device(torch.stack(of_keys), device)[:, :, None]
                 sees = (firsts <= own) & (own < stops)
@@ -96,6 +103,15 @@ class Blocks:
                     sees &= window.allows(first, first, own_depths, at)
                 mask = _additive(sees, dtype)[:, None]
                 yield _Stack(to_device(blocks, device), own[..., 0], seen[:, 0], mask)
+
+
+def is_misread_length(tokens: int) -> bool:
+    """Whether attention under a mask of this length can go wrong on CUDA, without an error.
+
+    The memory-efficient kernel does so for a model with one key-value head, such as Gemma 2B
+    (pytorch#191937).
+    """
+    return tokens % 32 == 1
 
 
 def _taken(values: Tensor, places: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from typing import Any, Literal, SupportsInt, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from cd_lightning.base.devices import (
@@ -22,6 +23,7 @@ from cd_lightning.base.devices import (
     to_device,
     without_cudnn_attention,
 )
+from cd_lightning.forward.blocks import is_misread_length
 from cd_lightning.forward.forks import Forks, Trunk, is_forked, up_to_read
 from cd_lightning.forward.linear_kernels import fast_products, speedable
 from cd_lightning.forward.pooling import Places, pools_by_site
@@ -29,7 +31,13 @@ from cd_lightning.forward.requests import Edit, Request, sites_of
 from cd_lightning.forward.tree import build_tree, shared_length
 from cd_lightning.forward.tree_attention import Attending, tree_attention
 from cd_lightning.forward.tree_batch import TreeBatch
-from cd_lightning.llm.architecture import HEAD, input_device, narrowest_window, text_config
+from cd_lightning.llm.architecture import (
+    HEAD,
+    input_device,
+    longest_batchable,
+    narrowest_window,
+    text_config,
+)
 from cd_lightning.llm.hooks import SiteHooks
 from cd_lightning.llm.layout import LoadedLlm, not_one_vector
 from cd_lightning.llm.prompts import TokenIds
@@ -86,6 +94,7 @@ class Passes:
         self._hooks, self._device = SiteHooks(llm, layers), input_device(self.llm)
         self._edit_numbers: dict[tuple[Edit, ...], int] = {(): 0}
         self.layers, self._window = layers, narrowest_window(text_config(self.llm.config))
+        self._horizon = longest_batchable(text_config(self.llm.config))
         self.speedable = speedable(self.llm)
 
     def run(
@@ -171,17 +180,19 @@ class Passes:
         # Shortest first, which also suits dynamic RoPE: it remembers the longest prompt so far.
         for prompt in sorted(prompts, key=len):
             if rows and len(rows) >= min(self._most_prompts, int(batch_tokens) // len(prompt)):
-                yield self._padded_batch(self.llm, rows)
+                yield self._padded_batch(self.llm, rows, is_masked=True)
                 rows = {}
             rows[prompt] = prompts[prompt]
-        yield self._padded_batch(self.llm, rows)
+        yield self._padded_batch(self.llm, rows, is_masked=True)
 
     def plain(self, requests: Sequence[Request], batch_tokens: SupportsInt = 0) -> Iterator[Batch]:
         """One prompt at a time, whatever `batch_tokens` is."""
         prompts = self._by_prompt(requests)
         model = self.llm if self.loaded.wrapper is None else self.loaded.wrapper
         for prompt in sorted(prompts, key=len):
-            yield self._padded_batch(model, {prompt: prompts[prompt]})
+            # A lone prompt gets a mask only from a window. Past the horizon, a pad would move RoPE.
+            is_masked = self._window <= len(prompt) < self._horizon
+            yield self._padded_batch(model, {prompt: prompts[prompt]}, is_masked)
 
     def _by_prompt(
         self, requests: Sequence[Request], cut: bool = False
@@ -197,8 +208,12 @@ class Passes:
             prompts[tuple(symbols)].append(request)
         return prompts
 
-    def _padded_batch(self, model: Any, rows: dict[TokenIds, list[Request]]) -> Batch:
+    def _padded_batch(
+        self, model: Any, rows: dict[TokenIds, list[Request]], is_masked: bool
+    ) -> Batch:
         symbols = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+        if is_masked and is_misread_length(symbols.shape[1]):
+            symbols = pad(symbols, (0, 1))
         length = symbols.shape[1]
         real = torch.arange(length) < torch.tensor(list(map(len, rows)))[:, None]
         places: Places = {

@@ -66,6 +66,10 @@ class Llm(ABC):
     def tokenizer_fingerprint(self) -> str:
         return tokens_fingerprint([self.tokenizer(_TOKENIZER_TRIAL, verbose=False)["input_ids"]])
 
+    def head_fingerprint(self) -> str:
+        """A hash of whatever changes the answers' scores, and is not in `fingerprint`."""
+        return ""
+
     @property
     @abstractmethod
     def fingerprint(self) -> str:

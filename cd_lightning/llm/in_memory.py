@@ -83,6 +83,18 @@ class InMemoryLlm(Llm):
             self._recall_findings(found)
         return found
 
+    def head_fingerprint(self) -> str:
+        """One prompt's logits, since an adapter past the last layer changes no state."""
+        model = self._loaded.tower
+        ids = self._trial_ids()
+        with self.loaded(), exact_inference(ids.device):
+            output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+        return _digest(output.logits).hex()
+
+    def _trial_ids(self) -> Tensor:
+        ids = self.tokenizer(TRIAL_TEXT)["input_ids"]
+        return torch.tensor([ids], device=input_device(self._tower))
+
     def _recall_findings(self, fingerprint: str) -> None:
         modules = [(name, type(each)) for name, each in self._loaded.tower.named_modules()]
         devices = [each.device for each in self._model.parameters()]
@@ -116,8 +128,8 @@ class InMemoryLlm(Llm):
 
     def _trial_states(self) -> list[Tensor]:
         """Every layer's mean output for one prompt. Caches are known by their very bits."""
-        device, means = input_device(self._tower), []
-        ids = torch.tensor([self.tokenizer(TRIAL_TEXT)["input_ids"]], device=device)
+        ids, means = self._trial_ids(), []
+        device = ids.device
 
         def keep(_: nn.Module, __: Any, output: Any) -> None:
             values = first_tensor(output)

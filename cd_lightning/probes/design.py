@@ -1,12 +1,13 @@
 """The fits of a run. Folds, shuffled labels and a list of λ are more fits on the same states."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.data.examples import Example
 from cd_lightning.data.split import PromptsById, Split, fold_numbers, linked_rows, shuffled_labels
@@ -14,6 +15,11 @@ from cd_lightning.probes.tasks import Regression, Task
 
 REAL, CONTROL, INNER = range(3)
 INNER_FOLDS = 5
+_ONE_GROUP = Notice(
+    "one_training_group",
+    "The training rows are all of one group, so λ was chosen by leaving out single prompts. It may "
+    "be too small for other groups. Train on more groups, or pass --model.l2.",
+)
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,9 @@ class Design:
 
     Attributes:
         weights: The rows' weights, and 0 for a row that the fit does not train on.
-        units: For regression, each row's set of rows that share a group or a prompt.
+        units: For regression, each part's numbers for the sets of rows that are left out
+            together to choose λ: [parts, training rows].
+        notices: Warnings about the design.
         held_out: For an inner fit, the weights of the rows that judge it. Otherwise 0.
     """
 
@@ -59,12 +67,13 @@ class Design:
         self.parts, is_ridge = 1 + len(others), isinstance(task, Regression)
         # Ridge tries every λ in one fit.
         self._penalties = 1 if is_ridge else len(settings.penalties)
-        self.units = torch.zeros(len(rows), dtype=torch.long)
-        for number, unit in enumerate(linked_rows(rows, prompts) if is_ridge else ()):
-            self.units[self.places([row.id for row in unit])] = number
+        self.units = torch.zeros(self.parts, len(rows), dtype=torch.long)
+        self.notices: list[Notice] = []
         for part in range(self.parts):
             own = [row for row in rows if row.id not in left_out[part - 1]] if part else split.train
             self._add(part, REAL, real, own)
+            if is_ridge and (settings.l2 is None or settings.chooses_layer):
+                self._number_units(part, own, prompts)
             if settings.statistics and bool(part) == bool(split.folds):
                 self._add(part, CONTROL, shuffled, own)
             if self._penalties > 1 or (settings.choose_layer and not part and not is_ridge):
@@ -100,6 +109,15 @@ class Design:
         for penalty in range(self._penalties):
             self.fits.append(Fit(part, role, penalty))
             self._columns.append((column, weights * inside, weights * outside))
+
+    def _number_units(self, part: int, rows: Sequence[Example], prompts: PromptsById) -> None:
+        """Rows that share a group or a prompt are left out together, unless that is all of them."""
+        units = linked_rows(rows, prompts)
+        if len(units) == 1:
+            units = linked_rows([replace(row, group=None) for row in rows], prompts)
+            self.notices = [_ONE_GROUP]
+        for number, unit in enumerate(units):
+            self.units[part, self.places([row.id for row in unit])] = number
 
     def _mask(self, rows: Sequence[Example]) -> Tensor:
         mask = torch.zeros(len(self._places), dtype=torch.bool)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,8 @@ from cd_lightning.base.devices import large_empty, widest_float
 from cd_lightning.base.products import inner_products
 from cd_lightning.config.errors import InputError
 from cd_lightning.probes.batch import ALL, Ranks, StateBatch
+from cd_lightning.probes.rounding import varying_features, varying_layers
 
-SAME_STATE = 1e-5  # Relative differences below this are the LLM's rounding, even in float32.
 STRIPES, NARROWEST_STRIPE = 12, 97  # Of a triangle. Narrower products are slow.
 ROW_STEP = 128  # A kernel is made for each shape, so a Hessian's rows are filled up to a multiple.
 
@@ -38,12 +39,20 @@ class Features:
         self.n_rows = int(self.ranks.add_up(torch.tensor(count, device=device)))
         self.centre = torch.zeros(layers, width, dtype=torch.float32, device=device)
         self._constant: list[int] = []
+        # A mean that dwarfs the spread must come off 64-bit states before they are narrowed.
+        self._offset = self._wide_mean(rows) if rows.states.dtype == torch.float64 else None
         self._hold(rows, self.budget.held_rows)
         self.centre = self._mean().float()
         self._held -= self.centre[:, None]
         self.scale = self._spread()
         self._constant = (self.scale == 0).nonzero()[:, 0].tolist()
         self._held[self._constant] = 0
+
+    @property
+    def origin(self) -> Tensor:
+        """The mean state, [layers, width]: all that was subtracted from the states to give X."""
+        centre = self.centre.to(self.dtype)
+        return centre if self._offset is None else centre + self._offset.to(centre)
 
     def of_other_rows(self, rows: StateBatch) -> "Features":
         """Those rows under this centre and gain. They stay on the device as far as room is left."""
@@ -64,13 +73,12 @@ class Features:
             moments[1] += torch.einsum("fr,lrw->flw", shares[:, rows], wide.square())
         mean, square = self.ranks.add_up(moments)
         variance = (square - mean.square()).where(square - mean.square() > 1e-12 * square, 0)
-        # A feature that varies only by the LLM's rounding must not be blown up to a signal.
-        size = self.centre.square().mean(1, keepdim=True).sqrt()
-        last_bit = max(SAME_STATE, torch.finfo(self._rows.states.dtype).eps / 8)
-        rounding = torch.maximum(last_bit * self.centre.abs(), SAME_STATE / 10 * size)
-        if not each_feature:
-            variance, rounding = variance.mean(-1, keepdim=True).expand_as(variance), 0 * rounding
-        gain = variance.rsqrt().where(self.ranks.any(variance.sqrt() > rounding), 0)
+        if each_feature:
+            varies = varying_features(variance.sqrt(), self.origin, self._rows.states.dtype)
+        else:
+            variance = variance.mean(-1, keepdim=True).expand_as(variance)
+            varies = variance > 0
+        gain = variance.rsqrt().where(self.ranks.any(varies), 0)
         self.gain = gain[:, :, None].float()
 
     def times(self, parameters: Tensor, only: Sequence[int] | None = None) -> Tensor:
@@ -142,16 +150,22 @@ class Features:
         found = self.centre.new_zeros(len(rows), self.centre.shape[1])
         found[is_held] = self._held[layer, rows[is_held]]
         if layer not in self._constant:
-            states = self._rows.states[layer : layer + 1, rows[~is_held].numpy()][0]
-            found[~is_held] = states.to(found.device) - self.centre[layer]
+            states = self._read(slice(layer, layer + 1), rows[~is_held].numpy())[0]
+            found[~is_held] = states - self.centre[layer]
         return found
 
     def _hold(self, rows: StateBatch, most: int) -> None:
         (layers, count, width), self._rows = rows.states.shape, rows
         self._held = large_empty((layers, min(count, most), width), self.centre.device)
         for block in rows.blocks(stop=self._held.shape[1]):
-            # It travels in its own dtype, which is often half as wide.
-            self._held[:, block] = rows.states[ALL, block].to(self.centre.device)
+            self._held[:, block] = self._read(ALL, block)
+
+    def _read(self, layers: slice, rows: Any) -> Tensor:
+        """Some states on the device, in at most 32 bits. 16 bits travel as they are."""
+        states = self._rows.states[layers, rows]
+        if self._offset is not None:
+            states = (states - self._offset[layers, None]).float()
+        return states.to(self.centre.device)
 
     def _gained(self, values: Tensor, only: Sequence[int] | None) -> Tensor:
         return values if self.gain is None else values * self.gain[:, ALL if only is None else only]
@@ -172,9 +186,7 @@ class Features:
             yield rows, self._held[layers, rows]
         numbers = range(len(self.centre))[layers]
         for rows in self._rows.blocks(start=held, layers=layers):
-            block = (
-                self._rows.states[layers, rows].to(self.centre.device) - self.centre[layers, None]
-            )
+            block = self._read(layers, rows) - self.centre[layers, None]
             for layer in self._constant:
                 if layer in numbers:
                     block[layer - numbers.start] = 0
@@ -186,15 +198,21 @@ class Features:
             total += block.sum(1)  # In pairs, and so good to the last digits of float32.
         return self.ranks.add_up(total) / self.n_rows
 
+    def _wide_mean(self, rows: StateBatch) -> Tensor:
+        """The mean of 64-bit states over all ranks' rows, on the CPU: [layers, width]."""
+        total = torch.zeros(self.centre.shape, dtype=torch.float64)
+        for block in rows.blocks():
+            total += rows.states[ALL, block].sum(1)
+        total = self.ranks.add_up(total.to(self.centre.device, self.dtype))
+        return total.cpu().double() / self.n_rows
+
     def _spread(self) -> Tensor:
-        total = self.centre.new_zeros(len(self.centre), dtype=self.dtype)
+        total = torch.zeros_like(self.centre, dtype=self.dtype)
         for _, block in self._blocks():
-            total += torch.linalg.vector_norm(block, dim=2).to(self.dtype).square().sum(1)
-        spread = (self.ranks.add_up(total) / self.n_rows / self.centre.shape[1]).sqrt()
-        # By the median, since in 16 bits a few huge features would hide what the others show.
-        last_bit = torch.finfo(self._rows.states.dtype).eps / 2 * self.centre.abs().median(1).values
-        rounding = torch.maximum(SAME_STATE * self.centre.square().mean(1).sqrt(), last_bit)
-        return spread.where(self.ranks.any(spread > rounding), 0)
+            total += block.to(self.dtype).square().sum(1)
+        variances = self.ranks.add_up(total) / self.n_rows
+        varies = varying_layers(variances.sqrt(), self.origin, self._rows.states.dtype)
+        return variances.mean(1).sqrt().where(self.ranks.any(varies), 0)
 
 
 def check_summable(sums: Tensor) -> None:

@@ -4,6 +4,7 @@ from statistics import correlation, fmean
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from cd_lightning.base.records import Curves
 from cd_lightning.probes.logits import log_odds, predictions
@@ -34,6 +35,24 @@ def layer_curves(logits: Tensor, labels: Tensor) -> Curves:
             _mean([_auc(own, labels == k) for k, own in odds if 0 < sizes[k] < len(labels)])
         )
     return curves
+
+
+def class_metric(name: str, logits: Tensor, labels: Tensor) -> list[float]:
+    """One curve of `layer_curves`, quick enough for every iteration. Every class must have rows."""
+    from scipy.stats import rankdata  # Slow to import.
+
+    members = one_hot(labels).T.double()  # [classes, rows]
+    sizes = members.sum(1)
+    if name == "auc":  # By Mann and Whitney's sum of ranks.
+        scored = slice(-logits.shape[1], None)
+        ranks = torch.from_numpy(rankdata(log_odds(logits).numpy(), axis=-1))
+        own = sizes[scored]
+        wins = (ranks * members[scored]).sum(-1) - own * (own + 1) / 2
+        return (wins / (own * (len(labels) - own))).mean(1).tolist()
+    hits = (predictions(logits) == labels).double() @ members.T
+    if name == "balanced_accuracy":
+        return (hits / sizes).mean(1).tolist()
+    return (hits.sum(1) / len(labels)).tolist()
 
 
 def regression_curves(predicted: Tensor, labels: Tensor) -> Curves:

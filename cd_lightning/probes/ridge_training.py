@@ -1,7 +1,8 @@
-"""Trains all fits of a design by ridge regression, each layer with the λ that suits it."""
+"""Trains all fits of a design by ridge regression, each layer and target with its own λ."""
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -17,6 +18,15 @@ from cd_lightning.probes.stack import ProbeStack
 
 PENALTIES = [float(f"{10 ** (half / 2):.3g}") for half in range(-8, 17)]  # From 1e-4 to 1e8.
 GROUP_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """One layer's fit: each target's λ, the objective, and the left-out error."""
+
+    l2: list[float]
+    objective: float
+    error: float
 
 
 class RidgeTraining:
@@ -45,10 +55,10 @@ class RidgeTraining:
         if settings.standardize:
             features.rescale((design.weights[:, places] > 0).to(device), each_feature=True)
             stack.gain.copy_(features.gain)  # type: ignore[arg-type]
-        stack.centre.copy_(features.centre)
+        stack.centre.copy_(features.origin)
         self._penalties = PENALTIES if settings.l2 is None else settings.penalties
         self._block = max(1, rows.budget.block_bytes // (8 * features.centre.shape[1]))
-        self._chosen: list[tuple[int, float, float]] = []  # Part 0's λ, objective and error.
+        self._outcomes: list[_Outcome] = []  # Of part 0.
         self.finished = False
 
     @torch.no_grad()
@@ -58,22 +68,24 @@ class RidgeTraining:
             fits = [design.numbers(part, role, 0) for role in (REAL, CONTROL)]
             self._stack.chosen[part] = torch.tensor([each or [-1] for each in fits])
             for layer in range(len(self.state_scale)):
-                outcome = self._solve(fits[REAL] + fits[CONTROL], layer)
-                self._chosen += [] if part else [outcome]
+                outcome = self._solve(part, fits[REAL] + fits[CONTROL], layer)
+                if part == 0:
+                    self._outcomes.append(outcome)
         self.finished = True
         if step is not None:
             step()  # It has no gradient, but a trainer counts it, and writes a checkpoint.
 
     def summary(self, iterations: int) -> TrainingSummary:
         layers = len(self.state_scale)
-        choices, objective, errors = zip(*(self._chosen or [(0, 0.0, 0.0)] * layers), strict=True)
-        chooses = self._settings.choose_layer or len(self._settings.penalties) > 1
+        errors = [each.error for each in self._outcomes]
+        has_several_targets = self._design.task.outputs > 1
         return TrainingSummary(
             converged=[self.finished] * layers,
-            objective=list(objective),
+            objective=[each.objective for each in self._outcomes],
             gap=[None] * layers,
-            l2=[self._penalties[each] for each in choices],
-            best_layer=errors.index(min(errors)) if chooses else None,
+            l2=[each.l2[0] for each in self._outcomes],
+            l2_by_target=[each.l2 for each in self._outcomes] if has_several_targets else None,
+            best_layer=errors.index(min(errors)) if self._settings.chooses_layer else None,
             iterations=iterations,
             seconds=time.perf_counter() - self._started,
         )
@@ -81,8 +93,8 @@ class RidgeTraining:
     def close(self) -> None:
         del self._features
 
-    def _solve(self, fits: list[int], layer: int) -> tuple[int, float, float]:
-        """Fits that train on the same rows. Gives the first one's λ, objective and error."""
+    def _solve(self, part: int, fits: list[int], layer: int) -> _Outcome:
+        """Solves one layer for fits that share their rows. The outcome is the first fit's."""
         design, stack = self._design, self._stack
         rows = design.weights[fits[0]].nonzero()[:, 0]
         targets = design.labels[fits].transpose(0, 1).flatten(1).to(self._device)
@@ -100,23 +112,36 @@ class RidgeTraining:
         ridge = fit_ridge(blocks, gain.shape[-1], targets[rows], penalties, self._add_up)
         errors = targets.new_zeros(len(penalties), targets.shape[1])
         if len(penalties) > 1 or self._settings.choose_layer:
-            errors = self._left_out_errors(ridge, rows, targets, states_of)
-        by_fit = errors.unflatten(1, (len(fits), -1)).sum(2)
+            errors = self._left_out_errors(ridge, part, rows, targets, states_of)
+        spreads = (targets[rows] - ridge.level).square().sum(0)
+        if self._settings.l2_per_target:
+            errors /= spreads.where(spreads > 0, 1)  # So that no target's unit picks the layer.
+        else:
+            by_fit = errors.unflatten(1, (len(fits), -1)).mean(2)
+            errors = by_fit.repeat_interleave(design.task.outputs, dim=1)
         # Of equals the largest, which matters where no λ can be judged.
-        best = len(penalties) - 1 - by_fit.flip(0).argmin(0)
-        weight, bias = ridge.weights(best.repeat_interleave(design.task.outputs))
+        best = len(penalties) - 1 - errors.flip(0).argmin(0)
+        weight, bias = ridge.weights(best)
         stack.weight[fits, layer] = weight.unflatten(0, (len(fits), -1)).to(stack.weight)
         stack.bias[fits, layer] = bias.unflatten(0, (len(fits), -1)).to(stack.bias)
-        own = slice(design.task.outputs)
-        explained = (ridge.shrink[best[0], :, None] * ridge.loads[:, own].square()).sum()
-        spread = (targets[rows, own] - ridge.level[own]).square().sum()
-        return int(best[0]), float(spread - explained) / (2 * len(rows)), float(by_fit[best[0], 0])
+        explained = (ridge.shrink[best].T * ridge.loads.square()).sum(0)
+        first_fit = slice(design.task.outputs)
+        return _Outcome(
+            l2=[self._penalties[each] for each in best[first_fit].tolist()],
+            objective=float((spreads - explained)[first_fit].sum()) / (2 * len(rows)),
+            error=float(errors.amin(0)[first_fit].sum()),
+        )
 
     def _left_out_errors(
-        self, ridge: Ridge, rows: Tensor, targets: Tensor, states_of: Callable[[Tensor], Tensor]
+        self,
+        ridge: Ridge,
+        part: int,
+        rows: Tensor,
+        targets: Tensor,
+        states_of: Callable[[Tensor], Tensor],
     ) -> Tensor:
         """Over all ranks' rows. A group that several ranks share is put together on each."""
-        units, order = self._design.units[rows].sort(stable=True)
+        units, order = self._design.units[part, rows].sort(stable=True)
         sizes = units.bincount()[units]
         total = targets.new_zeros(len(ridge.shrink), targets.shape[1])
         for size in sizes.unique().tolist():

@@ -36,7 +36,7 @@ class Solver(ABC):
     ) -> None:
         self._test = test
         self._stack, self._loss, self._optimizer, self._decay = stack, loss, optimizer, weight_decay
-        stack.centre.copy_(loss.features.centre)
+        stack.centre.copy_(loss.features.origin)
         if loss.features.gain is not None:
             stack.gain.copy_(loss.features.gain)
         self._start()

@@ -10,6 +10,7 @@ from cd_lightning.probes.batch import ALL
 
 HIDDEN = 64
 START = 0.3  # Of the usual size of random weights, most of which the penalty has to wear down.
+LOGIT_TOLERANCE = 1e-3  # Moves no probability by more than 0.00025.
 SWAPPED = 0.85  # States that lie this much nearer to the centres when transposed were so.
 
 
@@ -39,7 +40,7 @@ class ProbeStack(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(fits, layers, classes, width, dtype=dtype))
         self.bias = nn.Parameter(torch.zeros(fits, layers, classes, dtype=dtype))
-        self.register_buffer("centre", torch.zeros(layers, width, dtype=torch.float32))
+        self.register_buffer("centre", torch.zeros(layers, width, dtype=dtype))
         self.register_buffer("gain", torch.ones(fits, layers, 1, width, dtype=torch.float32))
         self.register_buffer("chosen", torch.zeros(parts, 2, layers, dtype=torch.long))
 
@@ -74,11 +75,16 @@ class ProbeStack(nn.Module):
         answers: Tensor = logits.gather(0, fits.expand(-1, -1, logits.shape[2], -1))
         return answers
 
-    def for_raw_states(self) -> dict[str, Tensor]:
-        """Part 0's probes in float32, with the centre taken into the bias after the rounding."""
+    def for_raw_states(self, tolerance: float = LOGIT_TOLERANCE) -> dict[str, Tensor]:
+        """Part 0's probes in float32, with the centre taken into the bias after the rounding.
+
+        The bias is float64 where float32 would move an output by more than `tolerance`.
+        """
         weight = (self._final(self.weight) * self._final(self.gain)).float()
         shift = (weight.double() * self.centre.cpu()[:, None]).sum(-1)
-        return {"weight": weight, "bias": (self._final(self.bias) - shift).float()}
+        bias = self._final(self.bias) - shift
+        fits_in_32_bits = bool(((bias.float() - bias).abs() < tolerance).all())
+        return {"weight": weight, "bias": bias.float() if fits_in_32_bits else bias}
 
     def flat(self) -> Tensor:
         return joined(self.weight, self.bias)
@@ -110,9 +116,10 @@ class MlpStack(ProbeStack):
         """hidden: [fits, those layers, HIDDEN, rows], before the ReLU."""
         return self.head_weight[:, layers] @ hidden.relu() + self.head_bias[:, layers, :, None]
 
-    def for_raw_states(self) -> dict[str, Tensor]:
+    def for_raw_states(self, tolerance: float = LOGIT_TOLERANCE) -> dict[str, Tensor]:
+        hidden = super().for_raw_states(tolerance)
         return {
-            **{f"hidden_{name}": each for name, each in super().for_raw_states().items()},
+            **{f"hidden_{name}": each for name, each in hidden.items()},
             "output_weight": self._final(self.head_weight).float(),
             "output_bias": self._final(self.head_bias).float(),
         }

@@ -16,11 +16,13 @@ from cd_lightning.config.settings import ClassWeight, DataSettings, ProbeSetting
 from cd_lightning.config.wording import listed
 from cd_lightning.data.class_labels import read_classes
 from cd_lightning.data.examples import Example
+from cd_lightning.data.imbalance import is_imbalanced
 from cd_lightning.data.numbers import read_targets
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import correspond
 from cd_lightning.probes.losses import Logistic, RowLoss, Softmax
 from cd_lightning.probes.metrics import layer_curves, regression_curves
+from cd_lightning.probes.stack import LOGIT_TOLERANCE
 
 
 class Task(ABC):
@@ -28,6 +30,7 @@ class Task(ABC):
 
     outputs: int
     classes: Sequence[str] = ()
+    export_tolerance = LOGIT_TOLERANCE  # How far rounding may move an exported probe's output.
 
     @staticmethod
     @abstractmethod
@@ -51,6 +54,10 @@ class Task(ABC):
     def chance(self, labels: Tensor) -> float:
         """The best score of an answer that ignores the prompt."""
 
+    @abstractmethod
+    def default_metric(self, class_counts: Sequence[int]) -> str:
+        """The curve that `--model.metric auto` stands for, with so many rows in each class."""
+
     def row_weights(self, settings: ProbeSettings, labels: Tensor, training: Tensor) -> Tensor:
         """How much each row counts in the loss, given the mask of the `training` rows."""
         return torch.ones(len(labels), dtype=torch.float64)
@@ -60,6 +67,7 @@ class Regression(Task):
     """Labels that are numbers, one for each target. `ridge.py` solves it exactly."""
 
     read_labels = staticmethod(read_targets)
+    export_tolerance = 0.0  # Targets have any unit, and may lie far from 0, as times do.
 
     def __init__(self, targets: int) -> None:
         self.outputs = targets
@@ -73,6 +81,9 @@ class Regression(Task):
 
     def chance(self, labels: Tensor) -> float:
         return 0.0
+
+    def default_metric(self, class_counts: Sequence[int]) -> str:
+        return "r2"
 
 
 class Classification(Task):
@@ -95,6 +106,9 @@ class Classification(Task):
 
     def chance(self, labels: Tensor) -> float:
         return int(labels.bincount().max()) / len(labels)
+
+    def default_metric(self, class_counts: Sequence[int]) -> str:
+        return "balanced_accuracy" if is_imbalanced(class_counts) else "accuracy"
 
     def row_weights(self, settings: ProbeSettings, labels: Tensor, training: Tensor) -> Tensor:
         counts = labels[training].bincount(minlength=len(self.classes))

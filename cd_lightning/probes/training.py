@@ -16,6 +16,7 @@ from cd_lightning.probes.budget import Workload
 from cd_lightning.probes.design import CONTROL, INNER, REAL, Design
 from cd_lightning.probes.features import Features
 from cd_lightning.probes.logits import predictions
+from cd_lightning.probes.metrics import class_metric
 from cd_lightning.probes.objective import Objective
 from cd_lightning.probes.solvers import start_solver
 from cd_lightning.probes.stack import HIDDEN, MlpStack, ProbeStack
@@ -48,7 +49,10 @@ def new_stack(
 
 
 class Training:
-    """The training of a design for classes. Its `summary` picks the stack's `chosen`."""
+    """The training of a design for classes. Its `summary` picks the stack's `chosen`.
+
+    `metric` is the curve by which cross-validation picks a layer.
+    """
 
     @exact_products()
     def __init__(
@@ -59,12 +63,14 @@ class Training:
         optimizer: Optimizer,
         rows: StateBatch,
         ranks: Ranks,
+        metric: str = "accuracy",
     ) -> None:
+        self._metric = metric
         self._settings, self._design, self._stack = settings, design, stack
         self._started, device = time.perf_counter(), stack.weight.device
         features = Features(rows, device, ranks)
         self.state_scale: list[float] = features.scale.tolist()
-        places = design.places(rows.ids)
+        self._places = places = design.places(rows.ids)
         self._labels = design.labels[:, places].to(device)
         weights, self._held_out = (
             each[:, places].to(features.dtype).to(device)
@@ -121,12 +127,27 @@ class Training:
                 # Rounded, since sums of class weights tie only up to the order of adding.
                 by_layer = torch.stack(totals, dim=1).round(decimals=6).tolist()
                 best = [each.index(max(each)) for each in by_layer]
-                best_layer = list(map(max, by_layer)).index(max(map(max, by_layer)))
+                if part == 0:
+                    best_layer = self._best_layer(best, [max(each)[1] for each in by_layer])
             for role in (REAL, CONTROL):
                 fits = [(design.numbers(part, role, k) or [-1])[0] for k in choices]
                 self._stack.chosen[part, role] = torch.tensor([fits[each] for each in best])
             found.append((best, best_layer))
         return found[0]
+
+    def _best_layer(self, penalties: list[int], tie_breakers: list[float]) -> int:
+        """The layer with the best metric on the pooled inner folds, each at its chosen λ."""
+        design, logits = self._design, self.solver.evaluation.logits
+        pooled = logits.new_zeros(*logits.shape[1:3], design.labels.shape[1])
+        for layer, penalty in enumerate(penalties):
+            fits = design.numbers(0, INNER, penalty)
+            is_held_out = self._held_out[fits, None] > 0
+            pooled[layer][:, self._places] = (logits[fits, layer] * is_held_out).sum(0)
+        pooled = self._loss.features.ranks.add_up(pooled).cpu().double()
+        rows = design.weights[0] > 0
+        scores = class_metric(self._metric, pooled[..., rows], design.labels[0, rows])
+        merits = [(round(score, 9), tie) for score, tie in zip(scores, tie_breakers, strict=True)]
+        return merits.index(max(merits))
 
     def _merits(self) -> Tensor:
         """[fits, layers, 2]: the held-out rows' hits, and to break ties, minus their loss."""

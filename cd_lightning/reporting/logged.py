@@ -16,7 +16,7 @@ def training_tag(layer: int) -> str:
 def by_layer(result: RunRecord) -> list[dict[str, float]]:
     """Each layer's scores, to be logged with the layer as the step."""
     curves = {**result.curves, "selectivity": result.selectivity or [None] * result.n_layers}
-    if causal := result.causal:
+    if causal := result.shown_effects:
         curves |= {name: getattr(causal, name) for name in ("effect", "flipped", "random_effect")}
     rows = ({name: each[n] for name, each in curves.items()} for n in range(result.n_layers))
     return [{f"by_layer/{k}": v for k, v in row.items() if v is not None} for row in rows]
@@ -48,6 +48,8 @@ def hparams(result: RunRecord) -> tuple[dict[str, Any], dict[str, float]]:
         for field in ("layer", "depth", "accuracy")  # Layers first: TensorBoard shows five columns.
         for name, point in ([] if result.settings.is_regression else result.points.named())
     }
+    points |= {f"rise/{end}": getattr(result.rise, end, math.nan) for end in ("start", "end")}
+    points["beats_text/layer"] = getattr(result.statistics.beats_text, "layer", math.nan)
     points |= {f"causal/{name}": getattr(p, "layer", math.nan) for name, p in result.used_points()}
     points |= {f"points/{name}_is_meaningless": 1 for name in result.meaningless}
     return settings, points

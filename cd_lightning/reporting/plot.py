@@ -9,13 +9,16 @@ from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
 from cd_lightning.analysis.points import ScorePoint
+from cd_lightning.analysis.use import edited_tokens
 from cd_lightning.base.records import METRIC_WORDS, Band, Causal
+from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.config.wording import capitalized
 from cd_lightning.reporting import style
 from cd_lightning.runs.record import RunRecord
 
 BLUE, RED, GREY = "#0072B2", "#D55E00", "#555555"
 LEFT_PART = 0.55  # A point in this part of the layers is named on its right.
+BAR_ROW = 0.075  # Of the panel's height.
 LOWEST_R2 = -0.5  # R² has no floor, and one wild layer would flatten the rest.
 _LABEL: dict[str, Any] = {
     "fontsize": style.SMALLEST,
@@ -28,14 +31,15 @@ def curve_figure(result: RunRecord, axes: Axes | None = None) -> Figure:
     """At the width of a paper's column, or into `axes`. Lines are named where they run."""
     if axes is None:
         with style.house_style():
-            size = (style.COLUMN, 4.2 if result.causal else 2.5)
+            causal = result.shown_effects
+            size = (style.COLUMN, 4.4 if causal else 2.7)
             figure = style.NotebookFigure(figsize=size, layout="constrained")
-            if result.causal is None:
+            if causal is None:
                 return curve_figure(result, figure.subplots())
-            upper, lower = figure.subplots(2, sharex=True)
+            upper, lower = figure.subplots(2, sharex=True, height_ratios=(5, 4))
             curve_figure(result, upper)
             upper.set_xlabel("")
-            _draw_effects(lower, result.causal)
+            _draw_effects(lower, causal, edited_tokens(result.settings))
             return figure
     word, scores = METRIC_WORDS[result.metric], result.metric_curve
     draw_curve(axes, scores, result.metric_band, BLUE, capitalized(word))
@@ -44,6 +48,7 @@ def curve_figure(result: RunRecord, axes: Axes | None = None) -> Figure:
     known = {name: level for name, level in levels.items() if level is not None}
     floor = min([axes.get_ylim()[0], *(level - 0.09 for level in known.values())])
     axes.set_ylim(max(floor, LOWEST_R2), 1.02)
+    _draw_bars(axes, layer_bars(result), result.n_layers)
     draw_levels(axes, known, scores)
     if point := result.concept_depth:
         is_crowded = any(0 < point.score - level < 0.2 for level in known.values())
@@ -64,7 +69,39 @@ def curve_figure(result: RunRecord, axes: Axes | None = None) -> Figure:
     return axes.get_figure(root=True)  # type: ignore[return-value]
 
 
-def _draw_effects(axes: Axes, causal: Causal) -> None:
+def layer_bars(result: RunRecord) -> list[tuple[str, int, int]]:
+    """What the verdict says of stretches of layers: each one's words, first layer and last."""
+    bars = []
+    rise = result.rise
+    is_noise = result.settings.statistics and result.statistics.significant_rise is None
+    if rise is not None and rise.end > 0 and not is_noise:
+        layers = f"layers {rise.start} to {rise.end}" if rise.layers > 1 else f"layer {rise.end}"
+        bars.append((f"rise: {layers}", rise.start, rise.end))
+    if (beats := result.statistics.beats_text) is not None:
+        bars.append((f"beats the words: from layer {beats.layer}", beats.layer, beats.layer))
+    return bars
+
+
+def _draw_bars(axes: Axes, bars: Sequence[tuple[str, int, int]], layers: int) -> None:
+    """Makes room beneath the curve, and gives each bar a row there."""
+    if not bars:
+        return
+    low, high = axes.get_ylim()
+    ticks = [tick for tick in axes.get_yticks() if low <= tick <= high]
+    axes.set_ylim(high - (high - low) / (1 - BAR_ROW * len(bars)), high)
+    axes.set_yticks(ticks)
+    across = axes.get_xaxis_transform()
+    for row, (words, first, last) in enumerate(reversed(bars)):
+        height = BAR_ROW * (row + 0.6)
+        look: dict[str, Any] = {"color": BLUE, "linewidth": 3, "solid_capstyle": "butt"}
+        axes.plot([first - 0.3, last + 0.3], [height] * 2, transform=across, **look)
+        place: dict[str, Any] = {"xy": (last + 0.3, height), "xytext": (3, 0)}
+        if first > layers - 1 - last:
+            place = {"xy": (first - 0.3, height), "xytext": (-3, 0), "ha": "right"}
+        axes.annotate(words, xycoords=across, va="center", color=BLUE, **place, **_LABEL)
+
+
+def _draw_effects(axes: Axes, causal: Causal, tokens: str) -> None:
     layers, control = len(causal.effect), style.heights(causal.random_effect)
     draw_curve(axes, causal.effect, causal.effect_interval, RED, "Effect")
     axes.plot(control, "--", color=GREY, linewidth=0.9, label="Random direction")
@@ -72,18 +109,19 @@ def _draw_effects(axes: Axes, causal: Causal) -> None:
     axes.set_ylim(min(low, -0.17), max(high, 1.05))
     at = (layers - 1, min(0, control[-1]))
     axes.annotate("random direction", at, (0, -3), ha="right", va="top", color=GREY, **_LABEL)
-    points = {"used from": causal.used_from, "used until": causal.used_until}
-    for name, point in points.items():
+    claim = "used" if causal.within_groups else "changes the answer"
+    for end, point in (("from", causal.used_from), ("until", causal.used_until)):
         # A point at the model's very edge says only that the use goes on beyond it.
-        is_edge = point and point.layer == (0 if name == "used from" else layers - 1)
+        is_edge = point and point.layer == (0 if end == "from" else layers - 1)
         spans_all = causal.used_until and causal.used_until.layer == layers - 1
-        if point and (not is_edge or (spans_all and name == "used from")):
+        if point and (not is_edge or (spans_all and end == "from")):
             marked = ScorePoint(
                 point.layer, point.depth, causal.effect[point.layer] or 0, point.interval
             )
-            mark_point(axes, marked, name, layers, is_falling=name == "used until")
+            mark_point(axes, marked, f"{claim} {end}", layers, is_falling=end == "until")
     layer_axis(axes, layers)
-    axes.set_ylabel("Effect of an edit (1 is a swap)")
+    axes.set_ylabel("Effect (1 is a swap)")
+    axes.set_title(style.folded(f"Edits at {tokens}", 46), parse_math=False)
 
 
 def draw_curve(
@@ -148,12 +186,19 @@ def layer_axis(axes: Axes, layers: int) -> None:
 
 
 def variant(result: RunRecord) -> str:
-    """How the run departs from the paper's usual one."""
+    """How the run departs from the default one."""
     settings = result.settings
     parts = [
         {"mlp": "MLP", "mean_difference": "difference of means"}.get(settings.probe),
         settings.noise and "with noise",
-        settings.standardize and "standardized",
+        scaling_departure(settings),
         settings.folds and f"{settings.folds}\N{NO-BREAK SPACE}folds",
     ]
     return "".join(f", {each}" for each in parts if each)
+
+
+def scaling_departure(settings: ProbeSettings) -> str | None:
+    """Words for states that are not scaled as they are by default for that kind of probe."""
+    if settings.standardize == ProbeSettings(probe=settings.probe).standardize:
+        return None
+    return "standardized" if settings.standardize else "raw states"

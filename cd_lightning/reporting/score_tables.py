@@ -1,26 +1,28 @@
-"""A run's scores as tables of plain text: by layer, and by class."""
+"""A run's scores as tables of plain text: by layer, by class, and its points."""
 
 from collections.abc import Sequence
 
-from cd_lightning.config.wording import aligned, shown
+from cd_lightning.analysis.points import ScorePoint
+from cd_lightning.base.records import METRIC_WORDS
+from cd_lightning.config.wording import aligned, listed, shown
 from cd_lightning.runs.record import RunRecord
 
 BAR_WIDTH = 16
 MOST_LABELS = 12
+MOST_TARGETS = 2
+_MARKED = ("concept_depth", "jump", "converge")
 _HEADS = {"balanced_accuracy": "balanced", "f1": "F1", "auc": "AUC", "r2": "R²", "mae": "MAE"}
 
 
 def layer_table(result: RunRecord) -> list[str]:
     """A row per layer. The run's metric comes last, with its interval and a bar."""
-    metric, transfer, layers = result.metric, result.transfer, range(result.n_layers)
+    metric, layers = result.metric, range(result.n_layers)
     hidden = {metric, *["balanced_accuracy"] * (not result.is_imbalanced)}
     scores = {_HEADS.get(k, k): each for k, each in result.curves.items() if k not in hidden}
     if control := result.statistics.control_score or result.statistics.control_accuracy:
         scores["control"] = control
-    if transfer and transfer.unseen and transfer.n_unseen < result.n_test:
-        scores["unseen"] = transfer.unseen[metric]
-    if result.causal:
-        scores |= {"effect": result.causal.effect, "random": result.causal.random_effect}
+    if causal := result.shown_effects:
+        scores |= {"effect": causal.effect, "random": causal.random_effect}
     scores[_HEADS.get(metric, metric)] = result.metric_curve
     columns = {
         "layer": list(map(str, layers)),
@@ -33,13 +35,15 @@ def layer_table(result: RunRecord) -> list[str]:
         between = " to " if result.settings.is_regression else "-"
         columns["95%"] = [between.join(_worded(each or (), "z.2f")) for each in band]
     if result.settings.l2 is None or len(result.settings.penalties) > 1:
-        columns["l2"] = _worded(result.training.l2, "g")
+        by_target = result.training.l2_by_target or [[each] for each in result.training.l2]
+        columns["l2"] = [listed(_worded(each, "g"), MOST_TARGETS) for each in by_target]
     head, *rows = aligned([list(columns), *map(list, zip(*columns.values(), strict=True))])
     chance = min(0.99, result.metric_chance or 0)
     lines = [f"{head}  {chance:<{BAR_WIDTH - 1}.2g}1"]
     for layer, (row, score) in enumerate(zip(rows, result.metric_curve, strict=True)):
         bar = "█" * round(((score or 0) - chance) / (1 - chance) * BAR_WIDTH)
-        lines.append(f"{row}  {bar:<{BAR_WIDTH}}  {', '.join(result.points_at(layer))}".rstrip())
+        marks = [name for name in result.points_at(layer) if name in _MARKED]
+        lines.append(f"{row}  {bar:<{BAR_WIDTH}}  {', '.join(marks)}".rstrip())
     return lines
 
 
@@ -57,9 +61,32 @@ def class_table(result: RunRecord) -> list[str]:
     lines = aligned(rows, "<")
     if len(names) > MOST_LABELS:
         lines.append(f"and {len(names) - MOST_LABELS:,} more, in results.json")
-    if (recalls := scores.recall_at_1_percent_fpr) and recalls[layer] is not None:
-        lines.append(f"Recall at 1% false positives: {recalls[layer]:.3f}")
     return lines
+
+
+def point_table(result: RunRecord) -> list[list[str]]:
+    """The concept depth and the points of accuracy, under a header."""
+    shares = result.statistics.point_shares
+    rows = [["point", "layer", "depth", "score", "95% interval", "in resamples"]]
+    for name, point in [("concept_depth", result.concept_depth), *result.named_points()]:
+        cells = ["none", "", "", ""]
+        if point is not None:
+            interval = " to ".join(map(str, point.interval or ()))
+            score = point.score if isinstance(point, ScorePoint) else point.accuracy
+            cells = [str(point.layer), f"{point.depth:.2f}", f"{score:.3f}", interval]
+        share = (shares or {}).get(name, point and point.share)
+        rows.append([result.marked(name), *cells, "" if share is None else f"{share:.0%}"])
+    return rows if shares else [row[:4] for row in rows]
+
+
+def point_notes(result: RunRecord) -> list[str]:
+    """What a reader of `point_table` must know."""
+    notes = []
+    if result.metric != "accuracy" and not result.settings.is_regression:
+        notes.append(f"concept_depth reads {METRIC_WORDS[result.metric]}, and the others accuracy.")
+    if result.meaningless:
+        notes.append("A point is meaningless if guessing the commonest label gets as far.")
+    return notes
 
 
 def _worded(values: Sequence[float | None], form: str) -> list[str]:

@@ -1,20 +1,24 @@
-"""What a run prints: first the account of its rows, and at the end the table of its layers."""
+"""What a run prints: first the account of its rows, and at the end its layers and its headline."""
 
+import math
 import os
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from cd_lightning.analysis.points import ScorePoint
-from cd_lightning.analysis.verdict import use_in_words
+from cd_lightning.analysis.points import Point, ScorePoint, highest
+from cd_lightning.analysis.use import use_in_words
 from cd_lightning.base.records import METRIC_WORDS, ExtractionSummary
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import RecordedSettings
-from cd_lightning.config.wording import aligned, counted, shown
+from cd_lightning.config.wording import counted, shown
 from cd_lightning.data.columns import COLUMN_ROLES
 from cd_lightning.data.row_log import RowReport
+from cd_lightning.reporting.gravity import gravest_first
 from cd_lightning.reporting.score_tables import MOST_LABELS, class_table, layer_table
 from cd_lightning.runs.record import RunRecord
+
+SATURATED_LOGIT = 20  # Beyond it, a probability has too few digits left to serve as a threshold.
 
 
 def show(lines: Iterable[str]) -> None:
@@ -65,79 +69,100 @@ def sizes(result: RunRecord) -> str:
     return f"{counted(result.n_train, 'training row')}, {counted(result.n_test, 'test row')}"
 
 
-def point_table(result: RunRecord) -> list[list[str]]:
-    """The table of the points, with its header. The paper's are points of accuracy."""
-    shares, depth = result.statistics.point_shares, result.concept_depth
-    rows = [["point", "layer", "depth", "score", "95% interval", "in resamples"]]
-    for name, point in [("concept_depth", depth), *result.named_points()]:
-        cells = ["none", "", "", ""]
-        if point is not None:
-            interval = " to ".join(map(str, point.interval or ()))
-            score = point.score if isinstance(point, ScorePoint) else point.accuracy
-            cells = [str(point.layer), f"{point.depth:.2f}", f"{score:.3f}", interval]
-        share = (shares or {}).get(name, point and point.share)
-        rows.append([result.marked(name), *cells, "" if share is None else f"{share:.0%}"])
-    for name, used in result.used_points():
-        rows.append([name, "none", "", "", "", ""])
-        if used and result.causal:
-            place = [
-                str(used.layer),
-                f"{used.depth:.2f}",
-                f"{result.causal.effect[used.layer]:.3f}",
-            ]
-            rows[-1][1:5] = [*place, "{} to {}".format(*used.interval)]
-    return rows if shares else [row[:4] for row in rows]
-
-
 def findings(result: RunRecord) -> list[str]:
-    """What the points mean here, the baselines, and what was chosen."""
-    baselines, is_regression, lines = result.baselines, result.settings.is_regression, []
-    if result.metric != "accuracy" and not is_regression:
-        lines.append(f"concept_depth reads {METRIC_WORDS[result.metric]}, and the others accuracy.")
-    if result.meaningless:
-        lines.append("A point is meaningless if guessing the commonest label gets as far.")
-    known = {"training mean" if is_regression else "majority class": baselines.majority}
-    known["words alone"] = baselines.text
+    """The baselines, the LLM's own answers, and the layer that `predict` takes."""
+    is_regression = result.settings.is_regression
+    lines = []
+    known = {"training mean" if is_regression else "majority class": result.baselines.majority}
+    known["words alone"] = result.baselines.text
     scores = ", ".join(f"{name} {each:z.3f}" for name, each in known.items() if each is not None)
-    lines += [f"Baselines{' (R²)' * is_regression}: {scores}"] * bool(scores)
-    if (causal := result.causal) and causal.gap is not None:
+    if scores:
+        lines.append(f"Baselines ({'R²' if is_regression else 'accuracy'}): {scores}")
+    if (causal := result.shown_effects) and causal.gap is not None:
+        within = " within groups" if causal.within_groups else ""
         lines.append(
             f"Without edits, the LLM gives the label's answer on {causal.own_accuracy:.0%} of the "
-            f"test rows, and the labels' log-odds lie {causal.gap:.2f} apart."
+            f"test rows, and the labels' log-odds lie {causal.gap:.2f} apart{within}."
         )
-    if (best := result.training.best_layer) is not None:
-        lines.append(f"Cross-validation on the training rows chose layer {best} for `predict`.")
+    if (layer := result.predict_layer) is not None:
+        lines.append(f"`predict` takes layer {layer}{_why_it_predicts(result)}.")
+        lines += _cautious_recall(result, layer)
     return lines
 
 
+def _why_it_predicts(result: RunRecord) -> str:
+    if result.training.best_layer is not None:
+        return ", which cross-validation on the training rows chose"
+    if result.transfer is None and result.predict_layer == highest(result.metric_curve):
+        return f", the peak of {METRIC_WORDS[result.metric]}"
+    return ""
+
+
+def _cautious_recall(result: RunRecord, layer: int) -> list[str]:
+    recalls = result.by_class.recall_at_1_percent_fpr
+    thresholds = result.by_class.threshold_at_1_percent_fpr
+    if not (recalls and thresholds) or (logit := thresholds[layer]) is None:
+        return []
+    threshold = f"a logit above {logit:.6g}"
+    if abs(logit) < SATURATED_LOGIT:
+        digits = 6 + int(max(0, logit) / math.log(10))  # Near 1, the first digits are all nines.
+        threshold = f"a probability above {1 / (1 + math.exp(-logit)):.{digits}g}"
+    return [
+        f"Recall at 1% false positives: {recalls[layer]:.3f} at layer {layer} "
+        f"(threshold: {threshold})."
+    ]
+
+
 def answer(result: RunRecord) -> list[str]:
-    """The concept depth, how it moves with the split, and the verdict."""
+    """The headline: the concept depth, how it moves with the split, and the verdict."""
     word, point = METRIC_WORDS[result.metric], result.concept_depth
     lines = [f"Concept depth: none, since {word} is not significantly above chance at its peak."]
     if point is not None:
-        interval = " (95% interval {} to {})".format(*point.interval) if point.interval else ""
-        lines = [f"Concept depth: layer {point.layer} of {result.n_layers}{interval}"]
+        lines = [f"Concept depth: layer {point.layer} of {result.n_layers}{_interval(point)}"]
     if repeats := result.repeats:
         layers = ", ".join("none" if each is None else str(each) for each in repeats.concept_depth)
         lines.append(f"On {len(repeats.seeds)} splits, its layer is: {layers}")
-    if result.causal and not result.verdict:
-        behaves = all(each.code != "no_behaviour" for each in result.warnings)
-        lines.append(use_in_words(result.causal, behaves))
-    return lines + ([result.verdict.sentence] if result.verdict else [])
+    if result.verdict:
+        lines.append(result.verdict.sentence)
+    elif result.causal:
+        lines.append(use_in_words(result.shown_effects, result.settings))
+    return lines
+
+
+def papers_points(result: RunRecord) -> list[str]:
+    """The paper's jump and converge points, which are of accuracy and so not of a regression."""
+    if result.settings.is_regression:
+        return []
+    places = []
+    for name, point in (("jump", result.points.jump), ("converge", result.points.converge)):
+        places.append(f"{name} at layer {point.layer}{_interval(point)}" if point else f"no {name}")
+    line = f"The paper's points, on accuracy: {', '.join(places)}."
+    jump, tested = result.points.jump, result.points.significant_jump
+    if jump and result.settings.statistics and (tested is None or tested.layer != jump.layer):
+        line += " That jump is not significant."
+    return [line]
+
+
+def _interval(point: Point | ScorePoint) -> str:
+    return " (95% interval {} to {})".format(*point.interval) if point.interval else ""
+
+
+def ending(result: RunRecord) -> list[str]:
+    """What a run ends with, since that is what is read and quoted."""
+    return [*wrapped(answer(result)), *wrapped(papers_points(result)), *warnings(result.warnings)]
 
 
 def brief(result: RunRecord) -> str:
     head = f"{result.title}: {result.n_layers} layers, {sizes(result)}"
-    prose = [*findings(result), *account(result.settings, result.data)]
-    body = [*wrapped(answer(result)), *aligned(point_table(result), "<"), *wrapped(prose)]
-    return "\n".join([head, *body, *warnings(result.warnings)])
+    prose = [*account(result.settings, result.data), *findings(result)]
+    return "\n".join([head, *wrapped(prose), *ending(result)])
 
 
 def summary(result: RunRecord) -> list[str]:
     lines = ["", f"{result.title}: {sizes(result)}", "", *layer_table(result), ""]
     if classes := class_table(result):
         lines += [*classes, ""]
-    lines += [*aligned(point_table(result), "<"), "", *wrapped(findings(result))]
+    lines += wrapped(findings(result))
     if transfer := result.transfer:
         groups = (
             "" if transfer.seen_groups is None else f", {counted(transfer.seen_groups, 'group')}"
@@ -154,8 +179,7 @@ def summary(result: RunRecord) -> list[str]:
             f"Probes: {sum(training.converged)} of {result.n_layers} {done} after "
             f"{counted(training.iterations, 'iteration')}, in {training.seconds:.1f} s"
         )
-    saved = f"Saved in {result.folder}"
-    return [*lines, *warnings(result.warnings), saved, "", *wrapped(answer(result))]
+    return [*lines, f"Saved in {result.folder}", "", *ending(result)]
 
 
 def work(extraction: ExtractionSummary, ranks: int) -> str:
@@ -168,4 +192,4 @@ def work(extraction: ExtractionSummary, ranks: int) -> str:
 
 
 def warnings(notices: Sequence[Notice]) -> list[str]:
-    return wrapped(f"Warning: {notice.message}" for notice in notices)
+    return wrapped(f"Warning: {notice.message}" for notice in gravest_first(notices))

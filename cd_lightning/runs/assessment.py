@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cd_lightning.analysis import projection
 from cd_lightning.analysis.points import Point, Points, constant_layers, depth_points, highest
-from cd_lightning.analysis.verdict import use_in_words
+from cd_lightning.analysis.use import use_in_words
 from cd_lightning.analysis.warnings import (
     label_warnings,
     training_warnings,
@@ -27,10 +27,10 @@ from cd_lightning.config.fields import Tag, picked, values
 from cd_lightning.config.settings import Settings
 from cd_lightning.data.overlap import Overlap
 from cd_lightning.data.split import sample
-from cd_lightning.probes.tasks import task_for
 from cd_lightning.runs.baselines import majority_score
-from cd_lightning.runs.causal import causal_depth, class_means
+from cd_lightning.runs.causal import causal_depth
 from cd_lightning.runs.checkpoints import CheckpointInfo
+from cd_lightning.runs.directions import label_states
 from cd_lightning.runs.headline import metric_curve, with_headline
 from cd_lightning.runs.loader import StateLoader
 from cd_lightning.runs.plan import Plan, split_seeds
@@ -40,7 +40,6 @@ from cd_lightning.runs.scored_probes import ScoredProbes
 from cd_lightning.runs.scores import Scores
 from cd_lightning.runs.statistics import with_statistics
 
-_EXPORTED = ("llm", "revision", "probe", "site", "pooling", "template", "chat_template", "classes")
 _LIBRARIES = (
     *("torch", "transformers", "tokenizers", "lightning", "torchmetrics"),
     *("bitsandbytes", "scikit-learn"),
@@ -77,34 +76,39 @@ def assess(loader: StateLoader, probes: ScoredProbes) -> RunRecord:
         scored=scores.to_csv(),
         projected=_projection(loader).to_csv(),
         n_parameters=plan.extractor.llm.n_parameters(),
+        predict_layer=trained.default_layer,
     )
-    result, curves = with_headline(result, scores, settings.metric, settings.statistics)
+    metric = plan.metric(settings)
+    if settings.metric == trained.settings.metric and plan.overlap is None:
+        metric = trained.metric or metric  # On its own rows, a run keeps what auto meant to it.
+    result, curves = with_headline(result, scores, metric, settings.statistics)
     if plan.overlap:
-        result = replace(result, transfer=_transfer(plan.overlap, trained, scores, result.metric))
+        result = replace(result, transfer=_transfer(plan.overlap, trained, result))
     if classes:
         tested, counts = scores.labels.bincount(minlength=len(classes)), plan.rows.class_counts
         majority = result.baselines.majority or 0
-        notices = label_warnings(classes, counts, tested.tolist(), majority, result.metric)
+        is_weighted = settings.class_weight is not None
+        notices = label_warnings(classes, counts, tested.tolist(), majority, metric, is_weighted)
         result = replace(result, warnings=result.warnings + notices)
     if probes.repeats:
         result = replace(result, repeats=_repeats(result, plan, probes.repeats))
     result = with_statistics(result, plan, scores, curves) if settings.statistics else result
     if classes and settings.site == "residual" and plan.split.train:
-        means = class_means(loader)
-        result = replace(result, means=safetensors.torch.save({"means": means[0].contiguous()}))
+        states = label_states(loader)
+        result = replace(result, means=states.to_safetensors())
         if plan.answers is not None:
-            result = _with_causal(result, *causal_depth(loader, means, scores))
+            result = _with_causal(result, *causal_depth(loader, states))
     return result
 
 
 def _with_causal(result: RunRecord, causal: Causal, notices: list[Notice]) -> RunRecord:
-    statistics = result.statistics
-    if statistics.verdict is not None:
-        behaves = all(each.code != "no_behaviour" for each in notices)
-        sentence = f"{statistics.verdict.sentence} {use_in_words(causal, behaves)}"
-        statistics = replace(statistics, verdict=replace(statistics.verdict, sentence=sentence))
     warnings = result.warnings + [each for each in notices if each not in result.warnings]
-    return replace(result, causal=causal, statistics=statistics, warnings=warnings)
+    result = replace(result, causal=causal, warnings=warnings)
+    if (verdict := result.statistics.verdict) is None:
+        return result
+    use = use_in_words(result.shown_effects, result.settings)
+    verdict = replace(verdict, sentence=f"{verdict.sentence} {use}")
+    return replace(result, statistics=replace(result.statistics, verdict=verdict))
 
 
 def _points(curves: Curves, constant: list[int], classes: int) -> Points:
@@ -139,7 +143,8 @@ def _versions() -> dict[str, str]:
 
 def _exported(tensors: dict[str, Tensor], settings: Settings) -> bytes:
     """probes.safetensors. Its metadata is one entry, since several come in a random order."""
-    about = {"format": 1, **{name: getattr(settings, name) for name in _EXPORTED}}
+    about = {"format": 1, "probe": settings.probe, "classes": settings.classes}
+    about |= values(settings, Tag.STATES)
     about |= {"targets": settings.label_columns} if settings.is_regression else {}
     plain = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     return safetensors.torch.save(plain, {"cd_lightning": json.dumps(about)})
@@ -153,13 +158,13 @@ def _projection(loader: StateLoader) -> Projection:
     return Projection([row.id for row in rows], labels, np.array(points))
 
 
-def _transfer(met: Overlap, trained: CheckpointInfo, scores: Scores, metric: str) -> Transfer:
-    found = Transfer(trained.settings.dataset, met.prompts, met.groups, len(met.unseen), None)
-    if not met.unseen:
-        return found
-    new = scores.only(met.unseen)
-    curves = task_for(trained.settings).curves(new.logits, new.labels)
-    curve = metric_curve(new, curves, metric, trained.settings.seed)
-    return replace(
-        found, unseen=curves, unseen_depth=curve.concept_depth(), unseen_chance=curve.chance
+def _transfer(met: Overlap, trained: CheckpointInfo, result: RunRecord) -> Transfer:
+    return Transfer(
+        trained_on=trained.settings.dataset,
+        seen_prompts=met.prompts,
+        seen_groups=met.groups,
+        n_unseen=len(met.unseen),
+        unseen=result.curves,
+        unseen_depth=result.concept_depth,
+        unseen_chance=result.metric_chance,
     )

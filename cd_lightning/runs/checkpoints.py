@@ -13,7 +13,8 @@ import safetensors.torch
 import torch
 import xxhash
 
-from cd_lightning.base.records import TrainingSummary
+from cd_lightning.analysis.points import highest
+from cd_lightning.base.records import Curves, TrainingSummary
 from cd_lightning.config import checks
 from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
@@ -36,7 +37,8 @@ class CheckpointInfo:
         row_flags: Those that chose the rows, as they were given.
         llm_location: With `dataset_location`, the name as it is found from any folder.
         class_counts: Of the training rows, as `target_means` are.
-        peak: The layer that `predict` takes by default, once the run has been scored.
+        metric: The name of the curve that the run's headline reads. None up to format 2.
+        peak: That curve's best layer, once the run has been scored. `peaks` has every curve's.
         checksum: Of the weights. Like `has_ended`, it is None in format 1.
         has_ended: Whether training had come to its end, at the optimum or at a limit.
     """
@@ -55,6 +57,8 @@ class CheckpointInfo:
     target_means: list[float] = field(default_factory=list)
     checksum: str | None = None
     has_ended: bool | None = None
+    metric: str | None = None
+    peaks: dict[str, int | None] = field(default_factory=dict)
 
     def flags_for(
         self, dataset: str | list[str] | None = None, subset: str | None = None
@@ -84,10 +88,19 @@ class CheckpointInfo:
                 "it, use its settings, model and data. To start anew, drop --ckpt_path."
             )
 
+    def with_peak(self, curves: Curves, metric: str) -> "CheckpointInfo":
+        peaks = {name: highest(scores) for name, scores in curves.items()}
+        return replace(self, metric=metric, peak=peaks[metric], peaks=peaks)
+
+    @property
+    def default_layer(self) -> int | None:
+        """The layer that cross-validation chose, or else the peak of the run's metric."""
+        return self.peak if self.outcome.best_layer is None else self.outcome.best_layer
+
     def layer_to_predict(self, asked: int | None) -> int:
-        """The layer that was asked for, or else the one that the run chose, or else its peak."""
-        choices, layers = (asked, self.outcome.best_layer, self.peak), len(self.state_scale)
-        layer = next((each for each in choices if each is not None), None)
+        """The layer that was asked for, or else the default one."""
+        layer = self.default_layer if asked is None else asked
+        layers = len(self.state_scale)
         if layer is None or not 0 <= layer < layers:
             fault = "The run's peak is not known" if layer is None else f"--layer is {layer}"
             raise InputError(f"{fault}. Pass a --layer from 0 to {layers - 1}.")
@@ -164,11 +177,12 @@ def find_checkpoint(path: str | os.PathLike[str]) -> tuple[Path, CheckpointInfo]
 
 
 def _with_peak(trained: CheckpointInfo, run: Path) -> CheckpointInfo:
-    """Adds the peak from the run's results, which are made after the last checkpoint."""
+    """Adds the metric and the peaks from the run's results, which postdate the checkpoint."""
     with suppress(InputError):
         result = read_run(run, RunRecord)
-        if result.training.objective == trained.outcome.objective and result.peak is not None:
-            return replace(trained, peak=result.peak.layer)
+        if result.training.objective == trained.outcome.objective:
+            trained = trained.with_peak(result.curves, result.metric)
+            return replace(trained, peak=result.predict_layer)
     return trained
 
 

@@ -123,7 +123,7 @@ def _points(run: RunRecord, scores: Scores, units: Units, seed: int) -> list[Poi
 
 def _concept_depths(curve: MetricCurve) -> list[float | None]:
     point = curve.concept_depth()
-    layers = [point.layer if point else ABSENT, *curve.resampled_layers().tolist()]
+    layers = [point.layer if point else ABSENT, *curve.resampled_layers.tolist()]
     return [None if layer == ABSENT else layer / len(curve.values) for layer in layers]
 
 

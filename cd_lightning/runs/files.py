@@ -25,7 +25,7 @@ _BESIDE = {
     "projected": PROJECTION,
     "means": "means.safetensors",
 }
-_FIRST = ("n_train", "n_test", "n_truncated", "metric", "metric_chance", "concept_depth")
+_FIRST = ("n_train", "n_test", "n_truncated", "metric", "metric_chance", "concept_depth", "rise")
 Run = TypeVar("Run", bound=RunRecord)
 
 
@@ -101,5 +101,5 @@ def read_run(run_dir: str | os.PathLike[str], kind: type[Run]) -> Run:
         from cd_lightning.runs.headline import stored_scores, with_headline
 
         with suppress(InputError):
-            result = with_headline(result, stored_scores(result), result.settings.metric)[0]
+            result = with_headline(result, stored_scores(result), result.metric)[0]
     return result

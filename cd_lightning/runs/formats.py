@@ -1,6 +1,7 @@
 """The versions of the stored files, and the one table of migrations between them.
 
-The caches are not here. Each version of theirs has a folder of its own.
+The caches are not here: each version of theirs has a folder of its own. Nor is config.yaml, which
+has no number: see `configs.py`.
 """
 
 import json
@@ -28,16 +29,37 @@ def _with_its_own_labels(old: Content) -> Content:
     return new
 
 
+def _with_its_metric(old: Content) -> Content:
+    """Format 1 names no metric. A run that was warned of imbalance is read by balanced accuracy."""
+    is_imbalanced = any(each["code"] == "imbalanced" for each in old["warnings"])
+    metric = "balanced_accuracy" if is_imbalanced else "accuracy"
+    return {"metric": metric} | _with_tokens_unchanged(old)
+
+
+def _with_one_l2(old: Content) -> Content:
+    """Up to format 2, the targets of a regression shared their λ."""
+    has_several_targets = isinstance(old["settings"].get("label_column"), list)
+    return old | {"settings": old["settings"] | {"l2_per_target": not has_several_targets}}
+
+
+def _with_its_layer_to_predict(old: Content) -> Content:
+    """Up to format 2, `predict` took the peak of accuracy or R², whatever the run's metric was."""
+    layer = old["training"]["best_layer"]
+    if layer is None and old["peak"] is not None:
+        layer = old["peak"]["layer"]
+    return _with_one_l2(old) | {"predict_layer": layer}
+
+
 MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
-    "run": [_with_tokens_unchanged],
-    "checkpoint": [_with_its_own_labels],
+    "run": [_with_its_metric, _with_its_layer_to_predict],
+    "checkpoint": [_with_its_own_labels, _with_one_l2],
     "anchor": [],
     "cell": [],
 }
 """For each kind of file, the steps from format 1 to 2, from 2 to 3, and so on.
 
 To change a format, append a step that turns the old content into the new. A new setting needs
-none, since an old file gets its default.
+none if its default is what old runs did.
 """
 
 

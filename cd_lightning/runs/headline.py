@@ -10,7 +10,6 @@ from cd_lightning.analysis.bands import class_curves, number_curves
 from cd_lightning.analysis.by_class import class_scores
 from cd_lightning.analysis.curve import MetricCurve
 from cd_lightning.analysis.significance import Units
-from cd_lightning.analysis.warnings import is_imbalanced
 from cd_lightning.base.records import Curves
 from cd_lightning.config.errors import InputError
 from cd_lightning.probes.logits import log_odds, predictions
@@ -18,14 +17,6 @@ from cd_lightning.runs.record import RunRecord
 from cd_lightning.runs.scores import Scores
 
 Run = TypeVar("Run", bound=RunRecord)
-
-
-def metric_for(run: RunRecord, asked: str) -> str:
-    if asked != "auto":
-        return asked
-    if run.settings.is_regression:
-        return "r2"
-    return "balanced_accuracy" if is_imbalanced(run.data.class_counts) else "accuracy"
 
 
 def resampled_curves(
@@ -46,16 +37,18 @@ def metric_curve(
 
 
 def with_headline(
-    run: Run, scores: Scores, asked: str, all_curves: bool = False
+    run: Run, scores: Scores, metric: str, all_curves: bool = False
 ) -> tuple[Run, dict[str, MetricCurve]]:
-    """The run with its concept depth and its classes' scores, and the resampled curves."""
-    metric = metric_for(run, asked)
+    """The run with its concept depth, rise and classes' scores, and the resampled curves."""
     wanted = run.curves if all_curves else Curves({metric: run.curves[metric]})
     curves = resampled_curves(scores, wanted, run.settings.seed)
-    point = curves[metric].concept_depth()
+    curve = curves[metric]
+    point = curve.concept_depth()
     if point and not run.settings.statistics:
         point = replace(point, interval=None, share=None)
-    run = replace(run, metric=metric, metric_chance=curves[metric].chance, concept_depth=point)
+    run = replace(
+        run, metric=metric, metric_chance=curve.chance, concept_depth=point, rise=curve.rise()
+    )
     if not scores.is_regression:
         guesses, odds = predictions(scores.logits).numpy(), log_odds(scores.logits).numpy()
         by_class = class_scores(guesses, odds, scores.labels.numpy(), run.headline_layer)

@@ -12,7 +12,7 @@ from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.data.examples import Example
-from cd_lightning.data.split import linked_rows
+from cd_lightning.data.split import unit_numbers
 from cd_lightning.probes.batch import ALL, StateBatch
 from cd_lightning.runs.plan import Plan, plan_fit
 from cd_lightning.runs.record import Rank
@@ -59,8 +59,8 @@ class StateLoader:
         return self._to_score(self.plan.split.test, lambda row: folds.get(row, -1) + 1)
 
     def _to_score(self, rows: Sequence[Example], part_of: Callable[[int], int]) -> StateBatch:
-        batch, together = self.batch_of(rows), linked_rows(rows, self.plan.prompts)
-        units = {row.id: number for number, unit in enumerate(together) for row in unit}
+        batch = self.batch_of(rows)
+        units = unit_numbers(rows, self.plan.prompts)
         batch.units = torch.tensor([units[each] for each in batch.ids], dtype=torch.long)
         batch.parts = torch.tensor(list(map(part_of, batch.ids)), dtype=torch.long)
         return batch

@@ -23,6 +23,7 @@ from cd_lightning.config.settings import (
 from cd_lightning.config.wording import counted, shown
 from cd_lightning.data.catalogue import is_confidential
 from cd_lightning.data.examples import Example, fingerprint
+from cd_lightning.data.imbalance import is_imbalanced
 from cd_lightning.data.loading import LabelledRows, load_rows
 from cd_lightning.data.overlap import Overlap, remember
 from cd_lightning.data.row_log import RowReport
@@ -52,6 +53,7 @@ class Plan:
         given: The settings as they were given, where `settings` has them as resolved.
         prompts: By the rows' ids, as are the `keys` of their states.
         train_rows: Those that the probes are or were trained on, if they are at hand.
+        tokens: By id, the prompt's, or for a word its own. Empty if states stand in for the LLM.
         changed_texts: By id, the texts that the LLM got otherwise: cut, or with noise.
         first_rows: The first few as they were read, to be shown and never stored.
         table: The source, if it is needed again: `predict` copies its columns.
@@ -68,6 +70,7 @@ class Plan:
     fingerprints: Fingerprints
     notices: list[Notice]
     train_rows: list[Example]
+    tokens: dict[int, TokenIds]
     changed_texts: dict[int, str]
     n_truncated: int
     first_rows: list[str]
@@ -88,6 +91,19 @@ class Plan:
     def facts(self) -> dict[str, object]:
         """All that decides the states and the split."""
         return facts(self.settings, self.fingerprints)
+
+    def resolved(self, probes: ProbeSettings) -> ProbeSettings:
+        """The probes' settings with the defaults that this task and these labels have."""
+        # A user's split, or large groups, can leave the training rows imbalanced on their own.
+        in_training = Counter(row.stratum for row in self.split.train).values()
+        are_imbalanced = is_imbalanced(self.rows.class_counts) or is_imbalanced(in_training)
+        return probes.for_task(self.settings).for_labels(are_imbalanced)
+
+    def metric(self, probes: ProbeSettings) -> str:
+        """The name of the curve that the headline reads."""
+        if probes.metric == "auto":
+            return self.task.default_metric(self.rows.class_counts)
+        return probes.metric
 
     def memory_budget(
         self, rows: int, width: int, ranks: int, workload: Workload | None = None
@@ -121,6 +137,7 @@ class Plan:
             seen=remember(self.split.train, self.prompts),
             state_scale=[],
             outcome=TrainingSummary([], [], [], [], None, 0, 0),
+            metric=self.metric(probes),
         )
 
 
@@ -139,10 +156,12 @@ def plan_fit(
     by_id = {row.id: ids for row, ids in zip(rows.rows, prompts.ids, strict=True)}
     plan = assembled(given, rows, extractor, prompts, _split(rows, by_id))
     plan = replace(plan, notices=plan.notices + _contradictions(rows, plan.keys))
+    if in_memory and in_memory.states is not None:
+        plan = replace(plan, tokens={}, has_texts=in_memory.has_texts)
     if given.answers:
         answers = answers_for(rows, extractor.llm, prompts.ids[0])
         plan = replace(plan, answers=answers, notices=plan.notices + answers.notices)
-    return plan if in_memory is None or in_memory.has_texts else replace(plan, has_texts=False)
+    return plan
 
 
 def with_prompts(
@@ -204,6 +223,7 @@ def assembled(
         ),
         notices=[*rows.row_log.all_notices(), *llm.notices, *prompts.notices],
         train_rows=parts.train,
+        tokens={row.id: _own_tokens(row, by_id[row.id], spans[row.id]) for row in used},
         changed_texts={
             row.id: "\n".join(kept)
             for row, kept in zip(rows.rows, prompts.texts, strict=True)
@@ -212,6 +232,12 @@ def assembled(
         n_truncated=prompts.n_cut,
         first_rows=[] if is_confidential(given.dataset) else first_rows,
     )
+
+
+def _own_tokens(row: Example, prompt: TokenIds, span: range | str | None) -> TokenIds:
+    if row.word is not None and isinstance(span, range):
+        return prompt[span.start : span.stop]
+    return prompt
 
 
 def _split(loaded: LabelledRows, prompts: PromptsById) -> Split:

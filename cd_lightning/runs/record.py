@@ -6,7 +6,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cd_lightning.analysis.points import Point, Points, ScorePoint, highest, meaningless
+from cd_lightning.analysis.points import (
+    Place,
+    Point,
+    Points,
+    Rise,
+    ScorePoint,
+    highest,
+    meaningless,
+)
 from cd_lightning.analysis.verdict import Verdict
 from cd_lightning.base.records import (
     Band,
@@ -85,6 +93,8 @@ class Statistics:
     """The results of the tests and resamples, which are all None if those were turned off.
 
     Attributes:
+        beats_text: The first layer that is significantly above the words alone, and above chance.
+        significant_rise: The rise less what noise adds, if the peak is significantly above layer 0.
         chance: The share of the commonest label among the test rows.
         n_units: The groups and single rows that were resampled.
         point_shares: For every point, found or not, the share of resamples that have it.
@@ -93,6 +103,8 @@ class Statistics:
     """
 
     verdict: Verdict | None = None
+    beats_text: Place | None = None
+    significant_rise: Rise | None = None
     chance: float | None = None
     n_units: int | None = None
     point_shares: dict[str, float] | None = None
@@ -111,6 +123,8 @@ class Statistics:
 @dataclass(frozen=True)
 class Transfer:
     """How another dataset relates to the probes' training rows, and its unseen rows' scores.
+
+    Those are the run's own scores, except in formats 1 and 2, where the run scored all rows.
 
     Attributes:
         seen_prompts: The rows whose prompt or text was in training.
@@ -136,6 +150,7 @@ class RunRecord:
     Attributes:
         metric: The name of the curve that `concept_depth` and the verdict are read from.
         metric_chance: What an answer that ignores the prompt can score in it.
+        predict_layer: The layer that `predict` takes by default with these probes.
     """
 
     settings: Settings
@@ -155,6 +170,8 @@ class RunRecord:
     metric: str = "accuracy"
     metric_chance: float | None = None
     concept_depth: ScorePoint | None = None
+    rise: Rise | None = None
+    predict_layer: int | None = None
     by_class: ClassScores = field(default_factory=ClassScores)
     repeats: Repeats | None = None
     causal: Causal | None = None
@@ -164,7 +181,7 @@ class RunRecord:
     scored: bytes = b""  # As in test_scores.csv.
     projected: bytes = b""  # As in projection.csv.
     exported: bytes = b""  # The probes, as in probes.safetensors.
-    means: bytes = b""  # Each class's mean residual state, as in means.safetensors.
+    means: bytes = b""  # The labels' mean residual states, as in means.safetensors.
     folder: Path | None = field(default=None, compare=False)
 
     def __getattr__(self, name: str) -> Any:
@@ -216,6 +233,12 @@ class RunRecord:
         return any(warning.code == "imbalanced" for warning in self.warnings)
 
     @property
+    def shown_effects(self) -> Causal | None:
+        """`causal`, unless the LLM lacks the behaviour: the effects are then ratios of noise."""
+        lacks_behaviour = any(warning.code == "no_behaviour" for warning in self.warnings)
+        return None if lacks_behaviour else self.causal
+
+    @property
     def metric_curve(self) -> list[float | None]:
         return self.curves[self.metric]
 
@@ -241,7 +264,7 @@ class RunRecord:
         return ["concept_depth"] * is_here + uses + list(map(self.marked, self.points.at(layer)))
 
     def used_points(self) -> list[tuple[str, UsedPoint | None]]:
-        names = ("used_from", "used_until") if self.causal else ()
+        names = ("used_from", "used_until") if self.shown_effects else ()
         return [(name, getattr(self.causal, name)) for name in names]
 
     def marked(self, point: str) -> str:
@@ -267,6 +290,11 @@ class RunRecord:
                 extra[name] = values
         if recall := self.by_class.recall_at_1_percent_fpr:
             extra["recall_at_1_percent_fpr"] = list(recall)
+        if thresholds := self.by_class.threshold_at_1_percent_fpr:
+            extra["threshold_at_1_percent_fpr"] = list(thresholds)
+        for at, target in enumerate(self.settings.label_columns):
+            if by_target := self.training.l2_by_target:
+                extra[f"l2_{target}"] = [each[at] for each in by_target]
         if causal := self.causal:
             extra["effect"], bounds = list(causal.effect), causal.effect_interval
             extra["effect_low"] = [each[0] if each else None for each in bounds]

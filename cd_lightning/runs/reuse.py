@@ -8,31 +8,26 @@ from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, differences, values
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.config.wording import counted, shown
-from cd_lightning.data.loading import DatasetHints, LabelReader, load_rows
+from cd_lightning.data.loading import DatasetHints, LabelledRows, LabelReader, load_rows
 from cd_lightning.data.overlap import Overlap, overlap
 from cd_lightning.data.spellings import correspond
 from cd_lightning.data.split import Split
 from cd_lightning.data.table import WORD
 from cd_lightning.llm.in_memory import IN_MEMORY_WEIGHTS
+from cd_lightning.llm.prompts import Prompts
 from cd_lightning.probes.tasks import task_for
 from cd_lightning.runs.checkpoints import CheckpointInfo
 from cd_lightning.runs.plan import Plan, assembled, plan_fit, with_prompts
-from cd_lightning.store.extraction import REREAD
+from cd_lightning.store.extraction import REREAD, Extractor
 
 
 def plan_test(
     given: DataSettings, device: torch.device, in_memory: InMemory, trained: CheckpointInfo
 ) -> Plan:
-    """The plan of `test`: the run's own test rows, or all rows of another dataset."""
+    """The plan of `test`: the run's own test rows, or another dataset's unseen rows."""
     given = _inherited(given, trained)
     if not trained.is_own(given.dataset, given.subset):
-        plan = _plan_others(
-            given, device, in_memory, trained, task_for(trained.settings).read_labels
-        )
-        met = overlap(trained.seen, plan.split.test, plan.prompts)
-        return replace(
-            plan, overlap=met, notices=plan.notices + _overlap_notices(plan, met, trained)
-        )
+        return _plan_transfer(given, device, in_memory, trained)
     plan = plan_fit(given, device, in_memory)
     if plan.fingerprints.split != trained.fingerprints.split:
         if given.seed == trained.settings.seed:  # Another seed gives other random weights too.
@@ -54,7 +49,27 @@ def plan_predict(
     given: DataSettings, device: torch.device, in_memory: InMemory, trained: CheckpointInfo
 ) -> Plan:
     """The plan of `predict`: all rows of a dataset, which needs no labels."""
-    return _plan_others(_inherited(given, trained), device, in_memory, trained, None)
+    given = _inherited(given, trained)
+    rows, extractor, prompts = _other_rows(given, device, in_memory, trained, None)
+    plan = assembled(given, rows, extractor, prompts, Split([], rows.rows))
+    return replace(plan, table=rows.row_log.table, notices=plan.notices + _check_llm(plan, trained))
+
+
+def _plan_transfer(
+    given: DataSettings, device: torch.device, in_memory: InMemory, trained: CheckpointInfo
+) -> Plan:
+    """Another dataset's rows, less those that share a prompt or a group with the training rows."""
+    read_labels = task_for(trained.settings).read_labels
+    rows, extractor, prompts = _other_rows(given, device, in_memory, trained, read_labels)
+    by_id = {row.id: ids for row, ids in zip(rows.rows, prompts.ids, strict=True)}
+    met = overlap(trained.seen, rows.rows, by_id)
+    _check_some_unseen(met, len(by_id), given.dataset)
+    notices = _overlap_notices(len(by_id), met, trained)
+    rows.row_log.leave_out("seen in training", by_id.keys() - met.unseen, by_choice=True)
+    kept = [at for at, row in enumerate(rows.rows) if row.id in met.unseen]
+    rows = replace(rows, rows=[rows.rows[at] for at in kept])
+    plan = assembled(given, rows, extractor, prompts.only(kept), Split([], rows.rows))
+    return replace(plan, overlap=met, notices=plan.notices + _check_llm(plan, trained) + notices)
 
 
 def _inherited(given: DataSettings, trained: CheckpointInfo) -> DataSettings:
@@ -82,13 +97,13 @@ def _inherited(given: DataSettings, trained: CheckpointInfo) -> DataSettings:
     return given
 
 
-def _plan_others(
+def _other_rows(
     given: DataSettings,
     device: torch.device,
     in_memory: InMemory,
     trained: CheckpointInfo,
     read_labels: LabelReader | None,
-) -> Plan:
+) -> tuple[LabelledRows, Extractor, Prompts]:
     run = trained.settings
     for flag in ("folds", "repeats"):
         if getattr(given, flag) not in (None, getattr(run, flag)):  # The run's own are inherited.
@@ -99,10 +114,7 @@ def _plan_others(
     )
     rows = load_rows(given, read_labels, in_memory.table, hints)
     as_run = replace(rows.settings, seed=run.seed)  # Random weights are those of the run's seed.
-    rows, extractor, prompts = with_prompts(rows, as_run, device, in_memory)
-    plan = assembled(given, rows, extractor, prompts, Split([], rows.rows))
-    table = None if read_labels else rows.row_log.table
-    return replace(plan, table=table, notices=plan.notices + _check_llm(plan, trained))
+    return with_prompts(rows, as_run, device, in_memory)
 
 
 def _check_llm(plan: Plan, trained: CheckpointInfo) -> list[Notice]:
@@ -130,15 +142,28 @@ def _check_llm(plan: Plan, trained: CheckpointInfo) -> list[Notice]:
     return [Notice("other_settings", message)] if changes else []
 
 
-def _overlap_notices(plan: Plan, met: Overlap, trained: CheckpointInfo) -> list[Notice]:
-    notices, rows = [], len(plan.split.test)
+def _check_some_unseen(met: Overlap, rows: int, dataset: str) -> None:
+    if met.unseen:
+        return
+    if met.prompts == rows:
+        raise InputError(
+            f"The probes were trained on every row of {dataset}, so scores there would say "
+            "nothing of new rows. Pass other rows, or use `predict` for these rows' probabilities."
+        )
+    raise InputError(
+        f"Every row of {dataset} shares a prompt or a group with the training rows, so none is "
+        "new. Pass other rows, or --data.group_column none to count only shared prompts."
+    )
+
+
+def _overlap_notices(rows: int, met: Overlap, trained: CheckpointInfo) -> list[Notice]:
+    notices = []
     if seen := rows - len(met.unseen):
-        rest = f"The other {len(met.unseen):,} are scored apart, as unseen." if met.unseen else ""
         message = (
             f"{seen:,} of {counted(rows, 'row')} share a prompt or a group with the training rows, "
-            f"so the scores and points are not those of new rows. {rest}"
+            f"and are left out. The scores are those of the other {len(met.unseen):,}."
         )
-        notices.append(Notice("seen_in_training", message.strip()))
+        notices.append(Notice("seen_in_training", message))
     if trained.seen.groups and met.groups is None:
         message = (
             f'The run was split by "{shown(str(trained.settings.group_column))}", but these rows '

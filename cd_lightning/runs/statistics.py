@@ -12,7 +12,7 @@ from cd_lightning.analysis.verdict import verdict
 from cd_lightning.analysis.warnings import TestRows, chance_warnings, curve_warnings
 from cd_lightning.data.split import shuffled_labels
 from cd_lightning.probes.logits import predictions
-from cd_lightning.runs.baselines import text_scores
+from cd_lightning.runs.baselines import rounds_of, text_scores
 from cd_lightning.runs.headline import metric_curve
 from cd_lightning.runs.plan import Plan
 from cd_lightning.runs.record import RunRecord, Statistics
@@ -28,8 +28,17 @@ def with_statistics(
     bands = {name: band(each, labels) for name, each in curves.items()}
     ranking = curves["spearman" if scores.is_regression else "auc"]
     ceiling = max(bands[metric][curve.peak] or [0])
+    baselines, text, text_curve = result.baselines, None, None
+    if plan.train_rows and plan.has_texts:
+        rounds = rounds_of(plan.train_rows, plan.split)
+        text = replace(text_scores(plan, result.settings.class_weight, rounds), units=scores.units)
+        own = task.curves(text.logits, text.labels)
+        baselines = replace(baselines, text=own[plain][0], text_score=own[metric][0])
+        text_curve = metric_curve(text, own, metric, seed)
     statistics = Statistics(
-        verdict=verdict(curve, ceiling, ranking, result.transfer is not None),
+        verdict=verdict(curve, ceiling, ranking, result.transfer is not None, text_curve),
+        beats_text=None if text_curve is None else curve.first_to_beat(text_curve),
+        significant_rise=curve.significant_rise(),
         chance=task.chance(scores.labels),
         n_units=len(curve.units),
         point_shares={"concept_depth": curve.share()},
@@ -46,14 +55,6 @@ def with_statistics(
             control_accuracy=control.get("accuracy"),
             selectivity=None if None in control[plain] else [a - b for a, b in pairs],
         )
-    text = (
-        text_scores(plan, result.settings, scores) if plan.train_rows and plan.has_texts else None
-    )
-    baselines, text_curve = result.baselines, None
-    if text is not None:
-        own = task.curves(text.logits, text.labels)
-        baselines = replace(baselines, text=own[plain][0], text_score=own[metric][0])
-        text_curve = metric_curve(text, own, metric, seed)
     result = replace(result, statistics=statistics, baselines=baselines)
     result = result if scores.is_regression else _with_tested_points(result, scores, text)
     # R² has no floor, so the intervals of poor layers are wide however many rows there are.

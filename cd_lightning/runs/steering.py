@@ -26,7 +26,9 @@ def steering(
             "This run has no directions to steer with. They come from `fit` or probe on classes, "
             'with site="residual" or with answers.'
         )
-    means, inner = safetensors.torch.load(run.means)["means"], unwrapped(model)
+    stored = safetensors.torch.load(run.means)
+    means = stored.get("within_groups", stored["means"])
+    inner = unwrapped(model)
     if (label := correspond([towards], run.classes).get(towards)) is None:
         raise InputError(f'towards is "{shown(towards)}". Pass one of: {listed(run.classes)}.')
     if not 0 <= layer < len(means):

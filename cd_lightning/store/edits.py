@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
+import xxhash
 from torch import Tensor
 
 from cd_lightning.base.devices import release_memory
@@ -17,6 +19,7 @@ from cd_lightning.llm.base import Llm
 from cd_lightning.llm.prompts import TokenIds
 from cd_lightning.store.cache import StateCache
 from cd_lightning.store.extraction import check_finite, without_casting_notes
+from cd_lightning.store.keys import Key
 
 # The edited tokens of the rows that are finished together. A killed run loses only those.
 TOKENS_AT_ONCE = {"cpu": 160}
@@ -27,10 +30,16 @@ GPU_TOKENS_AT_ONCE = 4096
 class EditedRow:
     """A prompt, its tokens that are moved, and a way to get its shifts: [kinds, layers, width]."""
 
-    id: int
     ids: TokenIds
     positions: tuple[int, ...]
     shifts: Callable[[], Tensor]
+
+    @cached_property
+    def key(self) -> Key:
+        """What the cache knows its scores by: a hash of all that they are computed from."""
+        digest = xxhash.xxh3_128(repr((self.ids, self.positions)).encode())
+        digest.update(self.shifts().cpu().contiguous().view(torch.uint8).numpy().data)
+        return tuple(digest.digest())
 
 
 def score_edits(
@@ -42,9 +51,9 @@ def score_edits(
 ) -> tuple[Tensor, list[Notice]]:
     """[rows, 1 + kinds × layers, answers]: the scores without an edit, and then under each.
 
-    The `cache` holds them by the rows' ids, as it holds states by prompts.
+    The `cache` must be that of this LLM and these answers.
     """
-    keys, notices = [(row.id,) for row in rows], []
+    keys, notices = [row.key for row in rows], []
     missing = [row for row, has in zip(rows, cache.holds(keys), strict=True) if not has]
     advance(len(rows) - len(missing))
     longest = max(missing, key=lambda row: len(row.ids), default=None)
@@ -58,7 +67,7 @@ def score_edits(
             for some in _together(missing, llm.device):
                 scores = _scores(batcher, scorer, some)
                 check_finite(scores, llm.settings.dtype)
-                add([(row.id,) for row in some], scores)
+                add([row.key for row in some], scores)
                 advance(len(some))
             notices = batcher.notices
         del loaded, batcher, scorer

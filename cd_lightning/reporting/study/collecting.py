@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import shown
 from cd_lightning.data.catalogue import CATALOGUE
 from cd_lightning.data.template import PLAIN
+from cd_lightning.reporting.plot import scaling_departure
 from cd_lightning.reporting.result import Result, load
 from cd_lightning.reporting.study import naming
 from cd_lightning.reporting.study.authors import is_authors_file, read_authors
@@ -46,7 +47,9 @@ def collect(places: Sequence[str | Path]) -> Study:
     for path, dataset in zip(anchors, datasets[len(runs) :], strict=True):
         anchors[path] = replace(anchors[path], dataset=dataset)
 
-    runs = [run for own in by_dataset(runs).values() for run in _with_templates(own)]
+    runs = _with_scaling(runs)
+    for name_departures in (_with_class_weights, _with_templates):
+        runs = [run for own in by_dataset(runs).values() for run in name_departures(own)]
     runs.sort(
         key=lambda run: (
             _rank(run.source),
@@ -104,7 +107,7 @@ def _run(path: Path) -> Run:
 
 
 def _on_unseen_rows(result: Result) -> Result:
-    """A transfer as its unseen rows alone give it. The rest of its statistics are of all rows."""
+    """A transfer of format 1 or 2 as its unseen rows alone give it, less what is of all rows."""
     if (met := result.transfer) is None or met.n_unseen == result.n_test:
         return result
     curves = met.unseen or Curves({name: [None] * result.n_layers for name in result.curves})
@@ -163,6 +166,36 @@ def _usualness(run: Run) -> tuple[object, ...]:
     named, coarse = run.variant != USUAL, result.settings.dtype != "float32"
     last = (result.settings.seed, repr(result.settings), repr(run.scores), run.path)
     return len(run.departures), named, coarse, -result.n_test, *last
+
+
+def _with_scaling(runs: list[Run]) -> list[Run]:
+    """Where some runs standardize and others do not, those that depart from the default say so."""
+    if len({run.result.settings.standardize for run in runs if run.result}) < 2:
+        return runs
+    return _departing(runs, lambda result: scaling_departure(result.settings))
+
+
+def _with_class_weights(runs: list[Run]) -> list[Run]:
+    """One dataset's runs. Where their class weights differ, any but the default are a departure."""
+    if len({repr(run.result.settings.class_weight) for run in runs if run.result}) < 2:
+        return runs
+
+    def departure(result: Result) -> str | None:
+        weights = result.settings.class_weight
+        if weights == ("balanced" if result.is_imbalanced else None):
+            return None
+        return "no class weights" if weights is None else f"class weight {weights}"
+
+    return _departing(runs, departure)
+
+
+def _departing(runs: list[Run], departure: Callable[[Result], str | None]) -> list[Run]:
+    """The runs, each with the words that `departure` has for it, if any."""
+    marked = []
+    for run in runs:
+        words = departure(run.result) if run.result else None
+        marked.append(replace(run, departures=[*run.departures, words]) if words else run)
+    return marked
 
 
 def _with_templates(runs: list[Run]) -> list[Run]:

@@ -11,9 +11,10 @@ from cd_lightning.reporting.study.records import Run, Study, by_model, grouped
 from cd_lightning.reporting.study.table import Table
 
 _VERDICTS = {
-    "early": "Understood early",
-    "sudden": "Understood suddenly",
-    "gradual": "Understood gradually",
+    "early": "Read early",
+    "sudden": "Read after a sudden rise",
+    "gradual": "Read after a gradual rise",
+    "lexical": "Read no better than from the words alone",
     "hard": "Hard",
     "inverted": "Inverted",
     "shifted": "Shifted",
@@ -41,9 +42,7 @@ class Finding:
 
 def findings(study: Study, contrasts: Sequence[Contrast], correlations: Table) -> list[Finding]:
     models = by_model(study.distinct)
-    found = [
-        Finding("Where each concept is understood", [(k, _types(v)) for k, v in models.items()])
-    ]
+    found = [Finding("Where each concept can be read", [(k, _types(v)) for k, v in models.items()])]
     for kind, title in _TITLES.items():
         pairs = grouped((each for each in contrasts if each.kind == kind), lambda each: each.names)
         found.append(

@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 
+from cd_lightning.analysis.use import edited_tokens
 from cd_lightning.base.records import METRIC_WORDS
 from cd_lightning.config import VERSION
 from cd_lightning.config.wording import capitalized, counted
@@ -59,6 +60,7 @@ def page(
         warnings=_warnings(study),
         notes=notes,
         words=METRIC_WORDS,
+        edited_tokens=edited_tokens,
         metrics={name: capitalized(METRIC_WORDS[name]) for name in metrics},
         data=data,
         captions=captions,

@@ -2,6 +2,7 @@
 
 import math
 
+from cd_lightning.analysis.use import edited_tokens
 from cd_lightning.base.records import METRIC_WORDS, ClassScores
 from cd_lightning.config.wording import capitalized
 from cd_lightning.data.writers import Cell
@@ -27,6 +28,9 @@ def depths_table(study: Study) -> Table:
         if point is not None:
             place = [point.layer, *(point.interval or (None, None)), point.depth, point.score]
         rows.append([*_names(run), run.n_layers, *place, peak[0] if peak else None])
+        rise = run.result.rise if run.result else None
+        beats = run.result.statistics.beats_text if run.result else None
+        rows[-1] += [rise.end if rise else None, beats.layer if beats else None]
         rows[-1] += [METRIC_WORDS[run.metric], run.verdict]
     header = [
         *_NAMES,
@@ -37,12 +41,16 @@ def depths_table(study: Study) -> Table:
         "depth",
         "score",
         "peak",
+        "rise ends",
+        "beats words",
         "metric",
         "verdict",
     ]
     caption = (
-        "The concept depth: the first layer whose score is halfway from chance to the peak, with "
-        "the ends of its 95% interval. It is empty where the peak may be mere chance."
+        "The concept depth: the first layer at which the curve, with its bumps levelled, is "
+        "halfway from chance to the peak, and the ends of its 95% interval. It is empty where the "
+        "peak may be mere chance. Then come the layer where the rise ends, and the first that "
+        "beats the words alone."
     )
     return Table("depths", caption, header, rows)
 
@@ -52,14 +60,19 @@ def causal_table(study: Study) -> Table:
     for run in study.runs:
         if run.result and (causal := run.result.causal):
             read = run.concept_depth.layer if run.concept_depth else None
-            rows.append([*_names(run), causal.own_accuracy, causal.gap, read])
-            for _, point in run.result.used_points():
+            gap = causal.gap if run.result.shown_effects else None
+            tokens = edited_tokens(run.result.settings)
+            twins = "yes" if causal.within_groups else "no"
+            rows.append([*_names(run), tokens, twins, causal.own_accuracy, gap, read])
+            for point in (causal.used_from, causal.used_until):
                 rows[-1] += [point.layer, *point.interval] if point else [None] * 3
-    header = [*_NAMES, "own accuracy", "gap", "read from"]
+    header = [*_NAMES, "edited at", "twins", "own accuracy", "gap", "read from"]
     header += [name + end for name in ("used from", "used until") for end in ("", " low", " high")]
     caption = (
         "The layer from which the concept can be read, and the first and the last at which an edit "
-        "moves the LLM's answers at least halfway, with the ends of their 95% intervals."
+        "moves the LLM's answers at least halfway, with the ends of their 95% intervals. Other "
+        "layers may use the concept at other tokens. Without twins, an edit also swaps all else "
+        "that differs between the labels."
     )
     return Table("causal", caption, header, rows)
 

@@ -1,0 +1,91 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+ckpt_path: null
+data:
+  llm: llm
+  dataset: rows.csv
+  revision: null
+  template: null
+  noise: false
+  dtype: auto
+  quantization: null
+  site: null
+  span: prompt
+  pooling: null
+  chat_template: false
+  special_tokens: null
+  max_tokens: null
+  random_weights: false
+  text_column: null
+  label_column: null
+  task: classification
+  classes: null
+  answers:
+    '0': ' of'
+    '1': ' in'
+  subset: null
+  limit: null
+  test_size: 0.2
+  group_column: city
+  split_column: null
+  folds: null
+  repeats: null
+  seed: null
+  positive_label: null
+  encoding: null
+  trust_remote_code: false
+  device_map: null
+  memory_gb: null
+  data_dir: null
+  cache_dir: cache
+model:
+  probe: logistic
+  standardize: false
+  l2: null
+  class_weight: null
+  choose_layer: false
+  metric: auto
+  statistics: true
+  optimizer: null
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 1000
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: false
+  model_registry: null
