@@ -1,26 +1,33 @@
 """How often the statistics are right, on simulated test rows whose true curve is known.
 
-From the repository's root: python -m benchmarks.calibration
+From the repository's root: python -m benchmarks.calibration [DEPENDENCE ...]
 """
+
+import sys
 
 import numpy as np
 
+from cd_lightning.analysis.steady import rise_of, steady_curve
 from tests.simulations import (
+    BUMP,
     DEPENDENCE,
     HILL,
     RAMP,
+    SAG,
     STEP,
     band_coverage,
     depth_coverage,
     flat,
+    flat_regressions,
     found_points,
     headlines,
     point_coverage,
     share_found,
+    true_depth,
     types,
 )
 
-RUNS, BAND_RUNS, POINT_RUNS = 5000, 200, 500
+RUNS, FLAT_RUNS, BAND_RUNS, POINT_RUNS = 5000, 1000, 200, 500
 
 
 def shares(dependence: str) -> dict[str, float]:
@@ -38,32 +45,34 @@ def shares(dependence: str) -> dict[str, float]:
         found |= {f"covered, {rows} rows: {name}": share for name, share in covered.items()}
     rare = {"metric": "balanced_accuracy", "one_in": 10}
     cases = {
-        "": {},
-        ", 90:10": rare,
-        ", 90:10, leaning": rare | {"lean": 2},
-        ", AUC": {"metric": "auc"},
-        ", AUC, 90:10": rare | {"metric": "auc"},
+        "accuracy": {},
+        "balanced, 90:10": rare,
+        "balanced, 90:10, leaning": rare | {"lean": 2},
+        "AUC": {"metric": "auc"},
+        "AUC, 90:10": rare | {"metric": "auc"},
     }
-    for name, case in cases.items():
-        curves = headlines(
-            flat(0.5), dependence, BAND_RUNS if "AUC" in name else POINT_RUNS, **case
-        )
-        found[f"flat at chance{name}: has concept_depth"] = np.mean(
-            [bool(each.concept_depth()) for each in curves]
-        )
-    for name, truth, kind in (("step", STEP, "sudden"), ("ramp", RAMP, "gradual")):
+    flats = {name: headlines(flat(0.5), dependence, FLAT_RUNS, **c) for name, c in cases.items()}
+    flats["R²"] = flat_regressions(dependence, FLAT_RUNS)
+    for name, curves in flats.items():
+        have_depth = [each.concept_depth() is not None for each in curves]
+        found[f"at chance, {name}: has concept_depth"] = np.mean(have_depth)
+    for name, truth in {"step": STEP, "ramp": RAMP, "bump": BUMP, "sag": SAG}.items():
         curves = list(headlines(truth, dependence, POINT_RUNS))
         found[f"{name}: concept_depth covered"] = depth_coverage(truth, curves)
-        found[f"{name}: called {kind}"] = types(curves)[kind] / POINT_RUNS
+        layers = [getattr(each.concept_depth(), "layer", None) for each in curves]
+        found[f"{name}: concept_depth at its layer"] = layers.count(true_depth(truth)) / POINT_RUNS
+        found[f"{name}: called sudden"] = types(curves)["sudden"] / POINT_RUNS
+        ends = np.array([each.rise().end for each in curves]) - rise_of(steady_curve(truth)).end
+        found[f"{name}: rise ends within 2 layers"] = np.mean(abs(ends) <= 2)
     covered = point_coverage(HILL, dependence, POINT_RUNS)
     return found | {f"covered: {name}": share for name, share in covered.items()}
 
 
 def main() -> None:
-    columns = {dependence: shares(dependence) for dependence in DEPENDENCE}
-    print(f"{'':48}", *(f"{name:>12}" for name in columns))
-    for row in columns["independent"]:
-        print(f"{row:48}", *(f"{column[row]:12.1%}" for column in columns.values()))
+    columns = {dependence: shares(dependence) for dependence in sys.argv[1:] or DEPENDENCE}
+    print(f"{'':56}", *(f"{name:>12}" for name in columns))
+    for row in next(iter(columns.values())):
+        print(f"{row:56}", *(f"{column[row]:12.1%}" for column in columns.values()))
 
 
 if __name__ == "__main__":

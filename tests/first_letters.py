@@ -3,7 +3,6 @@
 from functools import cache
 
 import numpy as np
-from sklearn.preprocessing import StandardScaler
 
 from tests import tiny
 from tests.oracles import sklearn_probe
@@ -35,6 +34,5 @@ def sides(folder):
     return np.setdiff1d(range(len(TEXTS)), test), test
 
 
-def logits_of(states, labels, train, test, l2=1.0, standardize=False):
-    scaled = StandardScaler(with_std=standardize).fit(states[train]).transform(states)
-    return sklearn_probe(scaled[train], labels[train], l2)[1](scaled[test])
+def logits_of(states, labels, train, test, l2=1.0, standardize=True):
+    return sklearn_probe(states[train], labels[train], l2, standardize=standardize)[1](states[test])

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from scipy.special import logsumexp
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
 from threadpoolctl import ThreadpoolController
 
 _THREADS = ThreadpoolController()  # Finding the libraries takes longer than most fits.
@@ -97,17 +98,18 @@ def objective(states, labels, weight, logits, l2=1.0, row_weights=1.0):
     return (np.sum(row_weights * losses) + l2 / 2 * np.square(weight).sum()) / len(states)
 
 
-def sklearn_probe(states, labels, l2=1.0, row_weights=None):
+def sklearn_probe(states, labels, l2=1.0, row_weights=None, standardize=False):
     """One layer, solved tightly in float64: its optimal objective, and its function to logits."""
     states = np.asarray(states, dtype=np.float64)
-    mean = states.mean(0)  # The intercept is free, so this changes only the conditioning.
+    # The intercept is free, so centring changes only the conditioning.
+    scaler = StandardScaler(with_std=standardize).fit(states)
     probe = LogisticRegression(C=1 / l2, solver="newton-cholesky", tol=1e-13, max_iter=500)
     with _THREADS.limit(limits=1), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It complains when it is too near the optimum to move.
-        probe.fit(states - mean, np.asarray(labels), sample_weight=row_weights)
+        probe.fit(scaler.transform(states), np.asarray(labels), sample_weight=row_weights)
 
     def logits(rows):
-        return probe.decision_function(np.asarray(rows, dtype=np.float64) - mean)
+        return probe.decision_function(scaler.transform(np.asarray(rows, dtype=np.float64)))
 
     shares = 1.0 if row_weights is None else row_weights
     return objective(states, labels, probe.coef_, logits(states), l2, shares), logits

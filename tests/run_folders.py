@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
+from sklearn.utils.class_weight import compute_sample_weight
 
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.data.loading import load_rows
@@ -53,7 +54,7 @@ def scores(folder):
     return ids, labels, np.array(logits)
 
 
-def assert_equals_sklearn(folder, states, labels, l2=1.0):
+def assert_equals_sklearn(folder, states, labels, l2=1.0, standardize=True, class_weight=None):
     """states: [rows, layers, width] and labels: [rows], of all rows in the order of their ids."""
     run, (test, test_labels, logits) = results(folder), scores(folder)
     labels = np.asarray(labels)
@@ -61,8 +62,9 @@ def assert_equals_sklearn(folder, states, labels, l2=1.0):
     assert (run["n_train"], run["n_test"]) == (len(train), len(test))
     assert (test_labels == labels[test]).all()
     assert run["n_layers"] == states.shape[1]
+    weights = compute_sample_weight(class_weight, labels[train])
     for layer, ours in enumerate(logits):
-        best, theirs = sklearn_probe(states[train, layer], labels[train], l2)
+        best, theirs = sklearn_probe(states[train, layer], labels[train], l2, weights, standardize)
         assert run["training"]["objective"][layer] == pytest.approx(best, rel=1e-5)
         expected = accuracy_score(test_labels, theirs(states[test, layer]) > 0)
         assert run["accuracy"][layer] == pytest.approx(expected, abs=1.001 / len(test))

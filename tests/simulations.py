@@ -5,17 +5,21 @@ from collections import Counter
 import numpy as np
 import torch
 from scipy.stats import norm
+from sklearn.isotonic import isotonic_regression
 
-from cd_lightning.analysis.bands import band, class_curves, resampled
+from cd_lightning.analysis.bands import band, class_curves, number_curves, resampled
 from cd_lightning.analysis.depths import PointFinder, with_intervals
 from cd_lightning.analysis.points import depth_points
 from cd_lightning.analysis.significance import Units
 from cd_lightning.analysis.verdict import verdict
 from cd_lightning.base.records import Curves
-from cd_lightning.probes.metrics import layer_curves
+from cd_lightning.probes.metrics import layer_curves, regression_curves
 
 STEP = np.array([0.55] * 10 + [0.8] * 20)
 RAMP = np.concatenate([[0.55] * 9, np.linspace(0.55, 0.9, 13), [0.9] * 8])
+# Bumps that pass halfway: one that falls back to chance, and one like agreement's, which sags.
+BUMP = np.array([0.55] * 3 + [0.78] * 2 + [0.55] * 7 + [0.9] * 18)
+SAG = np.array([0.6, 0.7, 0.7, 0.78, 0.77, 0.72, 0.7, 0.66, 0.72, 0.82, 0.85, 0.84] + [0.98] * 18)
 # Every point but `converge` has one clear layer here.
 HILL = np.array([0.55] * 6 + [0.74, 0.76, 0.79, 0.82, 0.89, 0.91, 0.86] + [0.85] * 3)
 # The correlation of a row's margin from one layer to the next, and the rows to a group.
@@ -96,9 +100,25 @@ def headlines(truth, dependence, runs, metric="accuracy", one_in=2, lean=0.0):
         yield class_curves(Curves({metric: whole[metric][0]}), *shape, seed)[metric]
 
 
+def flat_regressions(dependence, runs, rows=300):
+    """R² curves of predictions that say nothing, and are shrunk as ridge's then are."""
+    generator = np.random.default_rng(0)
+    for seed in range(runs):
+        noise, _, units = draw(flat(0.5), rows, dependence, generator)
+        predicted = 0.05 * noise[:, None]
+        targets = draw([0.5], rows, dependence, generator)[0]
+        scores = regression_curves(torch.tensor(predicted), torch.tensor(targets.T))
+        yield number_curves(Curves(r2=scores.r2), predicted, targets, units, seed)["r2"]
+
+
+def true_depth(truth):
+    steady = isotonic_regression(truth[: truth.argmax() + 1])
+    return np.argmax(steady - 0.5 >= (truth.max() - 0.5) / 2 - 1e-9)
+
+
 def depth_coverage(truth, curves):
     """The share of the runs whose concept depth's interval holds the true layer."""
-    layer = np.argmax(truth - 0.5 >= (truth.max() - 0.5) / 2 - 1e-9)
+    layer = true_depth(truth)
     found = (curve.concept_depth() for curve in curves)
     return np.mean([bool(p) and p.interval[0] <= layer <= p.interval[1] for p in found])
 

@@ -22,6 +22,7 @@ from tests.tables import facts, write_csv
 TEXTS, LABELS, CITIES = map(list, zip(*facts(80), strict=True))
 FRAME = pd.DataFrame({"text": TEXTS, "label": LABELS, "city": CITIES})
 QUIET = {"progress": False, "device": "cpu"}
+BY_ROW = {"groups": "none", **QUIET}
 
 
 def borrowed(model, texts=TEXTS[:20], **options):
@@ -42,7 +43,7 @@ def test_probe_gives_the_command_lines_result_and_writes_only_the_cache(
 
 
 def test_a_saved_result_is_loaded_whole_and_its_probes_serve_the_command_line(llama, command):
-    result = probe(TEXTS, LABELS, llm=llama, root_dir="mine", **QUIET)
+    result = probe(TEXTS, LABELS, llm=llama, root_dir="mine", **BY_ROW)
     assert load(result.folder) == result
     assert_equals_sklearn(result.folder, tiny.states(TEXTS), LABELS)
     test, _, logits = scores(result.folder)
@@ -64,7 +65,7 @@ def test_options_may_be_numpys_numbers_and_columns_may_be_numbered(llama):
 
 
 def test_rows_come_in_any_container(llama):
-    expected = probe(TEXTS, LABELS, llm=llama, **QUIET).curves
+    expected = probe(TEXTS, LABELS, llm=llama, **BY_ROW).curves
     shuffled_index = FRAME.set_axis(range(80, 0, -1))
     for arguments in (
         [shuffled_index],
@@ -78,11 +79,11 @@ def test_rows_come_in_any_container(llama):
         [{"text": tuple(TEXTS), "label": np.array(LABELS)}],
         [write_csv("a.csv", list(FRAME), facts(80))],
     ):
-        assert probe(*arguments, llm=llama, **QUIET).curves == expected
+        assert probe(*arguments, llm=llama, **BY_ROW).curves == expected
 
 
 def test_missing_values_are_counted_and_warned_of(llama, caplog):
-    result = probe([None, np.nan, "x", *TEXTS], [0, 1, pd.NA, *LABELS], llm=llama, **QUIET)
+    result = probe([None, np.nan, "x", *TEXTS], [0, 1, pd.NA, *LABELS], llm=llama, **BY_ROW)
     assert [each.first for each in result.data.left_out] == [["row 0", "row 1"], ["row 2"]]
     assert "Left out 3 rows" in caplog.text
 
@@ -136,7 +137,7 @@ def test_a_model_in_memory_is_left_as_it_was_found(llama):
     model.model.layers[1].eval().requires_grad_(False)
     tokenizer.backend_tokenizer.enable_truncation(5)
     before = snapshot(model, tokenizer)
-    result = probe(TEXTS, LABELS, llm=model, tokenizer=tokenizer, root_dir=".", **QUIET)
+    result = probe(TEXTS, LABELS, llm=model, tokenizer=tokenizer, root_dir=".", **BY_ROW)
     assert snapshot(model, tokenizer) == before
     assert_equals_sklearn(result.folder, tiny.states(TEXTS), LABELS)
     with pytest.raises(InputError, match="dtype cannot be chosen"):
@@ -151,7 +152,7 @@ def test_an_interrupt_reaches_the_caller_and_leaves_all_as_it_was():
     model.model.layers[1].register_forward_pre_hook(interrupt)
     before = snapshot(model, tiny.tokenizer())
     with pytest.raises(KeyboardInterrupt):
-        probe(TEXTS, LABELS, llm=model, tokenizer=tiny.tokenizer(), **QUIET)
+        probe(TEXTS, LABELS, llm=model, tokenizer=tiny.tokenizer(), **BY_ROW)
     assert (snapshot(model, tiny.tokenizer()), signal.getsignal(signal.SIGINT)) == (before, handler)
 
 
@@ -165,7 +166,7 @@ def test_a_model_in_memory_is_cached_until_it_changes(tmp_path):
     model, options = tiny.model(), {"tokenizer": tiny.tokenizer(), **QUIET}
 
     def computed():
-        return probe(TEXTS, LABELS, llm=model, **options).extraction.computed
+        return probe(TEXTS, LABELS, llm=model, groups=CITIES, **options).extraction.computed
 
     assert [computed(), computed()] == [80, 0]
     model.model.embed_tokens.weight.data[-1] += 1  # Of a token that few prompts have.

@@ -1,5 +1,8 @@
 """Effects of edits, against hooks on the plain forward pass, and on a planted circuit."""
 
+import re
+from itertools import product
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 
 from cd_lightning import InputError, load, probe
 from cd_lightning.forward import forks
+from cd_lightning.reporting import terminal
 from cd_lightning.store import edits
 from tests import tiny
 from tests.first_letters import QUIET
@@ -129,7 +133,14 @@ def test_a_feature_that_is_read_early_is_found_where_it_is_used():
     last, at_verb, unused = planted_run(), planted_run(span="verb"), planted_run(span="then")
     assert (last.concept_depth.layer, last.causal.used_from.interval) == (0, [2, 2])
     assert "read from layer 0 of 5" in last.verdict.sentence
-    assert last.verdict.sentence.endswith("It is used from layer 2 (2 to 2).")
+    assert last.verdict.sentence.endswith(
+        "Swapping the labels' mean difference at the last token changes the answer from layer 2 "
+        "(2 to 2); earlier layers may do so at other tokens."
+    )
+    assert planted_run(span="verb", groups="city").verdict.sentence.endswith(
+        "The concept is used from layer 0 (0 to 0) until layer 1 (1 to 1) at the last token of "
+        '"verb"; later layers may use it at other tokens.'
+    )
     assert (at_verb.causal.used_from.layer, at_verb.causal.used_until.layer) == (0, 1)
     assert at_verb.causal.flipped == [1, 1, 0, 0, 0]
     assert max(map(abs, at_verb.causal.random_effect)) < 0.5
@@ -142,6 +153,8 @@ def test_a_model_that_cannot_do_the_task_has_no_use_to_explain():
     assert (found.causal.used_from, found.causal.used_until) == (None, None)
     assert "no_behaviour" in [each.code for each in found.warnings]
     assert "no use to explain" in found.verdict.sentence
+    assert len(found.plot().axes) == 1
+    assert not re.search("effect|log-odds lie|used", "\n".join(terminal.summary(found)))
 
 
 def test_steering_adds_the_distance_between_the_means_and_leaves_the_model_as_it_was():
@@ -164,6 +177,52 @@ def test_steering_adds_the_distance_between_the_means_and_leaves_the_model_as_it
             result.steer(model, **{"layer": 0, "towards": "is"} | flags),
         ):
             pass
+
+
+def test_within_groups_a_bystander_of_the_label_cancels():
+    """The label is the second city. It mostly goes along with the verb, which alone is answered."""
+    rows = [
+        (f"{a} {b}", verb, then, then)
+        for at, (a, b) in enumerate(product(CITIES, CITIES[:6]))
+        for verb in [("is", "of")[at % 2]]
+        for times in range(4)
+        for then in [("Peru", "Chile")[at % 2 ^ (times == 0)]]
+    ]
+    frame = pd.DataFrame(rows, columns=["city", "verb", "then", "label"])
+    frame["more"] = (CITIES * len(frame))[: len(frame)]
+    answers = {"Peru": " in", "Chile": " city"}
+    flags = {"template": "{city} {verb} {then} {more} the", "answers": answers, **QUIET}
+    flags |= {"llm": (model := planted()), "tokenizer": tiny.tokenizer()}
+    plain, paired = probe(frame, **flags), probe(frame, groups="city", **flags)
+    assert (plain.causal.within_groups, paired.causal.within_groups) == (False, True)
+    assert paired.causal.gap < plain.causal.gap / 10
+    assert paired.causal.used_from is None
+
+    def verb_feature(result):
+        ids = tiny.tokenizer()(["Oslo Rome is Peru Bern the"])["input_ids"]
+        with result.steer(model, layer=2, towards="Peru"):
+            moved = plain_states(model, ids, "residual")
+        return abs(moved - plain_states(model, ids, "residual"))[0, 2, 1]
+
+    assert verb_feature(paired) < verb_feature(plain) / 10
+
+
+def test_cached_effects_follow_their_rows_when_a_row_is_inserted(llama, monkeypatch):
+    first = probe(FRAME, llm=llama, answers=ONE, **FLAGS)
+    monkeypatch.delattr("cd_lightning.llm.loading.load_llm")
+    longer = pd.concat([FRAME.head(1).assign(label=None), FRAME])
+    assert probe(longer, llm=llama, answers=ONE, **FLAGS).causal.effect == first.causal.effect
+
+
+def test_an_adapter_on_the_head_alone_gives_new_effects():
+    settings = LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    tuned = get_peft_model(tiny.model(), settings).eval()
+    with_it = run(tuned).causal.gap
+    with tuned.disable_adapter():
+        without = run(tuned).causal.gap
+    assert without == pytest.approx(by_hand(tiny.model(), ONE)[0], rel=1e-3)
+    assert with_it == pytest.approx(by_hand(tuned.get_base_model(), ONE)[0], rel=1e-3)
+    assert with_it != pytest.approx(without, rel=1e-2)
 
 
 AGREEMENT = ["--data.dataset=agreement", "--data.answers=auto", "--data.limit=80"]

@@ -38,8 +38,8 @@ def test_the_docs_examples_run(llama, llama_truth, tmp_path):
 
 def test_the_readmes_example_runs(llama):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    texts, labels, _ = zip(*facts(40), strict=True)
-    names = {"texts": texts, "labels": labels}
+    texts = [text for text, *_ in facts(40)]
+    names = {"texts": texts, "labels": [len(text) > 38 for text in texts]}
     exec(code.replace("gpt2", llama), names)
     assert names["result"].n_train == 32
 

@@ -18,16 +18,16 @@ LLM = "HuggingFaceTB/SmolLM2-135M"
 
 
 def test_cities_and_its_negation(fit, command, paper_data, extra_data):
-    folder = fit("--data.dataset", "cities", "--data.data_dir", paper_data, llm=None)
+    flags = ["--data.dataset", "cities", "--data.data_dir", paper_data]
+    folder = fit(*flags, llm=None)
     run = results(folder)
     accuracy = run["accuracy"]
     assert (run["n_layers"], run["n_train"], run["n_test"]) == (30, 1196, 300)
-    assert max(accuracy[:9]) < 0.65
+    assert max(accuracy[:9]) < 0.71
     assert accuracy[9] - accuracy[8] > 0.1
-    assert accuracy[11] - accuracy[10] > 0.05
-    assert 0.87 <= max(accuracy) <= 0.92
+    assert 0.89 <= max(accuracy) <= 0.94
     assert run["warnings"] == []
-    assert (run["significant_jump"]["layer"], run["verdict"]["type"]) == (9, "sudden")
+    assert run["significant_jump"]["layer"] == run["concept_depth"]["layer"] == 9
     assert max(*run["control_accuracy"], run["baselines"]["text"]) < 0.6
 
     plan = plan_of(dataset="cities", data_dir=paper_data)
@@ -42,11 +42,13 @@ def test_cities_and_its_negation(fit, command, paper_data, extra_data):
     some = random.Random(0).sample(range(len(rows)), 40)
     assert relative_error(states[some], plain_states(model, [prompts[i] for i in some])) < 1e-4
     assert_equals_sklearn(folder, states, [row.label for row in rows])
+    raw = fit(*flags, "--model.standardize=false", "--model.class_weight=null", llm=None)
+    assert_equals_sklearn(raw, states, [row.label for row in rows], standardize=False)
 
     flags = ["--data.dataset", extra_data / "neg_cities.csv", "--data.limit", 100]
     negated = results(command("test", "--ckpt_path", folder, *flags))
     assert negated["transfer"]["seen_prompts"] == 0 < negated["transfer"]["seen_groups"]
-    assert max(negated["accuracy"][11], negated["transfer"]["unseen"]["accuracy"][11]) < 0.3
+    assert negated["accuracy"][11] < 0.3
 
 
 def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):

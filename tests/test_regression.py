@@ -8,6 +8,8 @@ import pytest
 import torch
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics import r2_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from cd_lightning import LayerProbes, compare, load, probe
 from cd_lightning.cli import main
@@ -29,7 +31,8 @@ def frame():
 
 def expected(frame, train, test, layer):
     states, targets = all_states()[:, layer], frame[["length", "north"]].to_numpy()
-    return RidgeCV(PENALTIES).fit(states[train], targets[train]).predict(states[test])
+    ridge = make_pipeline(StandardScaler(), RidgeCV(PENALTIES, alpha_per_target=True))
+    return ridge.fit(states[train], targets[train]).predict(states[test])
 
 
 def test_a_run_its_weights_and_its_predictions_equal_ridge_cv(frame, fit, command):
@@ -58,10 +61,10 @@ def test_on_another_file_the_targets_are_found_by_name(frame, fit, command):
     other = load(command("test", "--ckpt_path", run, "--data.dataset", "b.csv"))
     states = torch.tensor(all_states()).transpose(0, 1)
     predicted = LayerProbes.from_run(run)(states).detach()
-    assert other.r2[1] == pytest.approx(
-        r2_score(frame[["length", "north"]], predicted[1]), abs=1e-4
-    )
-    assert other.transfer.n_unseen == len(frame) - 120
+    unseen = pd.read_csv(other.folder / "test_scores.csv")["id"].to_list()
+    truth = frame[["length", "north"]].iloc[unseen]
+    assert other.r2[1] == pytest.approx(r2_score(truth, predicted[1, unseen]), abs=1e-4)
+    assert other.transfer.n_unseen == len(unseen) == len(frame) - 120
 
 
 def test_with_folds_each_row_is_predicted_by_probes_that_lacked_it(frame, fit, llama):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.simulations import (
+    BUMP,
     DEPENDENCE,
     HILL,
     RAMP,
@@ -11,6 +12,7 @@ from tests.simulations import (
     band_coverage,
     depth_coverage,
     flat,
+    flat_regressions,
     found_points,
     headlines,
     point_coverage,
@@ -58,12 +60,21 @@ def test_the_points_intervals_cover_the_truth(dependence):
         {},
         {"metric": "balanced_accuracy", "one_in": 10},
         {"metric": "balanced_accuracy", "one_in": 10, "lean": 2},
+        {"metric": "auc", "one_in": 10},
         {"metric": "accuracy", "one_in": 10, "lean": 2.5},
     ],
 )
 def test_a_flat_curve_at_chance_seldom_has_a_concept_depth(case, dependence):
     found = [each.concept_depth() for each in headlines(flat(0.5), dependence, 40, **case)]
     assert found.count(None) >= 38
+
+
+def test_nor_has_a_regression_that_predicts_nothing(dependence):
+    assert [each.concept_depth() for each in flat_regressions(dependence, 15)] == [None] * 15
+
+
+def test_a_bump_that_fades_is_not_taken_for_the_concept_depth(dependence):
+    assert {each.concept_depth().layer for each in headlines(BUMP, dependence, 15)} == {12}
 
 
 @pytest.mark.parametrize(("truth", "kind"), [(STEP, "sudden"), (RAMP, "gradual")])

@@ -17,7 +17,7 @@ from sklearn.metrics import (
 from cd_lightning.analysis.bands import band, number_curves, resampled
 from cd_lightning.analysis.depths import PointFinder, with_intervals
 from cd_lightning.analysis.significance import Units, beats, exceeds
-from cd_lightning.analysis.text_baseline import text_logits
+from cd_lightning.analysis.text_baseline import Document, text_logits
 from cd_lightning.analysis.verdict import verdict
 from cd_lightning.analysis.warnings import chance_warnings, curve_warnings
 from cd_lightning.probes.logits import log_odds, predictions
@@ -184,6 +184,7 @@ def doubts(accuracy, text, rows=400, widest=0.1, split="by row"):
     "words", [("a good film", "a bad film"), ("这很好看", "这很难看"), ("+", "-")]
 )
 def test_the_text_baseline_reads_any_script(words):
+    words = list(map(Document, words))
     assert (text_logits(words * 3, [1, 0] * 3, [1, 1], words) > 0).tolist() == [[1, 0]]
 
 
@@ -193,9 +194,9 @@ def test_in_a_split_by_group_words_that_mislead_are_no_sign_of_twins():
 
 
 def test_the_concept_depth_is_the_first_layer_halfway_from_chance_to_the_peak():
-    point = accuracy_curve(right([0.5, 0.69, 0.7, 0.6, 0.9, 0.8])).concept_depth()
+    point = accuracy_curve(right([0.5, 0.69, 0.7, 0.75, 0.9, 0.8])).concept_depth()
     assert (point.layer, point.depth, point.score, point.share) == (2, 2 / 6, 0.7, 1)
-    assert point.interval == [1, 4]
+    assert point.interval == [1, 3]
 
 
 @pytest.mark.parametrize(

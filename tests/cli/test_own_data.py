@@ -20,15 +20,16 @@ from tests.tables import facts, labelled, write_csv
 FACTS = facts(150)
 TEXTS, LABELS, _ = map(list, zip(*FACTS, strict=True))
 HEADER = ["statement", "label", "city"]
+BY_ROW = "--data.group_column=none"
 
 
 def test_a_messy_file_gives_a_clean_ones_result_and_an_account_of_its_rows(fit, capsys):
-    clean = fit("--data.dataset", write_csv("clean.csv", HEADER, FACTS))
+    clean = fit("--data.dataset", write_csv("clean.csv", HEADER, FACTS), BY_ROW)
     assert_equals_sklearn(clean, tiny.states(TEXTS), LABELS)
     rows = [("Statement", "Label "), *((x, "YES" if y else "No") for x, y, _ in FACTS), ("x", "")]
     write_csv("messy.csv", ["Facts"], rows, "utf-16", delimiter=";", lineterminator="\r\n")
     capsys.readouterr()
-    messy = fit("--data.dataset", "messy.csv")
+    messy = fit("--data.dataset", "messy.csv", BY_ROW)
     assert (messy / "test_scores.csv").read_bytes() == (clean / "test_scores.csv").read_bytes()
     assert capsys.readouterr().out.splitlines()[:4] == [
         "Rows: 150 of the 152 in messy.csv",
@@ -42,7 +43,7 @@ def test_a_messy_file_gives_a_clean_ones_result_and_an_account_of_its_rows(fit, 
 
 def test_the_chosen_positive_label_is_the_one_that_f1_counts(fit):
     rows = write_csv("a.csv", HEADER, FACTS)
-    folder = fit("--data.dataset", rows, "--data.positive_label", 0)
+    folder = fit("--data.dataset", rows, "--data.positive_label", 0, BY_ROW)
     assert results(folder)["positive_label"] == "0"
     assert_equals_sklearn(folder, tiny.states(TEXTS), [1 - label for label in LABELS])
 
@@ -53,23 +54,26 @@ def test_a_template_takes_several_columns(fit):
         write_csv("a.csv", HEADER, FACTS),
         "--data.template",
         "{city}: {statement}",
+        BY_ROW,
     )
     assert_equals_sklearn(folder, tiny.states(f"{city}: {x}" for x, _, city in FACTS), LABELS)
 
 
 @pytest.mark.parametrize(
-    ("classes", "weights"), [(4, None), (4, "balanced"), (2, "balanced"), (2, {1: 5})]
+    ("classes", "weights"), [(4, None), (4, "auto"), (2, "auto"), (2, "balanced"), (2, {1: 5})]
 )
 def test_softmax_and_class_weights_equal_scikit_learns(classes, weights, fit):
     labels = np.array([0, 0, 0, 0, 1, 2, 3, 0, 1, 0] * 15).clip(max=classes - 1)
     rows = write_csv("a.csv", HEADER[:2], zip(TEXTS, labels, strict=True))
-    flags = ["--model.class_weight", str(weights)] if weights else []
+    flags = [] if weights == "auto" else ["--model.class_weight", str(weights or "null")]
     folder = fit("--data.dataset", rows, *flags)
     run, test, states = results(folder), scores(folder)[0], tiny.states(TEXTS)
     train, truth = np.setdiff1d(range(150), test), labels[test]
-    shares = compute_sample_weight(weights, labels[train])
+    shares = compute_sample_weight("balanced" if weights == "auto" else weights, labels[train])
     for layer in range(3):
-        best, logits = sklearn_probe(states[train, layer], labels[train], row_weights=shares)
+        best, logits = sklearn_probe(
+            states[train, layer], labels[train], 1, shares, standardize=True
+        )
         theirs = torch.tensor(logits(states[test, layer]))
         guesses, chances = (
             (theirs.argmax(1), theirs.softmax(1)) if classes > 2 else (theirs > 0, theirs)
@@ -112,7 +116,9 @@ def test_the_users_split_is_kept_less_the_test_rows_that_repeat_a_training_promp
 
 
 def test_the_exported_probes_read_the_states_as_they_are(fit):
-    folder = fit("--data.dataset", write_csv("a.csv", HEADER, FACTS), "--data.site", "residual")
+    folder = fit(
+        "--data.dataset", write_csv("a.csv", HEADER, FACTS), "--data.site", "residual", BY_ROW
+    )
     (test, _, logits), states = scores(folder), tiny.states(TEXTS, site="residual")
     with safe_open(folder / "probes.safetensors", "pt") as file:
         weight, bias = map(file.get_tensor, ("weight", "bias"))

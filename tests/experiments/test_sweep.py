@@ -22,7 +22,11 @@ from tests.tables import facts, write_csv
 
 LOGS = Path("lightning_logs/study")
 HEADER = ["text", "label", "city"]
-QUICK = {"model.statistics": False, "trainer": {"accelerator": "cpu", "enable_progress_bar": False}}
+QUICK = {
+    "model.statistics": False,
+    "data.group_column": "city",
+    "trainer": {"accelerator": "cpu", "enable_progress_bar": False},
+}
 
 
 def study(**content):
@@ -91,6 +95,8 @@ def test_a_cell_is_made_again_only_if_something_of_it_has_changed(rows, capsys):
     study(**content, variants={"a": None, "b": {"model.l2": 3}})
     assert redone("--data.memory_gb", 1, "--data.cache_dir", "elsewhere") == ["llm/a.csv/b"]
     write_csv(rows, HEADER, facts(42))
+    assert redone("--slice", "0/2") == ["llm/a.csv/a"]
+    write_csv(rows, HEADER, [("No label.", "", ""), *facts(42)])  # Every row's id moves.
     assert redone("--slice", "0/2") == ["llm/a.csv/a"]
     tiny.save("llm", seed=1)
     assert redone("--slice", "0/2") == ["llm/a.csv/a"]
@@ -212,3 +218,20 @@ def test_noise_stands_before_the_text_at_even_odds_and_keeps_the_split(fit, llam
     prompts = [JUDGE.format(text=noise + row.text) for noise, row in zip(first, rows, strict=True)]
     assert_equals_sklearn(noisy, tiny.states(prompts), [row.label for row in rows])
     assert compare(plain, noisy).n_test == len(scores(plain)[0])
+
+
+@pytest.mark.parametrize("name", ["paper", "ablation", "laptop"])
+def test_the_papers_sweeps_use_raw_states_and_no_weights(name):
+    for cell in read_cells(shipped()[name]):
+        assert (cell.flags["model.standardize"], cell.flags["model.class_weight"]) == (False, None)
+
+
+def test_so_does_each_fit_that_the_readme_gives_for_repeating_the_paper(capsys):
+    section = (ROOT / "README.md").read_text().partition("repeat its experiments")[2]
+    commands = re.findall("cd-lightning (fit .*)", section.partition("Gemma and Llama")[0])
+    assert len(commands) == 2
+    for command in commands:
+        with pytest.raises(SystemExit):
+            main([*command.split(), "--print_config"])
+        model = yaml.safe_load(capsys.readouterr().out)["model"]
+        assert (model["standardize"], model["class_weight"]) == (False, None)

@@ -22,7 +22,7 @@ def runs(fit):
     write_csv("a.csv", ["text", "label"], [(TEXTS[at], LABELS[at]) for at in ROWS["a.csv"]])
     spelled = [(["no", "yes"][LABELS[at]], TEXTS[at]) for at in ROWS["b.csv"]]
     write_csv("b.csv", ["class", "sentence"], spelled)
-    return {name: fit("--data.dataset", name) for name in ROWS}
+    return {name: fit("--data.dataset", name, "--model.class_weight=null") for name in ROWS}
 
 
 def test_each_runs_probes_are_scored_on_test_rows_that_they_never_saw(runs, monkeypatch):
@@ -47,7 +47,8 @@ def test_a_report_scores_a_test_run_on_its_unseen_rows_alone(runs, command):
     other = load(command("test", "--ckpt_path", runs["a.csv"], "--data.dataset", "b.csv"))
     main(["report", str(other.folder)])
     row = table("report/table3.csv")[0]
-    assert float(row["last"]) == other.transfer.unseen.accuracy[-1] != other.accuracy[-1]
+    assert float(row["last"]) == other.accuracy[-1]
+    assert other.n_test < len(ROWS["b.csv"])
 
 
 def test_runs_of_another_llm_or_site_are_refused(runs, fit):

@@ -53,7 +53,8 @@ def trained(states, targets, groups=None, budget=None, **flags):
     [
         {},
         {"l2": 3.0},
-        {"l2": [0.1, 30, 1e4], "standardize": True},
+        {"l2": [0.1, 30, 1e4], "standardize": False},
+        {"l2_per_target": False},
         {"budget": MemoryBudget(block_bytes=900, held_rows=7, spill=Path())},
     ],
 )
@@ -62,10 +63,12 @@ def test_every_layer_equals_ridge_cv(shape, flags):
     stack, summary = trained(states, targets, **flags)
     fresh = states + torch.randn_like(states)
     for layer in (0, 1):
-        scaler = StandardScaler(with_std="standardize" in flags).fit(states[layer].double())
+        scaler = StandardScaler(with_std=flags.get("standardize", True)).fit(states[layer].double())
         old, new = (scaler.transform(each[layer].double()) for each in (states, fresh))
-        theirs = RidgeCV(np.atleast_1d(flags.get("l2", PENALTIES))).fit(old, targets)
-        assert summary.l2[layer] == theirs.alpha_
+        penalties = np.atleast_1d(flags.get("l2", PENALTIES))
+        theirs = RidgeCV(penalties, alpha_per_target=flags.get("l2_per_target", True))
+        theirs.fit(old, targets)
+        assert summary.l2_by_target[layer] == np.broadcast_to(theirs.alpha_, 2).tolist()
         found = stack.answers(fresh)[0, layer].T.detach().numpy()
         assert found == pytest.approx(theirs.predict(new), abs=1e-4 * targets.std())
     assert not stack.weight[0, 2].any()
@@ -79,16 +82,16 @@ def test_with_groups_whole_groups_are_left_out(sizes):
         problem(len(groups), 12, groups),
         [0.01, 1, 10, 30, 100, 1e3, 1e4],
     )
-    _, summary = trained(states, targets, groups, l2=penalties)
+    _, summary = trained(states, targets, groups, l2=penalties, standardize=False)
     errors = [
         [
             np.square(
                 cross_val_predict(Ridge(l2), own, targets, groups=groups, cv=LeaveOneGroupOut())
                 - targets
-            ).sum()
+            ).sum(0)
             for l2 in penalties
         ]
         for own in states[:2].double().numpy()
     ]
-    assert summary.l2[:2] == [penalties[at] for at in np.argmin(errors, 1)]
-    assert summary.best_layer == np.min(errors, 1).argmin()
+    assert summary.l2_by_target[:2] == np.take(penalties, np.argmin(errors, 1)).tolist()
+    assert summary.best_layer == (np.min(errors, 1) / targets.var(0)).sum(1).argmin()

@@ -14,7 +14,7 @@ def lines_of(axes):
 
 
 def test_the_first_figure_has_the_headline_alone_and_the_second_the_rest(fit):
-    result = load(fit("--data.dataset", labelled([0, 0, 0, 1, 2] * 20)))
+    result = load(fit("--data.dataset", labelled([0, 0, 0, 0, 0, 0, 0, 0, 1, 2] * 10)))
     (axes,) = result.plot().axes
     assert {name: each for name, each in lines_of(axes).items() if name[0] != "_"} == {
         "Concept depth": [result.concept_depth.score],
@@ -36,10 +36,8 @@ def test_the_first_figure_has_the_headline_alone_and_the_second_the_rest(fit):
     assert 3 < float(box[1]) / 72 < 3.4
 
 
-def test_transfer_shows_the_unseen_rows_and_no_path(fit, command, tmp_path):
+def test_a_transfers_title_names_both_datasets_and_no_path(fit, command, tmp_path):
     other = write_csv(tmp_path / "other.csv", ["text", "label", "city"], facts(200))
     result = load(command("test", "--ckpt_path", fit("--data.limit", 100), "--data.dataset", other))
-    unseen = lines_of(details_figure(result).axes[0])["Accuracy, unseen rows"]
-    assert unseen == result.transfer.unseen.accuracy != result.accuracy
     title = " ".join(result.plot().axes[0].get_title().split())
     assert title.endswith(" on other.csv (trained on geography)")

@@ -83,9 +83,13 @@ def test_the_table_marks_the_points_in_any_terminal(encoding, bar, tmp_path, mon
     assert ["1", "0.25", "0.500", "0.600", "0.600", bar, "concept_depth,", "jump"] in map(
         str.split, lines
     )
-    assert ["converge", "none"] in map(str.split, lines)
-    assert lines[-4:-2] == ["Warning: Short of the optimum.", f"Saved in {tmp_path}"]
-    assert lines[-1] == "Concept depth: layer 1 of 4"
+    assert lines[-5:] == [
+        f"Saved in {tmp_path}",
+        "",
+        "Concept depth: layer 1 of 4",
+        "The paper's points, on accuracy: jump at layer 1, no converge.",
+        "Warning: Short of the optimum.",
+    ]
 
 
 def test_runs_that_start_together_get_folders_of_their_own(tmp_path):
@@ -135,8 +139,8 @@ def test_a_notebook_shows_the_curve_and_the_users_text_as_text():
     assert "<td>jump</td><td>1</td><td>0.25</td><td>0.600</td>" in page
     assert "Short of the optimum." in page
     picture = base64.b64decode(page.split("base64,")[1].split('"')[0])
-    assert imread(io.BytesIO(picture)).shape[:2] == (425, 561)
-    assert ["jump", "1", "0.25", "0.600"] in map(str.split, repr(RESULT).splitlines())
+    assert imread(io.BytesIO(picture)).shape[:2] == (459, 561)
+    assert "jump at layer 1" in repr(RESULT)
     assert RESULT.plot()._repr_png_().startswith(b"\x89PNG")
 
 

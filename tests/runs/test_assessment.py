@@ -2,13 +2,30 @@
 
 import numpy as np
 import pytest
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score
+from sklearn.pipeline import make_pipeline, make_union
+from sklearn.preprocessing import Normalizer
 
 from cd_lightning import LayerProbes, load
-from cd_lightning.analysis.text_baseline import text_logits
+from cd_lightning.analysis.text_baseline import Document, text_logits
 from cd_lightning.data.split import shuffled_labels, split
+from tests import tiny
 from tests.first_letters import LABELS, TEXTS, all_states, file_flags, logits_of, sides, words
 from tests.run_folders import plan_of, results, rows_of, scores, table
+
+
+def words_alone(train, test):
+    """The guesses of scikit-learn's pipeline on words and tokens, less those that all share."""
+    shared = len(tiny.tokenizer()("The city of")["input_ids"])
+    tokens = TfidfVectorizer(
+        analyzer=lambda text: tiny.tokenizer()(text)["input_ids"][shared:-1], sublinear_tf=True
+    )
+    words = TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", sublinear_tf=True)
+    model = make_pipeline(make_union(words, tokens), Normalizer(), LogisticRegression(C=10))
+    texts = np.array(TEXTS)
+    return model.fit(texts[train].tolist(), LABELS[train]).predict(texts[test].tolist())
 
 
 def test_a_run_has_intervals_baselines_and_a_control(fit, llama):
@@ -20,8 +37,7 @@ def test_a_run_has_intervals_baselines_and_a_control(fit, llama):
     )
     assert run["peak"]["interval"][0] <= run["peak"]["layer"] <= run["peak"]["interval"][1]
     assert run["n_units"] == len({row["unit"] for row in table(folder / "test_scores.csv")}) == 24
-    texts = np.array(TEXTS)
-    guesses = text_logits(texts[train], LABELS[train], [1, 1], texts[test])[0] > 0
+    guesses = words_alone(train, test)
     majority = np.bincount(LABELS[train]).argmax()
     assert run["baselines"] == {
         "majority": np.mean(LABELS[test] == majority),
@@ -64,7 +80,7 @@ def test_twins_across_the_split_are_named_as_the_cause(fit):
 def test_words_alone_score_what_is_known_of_the_papers_data(name, accuracy, paper_data):
     parts = split(rows_of(name, data_dir=paper_data), 0.2, 0)
     (old, labels), (new, truth) = (
-        ([row.text for row in rows], [row.label for row in rows])
+        ([Document(row.text) for row in rows], [row.label for row in rows])
         for rows in (parts.train, parts.test)
     )
     assert np.mean((text_logits(old, labels, [1, 1], new)[0] > 0) == truth) == pytest.approx(

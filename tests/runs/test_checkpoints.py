@@ -68,7 +68,8 @@ def test_predictions_of_probes_that_were_stopped_short_come_with_a_warning(fit, 
 def test_on_another_file_with_a_split_only_its_test_rows_are_scored(fit, command):
     rows = [(*row[:2], ["train", "dev", "test"][n // 20]) for n, row in enumerate(facts(60, 300))]
     other = ["--data.dataset", write_csv("b.csv", ["text", "label", "part"], rows)]
-    run = command("test", "--ckpt_path", fit(*SMALL), *other, "--data.split_column", "part")
+    trained = fit("--data.dataset", labelled([0, 1] * 10))
+    run = command("test", "--ckpt_path", trained, *other, "--data.split_column", "part")
     assert scores(run)[0].tolist() == list(range(40, 60))
 
 

@@ -15,10 +15,10 @@ def test_with_one_label_in_ten_guessing_is_not_understanding(fit, capsys):
     run = load(folder := fit("--data.dataset", write_csv("a.csv", ["text", "label"], rows)))
     assert (run.metric, run.metric_chance, run.concept_depth) == ("balanced_accuracy", 0.5, None)
     assert run.verdict.type in ("hard", "undecided")
-    assert (run.comprehension.layer, "comprehension" in results(folder)["meaningless"]) == (0, True)
-    assert "comprehension" in table(folder / "layers.csv")[0]["meaningless"]
+    assert "comprehension" in results(folder)["meaningless"]
+    assert "comprehension" in table(folder / "layers.csv")[run.comprehension.layer]["meaningless"]
     shown = capsys.readouterr().out
-    assert shown.count("comprehension") == shown.count("comprehension (meaningless)") == 2
+    assert "comprehension" not in shown
     assert "comprehension (meaningless)" in run._repr_html_()
     assert "comprehension *" in repr(compare(run, run))
     assert shown.split("\n\n")[-1].startswith("Concept depth: none, since balanced accuracy")

@@ -30,7 +30,8 @@ def oracle(run, texts, labels=tuple(row[1] for row in FACTS)):
     """scikit-learn's logits for other texts, by layer."""
     train = np.setdiff1d(range(len(FACTS)), scores(run)[0])
     old, new = states(row[0] for row in FACTS), states(texts)
-    probes = (sklearn_probe(old[train, i], np.array(labels)[train])[1] for i in range(3))
+    known = np.array(labels)[train]
+    probes = (sklearn_probe(old[train, i], known, standardize=True)[1] for i in range(3))
     return np.array([logits(new[:, layer]) for layer, logits in enumerate(probes)])
 
 
@@ -49,7 +50,9 @@ def test_without_another_dataset_the_runs_own_test_rows_are_scored(run, command,
 
 @pytest.mark.parametrize("flag", ["--data.folds", "--data.repeats"])
 def test_a_run_with_several_splits_predicts_its_own_rows(flag, fit, command):
-    run = fit("--data.dataset", write_csv("facts.csv", HEADER, FACTS), flag, 2)
+    run = fit(
+        "--data.dataset", write_csv("facts.csv", HEADER, FACTS), "--data.group_column=city", flag, 2
+    )
     flags = ["--ckpt_path", run, "--data.dataset", "facts.csv", "--layer", 1]
     command("predict", *flags, "--output", "own.csv")
     assert len(table(Path("own.csv"))) == len(FACTS)
@@ -57,7 +60,7 @@ def test_a_run_with_several_splits_predicts_its_own_rows(flag, fit, command):
         command("predict", *flags, flag, 3)
 
 
-def test_transfer_counts_what_was_in_training_and_scores_the_rest_apart(run, command):
+def test_transfer_counts_what_was_in_training_and_scores_only_the_rest(run, command):
     train = set(range(120)) - set(scores(run)[0])
     negated = [(text.replace("is in", "is not in"), 1 - y, city.upper()) for text, y, city in FACTS]
     rows = negated + OTHERS + [(FACTS[row][0], 1, "") for row in sorted(train)[:3]]
@@ -68,10 +71,23 @@ def test_transfer_counts_what_was_in_training_and_scores_the_rest_apart(run, com
     unseen = [row for row in range(180) if row not in train]
     transfer = result.transfer
     assert (transfer.seen_prompts, transfer.seen_groups, transfer.n_unseen) == (3, 48, 84)
-    assert result.accuracy == pytest.approx(right.mean(1))
-    assert transfer.unseen.accuracy == pytest.approx(right[:, unseen].mean(1))
-    assert (result.n_train, result.n_test, result.settings.template) == (96, 183, TEMPLATE)
+    assert result.accuracy == transfer.unseen.accuracy == pytest.approx(right[:, unseen].mean(1))
+    assert scores(result.folder)[0].tolist() == unseen
+    assert [str(each) for each in result.data.left_out] == ["99 seen in training"]
+    assert (result.n_train, result.n_test, result.settings.template) == (96, 84, TEMPLATE)
     assert "seen_in_training" in [warning.code for warning in result.warnings]
+
+
+def test_rows_of_which_none_is_new_are_refused_with_the_way_out(run, command):
+    trained_on = np.delete(np.array(FACTS), scores(run)[0], axis=0)
+    same = write_csv("same.csv", HEADER, trained_on)
+    with pytest.raises(SystemExit, match=r"trained on every row of same.csv.* `predict`"):
+        command("test", "--ckpt_path", run, "--data.dataset", same)
+    related = write_csv("related.csv", HEADER, [(f"{x}!", y, city) for x, y, city in trained_on])
+    flags = ["--ckpt_path", run, "--data.dataset", related]
+    with pytest.raises(SystemExit, match=r"or a group .* --data.group_column none"):
+        command("test", *flags)
+    assert load(command("test", *flags, "--data.group_column=none")).n_test == 96
 
 
 def test_another_template_is_flagged_and_hides_no_seen_text(run, command):

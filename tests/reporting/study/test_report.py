@@ -42,6 +42,7 @@ def make_study():
         {"models": [small], "anchors": [small], "variants": {"aaa": {"data.noise": True}}},
     ]
     flags = {"trainer.accelerator": "cpu", "trainer.enable_progress_bar": False}
+    flags["data.group_column"] = "city"
     content = {"flags": flags, "datasets": datasets[:1], "grids": grids}
     Path("s.yaml").write_text(yaml.safe_dump(content))
     main(["sweep", "--config", "s.yaml"])

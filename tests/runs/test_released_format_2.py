@@ -1,0 +1,57 @@
+"""Runs of format 2 keep their settings and findings, although the defaults have changed since."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from cd_lightning import load
+from cd_lightning.cli import main
+from cd_lightning.reporting.study.collecting import collect
+from tests.conftest import ROOT
+from tests.run_folders import results
+
+CELLS = Path("lightning_logs/study/tiny/rows.csv")
+# Twins split by row; three labels that counted as imbalanced; two targets that shared their λ.
+VARIANTS = ["twins", "sizes", "numbers", "auc", "edits"]
+
+
+@pytest.fixture(autouse=True)
+def released(tmp_path):
+    shutil.copytree(ROOT / "tests/released/format-2", tmp_path, dirs_exist_ok=True)
+
+
+def stored_files():
+    return {path: path.read_bytes() for path in CELLS.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_load_test_and_the_config_give_what_was_stored(variant, command):
+    stored, old = results(CELLS / variant), load(CELLS / variant)
+    assert (old.verdict.sentence, old.metric) == (stored["verdict"]["sentence"], stored["metric"])
+    tested = command("test", "--ckpt_path", old.folder, "--data.cache_dir=cache")
+    refitted = command("fit", "--config", old.folder / "config.yaml")
+    for again in map(load, (tested, refitted)):
+        assert again.metric == old.metric
+        assert again.metric_curve == pytest.approx(stored[old.metric], abs=1e-6)
+        assert (again.settings.standardize, again.settings.class_weight) == (False, None)
+        assert (again.training.l2, again.extraction.computed) == (stored["training"]["l2"], 0)
+
+
+def test_predict_keeps_its_layer(command, capsys):
+    run = results(CELLS / "auc")
+    assert run["auc"][0] > run["auc"][1]
+    command("predict", "--ckpt_path", CELLS / "auc", "--data.dataset=rows.csv")
+    assert "at layer 1 " in capsys.readouterr().out
+
+
+def test_a_sweep_keeps_its_cells_until_it_asks_for_other_settings(capsys):
+    before = stored_files()
+    main(["sweep", "--config", "study.yaml"])
+    printed = capsys.readouterr().out
+    assert printed.count("(done before)") == printed.count("--model.standardize false") == 5
+    assert stored_files() == before
+    main(["sweep", "--config", "study.yaml", "--slice", "2/5", "--model.standardize=true"])
+    assert load(CELLS / "auc").settings.standardize
+    departures = {run.variant: run.departures for run in collect([CELLS]).runs}
+    assert ("raw states" in departures["twins"], departures["auc"]) == (True, ["by auc"])
