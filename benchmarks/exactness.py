@@ -25,7 +25,7 @@ def oracle(
     """Each layer's optimal objective and accuracy. states: [rows, layers, width]."""
     objectives, accuracies = [], []
     for layer in states.unbind(1):
-        best, logits = sklearn_probe(layer[train], labels[train])
+        best, logits = sklearn_probe(layer[train], labels[train], standardize=True)
         objectives.append(best)
         accuracies.append(np.mean((logits(layer[test]) > 0) == labels[test]))
     return np.array(objectives), np.array(accuracies)

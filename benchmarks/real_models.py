@@ -38,6 +38,7 @@ def measure(flags: dict[str, object], root: str) -> str:
     flags = {"dtype": "float32", **flags}
     arguments = [f"--data.{name}={value}" for name, value in flags.items()]
     arguments += [f"--trainer.default_root_dir={root}", "--trainer.enable_progress_bar=false"]
+    arguments += ["--model.standardize=false"]
     with contextlib.redirect_stdout(io.StringIO()):
         fit(["fit", *arguments])
     run, plan = results(Path(root, "lightning_logs/version_0")), plan_of(**flags)

@@ -45,6 +45,7 @@ def run(root: Path, rows: int, memory_gb: float = 4, *more: str, **data: str) ->
     flags = data_flags(root, rows) | {"memory_gb": str(memory_gb)} | data
     command = [sys.executable, "-m", "benchmarks.comparisons", "fit", "--trainer.accelerator=cpu"]
     command += [f"--trainer.default_root_dir={root}", "--trainer.enable_progress_bar=false"]
+    command += ["--model.standardize=false", "--model.class_weight=null"]
     os.environ["ROWS"] = str(rows)
     command += [f"--data.{name}={value}" for name, value in flags.items()] + list(more)
     # VmHWM, since a child's ru_maxrss starts from its parent's.

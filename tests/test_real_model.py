@@ -48,7 +48,7 @@ def test_cities_and_its_negation(fit, command, paper_data, extra_data):
     flags = ["--data.dataset", extra_data / "neg_cities.csv", "--data.limit", 100]
     negated = results(command("test", "--ckpt_path", folder, *flags))
     assert negated["transfer"]["seen_prompts"] == 0 < negated["transfer"]["seen_groups"]
-    assert negated["accuracy"][11] < 0.3
+    assert negated["auc"][11] < 0.3
 
 
 def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):

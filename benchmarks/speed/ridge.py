@@ -21,9 +21,11 @@ def measure() -> list[Line]:
         states = shared + 0.05 * torch.randn(layers, *shared.shape)
         targets = (shared @ torch.randn(width, 2) + torch.randn(len(shared), 2)).double().numpy()
         started = time.perf_counter()
-        stack, _ = trained(states[:, :rows], targets[:rows])
+        stack, _ = trained(states[:, :rows], targets[:rows], standardize=False)
         middle = time.perf_counter()
-        peers = [RidgeCV(PENALTIES).fit(own[:rows].double(), targets[:rows]) for own in states]
+        peers = [RidgeCV(PENALTIES, alpha_per_target=True) for _ in states]
+        for peer, own in zip(peers, states, strict=True):
+            peer.fit(own[:rows].double(), targets[:rows])
         seconds = time.perf_counter() - middle, middle - started
         ours = stack.answers(states[:, rows:])[0].mT.detach()
         worst = max(
