@@ -63,17 +63,17 @@ def edit(
     shifts: [prompts, kinds, layers, width], each added to the last token in turn.
     """
     ids = map(tuple, tokenizer(prompts)["input_ids"])
-    rows = [EditedRow(own, (len(own) - 1,), shifts[n].clone) for n, own in enumerate(ids)]
+    tokens = tuple(map(tuple, tokenizer(answers)["input_ids"]))
+    rows = [EditedRow(own, (len(own) - 1,), tokens, shifts[n].clone) for n, own in enumerate(ids)]
     order = sorted(range(len(rows)), key=lambda at: rows[at].ids)
     rows = [rows[at] for at in order]
-    tokens = list(map(tuple, tokenizer(answers)["input_ids"]))
     with tempfile.TemporaryDirectory() as folder:
         settings = DataSettings(answers="auto", cache_dir=folder, data_dir=folder)
         llm = InMemoryLlm(settings, model.device, InMemory(model=model, tokenizer=tokenizer))
         count = 1 + shifts.shape[1] * shifts.shape[2]
         spec = StateSpec("", count, replace(llm.settings, dtype="float64"))
         scores, notices = score_edits(
-            llm, rows, tokens, StateCache(Path(folder), spec), lambda _: None
+            llm, rows, len(tokens), StateCache(Path(folder), spec), lambda _: None
         )
     if notices:
         raise RuntimeError(notices[0].message)

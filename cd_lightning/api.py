@@ -25,6 +25,8 @@ from cd_lightning.data.examples import Example
 from cd_lightning.data.marks import as_conversation, with_marks
 from cd_lightning.data.readers import memory
 from cd_lightning.data.reshaping import reshaped
+from cd_lightning.data.row_log import RowLog
+from cd_lightning.data.subjects import with_subjects
 from cd_lightning.data.table import WORD, Table
 from cd_lightning.data.template import PLAIN, TEXT, Template, parse_template
 from cd_lightning.llm.in_memory import can_be_cached
@@ -98,6 +100,8 @@ def probe(
     with _loading_bars(progress), _with_llm(settings, source) as (data.settings, model):
         data.in_memory = InMemory(table, model, tokenizer, states, has_texts)
         result = fit_quietly(probes, data, find_device(device), root_dir, progress)
+    if table is not None and root_dir is not None:
+        result.keep_rows(table)
     for warning in gravest_first(result.warnings):
         log.warning("Warning: %s", warning.message)
     return result
@@ -128,7 +132,7 @@ def hidden_states(
     _check_names(
         "hidden_states",
         options,
-        {"seed", *(each.name for each in of_states)} - {"noise", "data_dir"},
+        {"seed", "subject_column", *(each.name for each in of_states)} - {"noise", "data_dir"},
     )
     options.setdefault("seed", DEFAULT_SEED)
     table = memory.from_object(prompts)
@@ -169,9 +173,9 @@ def _prompt_rows(
     for column in columns:
         _check_present(table, column, may_be_empty=not parsed.is_conversation)
     texts = zip(*map(table.texts, columns), strict=True)
-    rows, settings = with_marks(
-        table, [Example(*each, 0) for each in enumerate(texts)], parsed, settings
-    )
+    rows = [Example(*each, 0) for each in enumerate(texts)]
+    rows = with_subjects(RowLog(table), rows, columns, settings)
+    rows, settings = with_marks(table, rows, parsed, settings)
     return parsed, settings, rows
 
 

@@ -123,7 +123,7 @@ class SilentDepth(ConceptDepth):
             super()._introduce(plan)
             return
         for notice in plan.notices:
-            if notice.code in ("many_labels", "looks_numeric"):  # They cannot wait for the end.
+            if notice.code == "many_labels":  # It cannot wait for the end.
                 log.warning("Warning: %s", notice.message)
 
     def _show(self, trainer: Trainer, lines: list[str]) -> None:

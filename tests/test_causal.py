@@ -171,7 +171,11 @@ def test_steering_adds_the_distance_between_the_means_and_leaves_the_model_as_it
     with result.steer(model, layer=1, towards="of", strength=30):
         assert not model.generate(prompt, **options).equal(before)
     assert model.generate(prompt, **options).equal(before)
-    for flags, message in (({"towards": "x"}, "one of: is, of"), ({"layer": 3}, "0 to 2")):
+    for flags, message in (
+        ({"towards": "x"}, "one of: is, of"),
+        ({"layer": 3}, "0 to 2"),
+        ({"layer": 0.5}, "0 to 2"),
+    ):
         with (
             pytest.raises(InputError, match=message),
             result.steer(model, **{"layer": 0, "towards": "is"} | flags),
@@ -267,7 +271,7 @@ def test_a_quantized_model_is_edited_too(quantization, fit, command):
         (["--data.task=regression"], "regression has no labels"),
         (['--data.answers={singular: " is", dual: " are"}'], "names dual"),
         (['--data.answers={singular: " is"}'], "no answer for plural"),
-        (['--data.answers={singular: " is", plural: " is"}'], 'are those of " is"'),
+        (['--data.answers={singular: " is", plural: " is"}'], 'have the answer " is"'),
         (["--data.answers={singular: 1, plural: 2}"], "a text in quotes"),
         ([], "is an encoder"),
     ],

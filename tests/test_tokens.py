@@ -121,3 +121,18 @@ def test_states_from_elsewhere_give_the_run_of_their_llm(kind, llama, tmp_path):
 def test_states_that_cannot_be_meant_are_refused(change, flags, message):
     with pytest.raises(InputError, match=message):
         probe(states=change(all_states()), labels=LABELS, **flags, **QUIET)
+
+
+@pytest.mark.parametrize(
+    "states",
+    [
+        np.ones((20, 2, 3), dtype=complex),
+        np.full((20, 2, 3), "1"),
+        torch.ones(20, 2, 3).to(torch.float8_e4m3fn),
+        torch.ones(20, 2, 3).to_sparse(),
+    ],
+    ids=["complex", "text", "float8", "sparse"],
+)
+def test_states_of_a_wrong_kind_are_refused(states):
+    with pytest.raises(InputError, match="float32"):
+        probe(states=states, labels=[0, 1] * 10, **QUIET)

@@ -3,10 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from cd_lightning.analysis.bands import class_curves, resampled
 from cd_lightning.analysis.depths import central
-from cd_lightning.analysis.significance import ALPHA, Array, Flags, Units, exceeds
+from cd_lightning.analysis.significance import ALPHA, Array, Units
 from cd_lightning.analysis.within_groups import pair_weights
-from cd_lightning.base.records import Causal, UsedPoint
+from cd_lightning.base.records import Causal, Curves, UsedPoint
 
 USED = 0.5  # The effect from which a layer counts as used.
 Integers = NDArray[np.int64]
@@ -44,7 +45,7 @@ def effects(
     (effect,), (gap,) = of_draws(units.unit_weights)
     draws, gaps = map(np.concatenate, zip(*map(of_draws, units.resamples(seed)), strict=True))
     draws = draws[np.isfinite(draws).all(1), :layers]
-    lack = _lack_of_behaviour(is_right, labels, units, np.append(gaps, gap))
+    lack = _lack_of_behaviour(scores[:, 0], labels, units, groups, np.append(gaps, gap), seed)
     flips = answered[is_right, 1 : 1 + layers] == others[is_right, None]
     causal = Causal(
         answers=answers,
@@ -64,15 +65,29 @@ def effects(
     return causal, lack
 
 
-def _lack_of_behaviour(is_right: Flags, labels: Integers, units: Units, gaps: Array) -> str | None:
-    """What shows that the LLM's own answers do not follow the labels. `gaps` are resampled."""
-    chance = np.bincount(labels).max() / len(labels)
-    right = f"the LLM gives its label's answer on {is_right.mean():.0%} of the test rows"
-    if not exceeds(units.sums(is_right[None]), units, chance, units.unit_weights).item():
-        return f"{right}, which is not significantly above chance"
+def _lack_of_behaviour(
+    plain: Array, labels: Integers, units: Units, groups: Integers | None, gaps: Array, seed: int
+) -> str | None:
+    """What shows that the LLM's log-odds do not tell the labels apart, if anything does.
+
+    One answer may always be the likelier, since ranks count. plain: [rows, answers]; gaps: [draws].
+    """
+    odds = (plain - plain.mean(1, keepdims=True)).T
+    if groups is not None:
+        alike = Units(groups)
+        odds -= (alike.sums(odds) / alike.sizes)[:, alike.of_row]
+    scored = (
+        plain.argmax(1)[None],
+        odds[None, 1:] if len(odds) == 2 else odds[None],
+        labels,
+        units,
+    )
+    (auc,) = resampled(*scored, units.unit_weights, ["auc"])["auc"].tolist()
+    if not class_curves(Curves(auc=auc), *scored, seed)["auc"].above_chance().item():
+        return f"the LLM's log-odds do not significantly tell the labels apart (AUC {auc[0]:.2f})"
     gaps = gaps[np.isfinite(gaps)]
     if not len(gaps) or np.quantile(gaps, ALPHA) <= 0:
-        return f"{right}, but the labels themselves do not significantly move its log-odds"
+        return "the labels do not significantly move the LLM's mean log-odds"
     return None
 
 

@@ -18,13 +18,19 @@ def run(args: list[str]) -> None:
     add("runs", nargs="+", metavar="RUN", help="folders that fit wrote, on one LLM and site")
     add("--output", default="transfer", help="the folder to write; by default transfer")
     add("--device", help="for any states that the cache has lost; by default a GPU, if any")
+    add(
+        "--match_positive",
+        type=bool,
+        default=False,
+        help="where runs have unlike labels, take one's positive label for the other's",
+    )
     for name in ("cache_dir", "data_dir"):
         add(f"--data.{name}", metavar="FOLDER", help="by default that of each run")
     add("--data.trust_remote_code", type=bool, help="as in fit")
     asked = parser.parse_args(args)
     flags = {name: value for name, value in vars(asked.data).items() if value is not None}
     pairs, output = (
-        transfer_pairs(asked.runs, find_device(asked.device), True, flags),
+        transfer_pairs(asked.runs, find_device(asked.device), True, flags, asked.match_positive),
         Path(asked.output),
     )
     write_transfer(output.expanduser(), pairs)

@@ -14,6 +14,8 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Parser
 from cd_lightning.config.wording import shown
 
+MOST_REPEATS = 1000
+
 
 def positive(kind: type, unit: str) -> Parser:
     def parse(flag: str, value: float) -> Any:
@@ -34,6 +36,22 @@ def folds(flag: str, value: int) -> int:
     if int(value) < 2:
         raise InputError(f"{flag} is {value}. Pass 2 or more, such as 5, or omit it.")
     return int(value)
+
+
+def repeats(flag: str, value: int) -> int:
+    if int(value) > MOST_REPEATS:
+        raise InputError(
+            f"{flag} is {value}, and each repeat is a fit of its own. Pass at most "
+            f"{MOST_REPEATS:,}, such as 10."
+        )
+    return folds(flag, value)
+
+
+def missing_value(flag: str, value: str | float) -> str:
+    text = str(value).lower()
+    if text != "none" and not re.fullmatch(r"[+-]?[0-9]+(\.[0-9]*)?(e[+-]?[0-9]+)?", text):
+        raise InputError(f"{flag} is {value!r}. Pass a number, such as -100, or none.")
+    return text
 
 
 def seed(flag: str, value: int | str) -> int:

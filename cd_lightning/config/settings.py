@@ -12,11 +12,13 @@ from cd_lightning.config.fields import Tag, check_fields, differences, setting
 DEFAULT_SEED = 0
 PAPERS_L2, PAPERS_SITE = 1.0, "mlp_input"
 WHOLE_PROMPT = "prompt"
+NONE = ("none", "None")  # As a column's name or a missing value, it says that there is none.
 Label = str | int | float | bool  # YAML reads 1 and true as a number and a truth.
 ClassWeight = Literal["auto", "balanced"] | dict[str, float]
 DeviceMap = Literal["auto", "balanced", "balanced_low_0", "sequential"] | dict[str, int | str]
 _WEIGHTS = Tag.STATES | Tag.UNKEYED | Tag.LOADING
 _PROMPT = Tag.STATES | Tag.UNKEYED | Tag.PORTABLE
+_SPAN_PLACE = Tag.STATES | Tag.UNKEYED | Tag.NAME | Tag.PROBING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,8 +83,22 @@ class RecordedSettings:
         "prompt",
         Tag.STATES | Tag.UNKEYED | Tag.PROBING,
         "The tokens that are read: those of the whole prompt; of a field of the template, such as "
-        "text; of a column's value, where it last occurs in the prompt; or of the last turn of "
+        "text; of a column's value, where it occurs in the row's texts; or of the last turn of "
         "user or assistant.",
+    )
+    span_start_column: str | None = setting(
+        None,
+        _SPAN_PLACE,
+        "If the span is a column's value, the column with the place of its first character in the "
+        "text, from 0.",
+        departure=None,
+    )
+    occurrence: Literal["first", "last"] | None = setting(
+        None,
+        _SPAN_PLACE,
+        "Which one is the span, where a column's value occurs twice in a row's texts. By default "
+        "such a row is refused.",
+        departure=None,
     )
     pooling: Literal["last", "first", "mean", "max"] | None = setting(
         None,
@@ -128,10 +144,11 @@ class RecordedSettings:
         "several too, such as [latitude,longitude].",
         parse=checks.columns,
     )
-    task: Literal["classification", "regression"] = setting(
-        "classification",
-        Tag.ROWS | Tag.PROBING,
-        "Whether the labels are classes, or numbers for ridge regression to predict.",
+    task: Literal["classification", "regression"] | None = setting(
+        None,
+        Tag.ROWS,
+        "Whether the labels are classes, or numbers for ridge regression to predict. By default "
+        "classes, but labels that look like quantities, sets or slips are then refused.",
     )
     classes: list[str] | None = setting(
         None,
@@ -144,9 +161,9 @@ class RecordedSettings:
         None,
         Tag.ROWS | Tag.PROBING | Tag.SPLIT,
         'How the LLM would go on for each label, such as {singular: " is", plural: " are"}, or '
-        "auto for the dataset's own. The run then edits each layer, to find where the concept is "
-        "used.",
-        accepts=Literal["auto"] | dict[Any, Any] | None,
+        "auto for the dataset's own. An answer may name columns in braces. The run then edits each "
+        "layer, to find where the concept is used.",
+        accepts=Literal["auto"] | dict[str, str] | None,
         parse=checks.answers,
     )
     subset: str | None = setting(
@@ -189,7 +206,7 @@ class RecordedSettings:
         Tag.ROWS | Tag.SPLIT,
         "Split the rows this many times, with the seed and those after it, to see how the concept "
         "depth moves with the training rows.",
-        parse=checks.folds,
+        parse=checks.repeats,
     )
     seed: int = setting(
         None,
@@ -215,7 +232,7 @@ class RecordedSettings:
 class DataSettings(RecordedSettings):
     """The LLM, the dataset, and which hidden states are read."""
 
-    # A run records what these two led to: its classes, and the fingerprint of its rows.
+    # A run records what the next flags led to: its classes, and the fingerprint of its rows.
     positive_label: str | None = setting(
         None,
         Tag.ROWS,
@@ -226,8 +243,39 @@ class DataSettings(RecordedSettings):
     encoding: str | None = setting(
         None, Tag.ROWS, "A text file's encoding. By default Unicode, or else Windows-1252."
     )
-    trust_remote_code: bool = setting(
-        False, Tag.MACHINE, "Run the Python code that comes with the model. Read it first."
+    decimal_mark: Literal[".", ","] | None = setting(
+        None, Tag.ROWS, "The decimal mark of a regression's targets, where the cells do not tell."
+    )
+    missing_value: str | None = setting(
+        None,
+        Tag.ROWS,
+        "The number that stands for a missing target in a regression, such as -100; or none, if "
+        "every number is a value.",
+        accepts=str | int | float | None,
+        parse=checks.missing_value,
+    )
+    prompt_column: str | None = setting(
+        None,
+        Tag.ROWS,
+        "Of contrast pairs, the column with what comes before both texts. By default prompt, or "
+        "another usual name. none leaves it out.",
+    )
+    subject_column: str | None = setting(
+        None,
+        Tag.ROWS,
+        "If the texts have {} in them, the column that fills it. By default subject. With none, "
+        "the braces stay.",
+    )
+    answers_are_endings: bool = setting(
+        False,
+        Tag.ROWS | Tag.PROBING | Tag.SPLIT,
+        "Allow answers without a space before them, which go on with the prompt's last word.",
+    )
+    trust_remote_code: bool | None = setting(
+        None,
+        Tag.MACHINE,
+        "Run the Python code that comes with the model. Read it first. With false, a model of a "
+        "type that transformers knows runs as that type, whatever its own code would do.",
     )
     device_map: DeviceMap | None = setting(
         None,
@@ -395,8 +443,9 @@ class ProbeSettings:
     def for_task(self, data: RecordedSettings) -> Self:
         """The settings with the task's defaults. What does not suit the task is refused."""
         if (self.metric == "r2") != data.is_regression and self.metric != "auto":
+            task = data.task or "classification"
             raise InputError(
-                f"--model.metric {self.metric} is no metric of --data.task {data.task}. "
+                f"--model.metric {self.metric} is no metric of --data.task {task}. "
                 "Change one of them, or leave out --model.metric."
             )
         if not data.is_regression:

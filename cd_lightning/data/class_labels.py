@@ -8,14 +8,15 @@ from statistics import median
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import counted, shown
+from cd_lightning.data import label_doubts as doubts
 from cd_lightning.data import labels
 from cd_lightning.data.examples import Example
+from cd_lightning.data.label_doubts import MANY_NUMBERS, RARE_ROWS
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import as_number, label_key
 
 FEWEST_ROWS = 10
-RARE_ROWS = 5
-MANY_LABELS, MANY_NUMBERS = 20, 10
+MANY_LABELS = 20
 
 
 def read_classes(
@@ -36,19 +37,18 @@ def read_classes(
     order = table.orders.get(column, ())
     found = labels.find_classes(spellings, where, settings.classes, order, trained_on or ())
     if trained_on is None:
+        counts = Counter(found.names[found.numbers[s]] for s in spellings if s in found.numbers)
+        is_settled = bool(settings.task or settings.classes or order)
+        if not is_settled and table.words is None:
+            doubts.check_no_sets(counts, where)
         labels.check_classes(found, spellings, where, chosen=settings.classes is not None)
+        if not is_settled:
+            doubts.check_no_quantities(counts, where)
+            doubts.check_no_slips(counts, where)
         found = labels.with_positive(found, settings.positive_label)
-        if not settings.classes and not order and _look_numeric(found.names):
-            message = (
-                f"{where} has {len(found.names):,} different numbers, and each was read as a "
-                "class of its own, with no order. If they are quantities, pass --data.task "
-                "regression."
-            )
-            row_log.notices.append(Notice("looks_numeric", message))
     else:
         found = labels.as_in_run(found, trained_on, where)
     row_log.notes += found.notes
-    row_log.notices += found.notices
     others = [row.id for row in rows if every[row.id] not in found.numbers]
     row_log.leave_out("without a label", (at for at in others if every[at] not in found.unwanted))
     unwanted = (at for at in others if every[at] in found.unwanted)

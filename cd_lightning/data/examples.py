@@ -6,8 +6,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-Mark = str | tuple[int, int] | None
-"""A column's value to look for in the prompt, or a word's characters in the text."""
+LONG_SENTENCE = 2000  # Characters. A fingerprint has a longer one once, and not for each word.
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A span's characters in one of a row's texts: a template's field, or a conversation's turn.
+
+    It is empty if the row lacks its span.
+    """
+
+    field: int = 0
+    start: int = 0
+    stop: int = 0
+    is_word: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,7 +34,7 @@ class Example:
         group: Rows of one group are never split up.
         side: `train` or `test`, if the user has split the rows.
         bin: Its stratum, where the labels are no classes.
-        mark: What its span is found by.
+        mark: Where its span is, if that is a column's value or a word.
         control: For a word, the random label that all words of its spelling have.
     """
 
@@ -32,7 +44,7 @@ class Example:
     group: str | None = None
     side: str | None = None
     bin: int | None = None
-    mark: Mark = None
+    mark: Mark | None = None
     control: Any = None
 
     @property
@@ -43,14 +55,23 @@ class Example:
     @property
     def word(self) -> str | None:
         """Its spelling, if the row is a word of its text."""
-        return self.texts[0][slice(*self.mark)] if isinstance(self.mark, tuple) else None
+        if self.mark is None or not self.mark.is_word:
+            return None
+        return self.texts[0][self.mark.start : self.mark.stop]
 
     @property
     def text(self) -> str:
         return "\n".join(self.texts)
 
 
-def fingerprint(*parts: Sequence[Example]) -> str:
+def fingerprint(*parts: Sequence[Example], longest: float = LONG_SENTENCE) -> str:
     """Changes with any text, label or group, with their order, and with the part they are in."""
-    content = [[(*row.texts, row.label, row.group) for row in part] for part in parts]
+
+    def entry(row: Example, before: Example | None) -> tuple[object, ...]:
+        is_long = row.word is not None and len(row.texts[0]) > longest
+        if is_long and before and (row.texts, row.group) == (before.texts, before.group):
+            return (row.label,)
+        return (*row.texts, row.label, row.group)
+
+    content = [list(map(entry, part, [None, *part])) for part in parts]
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
-from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import counted, listed, shown
 from cd_lightning.data.spellings import (
     POLAR,
@@ -39,7 +40,6 @@ class Classes:
     numbers: dict[str, int]
     unwanted: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
-    notices: list[Notice] = field(default_factory=list)
 
 
 def find_classes(
@@ -61,19 +61,25 @@ def find_classes(
         for name, group in groups.items()
         if len(set(map(str.strip, group))) > 1
     ]
-    merged = any(len(set(map(label_key, group))) > 1 for group in groups.values())
-    notices = []
-    if merged:
-        message = f"{' '.join(notes)} To keep labels apart, list them in --data.classes."
-        notes, notices = [], [Notice("merged_labels", message)]
+    merged = [group for group in groups.values() if len(set(map(label_key, group))) > 1]
+    if merged and not wanted and not known:
+        pair = ",".join(groups)
+        raise InputError(
+            f"{where} has {listed(dict.fromkeys(map(str.strip, chain(*groups.values()))))}, which "
+            f"may be two labels or more. Pass --data.classes [{shown(pair)}] to read them as two, "
+            "or list them all there to keep them apart."
+        )
     for mark in _unlabelled(groups, [*(wanted or ()), *order, *known]):
         count = sum(counts[each] for each in groups.pop(mark))
-        message = (
-            f"{where} has {mark} in {counted(count, 'row')}, which was read as no label, as in "
-            "GLUE and SNLI. If it is a label, list all labels in --data.classes, such as "
-            f"[{listed([mark, *sorted(groups)[:2]]).replace(' ', '')}]."
-        )
-        notices += [] if wanted else [Notice("minus_one", message)]
+        is_among_numbers = all(as_number(label_key(name)) is not None for name in groups)
+        if mark == "-1" and is_among_numbers and not (wanted or order):
+            others = listed(_sorted([name for name in groups if name != "-100"], ()))
+            others = others.replace(", ", ",")
+            raise InputError(
+                f"{where} has -1 in {counted(count, 'row')}, which may be a label, or mark rows "
+                f"without one, as in SNLI. Pass --data.classes [-1,{others}] to keep those rows, "
+                f"or [{others}] to leave them out."
+            )
     named = {each for group in groups.values() for each in group}
     if marks := sorted({each.strip() for each in counts if each not in named} - {""}):
         notes.append(f"Read as no label, unless --data.classes lists it: {listed(marks)}")
@@ -82,7 +88,7 @@ def find_classes(
         names = names[::-1]
     numbers = {each: number for number, name in enumerate(names) for each in groups[name]}
     unwanted = {each for name in groups if name not in names for each in groups[name]}
-    return Classes(names, numbers, unwanted, notes, notices)
+    return Classes(names, numbers, unwanted, notes)
 
 
 def check_classes(classes: Classes, spellings: Sequence[str], where: str, chosen: bool) -> None:
@@ -95,8 +101,7 @@ def check_classes(classes: Classes, spellings: Sequence[str], where: str, chosen
             "pass another --data.label_column."
         )
     numbers = [as_number(label_key(name)) for name in names]
-    scores = len(names) > 10 and None not in numbers and any((each or 0) % 1 for each in numbers)
-    if not chosen and (len(names) > min(MOST_CLASSES, max(2, rows / 2)) or scores):
+    if not chosen and len(names) > min(MOST_CLASSES, max(2, rows / 2)):
         raise InputError(
             f"{where} has {len(names):,} different values in {rows:,} rows, such as "
             f"{listed(names[:3])}. That looks like free text, scores or ids, and not like labels. "
@@ -143,7 +148,7 @@ def _renumbered(classes: Classes, names: list[str], places: Sequence[int]) -> Cl
         if label_key(old) != label_key(names[place])
     ]
     numbers = {spelling: places[number] for spelling, number in classes.numbers.items()}
-    return Classes(names, numbers, classes.unwanted, classes.notes + notes, classes.notices)
+    return Classes(names, numbers, classes.unwanted, classes.notes + notes)
 
 
 def _alike(counts: Counter[str], where: str, wanted: Sequence[str]) -> dict[str, list[str]]:

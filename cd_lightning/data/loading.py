@@ -6,21 +6,28 @@ from dataclasses import dataclass, replace
 
 from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.settings import DataSettings
+from cd_lightning.config.settings import NONE, DataSettings
 from cd_lightning.config.wording import counted, listed, shown
 from cd_lightning.data.class_labels import check_enough, read_classes
 from cd_lightning.data.columns import matching, named_column, role_column
 from cd_lightning.data.conversations import holds_conversations, with_conversations
-from cd_lightning.data.examples import Example
+from cd_lightning.data.examples import Example, Mark
 from cd_lightning.data.marks import as_conversation, with_marks
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.sources import open_source
 from cd_lightning.data.split import only_test_rows, sample, user_sides, with_word_controls
+from cd_lightning.data.subjects import with_subjects
 from cd_lightning.data.table import SPLIT, Table, name_key
-from cd_lightning.data.template import PLAIN, TEXT, Template, parse_template, with_noise
+from cd_lightning.data.template import (
+    PLAIN,
+    TEXT,
+    Template,
+    mark_after_noise,
+    parse_template,
+    with_noise,
+)
 from cd_lightning.data.union import Member, united
 
-NO_GROUPS = ("none", "None")
 LabelReader = Callable[
     [RowLog, list[Example], DataSettings, Sequence[str] | None], tuple[list[Example], list[str]]
 ]
@@ -52,6 +59,12 @@ class LabelledRows:
         """Each row's texts, as they go into the template."""
         noise, seed = self.settings.noise, self.settings.seed
         return [with_noise(row, self.template, seed) if noise else row.texts for row in self.rows]
+
+    def marks(self) -> list[Mark | None]:
+        """Each row's span in its `texts`."""
+        if self.settings.noise:
+            return [mark_after_noise(row.mark, self.template) for row in self.rows]
+        return [row.mark for row in self.rows]
 
     def described(self, rows: Sequence[Example]) -> list[str]:
         """Each row on one line: where it stands, its label and its texts."""
@@ -94,7 +107,7 @@ def load_rows(
     row_log, ids, own = parts[0]
     if len(parts) > 1:
         each = [_member(*part, hints, read_labels is not None) for part in parts]
-        row_log, own = united(each, settings)
+        row_log, own = united(each, settings, trained_on)
         ids = list(range(len(row_log.table)))
     table, settings = row_log.table, own
     is_open = (
@@ -111,9 +124,9 @@ def load_rows(
             row_log.table = table = with_conversations(table, settings.text_column)
             template, settings = as_conversation(template, settings)
     rows, classes = _with_texts(row_log, ids, template, fields), list(trained_on or ())
-    rows, settings = with_marks(table, rows, template, settings)
     if read_labels is not None:
         rows, classes = read_labels(row_log, rows, settings, trained_on)
+    settings = replace(settings, task=settings.task or "classification")
     if settings.group_column is not None:
         groups = table.texts(settings.group_column)
         rows = [replace(row, group=groups[row.id].strip() or None) for row in rows]
@@ -128,6 +141,10 @@ def load_rows(
         check_enough(row_log, rows, chosen, classes)
     others = {row.id for row in rows} - {row.id for row in chosen}
     row_log.leave_out("beyond --data.limit", others, by_choice=True)
+    if hints is not None and not matching(table.columns, settings.span_start_column or ""):
+        settings = replace(settings, span_start_column=None)  # The run's own file had it.
+    chosen = with_subjects(row_log, chosen, fields, settings)
+    chosen, settings = with_marks(table, chosen, template, settings)
     if table.words is not None:
         chosen = with_word_controls(chosen, settings.seed)
     return LabelledRows(chosen, classes, template, settings, row_log)
@@ -157,7 +174,7 @@ def _columns(
     group = settings.group_column or table.group_column
     if group is None and hints.group_column and matching(table.columns, hints.group_column):
         group = hints.group_column
-    if group is not None and group not in NO_GROUPS and labelled:
+    if group is not None and group not in NONE and labelled:
         group = named_column(table, group, "Pass one as --data.group_column, or none")
     else:
         group = None

@@ -1,5 +1,7 @@
-"""What `--data.span` names, and what each row's span is then found by."""
+"""What `--data.span` names, and where a column's value stands in each row's own texts."""
 
+import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,9 +10,13 @@ from cd_lightning.config.settings import WHOLE_PROMPT, DataSettings
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.columns import matching, named_column
 from cd_lightning.data.conversations import ROLES
-from cd_lightning.data.examples import Example
+from cd_lightning.data.examples import Example, Mark
+from cd_lightning.data.scripts import is_inside_word
+from cd_lightning.data.spellings import label_key
 from cd_lightning.data.table import WORD, Table
 from cd_lightning.data.template import PLAIN, TEXT, Template
+
+SAME_STEM = 2  # A word that begins with so many of a value's letters may be a form of it.
 
 
 def with_marks(
@@ -24,26 +30,119 @@ def with_marks(
                 f"Each row of {table.name} is a word, which is its span. Leave out --data.span and "
                 f"--data.noise, and let {PLAIN}, the sentence, be the template's first field."
             )
-        return [replace(row, mark=table.words[row.id]) for row in rows], replace(
-            settings, span=WORD
-        )
+        marked = [replace(row, mark=Mark(0, *table.words[row.id], is_word=True)) for row in rows]
+        return marked, replace(settings, span=WORD)
     is_chat = template.is_conversation or settings.chat_template
     fields = [] if template.is_conversation else template.fields
     names = [WHOLE_PROMPT, *fields, *(ROLES if template.is_conversation else ROLES[:is_chat])]
     if known := matching(names, span):
-        return list(rows), replace(settings, span=known[0])
+        if settings.span_start_column is not None:
+            raise InputError(
+                f'--data.span_start_column places the value of a column, but the span is "{span}". '
+                "Pass that column as --data.span."
+            )
+        return [replace(row, mark=None) for row in rows], replace(settings, span=known[0])
     if not matching(table.columns, span):
+        hint = " A role needs a column of conversations." if span in ROLES else ""
         raise InputError(
             f'--data.span is "{shown(span)}". Pass one of: '
-            f"{listed(dict.fromkeys([*names, *filter(None, table.columns)]), 20)}."
-            + " A role needs a column of conversations."
-            * (span in ROLES)
+            f"{listed(dict.fromkeys([*names, *filter(None, table.columns)]), 20)}.{hint}"
         )
     column = named_column(table, span, "")
     if column in settings.label_columns:
         raise InputError(f'--data.span is the label, "{shown(span)}", which would give it away.')
-    values = table.texts(column)
-    return [replace(row, mark=values[row.id].strip()) for row in rows], settings
+    finder = _ValueFinder(table, column, template, settings)
+    return [row if row.mark else replace(row, mark=finder.mark(row)) for row in rows], settings
+
+
+class _ValueFinder:
+    """Finds a column's value in a row's fields or turns, and never in the template's own text."""
+
+    def __init__(
+        self, table: Table, column: str, template: Template, settings: DataSettings
+    ) -> None:
+        self._table, self._template, self._settings = table, template, settings
+        self._values = table.texts(column)
+        self._starts = [""] * len(table)
+        if (name := settings.span_start_column) is None:
+            return
+        fields = template.fields
+        if template.is_conversation or (TEXT not in fields and len(fields) > 1):
+            raise InputError(
+                f"--data.span_start_column counts in {PLAIN}, which these prompts lack. Pass "
+                "--data.occurrence instead."
+            )
+        self._starts = table.texts(named_column(table, name, "Pass --data.span_start_column"))
+        self._as_typed = table.texts(settings.text_column or named_column(table, fields[0], ""))
+
+    def mark(self, row: Example) -> Mark:
+        if not (value := self._values[row.id].strip()):
+            return Mark()
+        if self._starts[row.id].strip():
+            return self._at_start(row, value)
+        texts = row.texts
+        if self._template.is_conversation:
+            texts = tuple(turn["content"] for turn in json.loads(texts[0]))
+        found = _occurrences(value, texts) or [Mark()]
+        if len(found) > 1 and self._settings.occurrence is None:
+            raise InputError(
+                f'The span "{shown(value)}" occurs {len(found)} times in {self._where(row)}. Say '
+                "which is meant: by a column of places, as --data.span_start_column, or with "
+                "--data.occurrence first or last."
+            )
+        return found[0 if self._settings.occurrence == "first" else -1]
+
+    def _at_start(self, row: Example, value: str) -> Mark:
+        field = self._template.main_field
+        text = row.texts[field]
+        given = label_key(self._starts[row.id])
+        start = int(given) if re.fullmatch("[0-9]+", given) else -1
+        if start >= 0:
+            start -= max(0, self._as_typed[row.id].find(text))  # Spaces before it were dropped.
+            start += len(text[start:]) - len(text[start:].lstrip())
+        if start >= 0 and text[start : start + len(value)].lower() == value.lower():
+            return Mark(field, start, start + len(value))
+        if not 0 <= start < len(text) or is_inside_word(text, start) or not text[start].isalnum():
+            raise InputError(
+                f'The span "{shown(value)}" does not begin at character {shown(given)} of the text '
+                f"in {self._where(row)}. --data.span_start_column counts characters, from 0, and "
+                "not words or bytes. Mend it, or pass --data.occurrence instead."
+            )
+        # Another form of the word may stand there, as "carried" for "carry".
+        if text[start : start + SAME_STEM].lower() != value[:SAME_STEM].lower():
+            return Mark()
+        stop = start
+        for _ in value.split():
+            stop = _end_of_word(text, len(text) - len(text[stop:].lstrip()) + 1)
+        return Mark(field, start, min(stop, len(text)))
+
+    def _where(self, row: Example) -> str:
+        return f"{self._table.place(row.id)} of {self._table.name}"
+
+
+def _occurrences(value: str, texts: Sequence[str]) -> list[Mark]:
+    """As whole words if it occurs so, in this case or else in any; and otherwise inside words."""
+
+    def matches(flags: int) -> list[Mark]:
+        pattern = re.compile(f"(?=({re.escape(value)}))", flags)
+        return [
+            Mark(field, *match.span(1))
+            for field, text in enumerate(texts)
+            for match in pattern.finditer(text)
+        ]
+
+    def is_whole(mark: Mark) -> bool:
+        return not any(is_inside_word(texts[mark.field], at) for at in (mark.start, mark.stop))
+
+    exact = matches(0)
+    whole = list(filter(is_whole, exact)) or list(filter(is_whole, matches(re.IGNORECASE)))
+    return whole or exact
+
+
+def _end_of_word(text: str, place: int) -> int:
+    while is_inside_word(text, place):
+        place += 1
+    return place
 
 
 def as_conversation(template: Template, settings: DataSettings) -> tuple[Template, DataSettings]:

@@ -3,19 +3,24 @@
 import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
+from numbers import Real
 
-from cd_lightning.config.errors import InputError, Notice
-from cd_lightning.config.settings import DataSettings
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.settings import NONE, DataSettings
 from cd_lightning.config.wording import shown
 from cd_lightning.data.examples import Example
 from cd_lightning.data.labels import MISSING
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import label_key
+from cd_lightning.data.table import Table
 
 LARGEST = 1e30  # Exported weights are float32.
 _FEWEST_SUMMED = 10  # Among fewer rows, one may be the sum of the others by chance.
+_PLACEHOLDER = re.compile(r"-1|-10{2,}|-?99+(\.9+)?")
 _UNIT = re.compile(r"^[$€£¥] ?| ?[$€£¥%°]$")
 # By decimal mark. Thousands may be set apart by the other mark, a space or an apostrophe.
 _STYLES = {
@@ -32,7 +37,7 @@ def read_targets(
 ) -> tuple[list[Example], list[str]]:
     """The rows that have a number in every target's column. There are no classes, and no strata."""
     ids = [row.id for row in rows]
-    columns = [_numbers(row_log, name, ids) for name in settings.label_columns]
+    columns = [_numbers(row_log, name, ids, settings) for name in settings.label_columns]
     whole = [row for row in rows if all(row.id in column for column in columns)]
     row_log.leave_out("without a number as the label", set(ids) - {row.id for row in whole})
     totals = {row for column in columns for row in _totals(column)} & {row.id for row in whole}
@@ -47,45 +52,98 @@ def read_targets(
     return [replace(r, label=tuple(each[r.id] for each in columns), bin=0) for r in whole], []
 
 
-def _numbers(row_log: RowLog, column: str, ids: Sequence[int]) -> dict[int, float]:
+def _numbers(
+    row_log: RowLog, name: str, ids: Sequence[int], settings: DataSettings
+) -> dict[int, float]:
     """By row, the number in a column, where it has one."""
-    table, every = row_log.table, row_log.table.texts(column)
-    cells = {row: _plain(every[row]) for row in ids if label_key(every[row]) not in MISSING}
+    column = _Column(row_log.table, name)
+    values = row_log.table.values(row_log.table.columns.index(name))
+    filled = [row for row in ids if label_key(column.cells[row]) not in MISSING]
+    # A workbook's or a DataFrame's own numbers have no decimal mark to doubt.
+    typed = {row: float(values[row]) for row in filled if _is_number(values[row])}  # type: ignore[arg-type]
+    written = {row: _plain(column.cells[row]) for row in filled if row not in typed}
+    units = {match[0].strip() for cell in written.values() if (match := _UNIT.search(cell))}
+    if len(units) == 1 and not typed and all(_UNIT.search(cell) for cell in written.values()):
+        written = {row: _UNIT.sub("", cell) for row, cell in written.items()}
+        row_log.notes.append(f'The {units.pop()} in "{shown(name)}" was dropped.')
+    found = typed | _by_decimal_mark(written, column, settings.decimal_mark)
+    if len(found) <= len(filled) / 2:
+        odd = next((row for row in ids if row not in found), ids[0])
+        raise InputError(
+            f"{column.cell_in(odd)}, and most of its cells are no numbers. Pass another "
+            "--data.label_column, or leave out --data.task regression."
+        )
+    if huge := [row for row, value in found.items() if not abs(value) < LARGEST]:
+        raise InputError(
+            f"{column.cell_in(huge[0])}, past the limit of {LARGEST:g}. Take logarithms."
+        )
+    if settings.missing_value is None:
+        _check_no_placeholder(found, column)
+    elif settings.missing_value not in NONE:
+        return {row: each for row, each in found.items() if each != float(settings.missing_value)}
+    return found
 
-    def cell_in(row: int) -> str:
-        return f'"{shown(column)}" is "{shown(every[row])}" in {table.place(row)} of {table.name}'
 
-    units = {match[0].strip() for cell in cells.values() if (match := _UNIT.search(cell))}
-    if len(units) == 1 and all(_UNIT.search(cell) for cell in cells.values()):
-        cells = {row: _UNIT.sub("", cell) for row, cell in cells.items()}
-        row_log.notes.append(f'The {units.pop()} in "{shown(column)}" was dropped.')
+class _Column:
+    """A column's cells as text, and their places in a message."""
+
+    def __init__(self, table: Table, name: str) -> None:
+        self.table, self.name, self.cells = table, name, table.texts(name)
+
+    def cell_in(self, row: int) -> str:
+        place = f"{self.table.place(row)} of {self.table.name}"
+        return f'"{shown(self.name)}" is "{shown(self.cells[row])}" in {place}'
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real | Decimal) and not isinstance(value, bool)
+
+
+def _by_decimal_mark(
+    cells: Mapping[int, str], column: _Column, given: str | None
+) -> dict[int, float]:
+    """The cells as numbers, by the decimal mark that any of them shows, or else the `given` one."""
     with_point, with_comma = (_read(cells, mark) for mark in ".,")
     only_point, only_comma = with_point.keys() - with_comma, with_comma.keys() - with_point
     if only_point and only_comma:
         raise InputError(
-            f"{cell_in(min(only_comma))}, but {table.place(min(only_point))} has a decimal point. "
-            "Write all numbers one way."
+            f"{column.cell_in(min(only_comma))}, but {column.table.place(min(only_point))} has a "
+            "decimal point. Write all numbers one way."
         )
-    found = with_comma if only_comma else with_point
+    if only_point or only_comma:
+        return with_comma if only_comma else with_point
+    if given is not None:
+        return with_comma if given == "," else with_point
     # No cell tells the decimal mark, so 1,234 and 1.234 may each be two numbers.
-    unclear = [] if only_point or only_comma else [r for r in found if found[r] != with_comma[r]]
-    if doubt := [row for row in unclear if "," in cells[row]]:
-        raise InputError(
-            f"{cell_in(doubt[0])}, where the comma may mark thousands or decimals. Write the "
-            "numbers without a mark for thousands, and with a decimal point."
-        )
-    if unclear and table.padded and len(unclear) < len(found):
-        message = f"{cell_in(unclear[0])}. The point was read as a decimal point, not thousands."
-        row_log.notices.append(Notice("decimal_point", message))
-    if len(found) <= len(cells) / 2:
-        odd = next((row for row in ids if row not in found), ids[0])
-        raise InputError(
-            f"{cell_in(odd)}, and most of its cells are no numbers. Pass another "
-            "--data.label_column, or leave out --data.task regression."
-        )
-    if huge := [row for row, value in found.items() if not abs(value) < LARGEST]:
-        raise InputError(f"{cell_in(huge[0])}, past the limit of {LARGEST:g}. Take logarithms.")
-    return found
+    unclear = [row for row in with_point if with_point[row] != with_comma[row]]
+    # A program writes a point. So did a person, or else every number is off by the same factor.
+    is_point_sure = not column.table.padded or len(unclear) == len(with_point)
+    for row in unclear:
+        if "," in cells[row] or not is_point_sure:
+            raise InputError(
+                f"{column.cell_in(row)}, where the {'comma' if ',' in cells[row] else 'point'} may "
+                "mark thousands or decimals. Pass --data.decimal_mark . or --data.decimal_mark ,"
+            )
+    return with_point
+
+
+def _check_no_placeholder(numbers: Mapping[int, float], column: _Column) -> None:
+    """Refuses a repeated number such as -100 or 9999 that stands apart from all others."""
+    counts = Counter(numbers.values())
+    ordered = sorted(counts)
+    if len(ordered) < 3:
+        return
+    for value, others in ((ordered[0], ordered[1:]), (ordered[-1], ordered[-2::-1])):
+        is_far = abs(value - others[0]) > abs(others[0] - others[-1]) / 2 and value != -1
+        is_only_negative = value < 0 <= min(others) and len(others) > _FEWEST_SUMMED
+        is_usual = bool(_PLACEHOLDER.fullmatch(f"{value:.12g}"))
+        if counts[value] > 1 and is_usual and (is_far or is_only_negative):
+            row = min(row for row in numbers if numbers[row] == value)
+            raise InputError(
+                f"{column.cell_in(row)}, and so in {counts[value]:,} rows, apart from all other "
+                f"numbers. Pass --data.missing_value {value:.12g} if it stands for a missing one, "
+                "or --data.missing_value none if it is a value."
+            )
 
 
 def _totals(column: Mapping[int, float]) -> Iterator[int]:

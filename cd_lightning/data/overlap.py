@@ -1,5 +1,6 @@
 """Which rows probes have met in training. A checkpoint holds short hashes, and no text."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,8 @@ import xxhash
 from cd_lightning.data.examples import Example
 from cd_lightning.data.spellings import label_key
 
-TokensById = Mapping[int, Sequence[int]]
+TokensById = Mapping[int, tuple[int, ...]]
+_NUMBER = re.compile(r"((pair|group|item|row|id|[pg])[ _-]?)?[0-9]+")
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Overlap:
 
     Attributes:
         prompts: The rows whose prompt or text was there.
-        groups: The distinct groups that were there. None if either side has no groups.
+        groups: The distinct groups that were there. None if either side has no named groups.
         unseen: The ids of the rows that share neither.
     """
 
@@ -39,25 +41,38 @@ class Overlap:
 
 
 def remember(rows: Sequence[Example], prompts: TokensById) -> Seen:
-    hashes = (each for row in rows for each in _prompt_hashes(row, prompts))
-    return Seen(_packed(hashes), _packed(_group_hash(row.group) for row in rows if row.group))
+    distinct = {(prompts[row.id], row.text) for row in rows}
+    hashes = (each for prompt in distinct for each in _prompt_hashes(*prompt))
+    return Seen(_packed(hashes), _packed(map(_group_hash, _groups(rows))))
 
 
 def overlap(seen: Seen, rows: Sequence[Example], prompts: TokensById) -> Overlap:
     known_prompts, known_groups = _unpacked(seen.prompts), _unpacked(seen.groups)
-    repeats = {row.id for row in rows if known_prompts.intersection(_prompt_hashes(row, prompts))}
-    groups = {row.id: _group_hash(row.group) for row in rows if row.group}
-    related = {row for row, group in groups.items() if group in known_groups}
+    distinct = {(prompts[row.id], row.text) for row in rows}
+    met = {each for each in distinct if known_prompts.intersection(_prompt_hashes(*each))}
+    repeats = [row for row in rows if (prompts[row.id], row.text) in met]
+    groups = _groups(rows)
+    shared = {group for group in groups if _group_hash(group) in known_groups}
+    # Two files may each count their groups from 0. Rows that are in both show if they count alike.
+    count_alike = bool(repeats) and _groups(repeats) <= shared
+    if not count_alike:
+        groups = {group for group in groups if not _NUMBER.fullmatch(label_key(group))}
+        shared &= groups
+    related = {row.id for row in [*repeats, *(row for row in rows if row.group in shared)]}
     return Overlap(
         prompts=len(repeats),
-        groups=len(known_groups.intersection(groups.values())) if groups and known_groups else None,
-        unseen=frozenset({row.id for row in rows} - repeats - related),
+        groups=len(set(map(label_key, shared))) if groups and known_groups else None,
+        unseen=frozenset({row.id for row in rows} - related),
     )
 
 
-def _prompt_hashes(row: Example, prompts: TokensById) -> tuple[bytes, bytes]:
-    ids = np.array(prompts[row.id], dtype="<u4").tobytes()
-    return xxhash.xxh3_64_digest(ids), xxhash.xxh3_64_digest(row.text.strip().encode(), seed=1)
+def _groups(rows: Sequence[Example]) -> set[str]:
+    return {row.group for row in rows if row.group}
+
+
+def _prompt_hashes(ids: tuple[int, ...], text: str) -> tuple[bytes, bytes]:
+    content = np.array(ids, dtype="<u4").tobytes()
+    return xxhash.xxh3_64_digest(content), xxhash.xxh3_64_digest(text.strip().encode(), seed=1)
 
 
 def _group_hash(group: str) -> bytes:

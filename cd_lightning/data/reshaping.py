@@ -1,6 +1,5 @@
 """Tables whose rows hold several examples: a label on every word, or a good and a bad text."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,14 +8,11 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.columns import has_role, matching
-from cd_lightning.data.table import WORD, Column, Table, as_text, name_key
+from cd_lightning.data.pairs import by_side
+from cd_lightning.data.table import WORD, Column, Table, as_text
 
 _TOKENS = ("tokens", "words")
 _TAGS = ("tags", "labels", "ner_tags", "pos_tags", "upos")
-_POLES = {
-    **{"good": "bad", "chosen": "rejected", "positive": "negative", "pos": "neg", "true": "false"},
-    **{"correct": "incorrect", "grammatical": "ungrammatical"},
-}
 
 
 def reshaped(table: Table, settings: DataSettings, known: Sequence[str | None]) -> Table:
@@ -36,7 +32,7 @@ def reshaped(table: Table, settings: DataSettings, known: Sequence[str | None]) 
         tags = _list_column(table, found) if not has_label or found == ["labels"] else None
     if tokens and (tags or settings.span == WORD):
         return _by_word(table, tokens, tags)
-    return table if has_label else _by_side(table, settings.text_column)
+    return table if has_label else by_side(table, settings)
 
 
 def places_in(text: str, words: Iterable[str]) -> list[tuple[int, int]] | None:
@@ -97,64 +93,11 @@ def _by_word(table: Table, tokens: str, tags: str | None) -> Table:
         tags
     )
     return replace(
-        _with_columns(table, made, columns, [row for row, *_ in rows], f"{note}."),
+        table.expanded(made, columns, [row for row, *_ in rows], f"{note}."),
         orders={**table.orders, "label": table.orders.get(str(tags), ())},
         skipped={**table.skipped, **({"without words": empty} if empty else {})},
         words=places,
         group_column="text",
-    )
-
-
-def _by_side(table: Table, given: str | None) -> Table:
-    """Two rows for each contrast pair, if the columns' names show such pairs."""
-    names = {name_key(name): name for name in table.columns}
-    pairs = {
-        (name, names[other]): (good, bad)
-        for key, name in names.items()
-        for good, bad in _POLES.items()
-        if (other := re.sub(rf"(?<![^_]){good}(?![^_])", bad, key)) != key and other in names
-    }
-    named = [pair for pair in pairs if given and matching(pair, given)]
-    whole = [pair for pair in pairs if re.fullmatch("(sentence|text)?_?[a-z]+", name_key(pair[0]))]
-    if not (chosen := named or ([] if given else whole or list(pairs))):
-        return table
-    if len(chosen) > 1:
-        raise InputError(
-            f"{table.name} has several pairs of columns. Pass the first of one as "
-            f"--data.text_column: {listed(good for good, _ in chosen)}."
-        )
-    (pair,) = chosen
-    sides, rows = [table.values(table.columns.index(name)) for name in pair], range(2 * len(table))
-    made = {
-        "text": [sides[at % 2][at // 2] for at in rows],
-        "label": [pairs[pair][at % 2] for at in rows],
-        "pair": [as_text(sides[0][at // 2]) or repr(sides[0][at // 2]) for at in rows],
-    }
-    others = {
-        name: [value for value in table.values(at) for _ in sides]
-        for at, name in enumerate(table.columns)
-    }
-    note = f'Each row became two of one group: its "{shown(pair[0])}" and its "{shown(pair[1])}".'
-    return replace(
-        _with_columns(
-            table, made, others | dict.fromkeys(pair, made["text"]), [at // 2 for at in rows], note
-        ),
-        orders={"label": pairs[pair][::-1]},
-        group_column="pair",
-    )
-
-
-def _with_columns(
-    table: Table, made: dict[str, Any], others: dict[str, Any], rows: list[int], note: str
-) -> Table:
-    """`rows` has the old row of each new one."""
-    columns = made | {name: each for name, each in others.items() if not matching(list(made), name)}
-    return replace(
-        table,
-        columns=list(columns),
-        cells=list(columns.values()),
-        numbers=[table.numbers[row] for row in rows],
-        notes=[*table.notes, note],
     )
 
 

@@ -11,7 +11,7 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import shown
 from cd_lightning.data.catalogue import CATALOGUE, Dataset, no_such_dataset
-from cd_lightning.data.columns import USUAL_NAMES
+from cd_lightning.data.columns import USUAL_NAMES, matching
 from cd_lightning.data.download import Download, fetch_dataset
 from cd_lightning.data.readers import SUFFIXES, read_table
 from cd_lightning.data.reshaping import reshaped
@@ -42,7 +42,8 @@ def open_source(
         given += settings.label_columns
         wanted = [*USUAL_NAMES, *filter(None, [*given, *names]), *braced(settings.template or "")]
         wanted += ["sentence_good", "sentence_bad", "chosen", "rejected"]
-        hints = ReaderHints(wanted, settings.encoding, settings.subset, classes)
+        label = next(iter(settings.label_columns), None)
+        hints = ReaderHints(wanted, settings.encoding, settings.subset, classes, label)
         table = read_table(settings.dataset, hints)
     table = reshaped(table, settings, names[1:])
     if not len(table):
@@ -117,6 +118,8 @@ def _from_catalogue(
         label_column=dataset.label_column,
         group_column=settings.group_column or dataset.group_column,
         template=settings.template or dataset.template,
+        occurrence=settings.occurrence
+        or ("first" if matching(dataset.leading, settings.span) else "last"),
     )
     return row_log, rows, filled
 

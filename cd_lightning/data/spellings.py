@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 
 DIGITS, TRUTH, SENTIMENT = "digits", "truth", "sentiment"
 _POLES = {
@@ -29,6 +30,7 @@ SIDES = {
 }
 
 
+@lru_cache(maxsize=2**12)  # A long sentence is the group of each of its words.
 def label_key(spelling: str) -> str:
     """A label as it is compared: the same for `Yes ` and `yes`, and for `1.0` and `1`."""
     key = " ".join(unicodedata.normalize("NFKC", spelling).casefold().split()).replace("−", "-")

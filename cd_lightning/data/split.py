@@ -212,6 +212,8 @@ def fold_numbers(
     """Each row's fold by its id, stratified as far as groups allow. `flag` asked for the folds."""
     units = left = linked_rows(rows, prompts)
     folds: dict[int, int] = {}
+    if count > len(units):
+        left = []  # The first fold then fails, and not the last.
     for fold in range(count):
         rest = [row for unit in left for row in unit]
         chosen = (

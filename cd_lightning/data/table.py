@@ -5,7 +5,7 @@ import numbers
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Any
 
@@ -20,6 +20,14 @@ WORD = "word"  # Where a row is a word: its column, and the name of its span.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
+class JsonNumber(str):
+    """A number of a JSON file, as it was typed."""
+
+
+class JsonObject(dict[str, Any]):
+    """An object that was read from JSON. Its nulls are meant, where Arrow's may be fillers."""
+
+
 @dataclass(frozen=True)
 class ReaderHints:
     """What a reader is told beside its source.
@@ -27,12 +35,14 @@ class ReaderHints:
     Attributes:
         names: The columns that a header is known by.
         classes: For `predict`, the labels that may begin the lines of a plain text file.
+        label_column: The label's name or place, if it was given.
     """
 
     names: Collection[str] = ()
     encoding: str | None = None
     subset: str | None = None
     classes: Sequence[str] | None = None
+    label_column: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,12 +95,34 @@ class Table:
         cells = self.cells[column]
         return list(cells.to_pylist() if hasattr(cells, "to_pylist") else cells)
 
+    def expanded(
+        self, made: dict[str, Any], others: dict[str, Any], rows: Sequence[int], note: str
+    ) -> "Table":
+        """A table with several rows for each of this one's. `rows` has each new row's old one.
+
+        Of its columns, those that were `made` displace `others` of the same name.
+        """
+        taken = set(map(name_key, made))
+        columns = made | {
+            name: each for name, each in others.items() if name_key(name) not in taken
+        }
+        return replace(
+            self,
+            columns=list(columns),
+            cells=list(columns.values()),
+            numbers=[self.numbers[row] for row in rows],
+            notes=[*self.notes, note],
+        )
+
     def texts(self, column: str) -> list[str]:
         """A column's cells as text. A missing cell is ""."""
-        texts = []
+        texts: list[str] = []
         for row, value in enumerate(self.values(self.columns.index(column))):
             text = as_text(value)
-            if text is not None and len(text) <= CELL_LIMIT and not _SURROGATE.search(text):
+            is_repeat = (
+                bool(texts) and text is texts[-1]
+            )  # As a sentence is, for each of its words.
+            if text is not None and (is_repeat or _is_sound(text)):
                 texts.append(text)
                 continue
             where = f'"{shown(column)}" in {self.place(row)} of {self.name}'
@@ -103,6 +135,10 @@ class Table:
                 raise too_long(where)
             raise InputError(f"{where} holds half of a character (a lone surrogate). Mend it.")
         return texts
+
+
+def _is_sound(text: str) -> bool:
+    return len(text) <= CELL_LIMIT and not _SURROGATE.search(text)
 
 
 def check_no_subset(name: str, subset: str | None) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import xxhash
 
@@ -10,7 +10,7 @@ from cd_lightning.config.checks import template_without_field
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.columns import matching
-from cd_lightning.data.examples import Example
+from cd_lightning.data.examples import Example, Mark
 
 TEXT = "text"
 PLAIN = "{text}"
@@ -34,6 +34,11 @@ class Template:
     fields: tuple[str, ...]
     is_conversation: bool = False
 
+    @property
+    def main_field(self) -> int:
+        """The number of `{text}` among the fields, or without one of the first."""
+        return self.fields.index(TEXT) if TEXT in self.fields else 0
+
     def places(self, texts: Sequence[str]) -> list[tuple[int, int]]:
         """The characters of each slot in the prompt."""
         places, at = [], len(self.parts[0])
@@ -54,7 +59,15 @@ def braced(template: str) -> list[str]:
 
 
 def parse_template(template: str, columns: Sequence[str] = ()) -> Template:
-    """The template, given the columns that it may name.
+    """A prompt's template, given the columns that it may name. It must name one."""
+    parsed = parse_fields(template, columns, "--data.template")
+    if not parsed.fields:
+        raise template_without_field(template)
+    return parsed
+
+
+def parse_fields(template: str, columns: Sequence[str], flag: str) -> Template:
+    """The text of a `flag` as a template, which may have no field.
 
     `{{name}}` is a literal `{name}`, and braces around anything but a name stay as typed.
     """
@@ -68,15 +81,13 @@ def parse_template(template: str, columns: Sequence[str] = ()) -> Template:
             parts.append("")
         elif name and re.fullmatch(_NAME, name):
             raise InputError(
-                f"--data.template names {{{shown(name)}}}, which is not a column. It can name: "
+                f"{flag} names {{{shown(name)}}}, which is not a column. It can name: "
                 f"{listed(dict.fromkeys([TEXT, *filter(None, columns)]), 20)}. "
                 f"For the braces themselves, write {{{{{shown(name)}}}}}."
             )
         else:
             parts[-1] += escaped or match[0]
     parts[-1] += template[end:]
-    if not names:
-        raise template_without_field(template)
     fields = tuple(dict.fromkeys(names))
     return Template(tuple(parts), tuple(map(fields.index, names)), fields)
 
@@ -87,5 +98,11 @@ def with_noise(row: Example, template: Template, seed: int) -> tuple[str, ...]:
     The coin is a hash of the texts, so copies of a row stay copies, and the split stays the same.
     """
     noise = NOISES[xxhash.xxh3_64_intdigest(row.text.casefold().encode(), seed) % 2]
-    marked = template.fields.index(TEXT) if TEXT in template.fields else 0
-    return tuple(noise + text if at == marked else text for at, text in enumerate(row.texts))
+    noisy = template.main_field
+    return tuple(noise + text if at == noisy else text for at, text in enumerate(row.texts))
+
+
+def mark_after_noise(mark: Mark | None, template: Template) -> Mark | None:
+    if mark is None or mark.field != template.main_field:
+        return mark
+    return replace(mark, start=mark.start + len(NOISES[0]), stop=mark.stop + len(NOISES[0]))

@@ -1,11 +1,16 @@
-"""Several datasets as one table. Each keeps its own columns, and its template if they differ."""
+"""Several datasets as one table. Each keeps its columns, its spellings, and its template."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
+from cd_lightning.config.wording import listed, shown
+from cd_lightning.data.examples import Example
+from cd_lightning.data.labels import find_classes
+from cd_lightning.data.numbers import read_targets
 from cd_lightning.data.row_log import RowLog
+from cd_lightning.data.spellings import as_number, correspond, label_key
 from cd_lightning.data.table import Table
 from cd_lightning.data.template import PLAIN, TEXT, Template
 
@@ -21,7 +26,9 @@ class Member:
     fields: list[str]
 
 
-def united(members: Sequence[Member], given: DataSettings) -> tuple[RowLog, DataSettings]:
+def united(
+    members: Sequence[Member], given: DataSettings, trained_on: Sequence[str] | None = None
+) -> tuple[RowLog, DataSettings]:
     """The one table, and the settings that name its columns."""
     if any(each.table.words is not None for each in members):
         raise InputError("A union cannot have a label on every word. Join the files themselves.")
@@ -30,9 +37,11 @@ def united(members: Sequence[Member], given: DataSettings) -> tuple[RowLog, Data
     group = str(next(iter(groups))) if len(groups) == 1 else "group"
     targets = members[0].settings.label_columns if given.is_regression else ["label"]
     rows, notes = list[dict[str, object]](), []
+    labels = _Labels(given, trained_on or ())
     for each in members:
         table, own = each.table, each.settings
         columns = {name: table.values(at) for at, name in enumerate(table.columns)}
+        columns |= labels.settled(each)
         texts = [table.texts(name) for name in each.fields] if not is_alike else []
         renamed = {TEXT: own.text_column, group: own.group_column}
         renamed |= dict(zip(targets, own.label_columns, strict=False))
@@ -53,8 +62,8 @@ def united(members: Sequence[Member], given: DataSettings) -> tuple[RowLog, Data
         [[row.get(name) for row in rows] for name in names],
         range(1, len(rows) + 1),
         padded=any(each.table.padded for each in members),
-        orders={"label": members[0].table.orders.get(str(members[0].settings.label_column), ())},
-        notes=notes + [note for each in members for note in each.table.notes],
+        orders={"label": _order(members[0])},
+        notes=notes + labels.notes + [note for each in members for note in each.table.notes],
         notices=[notice for each in members for notice in each.table.notices],
     )
     has_text = not is_alike or TEXT in members[0].template.fields
@@ -64,5 +73,69 @@ def united(members: Sequence[Member], given: DataSettings) -> tuple[RowLog, Data
         text_column=TEXT if has_text else None,
         label_column=targets if members[0].settings.label_column else None,
         group_column=group if groups else None,
+        occurrence=next(filter(None, (each.settings.occurrence for each in members)), None),
     )
     return RowLog(table), settings
+
+
+def _order(member: Member) -> Sequence[str]:
+    return member.table.orders.get(str(member.settings.label_column), ())
+
+
+class _Labels:
+    """Reads each dataset's labels alone, and then spells them as the datasets before it did."""
+
+    def __init__(self, given: DataSettings, trained_on: Sequence[str]) -> None:
+        self._given, self._trained_on = given, trained_on
+        self._names: list[str] = []
+        self.notes: list[str] = []
+
+    def settled(self, member: Member) -> dict[str, list[object]]:
+        """A dataset's columns of labels, in which nothing is left to guess."""
+        if not member.settings.label_columns or self._given.classes:
+            return {}
+        return self._targets(member) if self._given.is_regression else self._classes(member)
+
+    def _targets(self, member: Member) -> dict[str, list[object]]:
+        row_log = RowLog(member.table)
+        rows = [Example(row, (), 0) for row in member.ids]
+        read, _ = read_targets(row_log, rows, member.settings, trained_on=())
+        self.notes += row_log.notes[len(member.table.notes) :]
+        targets = {row.id: row.label for row in read}
+        return {
+            name: [targets[row][at] if row in targets else None for row in range(len(member.table))]
+            for at, name in enumerate(member.settings.label_columns)
+        }
+
+    def _classes(self, member: Member) -> dict[str, list[object]]:
+        table, column = member.table, member.settings.label_columns[0]
+        cells = table.texts(column)
+        where = f'The column "{shown(column)}" of {table.name}'
+        spellings = [cells[row] for row in member.ids]
+        found = find_classes(spellings, where, None, _order(member), self._trained_on)
+        names = self._matched(found.names, table.name)
+        self.notes += found.notes
+        return {column: [names[found.numbers[c]] if c in found.numbers else None for c in cells]}
+
+    def _matched(self, names: list[str], dataset: str) -> list[str]:
+        """Each label's name in the union. Labels that may or may not be the same are refused."""
+        known = self._names
+        places = correspond(names, known)
+        if len(places) < len(names) == len(known) == 2:  # They may be what 0 and 1 stand for.
+            places = {names[at]: known.index(k) for k, at in correspond(known, names).items()}
+        new = [name for name in names if name not in places]
+        has_others = len(set(places.values())) < len(known)
+        are_codes = any(as_number(label_key(name)) is not None for name in [*known, *names])
+        if new and has_others and min(len(names), len(known)) > 1 and (are_codes or not places):
+            raise InputError(
+                f"{dataset} has the labels {listed(names)}, and the datasets before it have "
+                f"{listed(known)}, so it is unclear which are the same. Spell them alike, or list "
+                "them all in --data.classes to keep them apart."
+            )
+        self.notes += [
+            f'The label "{shown(name)}" of {dataset} was read as "{shown(known[at])}".'
+            for name, at in places.items()
+            if label_key(name) != label_key(known[at])
+        ]
+        self._names = known + new
+        return [known[places[name]] if name in places else name for name in names]

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,14 @@ from cd_lightning.forward.tree import build_tree
 from cd_lightning.module import LayerProbes
 from cd_lightning.runs.anchors import write_anchor
 from cd_lightning.runs.cell_names import CellNames
-from cd_lightning.runs.configs import EARLIER_DEFAULTS, is_earlier
+from cd_lightning.runs.configs import EARLIER_DEFAULTS, is_earlier, rows_as_they_were
 from cd_lightning.runs.files import CONFIG, read_run
 from cd_lightning.runs.headline import stored_scores
 from cd_lightning.runs.plan import Plan, plan_fit
 from cd_lightning.runs.record import RunRecord, facts
 from cd_lightning.runs.twins import check_twins
+
+_UNREADABLE = (InputError, OSError, KeyError, TypeError, yaml.YAMLError)
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class FitCell:
 
     def preview(self) -> Preview:
         """Plans the cell without the weights, which are neither downloaded nor hashed."""
-        plan = plan_fit(self.data.settings, self.trainer.strategy.root_device, dry_run=True)
+        plan = self._plan(dry_run=True)
         tree = build_tree(list(plan.prompts.values()))
         count = len(set(plan.keys.values()))
         size = count * plan.cache.spec.bytes_per_prompt(plan.extractor.width)
@@ -101,6 +103,18 @@ class FitCell:
         changed = [name for name in differences(then, vars(today)) if not then[name]]
         return [f"--model.{name} {json.dumps(then[name])}" for name in changed]
 
+    def _plan(self, dry_run: bool = False) -> Plan:
+        """The plan to hold against the folder. If that is an earlier release's, by its rules."""
+        settings = self.data.settings
+        with suppress(*_UNREADABLE):
+            if is_earlier(yaml.safe_load((self.folder / CONFIG).read_bytes())):
+                settled = rows_as_they_were(read_run(self.folder, RunRecord))
+                settled |= {"task": "classification", "occurrence": "last"}
+                settled["trust_remote_code"] = False
+                left_open = {k: each for k, each in settled.items() if not getattr(settings, k)}
+                settings = replace(settings, **left_open)
+        return plan_fit(settings, self.trainer.strategy.root_device, dry_run=dry_run)
+
     def _start_ranks(self) -> ProcessGroup:
         """Starts them ahead of `fit`, since all must hear whether there is to be one."""
         strategy = self.trainer.strategy
@@ -110,10 +124,10 @@ class FitCell:
 
     def _is_done(self, plan: Plan | None = None) -> bool:
         """Whether the folder holds this very run. Devices, folders and memory do not count."""
-        with suppress(InputError, OSError, KeyError, TypeError, yaml.YAMLError):
+        with suppress(*_UNREADABLE):
             stored = read_run(self.folder, RunRecord)
             saved = yaml.safe_load((self.folder / CONFIG).read_bytes())
-            plan = plan or plan_fit(self.data.settings, self.trainer.strategy.root_device)
+            plan = plan or self._plan()
             then = facts(stored.settings, stored.provenance.fingerprints)
             now = plan.facts | vars(plan.resolved(self.probes.settings))
             now["weights"] = now["weights"] or then["weights"]  # A preview has not hashed them.

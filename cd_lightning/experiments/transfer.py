@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import permutations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,8 @@ from cd_lightning.config.fields import Tag, differences, tagged, values
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.config.wording import counted, listed
 from cd_lightning.data.overlap import overlap
-from cd_lightning.data.spellings import correspond
+from cd_lightning.data.spellings import correspond, positive_of
+from cd_lightning.data.table import IN_MEMORY
 from cd_lightning.data.writers import as_csv
 from cd_lightning.llm.saved import reusing_llms
 from cd_lightning.module import LayerProbes
@@ -53,6 +55,7 @@ def transfer(
     *,
     device: str | torch.device | None = None,
     progress: bool = True,
+    match_positive: bool = False,
     **options: Any,
 ) -> "DataFrame":
     """Scores each run's probes on each run's test rows, less any rows that they were trained on.
@@ -62,6 +65,8 @@ def transfer(
         output: A folder for transfer.csv and the figures.
         device: For any states that the cache has lost.
         progress: Whether to show the progress of computing those.
+        match_positive: Where two runs have two unlike labels each, take one's positive label for
+            the other's.
         **options: Flags of the machine, such as `cache_dir`. By default the runs' own.
 
     Returns:
@@ -69,7 +74,7 @@ def transfer(
     """
     from pandas import DataFrame
 
-    pairs = transfer_pairs(runs, find_device(device), progress, options)
+    pairs = transfer_pairs(runs, find_device(device), progress, options, match_positive)
     if output is not None:
         write_transfer(Path(output).expanduser(), pairs)
     return DataFrame(_columns(pairs)).astype(dict.fromkeys(("accuracy", "auc", "cosine"), float))
@@ -80,14 +85,19 @@ def transfer_pairs(
     device: torch.device,
     progress: bool,
     options: dict[str, Any],
+    match_positive: bool = False,
 ) -> list[Pair]:
     if unknown := options.keys() - {each.name for each in tagged(DataSettings, Tag.MACHINE)}:
         raise InputError(f"transfer has no option {min(unknown)}: the runs settle their states.")
     runs, pairs = _opened(given), dict[tuple[str, str], Pair]()
+    for tested, trained in permutations(runs, 2) if not match_positive else ():
+        _check_labels_match(tested, trained)
     with reusing_llms():
         for tested in runs:
             flags = tested.probes.trained.flags_for() | _machine_flags(tested.record) | options
-            plan = plan_test(DataSettings(**flags), device, InMemory(), tested.probes.trained)
+            plan = plan_test(
+                DataSettings(**flags), device, _rows_of(tested.record), tested.probes.trained
+            )
             loader = StateLoader(plan, ProcessGroup(), progress)
             pairs |= {(each.name, tested.name): _pair(each, tested, loader) for each in runs}
     return [pairs[trained.name, tested.name] for trained in runs for tested in runs]
@@ -116,11 +126,39 @@ def _opened(given: Sequence[RunRecord | str | os.PathLike[str]]) -> list[_Run]:
     _warn_of_other_states(records)
     names = [CellNames.read(Path(str(r.folder))).dataset or short(r.dataset) for r in records]
     names = disambiguated(names, [vars(record.settings) for record in records])
+    # Rows in memory have no name of their own.
+    folders = [{"": r.folder} if r.dataset == IN_MEMORY else {} for r in records]
+    names = disambiguated(names, folders)
     if len(set(names)) < len(names):
         raise InputError("Two of the runs are the same. Pass each once.")
     return [
         _Run(n, r, LayerProbes.from_run(str(r.folder))) for n, r in zip(names, records, strict=True)
     ]
+
+
+def _rows_of(record: RunRecord) -> InMemory:
+    table = getattr(record, "rows_in_memory", None)
+    if record.dataset == IN_MEMORY and table is None:
+        raise InputError(
+            f"The rows of {record.folder} were only in memory. Pass the Result that probe gave, "
+            "and not its folder, or save the rows and probe their file."
+        )
+    return InMemory(table)
+
+
+def _check_labels_match(tested: _Run, trained: _Run) -> None:
+    """Refuses to pair two labels with two others by their order, if that is only the alphabet's."""
+    if correspond(tested.record.classes, trained.record.classes):
+        return
+    for run in (tested, trained):
+        chosen = run.probes.trained.row_flags.get("positive_label")
+        if chosen is None and positive_of(run.record.classes) is None:
+            raise InputError(
+                f"{tested.name} has the labels {listed(tested.record.classes)}, and {trained.name} "
+                f"has {listed(trained.record.classes)}, so it is unclear which go together. If "
+                "they do in this order, pass --match_positive true. If not, fit one of them with "
+                "its other label as --data.positive_label."
+            )
 
 
 def _binding(record: RunRecord) -> dict[str, object]:

@@ -19,7 +19,7 @@ from cd_lightning.forward.tree import PrefixTree, build_tree, is_ancestor
 from cd_lightning.forward.tree_batch import TreeBatch
 from cd_lightning.llm.architecture import HEAD
 from cd_lightning.llm.hooks import first_tensor, replaced_forward
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.token_ids import TokenIds
 
 
 def can_fork(request: Request) -> bool:
@@ -30,7 +30,7 @@ def can_fork(request: Request) -> bool:
 
 
 def up_to_read(request: Request) -> TokenIds:
-    return request.ids[: request.read.tokens(len(request.ids))[-1] + 1]
+    return request.ids[: request.last_read + 1]
 
 
 def is_forked(request: Request) -> bool:

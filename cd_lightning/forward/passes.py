@@ -5,6 +5,7 @@ So an edited token is just another token, and prompts share a prefix exactly as 
 """
 
 import time
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -28,7 +29,7 @@ from cd_lightning.forward.forks import Forks, Trunk, is_forked, up_to_read
 from cd_lightning.forward.linear_kernels import fast_products, speedable
 from cd_lightning.forward.pooling import Places, pools_by_site
 from cd_lightning.forward.requests import Edit, Request, sites_of
-from cd_lightning.forward.tree import build_tree, shared_length
+from cd_lightning.forward.tree import build_tree
 from cd_lightning.forward.tree_attention import Attending, tree_attention
 from cd_lightning.forward.tree_batch import TreeBatch
 from cd_lightning.llm.architecture import (
@@ -40,7 +41,7 @@ from cd_lightning.llm.architecture import (
 )
 from cd_lightning.llm.hooks import SiteHooks
 from cd_lightning.llm.layout import LoadedLlm, not_one_vector
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.token_ids import TokenIds, shared_length
 
 Item = TypeVar("Item")
 _TOKENS = 2**32  # A symbol is the token's id, plus this times the number of its edits.
@@ -152,21 +153,25 @@ class Passes:
     def tree(self, requests: Sequence[Request], batch_tokens: SupportsInt) -> Iterator[Batch]:
         """Every node of the prefix tree goes through the LLM once, and there is no padding."""
         prompts = self._by_prompt(requests, cut=True)
-        tree, batch, stop, done = build_tree(list(prompts)), None, 0, slice(0, 0)
+        tree = build_tree(list(prompts))
+        by_node = defaultdict(list)  # A request is finished at the node of its last token read.
+        for prompt, path in zip(tree.prompts, tree.paths(), strict=True):
+            for each in prompts[prompt]:
+                by_node[path[each.last_read]].append(each)
+        read_nodes = sorted(by_node)
+        batch, stop, done = None, 0, slice(0, 0)
         # Reads of several tokens need the values of tokens that earlier batches computed.
         pooled = {r.read.site for r in requests if r.read.pooling not in ("last", "first")}
         sites, is_windowed = sites_of(requests), max(map(len, prompts)) > self._window
         while (start := stop) < len(tree):
-            last = min(done.stop + self._most_prompts, len(tree.prompts)) - 1
-            stop = min(start + int(batch_tokens), int(tree.last_nodes[last]) + 1)
+            last = min(done.stop + self._most_prompts, len(read_nodes)) - 1
+            stop = min(start + int(batch_tokens), read_nodes[last] + 1)
             batch = TreeBatch(tree, start, stop, batch, self._device, pooled)
-            done = slice(*torch.searchsorted(tree.last_nodes, torch.tensor([start, stop])).tolist())
+            done = slice(done.stop, bisect_left(read_nodes, stop))
             places: Places = {
                 each: batch.places(node, each.read.site, each.read.tokens(len(each.ids)))
-                for prompt, node in zip(
-                    tree.prompts[done], tree.last_nodes[done].tolist(), strict=True
-                )
-                for each in prompts[prompt]
+                for node in read_nodes[done]
+                for each in by_node[node]
             }
             symbols, depths = tree.tokens[None, start:stop], tree.depths[None, start:stop]
             with tree_attention(self.llm, batch, depths, is_windowed) as arguments:
@@ -198,14 +203,17 @@ class Passes:
         self, requests: Sequence[Request], cut: bool = False
     ) -> dict[TokenIds, list[Request]]:
         """The requests by their prompts' symbols. A decoder needs none past the last one read."""
-        prompts, numbers = defaultdict(list), self._edit_numbers
+        alike = defaultdict(list)
         for request in requests:
-            ids, _, edits = request
-            symbols = list(up_to_read(request) if cut else ids)
+            alike[request.ids, request.edits].append(request)
+        prompts: defaultdict[TokenIds, list[Request]] = defaultdict(list)
+        numbers = self._edit_numbers
+        for (ids, edits), own in alike.items():
+            symbols = list(ids[: max(each.last_read for each in own) + 1] if cut else ids)
             for at in {at for edit in edits for at in edit.positions if at < len(symbols)}:
                 here = tuple(edit for edit in edits if at in edit.positions)
                 symbols[at] += _TOKENS * numbers.setdefault(here, len(numbers))
-            prompts[tuple(symbols)].append(request)
+            prompts[tuple(symbols)] += own
         return prompts
 
     def _padded_batch(

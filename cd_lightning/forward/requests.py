@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.token_ids import TokenIds
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,11 @@ class Request(NamedTuple):
     ids: TokenIds
     read: Read = Read()
     edits: tuple[Edit, ...] = ()
+
+    @property
+    def last_read(self) -> int:
+        """The position of the last token that is read."""
+        return self.read.tokens(len(self.ids))[-1]
 
     def check(self, layers: int) -> None:
         """Refuses places that do not exist, which would be skipped or read in a neighbour."""

@@ -4,14 +4,14 @@ In that order a node's descendants follow it in one run, up to its `end`. So any
 sees only itself and the ancestors of its first node, and those are all that a batch must inherit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.token_ids import TokenIds, shared_length
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,16 @@ class PrefixTree:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def paths(self) -> Iterator[list[int]]:
+        """Each prompt's nodes by position. It is one list, which is changed for the next prompt."""
+        path: list[int] = []
+        first = 0
+        for prompt, last in zip(self.prompts, self.last_nodes.tolist(), strict=True):
+            own = range(first, last + 1)
+            path[len(prompt) - len(own) :] = own
+            first = last + 1
+            yield path
 
 
 def is_ancestor(nodes: Tensor, candidates: Tensor, their_ends: Tensor) -> Tensor:
@@ -60,8 +70,3 @@ def build_tree(prompts: Sequence[TokenIds]) -> PrefixTree:
         torch.from_numpy(ends[: len(tokens)]),
         torch.tensor(last_nodes),
     )
-
-
-def shared_length(first: TokenIds, second: TokenIds) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

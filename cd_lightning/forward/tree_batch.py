@@ -42,8 +42,8 @@ class TreeBatch:
         """Where some positions of the prompt that ends in `last_node` lie in `readable`."""
         if site not in self._pooled:
             return [last_node - self._start]
-        path = ((self.nodes <= last_node) & (last_node < self._ends)).nonzero()[:, 0].tolist()
-        return [path[at] for at in positions]
+        path = ((self.nodes <= last_node) & (last_node < self._ends)).nonzero()[:, 0]
+        return path[list(positions)].tolist()
 
     def readable(self, site: str, layer: int, values: Tensor) -> Tensor:
         """The values of the batch's own nodes, at a pooled site after its ancestors'."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from cd_lightning.config.errors import Notice
+from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import picked
 from cd_lightning.config.settings import DataSettings, RecordedSettings
 from cd_lightning.config.wording import shown
@@ -16,7 +16,8 @@ from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, is_encoder, text_config
 from cd_lightning.llm.drafts import Texts
 from cd_lightning.llm.layout import LoadedLlm
-from cd_lightning.llm.prompts import Prompts, PromptTokenizer, TokenIds, tokens_fingerprint
+from cd_lightning.llm.prompts import Prompts, PromptTokenizer, tokens_fingerprint
+from cd_lightning.llm.token_ids import TokenIds
 
 # Its tokens tell tokenizers apart, in a fraction of the time that their vocabularies would take.
 _TOKENIZER_TRIAL = "The City of Köln isn't in 日本: 1,234.5% true?\n  Yes."
@@ -38,6 +39,11 @@ class Llm(ABC):
     ) -> None:
         self.config, self.tokenizer, self.device = config, tokenizer, device
         self.is_causal, self._text = not is_encoder(config), text_config(config)
+        if settings.answers and not self.is_causal:
+            raise InputError(
+                f"{own.get('llm', settings.llm)} is an encoder, which gives no next token. Leave "
+                "out --data.answers, or pass a decoder as --data.llm."
+            )
         self.n_layers: int = self._text.num_hidden_layers
         self.notices: list[Notice] = []
         self.settings = picked(
@@ -50,10 +56,14 @@ class Llm(ABC):
         )
 
     def tokenize(
-        self, template: Template, texts: Sequence[Texts], marks: Sequence[Mark] | None = None
+        self,
+        template: Template,
+        texts: Sequence[Texts],
+        marks: Sequence[Mark | None] | None = None,
+        answers: Sequence[Texts] | None = None,
     ) -> Prompts:
         arguments = (self.tokenizer, self._text, template, self.settings, self.is_causal)
-        return PromptTokenizer(*arguments)(texts, marks)
+        return PromptTokenizer(*arguments, has_answers=answers is not None)(texts, marks, answers)
 
     def marked(self, ids: TokenIds, read: Sequence[int]) -> str:
         """A prompt on one line, with brackets around the tokens that are read."""

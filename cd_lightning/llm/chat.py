@@ -6,7 +6,8 @@ from typing import Any
 
 from cd_lightning.config.errors import InputError, described
 from cd_lightning.config.wording import listed
-from cd_lightning.data.conversations import Message
+from cd_lightning.data.conversations import TOOLS, Message
+from cd_lightning.llm.token_ids import shared_length
 
 # Some chat templates print today's date, which would change the states every day. This is the date
 # that Llama 3's templates fall back on.
@@ -20,9 +21,13 @@ _CURE = "Leave out --data.chat_template, and write the chat's markers into --dat
 
 
 class ChatTemplate:
-    """A tokenizer's chat template. It `has_rewritten` once it has dropped or changed a turn."""
+    """A tokenizer's chat template. It `has_rewritten` once it has dropped or changed a turn.
 
-    def __init__(self, tokenizer: Any, for_conversations: bool) -> None:
+    If an answer is to follow, a last turn of the assistant's is left open.
+    """
+
+    def __init__(self, tokenizer: Any, for_conversations: bool, has_answers: bool = False) -> None:
+        self._has_answers = has_answers
         if not tokenizer.chat_template:
             cure = (
                 "Conversations need"
@@ -43,6 +48,8 @@ class ChatTemplate:
         # A template for images and text may expect a list of parts, and drop a plain string.
         if kept and not any(kept):
             raise InputError(f"The LLM's chat template drops or changes the prompt. {self._cure}.")
+        calls = (call for each in messages for call in each.get("tool_calls", ()))
+        kept += [str(call["function"].get("name", "")) in text for call in calls]
         self.has_rewritten |= not all(kept)
         return text
 
@@ -54,17 +61,25 @@ class ChatTemplate:
         others = [*messages[:turn], messages[turn] | {"content": _STAND_IN}, *messages[turn + 1 :]]
         if _STAND_IN not in (changed := self._rendered(others)):
             return None
-        start = _in_common(text, changed)
-        stop = len(text) - _in_common(text[start:][::-1], changed[start:][::-1])
+        start = shared_length(text, changed)
+        stop = len(text) - shared_length(text[start:][::-1], changed[start:][::-1])
         return start, stop
 
     def _rendered(self, messages: Sequence[Message]) -> str:
+        tools = messages[0].get(TOOLS)
+        messages = [{key: each[key] for key in each if key != TOOLS} for each in messages]
+        last = messages[-1]
+        goes_on = self._has_answers and last["role"] == "assistant" and "tool_calls" not in last
+        if goes_on and not last["content"].strip():
+            messages, goes_on = messages[:-1], False
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
+                tools=tools,
                 add_generation_prompt=messages[-1]["role"] != "assistant",
+                continue_final_message=goes_on,
                 tokenize=False,
-                chat_template=_FIXED_CLOCK + self._tokenizer.get_chat_template(),
+                chat_template=_FIXED_CLOCK + self._tokenizer.get_chat_template(tools=tools),
             )
         except Exception as error:  # A template may raise whatever it likes.
             roles = listed(each["role"] for each in messages)
@@ -73,9 +88,3 @@ class ChatTemplate:
                 f"{self._cure}."
             ) from error
         return text
-
-
-def _in_common(first: str, second: str) -> int:
-    """How many characters both begin with."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -3,10 +3,10 @@
 import copy
 import hashlib
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +20,13 @@ from cd_lightning.llm.architecture import context_length, runs_past_context
 from cd_lightning.llm.chat import ChatTemplate
 from cd_lightning.llm.drafts import MISSING, Draft, Texts
 from cd_lightning.llm.special_tokens import SpecialTokens
+from cd_lightning.llm.token_ids import SharedIds, TokenIds, shared_length
 
-TokenIds = tuple[int, ...]
 TEXTS_AT_ONCE = 256  # The tokenizer keeps about 100 bytes per token while it works.
+NO_ROOM = "whose prompt was cut where its answer follows"
+SAME_ANSWERS = "whose answers are empty or have the same tokens"
+AnswerIds = tuple[TokenIds, ...]
+"""A row's answers, one for each class."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,8 @@ class Prompts:
     """Each row's prompt as token ids. `texts` are as they went in, and `cut` says where they were.
 
     Attributes:
-        spans: Each row's tokens to read, or why it has none. None is the whole prompt.
+        spans: Each row's tokens to read, or why it cannot be used. None is the whole prompt.
+        answers: Each row's, as they follow its prompt. Empty in a run without answers.
     """
 
     texts: list[Texts]
@@ -38,14 +43,16 @@ class Prompts:
     cut: list[bool]
     notices: list[Notice]
     spans: list[range | str | None]
+    answers: list[AnswerIds] = field(default_factory=list)
 
     @property
     def n_cut(self) -> int:
         return sum(self.cut)
 
     def only(self, rows: Sequence[int]) -> "Prompts":
-        lists = {name: getattr(self, name) for name in ("texts", "ids", "cut", "spans")}
-        return replace(self, **{name: [each[at] for at in rows] for name, each in lists.items()})
+        lists = {name: getattr(self, name) for name in ("texts", "ids", "cut", "spans", "answers")}
+        kept: dict[str, Any] = {k: [own[at] for at in rows] for k, own in lists.items() if own}
+        return replace(self, **kept)
 
 
 def private_copy(tokenizer: Any) -> Any:
@@ -74,13 +81,16 @@ class PromptTokenizer:
         template: Template,
         settings: RecordedSettings,
         causal: bool = True,
+        has_answers: bool = False,
     ) -> None:
         self._tokenizer, self._config, self._template = tokenizer, config, template
         self._context, max_tokens = context_length(config, tokenizer), settings.max_tokens
         self._limit, self._span = max_tokens or self._context, settings.span
         self._shared: dict[int, int] = {}
         is_chat, self._is_thinking = settings.chat_template, False
-        self._chat = ChatTemplate(tokenizer, template.is_conversation) if is_chat else None
+        self._chat: ChatTemplate | None = None
+        if is_chat:
+            self._chat = ChatTemplate(tokenizer, template.is_conversation, has_answers)
         self._special = SpecialTokens(
             tokenizer, settings.special_tokens or "standard", causal, is_chat
         )
@@ -95,20 +105,34 @@ class PromptTokenizer:
                 "positions. Pass that many or fewer."
             )
 
-    def __call__(self, texts: Sequence[Texts], marks: Sequence[Mark] | None = None) -> Prompts:
+    def __call__(
+        self,
+        texts: Sequence[Texts],
+        marks: Sequence[Mark | None] | None = None,
+        answers: Sequence[Texts] | None = None,
+    ) -> Prompts:
         """Rows with the same texts, such as the words of a sentence, are tokenized once."""
-        rows, marks = defaultdict(list), marks or [None] * len(texts)
+        marks = marks or [None] * len(texts)
+        rows = defaultdict(list)
         for row, each in enumerate(texts):
-            rows[each].append(row)
-        found: dict[int, tuple[Draft, TokenIds, range | str | None]] = {}
+            rows[each, answers[row] if answers else ()].append(row)
+        if answers:
+            self._make_room({each for own in answers for each in own})
+        found: dict[int, tuple[Draft, TokenIds, range | str | None, AnswerIds]] = {}
         distinct = list(rows)
         for start in range(0, len(distinct), TEXTS_AT_ONCE):
             some = distinct[start : start + TEXTS_AT_ONCE]
-            drafts, encoded = self._fitted([Draft.of(t, self._template, self._chat) for t in some])
-            for given, draft, prompt in zip(some, drafts, encoded, strict=True):
+            whole = [Draft.of(own, self._template, self._chat) for own, _ in some]
+            for given, draft, prompt in zip(some, *self._fitted(whole), strict=True):
+                fault, answer_ids = None, AnswerIds()
+                if answers:
+                    prompt, answer_ids = self._answered(prompt, given[1])
+                    fault = self._fault_of_answers(draft, prompt, answer_ids, given[1])
                 for row in rows[given]:
-                    found[row] = draft, prompt.ids, self._tokens_of(draft, marks[row], prompt)
-        drafts, ids, spans = map(list, zip(*map(found.get, range(len(texts))), strict=True))
+                    span = fault or self._tokens_of(draft, marks[row], prompt)
+                    found[row] = draft, prompt.ids, span, answer_ids
+        in_order = (found[row] for row in range(len(texts)))
+        drafts, ids, spans, answered = map(list, zip(*in_order, strict=True))
         if not all(ids):
             raise InputError(
                 f'The prompt "{shown(drafts[ids.index(())].text())}" has no tokens, '
@@ -121,17 +145,44 @@ class PromptTokenizer:
             )
         kept, cut = [each.texts for each in drafts], [each.texts != each.whole for each in drafts]
         notices = self._notices(ids, sum(cut)) + self._special.notices(kept, self._shared)
-        return Prompts(kept, ids, cut, notices, spans)
+        return Prompts(kept, ids, cut, notices, spans, answered if answers else [])
 
-    def _tokens_of(self, draft: Draft, mark: Mark, prompt: _Encoded) -> range | str | None:
+    def _make_room(self, answers: Iterable[str]) -> None:
+        """Lowers the limit, so that all but the last token of an answer fit into the context."""
+        if self._context is None or self._beyond_context(self._limit or 0):
+            return
+        encoded = self._tokenizer(list(answers), add_special_tokens=False, verbose=False)
+        room = self._context + 1 - max(map(len, encoded["input_ids"]))
+        self._limit = max(1, min(self._limit or room, room))
+
+    def _answered(self, prompt: _Encoded, answers: Texts) -> tuple[_Encoded, AnswerIds]:
+        """The prompt as far as its tokens stay when an answer follows, and each answer's rest."""
+        texts = [prompt.text + each for each in answers]
+        encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        wholes = [self._special.around(each, closes=False)[0] for each in encoded]
+        end = min(min(shared_length(prompt.ids, each), len(each) - 1) for each in wholes)
+        shorter = prompt._replace(ids=SharedIds(prompt.ids[:end]))
+        return shorter, tuple(tuple(each[end:]) for each in wholes)
+
+    def _fault_of_answers(
+        self, draft: Draft, prompt: _Encoded, answers: AnswerIds, texts: Texts
+    ) -> str | None:
+        if len(set(answers)) < len(answers) or not all(texts):
+            return SAME_ANSWERS
+        needed = len(prompt.ids) + max(map(len, answers)) - 1
+        is_too_long = self._beyond_context(needed) and not self._beyond_context(self._limit or 0)
+        return NO_ROOM if is_too_long or draft.lost_its_end() else None
+
+    def _tokens_of(self, draft: Draft, mark: Mark | None, prompt: _Encoded) -> range | str | None:
         """A token is in the span if it holds any of its characters."""
         if self._span == WHOLE_PROMPT:
             return None
         if isinstance(place := draft.place(self._span, mark, prompt.text), str):
             return place
-        offsets = enumerate(prompt.offsets, prompt.moved)
-        inside = [at for at, (start, stop) in offsets if start < place[1] and place[0] < stop]
-        return range(max(0, inside[0]), inside[-1] + 1) if inside and inside[-1] >= 0 else MISSING
+        first = bisect_right(prompt.offsets, place[0], key=lambda token: token[1])
+        stop = bisect_left(prompt.offsets, place[1], key=lambda token: token[0])
+        span = range(max(0, first + prompt.moved), min(stop + prompt.moved, len(prompt.ids)))
+        return span or MISSING
 
     def _tokenize(self, drafts: Sequence[Draft]) -> list[_Encoded]:
         """Tokenizes whole prompts, since tokens merge across the seam between template and text."""
@@ -144,12 +195,17 @@ class PromptTokenizer:
             # One object per id, and not per token, takes a fifth of the memory.
             shared = tuple(map(self._shared.setdefault, ids, ids))
             offsets = encoded["offset_mapping"][at] if has_span else []
-            found.append(_Encoded(prompts[at], shared, offsets, moved))
+            own = SharedIds(shared) if has_span else shared
+            found.append(_Encoded(prompts[at], own, offsets, moved))
         return found
 
     def _fitted(self, drafts: list[Draft]) -> tuple[list[Draft], list[_Encoded]]:
         """Drops the texts' last tokens, and looks again, since the seam may now merge otherwise."""
         encoded, limit = self._tokenize(drafts), self._limit or math.inf
+        for row, each in enumerate(encoded):
+            if len(each.ids) > limit and drafts[row].turns:
+                drafts[row] = self._without_oldest_turns(drafts[row], limit)
+                (encoded[row],) = self._tokenize([drafts[row]])
         while long := [row for row, each in enumerate(encoded) if len(each.ids) > limit]:
             ends = iter(self._token_ends([text for row in long for text in drafts[row].texts]))
             for row in long:
@@ -158,6 +214,16 @@ class PromptTokenizer:
             for row, each in zip(long, self._tokenize([drafts[row] for row in long]), strict=True):
                 encoded[row] = each
         return drafts, encoded
+
+    def _without_oldest_turns(self, draft: Draft, limit: float) -> Draft:
+        """Drops as few exchanges as make a conversation fit, and at most all but the last."""
+
+        def fits(dropped: range) -> bool:
+            return len(self._tokenize([draft.without(dropped)])[0].ids) <= limit
+
+        if not (choices := draft.shorter_histories()):
+            return draft
+        return draft.without(choices[min(bisect_left(choices, True, key=fits), len(choices) - 1)])
 
     def _cut(self, draft: Draft, ends: list[list[int]], excess: int) -> Texts:
         """The longest texts, down to one length at which `excess` tokens are gone."""
@@ -212,8 +278,10 @@ class PromptTokenizer:
             )
             notices.append(Notice("inside_think", message))
         if n_cut:
+            is_chat = self._template.is_conversation
+            how = "conversations lost their oldest turns, or else were" if is_chat else "texts were"
             message = (
-                f"{n_cut:,} of {len(ids):,} texts were cut at their end, to fit their prompts into "
+                f"{n_cut:,} of {len(ids):,} {how} cut at their end, to fit their prompts into "
                 f"{self._limit:,} tokens. The template is whole."
             )
             notices.append(Notice("truncated", message))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, dynamic_module_utils
+from transformers.models.auto import modeling_auto
 
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.llm.source import Source
@@ -19,14 +20,22 @@ _AUTO_CLASSES = (
 )
 
 
-def check_consent(source: Source) -> list[Notice]:
-    """Refuses a model that cannot run without its code. One that can may then be another model."""
-    if source.trust_remote_code or _reference(source) is None:
+def check_consent(source: Source, was_declined: bool) -> list[Notice]:
+    """Refuses a model that cannot run without its code, or that may then be another model.
+
+    Transformers has taken over the code of many, and then has a class of the same name.
+    """
+    if source.trust_remote_code or (reference := _reference(source)) is None:
         return []
     cure = "If you have read it and trust it, pass --data.trust_remote_code true."
-    known_as = source.config().get("model_type")
+    known_as = source.config().get("model_type", "")
     if known_as not in CONFIG_MAPPING:
         raise InputError(f"{source.name} needs Python code of its own to run. {cure}")
+    if not was_declined and reference.rpartition(".")[2] not in _class_names(known_as):
+        raise InputError(
+            f"{source.name} comes with Python code of its own, and may be another model without. "
+            f"{cure} To run it as transformers' {known_as}, pass --data.trust_remote_code false."
+        )
     message = (
         f"{source.name} comes with Python code of its own, which was not run. It ran as "
         f"transformers' {known_as}, which may differ. {cure}"
@@ -64,6 +73,17 @@ def code_files(*classes: Any) -> list[Path]:
         file for home in homes for file in dynamic_module_utils.get_relative_import_files(home)
     ]
     return sorted({Path(file) for file in homes + imported}, key=lambda path: path.name)
+
+
+def _class_names(model_type: str) -> set[object]:
+    """The names of transformers' own classes for a type of model."""
+    mappings = (
+        modeling_auto.MODEL_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    )
+    return {names.get(model_type) for names in mappings}
 
 
 def _reference(source: Source) -> str | None:

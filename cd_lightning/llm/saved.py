@@ -67,8 +67,10 @@ class SavedLlm(Llm):
         with_head: bool = False,
     ) -> None:
         self._given, self._with_head = settings, with_head or bool(settings.answers)
-        self._source = find_source(settings.llm, settings.revision, settings.trust_remote_code)
-        notices = remote_code.check_consent(self._source)
+        self._source = find_source(
+            settings.llm, settings.revision, bool(settings.trust_remote_code)
+        )
+        notices = remote_code.check_consent(self._source, settings.trust_remote_code is False)
         config = loading.load_config(self._source)
         loading.check_device_map(self._source, config, settings.device_map, self._with_head)
         tokenizer = private_copy(tokenizer) or loading.load_tokenizer(self._source)

@@ -26,9 +26,9 @@ class SpecialTokens:
             self._after, self._dropped = [], self._after
         self._bos, self._chat = tokenizer.bos_token_id, chat
 
-    def around(self, ids: list[int]) -> tuple[list[int], int]:
-        """The whole prompt, and how far its own tokens have moved."""
-        before, after, repeats = self._before, self._after, 0
+    def around(self, ids: list[int], closes: bool = True) -> tuple[list[int], int]:
+        """The whole prompt, and how far its own tokens have moved. Unless it `closes`, no EOS."""
+        before, after, repeats = self._before, self._after if closes else [], 0
         if self._mends:
             while ids[repeats : repeats + 2] == [self._bos] * 2:
                 repeats += 1
@@ -39,7 +39,7 @@ class SpecialTokens:
             after = after[_overlap(ids, after) :]
         return before + ids + after, len(before) - repeats
 
-    def notices(self, texts: Sequence[Sequence[str]], used: Collection[int]) -> list[Notice]:
+    def notices(self, texts: Sequence[tuple[str, ...]], used: Collection[int]) -> list[Notice]:
         """Of a dropped EOS, and of special tokens in the rows. `used` has all prompts' ids."""
         notices, name = [], self._tokenizer.convert_ids_to_tokens
         if self._dropped:
@@ -52,7 +52,8 @@ class SpecialTokens:
         added = self._tokenizer.added_tokens_decoder
         special = {*self._tokenizer.all_special_ids, *(n for n in added if added[n].special)}
         words = name(sorted(special.intersection(used)))
-        typed = [[word for word in words if any(word in text for text in row)] for row in texts]
+        found = {row: [word for word in words if word in "\n".join(row)] for row in set(texts)}
+        typed = [found[row] for row in texts]
         if count := sum(map(bool, typed)):
             message = (
                 f"{count:,} of {len(texts):,} texts have a special token typed in them: "

@@ -6,8 +6,7 @@ from cd_lightning.config.errors import Notice
 
 _NUMBERS_MAY_BE_WRONG = (
     *("below_chance", "not_converged", "other_settings", "groups_unknown", "own_code_unused"),
-    *("minus_one", "merged_labels", "decimal_point", "ambiguous_label", "looks_numeric"),
-    *("many_labels", "conflicting_labels", "encoding", "answer_without_space", "appended_eos"),
+    *("many_labels", "conflicting_labels", "encoding", "appended_eos"),
     *("special_token_in_text", "inside_think", "turns_rewritten", "beyond_context", "truncated"),
     *("quantization", "site_unchecked", "one_training_group"),
 )
@@ -20,6 +19,6 @@ BY_GRAVITY = (*_NUMBERS_MAY_BE_WRONG, *_NUMBERS_SHOW_LESS, *_NUMBERS_ARE_RIGHT)
 
 
 def gravest_first(notices: Iterable[Notice]) -> list[Notice]:
-    """A warning whose code has no place in `BY_GRAVITY` counts as the gravest."""
+    """A code without a place comes first: it is an earlier release's, for what is now refused."""
     ranks = {code: rank for rank, code in enumerate(BY_GRAVITY)}
     return sorted(notices, key=lambda notice: ranks.get(notice.code, -1))

@@ -2,8 +2,10 @@
 
 import os
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from cd_lightning.data.table import Table
 from cd_lightning.reporting.terminal import brief
 from cd_lightning.runs.files import read_run
 from cd_lightning.runs.record import RunRecord
@@ -19,6 +21,8 @@ class Result(RunRecord):
 
     Each curve, point and statistic is an attribute, such as `accuracy`, `peak` or `verdict`.
     """
+
+    rows_in_memory: Table | None = None
 
     def to_dataframe(self) -> "DataFrame":
         """A row per layer, with the columns of layers.csv."""
@@ -43,6 +47,11 @@ class Result(RunRecord):
         from cd_lightning.runs.steering import steering
 
         return steering(self, model, layer, str(towards), strength)
+
+    def keep_rows(self, table: Table) -> None:
+        """Holds on to rows that no file has, since `transfer` reads them again."""
+        cells = [table.values(at) for at in range(len(table.columns))]
+        vars(self)["rows_in_memory"] = replace(table, cells=cells)
 
     def __repr__(self) -> str:
         return brief(self)

@@ -1,39 +1,43 @@
-"""A run's answers, one for each class, checked before the weights load."""
+"""A run's answers, one for each class, as each row's prompt would go on with them."""
 
-import re
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.catalogue import usual_answers
+from cd_lightning.data.columns import named_column
 from cd_lightning.data.loading import LabelledRows
+from cd_lightning.data.scripts import lacks_space
 from cd_lightning.data.spellings import correspond
-from cd_lightning.llm.answers import continuations
-from cd_lightning.llm.base import Llm
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.data.template import TEXT, parse_fields
+from cd_lightning.llm.drafts import Texts
+from cd_lightning.llm.prompts import AnswerIds
 
 
 @dataclass(frozen=True)
 class Answers:
-    """How the LLM would go on for each class, as text and as tokens."""
+    """How the LLM would go on for each class.
+
+    Attributes:
+        texts: As they were given, with any columns' names in braces.
+        example: The first row's, filled in.
+        tokens: By each row's id.
+    """
 
     texts: list[str]
-    tokens: list[TokenIds]
-    notices: list[Notice]
+    example: list[str]
+    tokens: dict[int, AnswerIds]
 
 
-def answers_for(rows: LabelledRows, llm: Llm, first_prompt: TokenIds) -> Answers:
+def answer_texts(rows: LabelledRows) -> list[str]:
+    """Each class's answer, as a template."""
     given, classes = rows.settings.answers, rows.classes
-    if not llm.is_causal:
-        raise InputError(
-            f"{llm.settings.llm} is an encoder, which gives no next token. Leave out "
-            "--data.answers, or pass a decoder as --data.llm."
-        )
-    needs_space = not llm.tokenizer.decode(first_prompt[-1:])[-1:].isspace()
-    needs_space &= not llm.settings.chat_template
     if not isinstance(given, dict):
+        space = " " if _prompt_end(rows, rows.rows[0].texts)[-1:].strip() else ""
         usual = usual_answers(rows.settings.dataset, classes)
-        given = {label: " " * needs_space + word for label, word in usual.items()}
+        given = {label: space + word for label, word in usual.items()}
     places = correspond(given, classes)
     if unknown := [label for label in given if label not in places]:
         raise InputError(
@@ -45,11 +49,49 @@ def answers_for(rows: LabelledRows, llm: Llm, first_prompt: TokenIds) -> Answers
             f"--data.answers has no answer for {listed(lacking)}. Add one, or list the other "
             "labels in --data.classes."
         )
-    texts, notices = [by_place[at] for at in range(len(classes))], []
-    if needs_space and (bare := [each for each in texts if re.match(r"[A-Za-z]", each)]):
-        message = (
-            f'The answer "{shown(bare[0])}" has no space before it, so it would continue the '
-            f'prompt\'s last word. If it is a word of its own, write " {shown(bare[0])}".'
+    texts = [by_place[at] for at in range(len(classes))]
+    if twice := [text for text in texts if texts.count(text) > 1]:
+        raise InputError(
+            f'Two labels have the answer "{shown(twice[0])}". Give each one of its own in '
+            "--data.answers."
         )
-        notices.append(Notice("answer_without_space", message))
-    return Answers(texts, continuations(llm.tokenizer, texts), notices)
+    return texts
+
+
+def filled_answers(rows: LabelledRows, texts: Sequence[str]) -> list[Texts]:
+    """Each row's answers. One that names an empty cell is empty."""
+    filled = list(zip(*(_filled(rows, text) for text in texts), strict=True))
+    if rows.settings.answers_are_endings:
+        return filled
+    for row, answers in zip(rows.rows, filled, strict=True):
+        end = _prompt_end(rows, row.texts)
+        if glued := [each for each in answers if lacks_space(end, each)]:
+            raise InputError(
+                f'The answer "{shown(glued[0])}" has no space before it, so it would be glued to '
+                f'"{shown(end[-20:])}" in {rows.row_log.table.place(row.id)}. If it is a word of '
+                f'its own, write " {shown(glued[0])}". If it goes on with the last word, pass '
+                "--data.answers_are_endings true."
+            )
+    return filled
+
+
+def _filled(rows: LabelledRows, answer: str) -> list[str]:
+    table = rows.row_log.table
+    template = parse_fields(answer, table.columns, "--data.answers")
+    names = (
+        rows.settings.text_column or TEXT if name == TEXT else name for name in template.fields
+    )
+    columns = [table.texts(named_column(table, name, "Mend --data.answers")) for name in names]
+    filled = []
+    for row in rows.rows:
+        cells = [column[row.id].strip() if table.padded else column[row.id] for column in columns]
+        filled.append(template.render(cells) if all(map(str.strip, cells)) else "")
+    return filled
+
+
+def _prompt_end(rows: LabelledRows, texts: Texts) -> str:
+    """The user's own text that an answer follows. Empty where a chat template's markers do."""
+    if rows.template.is_conversation:
+        last = json.loads(texts[0])[-1]
+        return str(last["content"]) if last["role"] == "assistant" else ""
+    return "" if rows.settings.chat_template else rows.template.render(texts)

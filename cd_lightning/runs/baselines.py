@@ -12,7 +12,7 @@ from cd_lightning.analysis.significance import Array
 from cd_lightning.config.settings import ClassWeight
 from cd_lightning.data.examples import Example
 from cd_lightning.data.split import Split, unit_numbers
-from cd_lightning.forward.tree import shared_length
+from cd_lightning.llm.token_ids import shared_length
 from cd_lightning.probes.tasks import class_weights
 from cd_lightning.runs.checkpoints import CheckpointInfo
 from cd_lightning.runs.plan import Plan

@@ -67,9 +67,10 @@ def _edited_scores(
     for at, row in enumerate(batch.ids):
         ids, read, _ = request_for(plan.keys[row], plan.settings)
         shifts = partial(_shifts, batch, at, states, towards[row], random)
-        rows.append(EditedRow(ids, tuple(read.tokens(len(ids))), shifts))
+        rows.append(EditedRow(ids, tuple(read.tokens(len(ids))), plan.answers.tokens[row], shifts))
     cache = _cache_of_scores(plan)
-    work = partial(score_edits, plan.extractor.llm, rows, plan.answers.tokens, cache, group.advance)
+    classes = len(plan.answers.texts)
+    work = partial(score_edits, plan.extractor.llm, rows, classes, cache, group.advance)
     is_shown = loader.progress and group.rank == 0
     with tqdm(total=len(towards), desc="Edits", unit=" rows", disable=not is_shown) as bar:
         found = group.gather(lambda: (batch.ids, *work()), lambda done: bar.update(done - bar.n))
@@ -96,9 +97,9 @@ def _other_labels(labels: NDArray[np.int64], seed: int) -> NDArray[np.int64]:
 
 
 def _cache_of_scores(plan: Plan) -> StateCache:
-    """The cache for this LLM, with its head, and these answers."""
+    """The cache for this LLM, with its head, and so many answers."""
     assert plan.answers is not None
-    facts = [plan.cache.spec.key(), plan.extractor.llm.head_fingerprint(), plan.answers.tokens]
+    facts = [plan.cache.spec.key(), plan.extractor.llm.head_fingerprint(), len(plan.answers.texts)]
     name = hashlib.sha256(repr(facts).encode()).hexdigest()
     settings = replace(plan.cache.spec.settings, site="answers under edits", dtype="float64")
     return StateCache(plan.cache.root, StateSpec(name, 1 + 2 * plan.cache.spec.layers, settings))

@@ -22,6 +22,7 @@ from cd_lightning.config.fields import Tag, differences, values
 from cd_lightning.config.settings import Settings
 from cd_lightning.data.overlap import Seen
 from cd_lightning.data.sources import locate
+from cd_lightning.runs.configs import rows_as_they_were
 from cd_lightning.runs.files import CONFIG, RESULTS, read_run
 from cd_lightning.runs.formats import from_plain, migrated, stamped
 from cd_lightning.runs.record import Fingerprints, RunRecord, facts
@@ -39,6 +40,7 @@ class CheckpointInfo:
         class_counts: Of the training rows, as `target_means` are.
         metric: The name of the curve that the run's headline reads. None up to format 2.
         peak: That curve's best layer, once the run has been scored. `peaks` has every curve's.
+        example_answers: One row's. Other prompts must end as if they were to follow.
         checksum: Of the weights. Like `has_ended`, it is None in format 1.
         has_ended: Whether training had come to its end, at the optimum or at a limit.
     """
@@ -58,6 +60,7 @@ class CheckpointInfo:
     checksum: str | None = None
     has_ended: bool | None = None
     metric: str | None = None
+    example_answers: list[str] = field(default_factory=list)
     peaks: dict[str, int | None] = field(default_factory=dict)
 
     def flags_for(
@@ -181,6 +184,10 @@ def _with_peak(trained: CheckpointInfo, run: Path) -> CheckpointInfo:
     with suppress(InputError):
         result = read_run(run, RunRecord)
         if result.training.objective == trained.outcome.objective:
+            if trained.metric is None:
+                given = {name: each for name, each in trained.row_flags.items() if each is not None}
+                row_flags = trained.row_flags | rows_as_they_were(result) | given
+                trained = replace(trained, row_flags=row_flags)
             trained = trained.with_peak(result.curves, result.metric)
             return replace(trained, peak=result.predict_layer)
     return trained

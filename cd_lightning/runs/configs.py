@@ -1,4 +1,4 @@
-"""The config.yaml of a run from an earlier release, whose defaults were other than today's.
+"""The flags of a run from an earlier release, which had other defaults and refused less.
 
 A run's config lists every flag that there was. So one that lacks a flag is older than that flag.
 """
@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from cd_lightning.config.errors import InputError
+from cd_lightning.data.pairs import PAIR
 from cd_lightning.probes.tasks import task_for
 from cd_lightning.runs.files import read_run
 from cd_lightning.runs.record import RunRecord
@@ -31,14 +32,31 @@ def unwritten_flags(config: str) -> dict[str, object]:
     with suppress(InputError, OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
         content = Path(config).read_bytes()
         if content.startswith(_HEADER) and is_earlier(yaml.safe_load(content)):
-            flags["model.l2_per_target"] = False
+            flags |= {"model.l2_per_target": False, "data.occurrence": "last"}
             flags |= _as_it_ran(read_run(Path(config).parent, RunRecord))
     return flags
 
 
+def rows_as_they_were(run: RunRecord) -> dict[str, Any]:
+    """The `--data.*` settings that settle, as an earlier release did, what is refused today."""
+    codes = {each.code for each in run.warnings}
+    settled: dict[str, Any] = {"task": run.settings.task, "subject_column": "none"}
+    if run.settings.is_regression:
+        settled |= {"decimal_mark": ".", "missing_value": "none"}
+    if run.settings.answers:
+        settled["answers_are_endings"] = True
+    if run.settings.group_column == PAIR:
+        settled["prompt_column"] = "none"
+    if codes & {"minus_one", "merged_labels"}:
+        settled["classes"] = run.classes
+    if "ambiguous_label" in codes:
+        settled["label_column"] = "1"
+    return settled
+
+
 def _as_it_ran(run: RunRecord) -> dict[str, object]:
     """The flags that settle what today's rules would settle otherwise."""
-    flags: dict[str, object] = {}
+    flags = {f"data.{name}": value for name, value in rows_as_they_were(run).items()}
     settings = run.settings
     todays_metric = task_for(settings).default_metric(run.data.class_counts)
     if settings.metric == "auto" and run.metric != todays_metric:

@@ -36,10 +36,16 @@ def _with_its_metric(old: Content) -> Content:
     return {"metric": metric} | _with_tokens_unchanged(old)
 
 
-def _with_one_l2(old: Content) -> Content:
-    """Up to format 2, the targets of a regression shared their λ."""
+def _with_earlier_settings(old: Content) -> Content:
+    """Up to format 2, targets shared their λ, and a column's span was its last occurrence."""
     has_several_targets = isinstance(old["settings"].get("label_column"), list)
-    return old | {"settings": old["settings"] | {"l2_per_target": not has_several_targets}}
+    has_span = old["settings"].get("span", "prompt") != "prompt"
+    unwritten = {
+        "task": "classification",
+        "l2_per_target": not has_several_targets,
+        "occurrence": "last" if has_span else None,
+    }
+    return old | {"settings": unwritten | old["settings"]}
 
 
 def _with_its_layer_to_predict(old: Content) -> Content:
@@ -47,12 +53,12 @@ def _with_its_layer_to_predict(old: Content) -> Content:
     layer = old["training"]["best_layer"]
     if layer is None and old["peak"] is not None:
         layer = old["peak"]["layer"]
-    return _with_one_l2(old) | {"predict_layer": layer}
+    return _with_earlier_settings(old) | {"predict_layer": layer}
 
 
 MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "run": [_with_its_metric, _with_its_layer_to_predict],
-    "checkpoint": [_with_its_own_labels, _with_one_l2],
+    "checkpoint": [_with_its_own_labels, _with_earlier_settings],
     "anchor": [],
     "cell": [],
 }

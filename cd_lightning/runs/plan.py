@@ -3,6 +3,7 @@
 import math
 import os
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -26,21 +27,24 @@ from cd_lightning.data.examples import Example, fingerprint
 from cd_lightning.data.imbalance import is_imbalanced
 from cd_lightning.data.loading import LabelledRows, load_rows
 from cd_lightning.data.overlap import Overlap, remember
+from cd_lightning.data.pairs import PAIR
 from cd_lightning.data.row_log import RowReport
 from cd_lightning.data.sources import locate
 from cd_lightning.data.split import PromptsById, Split, fold_numbers, split, user_split
 from cd_lightning.data.table import Table
-from cd_lightning.llm.prompts import Prompts, TokenIds, tokens_fingerprint
+from cd_lightning.llm.drafts import Texts
+from cd_lightning.llm.prompts import Prompts
+from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.probes.budget import MemoryBudget, Workload, allot
 from cd_lightning.probes.tasks import Task, task_for
-from cd_lightning.runs.answers import Answers, answers_for
+from cd_lightning.runs.answers import Answers, answer_texts, filled_answers
 from cd_lightning.runs.checkpoints import CheckpointInfo
 from cd_lightning.runs.record import Fingerprints, facts
 from cd_lightning.store.cache import StateCache
 from cd_lightning.store.coverage import check_room
 from cd_lightning.store.extraction import Extractor, plan_states
 from cd_lightning.store.given_states import plan_given
-from cd_lightning.store.keys import Key, key_of, request_for
+from cd_lightning.store.keys import Key, key_of, keys_fingerprint, request_for
 
 FIRST_ROWS = 3
 
@@ -138,6 +142,7 @@ class Plan:
             state_scale=[],
             outcome=TrainingSummary([], [], [], [], None, 0, 0),
             metric=self.metric(probes),
+            example_answers=self.answers.example if self.answers else [],
         )
 
 
@@ -152,15 +157,20 @@ def plan_fit(
     rows = load_rows(given, task_for(given).read_labels, table, to_split=True)
     if rows.settings.split_column is None:
         _split(rows, {row.id: row.texts for row in rows.rows})
-    rows, extractor, prompts = with_prompts(rows, rows.settings, device, in_memory, dry_run)
+    templates = answer_texts(rows) if given.answers else []
+    answers = filled_answers(rows, templates) if templates else None
+    rows, extractor, prompts = with_prompts(
+        rows, rows.settings, device, in_memory, dry_run, answers
+    )
     by_id = {row.id: ids for row, ids in zip(rows.rows, prompts.ids, strict=True)}
     plan = assembled(given, rows, extractor, prompts, _split(rows, by_id))
     plan = replace(plan, notices=plan.notices + _contradictions(rows, plan.keys))
     if in_memory and in_memory.states is not None:
         plan = replace(plan, tokens={}, has_texts=in_memory.has_texts)
-    if given.answers:
-        answers = answers_for(rows, extractor.llm, prompts.ids[0])
-        plan = replace(plan, answers=answers, notices=plan.notices + answers.notices)
+    if templates:
+        (example,) = filled_answers(replace(rows, rows=rows.rows[:1]), templates)
+        tokens = dict(zip(by_id, prompts.answers, strict=True))
+        plan = replace(plan, answers=Answers(templates, list(example), tokens))
     return plan
 
 
@@ -170,29 +180,44 @@ def with_prompts(
     device: torch.device,
     in_memory: InMemory | None,
     dry_run: bool = False,
+    answers: Sequence[Texts] | None = None,
 ) -> tuple[LabelledRows, Extractor, Prompts]:
-    """The rows whose span is in their prompt, the way to their states, and those prompts."""
+    """The rows whose prompts can be read, the way to their states, and those prompts."""
     if in_memory and in_memory.states is not None:
         return rows, *plan_given(settings, in_memory.states, rows.rows, device)
-    marks = [row.mark for row in rows.rows]
     extractor, prompts = plan_states(
-        settings, rows.template, rows.texts(), device, in_memory, dry_run, marks
+        settings, rows.template, rows.texts(), device, in_memory, dry_run, rows.marks(), answers
     )
+    if rows.settings.group_column == rows.row_log.table.group_column == PAIR:
+        prompts = _without_cut_pairs(rows, prompts)
     for row, span in zip(rows.rows, prompts.spans, strict=True):
         rows.row_log.leave_out(str(span), [row.id] * isinstance(span, str))
     kept = [at for at, span in enumerate(prompts.spans) if not isinstance(span, str)]
     if not kept:
         raise InputError(
-            f"{rows.row_log.table.name} has only rows {prompts.spans[0]}. Check --data.span and "
-            "--data.template, or raise --data.max_tokens."
+            f"{rows.row_log.table.name} has only rows {prompts.spans[0]}. Check --data.span, "
+            "--data.template and any --data.answers, or raise --data.max_tokens."
         )
     left = replace(rows, rows=[rows.rows[at] for at in kept])
     if lost := {row.stratum for row in rows.rows} - {row.stratum for row in left.rows}:
         raise InputError(
-            f'No row with the label "{shown(rows.classes[min(lost)])}" has its span in its prompt. '
-            "Check --data.span, or raise --data.max_tokens."
+            f'No row with the label "{shown(rows.classes[min(lost)])}" has its span in its prompt, '
+            "and room for any answer. Check --data.span, or raise --data.max_tokens."
         )
     return left, extractor, prompts.only(kept)
+
+
+def _without_cut_pairs(rows: LabelledRows, prompts: Prompts) -> Prompts:
+    """Marks the pairs that a cut has made alike, as when it takes both answers after a prompt."""
+    labels = defaultdict(set)
+    for row, ids, is_cut in zip(rows.rows, prompts.ids, prompts.cut, strict=True):
+        if is_cut:
+            labels[ids].add(row.label)
+    spans = [
+        "whose pair was cut before it differs" if len(labels.get(ids, ())) > 1 else span
+        for ids, span in zip(prompts.ids, prompts.spans, strict=True)
+    ]
+    return replace(prompts, spans=spans)
 
 
 def assembled(
@@ -219,7 +244,7 @@ def assembled(
             tokenizer=llm.tokenizer_fingerprint(),
             data=fingerprint(used),
             split=fingerprint(parts.train, *parts.test_parts()),
-            prompts=tokens_fingerprint(keys.values()),
+            prompts=keys_fingerprint(keys.values()),
         ),
         notices=[*rows.row_log.all_notices(), *llm.notices, *prompts.notices],
         train_rows=parts.train,
@@ -260,8 +285,8 @@ def split_seeds(settings: RecordedSettings) -> list[int]:
     return [(settings.seed + step) % 2**32 for step in range(settings.repeats or 1)]
 
 
-def _contradictions(loaded: LabelledRows, prompts: dict[int, TokenIds]) -> list[Notice]:
-    alike: defaultdict[TokenIds, list[Example]] = defaultdict(list)
+def _contradictions(loaded: LabelledRows, prompts: dict[int, Key]) -> list[Notice]:
+    alike: defaultdict[Key, list[Example]] = defaultdict(list)
     for row in (row for row in loaded.rows if row.id in prompts):
         alike[prompts[row.id]].append(row)
     torn = [rows for rows in alike.values() if len({row.label for row in rows}) > 1]

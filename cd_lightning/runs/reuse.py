@@ -1,5 +1,6 @@
 """Plans for probes that are already trained: `test` and `predict`."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -8,6 +9,7 @@ from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, differences, values
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.config.wording import counted, shown
+from cd_lightning.data.examples import fingerprint
 from cd_lightning.data.loading import DatasetHints, LabelledRows, LabelReader, load_rows
 from cd_lightning.data.overlap import Overlap, overlap
 from cd_lightning.data.spellings import correspond
@@ -28,8 +30,10 @@ def plan_test(
     given = _inherited(given, trained)
     if not trained.is_own(given.dataset, given.subset):
         return _plan_transfer(given, device, in_memory, trained)
+    if trained.example_answers:  # They decide where the prompts end, though edits belong to `fit`.
+        given = replace(given, answers=trained.settings.answers, answers_are_endings=True)
     plan = plan_fit(given, device, in_memory)
-    if plan.fingerprints.split != trained.fingerprints.split:
+    if not _has_the_split(plan, trained):
         if given.seed == trained.settings.seed:  # Another seed gives other random weights too.
             _check_llm(plan, trained)
         raise InputError(
@@ -38,11 +42,21 @@ def plan_test(
         )
     return replace(
         plan,
+        settings=replace(plan.settings, answers=None),
+        answers=None,
         split=replace(plan.split, train=[], repeats=[]),
         prompts={row.id: plan.prompts[row.id] for row in plan.split.test},
         keys={row.id: plan.keys[row.id] for row in plan.split.test},
         notices=plan.notices + _check_llm(plan, trained),
     )
+
+
+def _has_the_split(plan: Plan, trained: CheckpointInfo) -> bool:
+    if plan.fingerprints.split == trained.fingerprints.split:
+        return True
+    # Formats 1 and 2 hashed a long sentence again for each of its words.
+    parts = (plan.split.train, *plan.split.test_parts())
+    return fingerprint(*parts, longest=math.inf) == trained.fingerprints.split
 
 
 def plan_predict(
@@ -75,11 +89,12 @@ def _plan_transfer(
 def _inherited(given: DataSettings, trained: CheckpointInfo) -> DataSettings:
     """The settings with the run's where they are open, unless they would void its probes."""
     run = trained.settings
-    open_ones = ("pooling", "template", "special_tokens")
+    open_ones = ("pooling", "template", "special_tokens", "occurrence")
     given = replace(given, **{n: getattr(given, n) or getattr(run, n) for n in open_ones})
     if given.is_regression and not run.is_regression:
         raise InputError("The probes were trained on classes. Leave out --data.task.")
-    given = replace(given, answers=None)  # Edits belong to `fit`.
+    # Edits belong to `fit`, and the fingerprint shows whether the LLM's own code ran then.
+    given = replace(given, answers=None, trust_remote_code=bool(given.trust_remote_code))
     given = replace(given, task=run.task, span=WORD if run.span == WORD else given.span)
     binding = values(given, Tag.STATES, but=Tag.PORTABLE | Tag.NAME)
     for name in differences(binding, vars(run)):
@@ -114,7 +129,8 @@ def _other_rows(
     )
     rows = load_rows(given, read_labels, in_memory.table, hints)
     as_run = replace(rows.settings, seed=run.seed)  # Random weights are those of the run's seed.
-    return with_prompts(rows, as_run, device, in_memory)
+    answers = [tuple(trained.example_answers)] * len(rows.rows) if trained.example_answers else None
+    return with_prompts(rows, as_run, device, in_memory, answers=answers)
 
 
 def _check_llm(plan: Plan, trained: CheckpointInfo) -> list[Notice]:
@@ -167,7 +183,8 @@ def _overlap_notices(rows: int, met: Overlap, trained: CheckpointInfo) -> list[N
     if trained.seen.groups and met.groups is None:
         message = (
             f'The run was split by "{shown(str(trained.settings.group_column))}", but these rows '
-            "have no groups, so shared ones go uncounted. Name them with --data.group_column."
+            "have no groups, or only numbered ones, so shared ones go uncounted. Pass a column of "
+            "their names as --data.group_column."
         )
         notices.append(Notice("groups_unknown", message))
     return notices

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 import safetensors.torch
@@ -31,8 +32,8 @@ def steering(
     inner = unwrapped(model)
     if (label := correspond([towards], run.classes).get(towards)) is None:
         raise InputError(f'towards is "{shown(towards)}". Pass one of: {listed(run.classes)}.')
-    if not 0 <= layer < len(means):
-        raise InputError(f"layer is {layer}. Pass one from 0 to {len(means) - 1}.")
+    if not isinstance(layer, Integral) or not 0 <= layer < len(means):
+        raise InputError(f"layer is {layer!r}. Pass one from 0 to {len(means) - 1}.")
     llm = LoadedLlm(text_tower(inner, inner.config))
     if (size := (len(llm.layers), hidden_width(inner.config))) != (len(means), means.shape[2]):
         raise InputError(

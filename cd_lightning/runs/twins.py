@@ -8,7 +8,7 @@ from contextlib import suppress
 from statistics import NormalDist
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.data.loading import NO_GROUPS
+from cd_lightning.config.settings import NONE
 from cd_lightning.data.split import Split, fold_numbers
 from cd_lightning.probes.logits import predictions
 from cd_lightning.runs.baselines import rounds_of, text_scores
@@ -23,7 +23,7 @@ def check_twins(plan: Plan) -> None:
     """Does nothing where the user has settled the split or the groups."""
     settings = plan.settings
     is_settled = settings.group_column or settings.split_column
-    if is_settled or plan.given.group_column in NO_GROUPS:
+    if is_settled or plan.given.group_column in NONE:
         return
     if settings.is_regression or not plan.has_texts:
         return

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import safetensors.torch
 import torch
 from filelock import FileLock
@@ -20,8 +19,8 @@ from cd_lightning.base.files import unreadable, write_whole
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, non_default
 from cd_lightning.config.settings import RecordedSettings
-from cd_lightning.llm.prompts import TokenIds
 from cd_lightning.store import inventory, shards
+from cd_lightning.store.keys import Key, key_digest
 from cd_lightning.store.stored_states import Place, StoredStates
 
 FORMAT = 1
@@ -79,13 +78,13 @@ class StateCache:
     def is_empty(self) -> bool:
         return not any(self.folder.glob(shards.PATTERN))
 
-    def holds(self, prompts: Iterable[TokenIds]) -> list[bool]:
+    def holds(self, prompts: Iterable[Key]) -> list[bool]:
         """For each prompt, whether a sound shard has its states."""
         keys = [_key(prompt) for prompt in prompts]
         self._look_for(keys)
         return [key in self._places for key in keys]
 
-    def states(self, prompts: Sequence[TokenIds], width: int | None = None) -> StoredStates:
+    def states(self, prompts: Sequence[Key], width: int | None = None) -> StoredStates:
         """[layers, prompts, width], in the LLM's dtype. An empty cache must be told the width."""
         keys = [_key(prompt) for prompt in prompts]
         self._look_for(keys)
@@ -101,7 +100,7 @@ class StateCache:
     @contextmanager
     def writing(
         self, buffer_bytes: float = SHARD_BYTES
-    ) -> Iterator[Callable[[Sequence[TokenIds], Iterable[Tensor]], None]]:
+    ) -> Iterator[Callable[[Sequence[Key], Iterable[Tensor]], None]]:
         """Gives `add(prompts, states: [prompts, layers, width])`. An interrupt loses nothing."""
         write_whole(self.folder / inventory.SPEC, self.spec.key())
         waiting: dict[bytes, Tensor] = {}
@@ -113,7 +112,7 @@ class StateCache:
             waiting.clear()
             last_write = time.monotonic()
 
-        def add(prompts: Sequence[TokenIds], states: Iterable[Tensor]) -> None:
+        def add(prompts: Sequence[Key], states: Iterable[Tensor]) -> None:
             for prompt, state in zip(prompts, states, strict=True):
                 waiting[_key(prompt)] = state
                 if len(waiting) * state.nbytes >= min(buffer_bytes, SHARD_BYTES):
@@ -179,5 +178,5 @@ class StateCache:
         self._seen.add(path)
 
 
-def _key(prompt: TokenIds) -> bytes:
-    return hashlib.sha256(np.array(prompt, dtype="<u4").tobytes()).digest()[: shards.KEY_BYTES]
+def _key(prompt: Key) -> bytes:
+    return key_digest(prompt)[: shards.KEY_BYTES]

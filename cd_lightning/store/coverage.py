@@ -19,10 +19,10 @@ from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.base.records import ExtractionSummary
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.wording import size_in_words
-from cd_lightning.llm.prompts import TokenIds
 from cd_lightning.store.cache import StateCache
 from cd_lightning.store.division import shares_to_compute
 from cd_lightning.store.extraction import Extractor, Order, Work, compute
+from cd_lightning.store.keys import Key, ids_of
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class CacheCoverage:
     notices: list[Notice]
 
 
-Companions = Callable[[], Iterable[tuple[Extractor, Sequence[TokenIds]]]]
+Companions = Callable[[], Iterable[tuple[Extractor, Sequence[Key]]]]
 """Gives other runs' extractors and prompts, for the same LLM."""
 
 
 def fill_cache(
     extractor: Extractor,
-    prompts: Sequence[TokenIds],
+    prompts: Sequence[Key],
     group: ProcessGroup,
     progress: bool = False,
     companions: Companions = list,
@@ -65,7 +65,7 @@ def fill_cache(
             has, _, lacking = _survey(other.cache, keys, group)
             orders.append(Order(other, lacking, list(compress(keys, has[group.rank]))))
     every, total = {key for order in orders for key in order.keys}, sum(len(o.keys) for o in orders)
-    mine = set(shares_to_compute(list(every), group.size)[group.rank])
+    mine = _own_share(every, group)
     orders = [replace(order, keys=sorted(mine.intersection(order.keys))) for order in orders]
     shown = progress and group.rank == 0 and bool(missing)
     with tqdm(total=total, desc="Hidden states", unit=" prompts", disable=not shown) as bar:
@@ -86,6 +86,12 @@ def fill_cache(
     )
 
 
+def _own_share(keys: set[Key], group: ProcessGroup) -> set[Key]:
+    """Those that this rank computes. All spans of one prompt go to one rank."""
+    prompts = set(shares_to_compute(list(set(map(ids_of, keys))), group.size)[group.rank])
+    return {key for key in keys if ids_of(key) in prompts}
+
+
 def _summary(prompts: int, computed: int, works: list[Work], seconds: float) -> ExtractionSummary:
     tokens, checked = sum(w.tokens for w in works), sum(w.check_tokens for w in works)
     summary = ExtractionSummary(prompts, computed, tokens, checked, seconds)
@@ -97,12 +103,12 @@ def _summary(prompts: int, computed: int, works: list[Work], seconds: float) -> 
 
 
 def check_room(
-    extractor: Extractor, prompts: Sequence[TokenIds], group: ProcessGroup, scratch_bytes: int = 0
+    extractor: Extractor, prompts: Sequence[Key], group: ProcessGroup, scratch_bytes: int = 0
 ) -> None:
     """Refuses a disk too small for the missing states and scratch files of all its ranks."""
     cache = extractor.cache
     _, width, missing = _survey(cache, prompts, group)
-    mine = len(shares_to_compute(missing, group.size)[group.rank])
+    mine = len(_own_share(set(missing), group))
     need = mine * cache.spec.bytes_per_prompt(width or extractor.width) + scratch_bytes
     claims = group.gather(lambda: (socket.gethostname(), *disk_of(cache.root), need))
 
@@ -120,8 +126,8 @@ def check_room(
 
 
 def _survey(
-    cache: StateCache, prompts: Sequence[TokenIds], group: ProcessGroup
-) -> tuple[NDArray[np.bool_], int | None, list[TokenIds]]:
+    cache: StateCache, prompts: Sequence[Key], group: ProcessGroup
+) -> tuple[NDArray[np.bool_], int | None, list[Key]]:
     """What each rank holds, the states' width if any is known, and the prompts that all lack."""
     found = group.gather(lambda: (np.array(cache.holds(prompts)), cache.width))
     held = np.stack([held for held, _ in found])

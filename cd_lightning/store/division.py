@@ -6,8 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from cd_lightning.forward.tree import shared_length
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.token_ids import TokenIds, shared_length
 
 
 def shares_to_compute(prompts: Sequence[TokenIds], ranks: int) -> list[list[TokenIds]]:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from cd_lightning.base.files import write_whole
 from cd_lightning.config.errors import InputError
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.store.cache import StateCache
+from cd_lightning.store.keys import Key, ids_of
 
 REFERENCE = "reference"  # A made-up prompt's states, for runs that share no row with the cache.
 EXACT, ROUNDED = 2e-3, 0.1  # Devices differ by less: in 32 bits, and in fewer.
@@ -20,12 +21,13 @@ EXACT, ROUNDED = 2e-3, 0.1  # Devices differ by less: in 32 bits, and in fewer.
 
 def check_no_drift(
     cache: StateCache,
-    cached: Sequence[TokenIds],
+    cached: Sequence[Key],
     own_reference: tuple[TokenIds, Tensor],
-    states_of: Callable[[TokenIds], Tensor],
+    states_of: Callable[[Key], Tensor],
 ) -> None:
     """Compares the reference, a prompt and its states, and two of the `cached` prompts."""
-    by_length, file = sorted(cached, key=len), cache.folder / REFERENCE
+    by_length = sorted(cached, key=lambda key: len(ids_of(key)))
+    file = cache.folder / REFERENCE
     prompts = list(dict.fromkeys(by_length[:1] + by_length[len(by_length) // 2 :][:1]))
     pairs = [(states_of(ids), cache.states([ids])[:, :][:, 0]) for ids in prompts]
     (made_up, reference), stored = own_reference, None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, groupby
 
 import torch
 import xxhash
@@ -13,10 +14,11 @@ from cd_lightning.config.errors import Notice
 from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import Passes
 from cd_lightning.forward.requests import Edit, Read, Request
-from cd_lightning.llm.answers import AnswerScorer
+from cd_lightning.llm.answers import AnswerScorer, stems_of
 from cd_lightning.llm.architecture import HEAD
 from cd_lightning.llm.base import Llm
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.prompts import AnswerIds
+from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.store.cache import StateCache
 from cd_lightning.store.extraction import check_finite, without_casting_notes
 from cd_lightning.store.keys import Key
@@ -28,16 +30,17 @@ GPU_TOKENS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class EditedRow:
-    """A prompt, its tokens that are moved, and a way to get its shifts: [kinds, layers, width]."""
+    """A prompt, its tokens that are moved, and its answers. `shifts`: [kinds, layers, width]."""
 
     ids: TokenIds
     positions: tuple[int, ...]
+    answers: AnswerIds
     shifts: Callable[[], Tensor]
 
     @cached_property
     def key(self) -> Key:
         """What the cache knows its scores by: a hash of all that they are computed from."""
-        digest = xxhash.xxh3_128(repr((self.ids, self.positions)).encode())
+        digest = xxhash.xxh3_128(repr((self.ids, self.positions, self.answers)).encode())
         digest.update(self.shifts().cpu().contiguous().view(torch.uint8).numpy().data)
         return tuple(digest.digest())
 
@@ -45,13 +48,13 @@ class EditedRow:
 def score_edits(
     llm: Llm,
     rows: Sequence[EditedRow],
-    answers: Sequence[TokenIds],
+    n_answers: int,
     cache: StateCache,
     advance: Callable[[int], None],
 ) -> tuple[Tensor, list[Notice]]:
     """[rows, 1 + kinds × layers, answers]: the scores without an edit, and then under each.
 
-    The `cache` must be that of this LLM and these answers.
+    The `cache` must be that of this LLM, and of rows with as many answers.
     """
     keys, notices = [row.key for row in rows], []
     missing = [row for row, has in zip(rows, cache.holds(keys), strict=True) if not has]
@@ -62,7 +65,7 @@ def score_edits(
         with without_casting_notes(), llm.loaded() as loaded, cache.writing() as add:
             batcher, scorer = (
                 Batcher(Passes(loaded), causal=True),
-                AnswerScorer(loaded.tower, answers),
+                AnswerScorer(loaded.tower),
             )
             for some in _together(missing, llm.device):
                 scores = _scores(batcher, scorer, some)
@@ -72,7 +75,7 @@ def score_edits(
             notices = batcher.notices
         del loaded, batcher, scorer
         release_memory(llm.owns_weights)
-    return cache.states(keys, len(answers))[:, :].transpose(0, 1), notices
+    return cache.states(keys, n_answers)[:, :].transpose(0, 1), notices
 
 
 def _together(rows: Sequence[EditedRow], device: torch.device) -> Iterator[Sequence[EditedRow]]:
@@ -85,18 +88,23 @@ def _together(rows: Sequence[EditedRow], device: torch.device) -> Iterator[Seque
 
 
 def _scores(batcher: Batcher, scorer: AnswerScorer, rows: Sequence[EditedRow]) -> Tensor:
-    requests = []
-    for row in rows:
-        edits = [
-            (Edit(layer, row.positions, vector),)
-            for kind in row.shifts()
-            for layer, vector in enumerate(kind)
-        ]
-        prompts = [row.ids + stem for stem in scorer.stems]
-        requests += [Request(ids, Read(HEAD), each) for each in [(), *edits] for ids in prompts]
+    requests = list(map(_requests, rows))
     found: dict[Request, Tensor] = {}
-    for batch in batcher.batches(list(dict.fromkeys(requests))):
+    for batch in batcher.batches(list(dict.fromkeys(chain(*requests)))):
         found |= batch.states
-    states = torch.cat([found[each] for each in requests]).unflatten(0, (-1, len(scorer.stems)))
-    scores: Tensor = scorer.scores(states).unflatten(0, (len(rows), -1))
-    return scores
+    scores = []
+    for answers, alike in groupby(zip(rows, requests, strict=True), lambda row: row[0].answers):
+        states = torch.cat([found[each] for _, own in alike for each in own])
+        scores.append(scorer.scores(states.unflatten(0, (-1, len(stems_of(answers)))), answers))
+    return torch.unflatten(torch.cat(scores), 0, (len(rows), -1))
+
+
+def _requests(row: EditedRow) -> list[Request]:
+    """Without an edit and then under each, the head's input after each stem of the answers."""
+    edits = [
+        (Edit(layer, row.positions, vector),)
+        for kind in row.shifts()
+        for layer, vector in enumerate(kind)
+    ]
+    prompts = [row.ids + stem for stem in stems_of(row.answers)]
+    return [Request(ids, Read(HEAD), each) for each in [(), *edits] for ids in prompts]

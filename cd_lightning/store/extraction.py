@@ -20,7 +20,6 @@ from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.forward.batching import Batcher
-from cd_lightning.forward.forks import up_to_read
 from cd_lightning.forward.passes import Batch, Passes
 from cd_lightning.forward.requests import Request
 from cd_lightning.llm.architecture import was_misread
@@ -138,7 +137,7 @@ def _store(llm: LoadedLlm, orders: Sequence[Order], advance: Callable[[int], Non
                 tokens += batch.tokens
                 advance(sum(len(wanted[each]) for each in batch.requests))
     seconds = time.perf_counter() - started - (batcher.check_seconds - checking)
-    unshared = {each.ids: len(up_to_read(each)) for each in sorted(wanted, key=up_to_read)}
+    unshared = {each.ids: each.last_read + 1 for each in sorted(wanted, key=lambda r: r.last_read)}
     return Work(0, tokens, batcher.check_tokens, batcher.notices, sum(unshared.values()), seconds)
 
 
@@ -163,7 +162,8 @@ def plan_states(
     device: torch.device,
     in_memory: InMemory | None = None,
     dry_run: bool = False,
-    marks: Sequence[Mark] | None = None,
+    marks: Sequence[Mark | None] | None = None,
+    answers: Sequence[Texts] | None = None,
 ) -> tuple[Extractor, Prompts]:
     """Finds the LLM, tokenizes the texts and picks the cache, all without loading the weights.
 
@@ -174,7 +174,7 @@ def plan_states(
         llm: Llm = InMemoryLlm(settings, device, in_memory)
     else:
         llm = SavedLlm(settings, device, in_memory and in_memory.tokenizer)
-    prompts, width = llm.tokenize(template, texts, marks), llm.site_width()
+    prompts, width = llm.tokenize(template, texts, marks, answers), llm.site_width()
     weights = "" if dry_run else llm.fingerprint
     weights += REREAD * (bool(weights) and was_misread(llm.config, settings.site))
     spec = StateSpec(weights, llm.n_layers, llm.settings)

@@ -17,10 +17,13 @@ from cd_lightning.data.examples import Example
 from cd_lightning.llm.base import Llm
 from cd_lightning.llm.in_memory import IN_MEMORY_WEIGHTS
 from cd_lightning.llm.layout import LoadedLlm
-from cd_lightning.llm.prompts import Prompts, TokenIds
+from cd_lightning.llm.prompts import Prompts
+from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.store.cache import StateCache, StateSpec
 from cd_lightning.store.extraction import Extractor
 
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_WHOLE_NUMBERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _LAYOUT = "states must be [rows, layers, width]"
 
 
@@ -29,7 +32,17 @@ def as_states(given: Any, rows: int | None) -> Tensor:
     try:
         states = given.detach() if isinstance(given, Tensor) else _from_array(np.asarray(given))
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{_LAYOUT}: one tensor or array of numbers. Stack them first.") from error
+        raise InputError(
+            f"{_LAYOUT}: one tensor or array of numbers. Stack them first, as float32."
+        ) from error
+    is_whole_number = states.dtype in _WHOLE_NUMBERS
+    is_plain = states.layout == torch.strided and not states.is_meta and not states.is_nested
+    if not is_plain or not (is_whole_number or states.dtype in _FLOATS):
+        kind = str(states.dtype if is_plain else "a sparse, nested or empty kind")
+        raise InputError(
+            f"states must be a dense tensor or array of real numbers, but are of {kind}. Convert "
+            "them to float32 first."
+        )
     if states.ndim != 3 or not states.numel():
         cure = (
             "For one layer, pass states[:, None]" if states.ndim == 2 else "Pool any tokens first"
@@ -39,11 +52,12 @@ def as_states(given: Any, rows: int | None) -> Tensor:
         is_swapped = states.shape[1] == rows
         cure = "Swap their first two axes" if is_swapped else "Pass one label for each row"
         raise InputError(f"{_LAYOUT}, but are {list(states.shape)} for {rows:,} labels. {cure}.")
-    return states if states.is_floating_point() else states.float()
+    return states.float() if is_whole_number else states
 
 
 def _from_array(array: Any) -> Tensor:
     """Without a copy where it can be, since the array may be mapped from a large file."""
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)

@@ -1,20 +1,74 @@
 """What a cache knows a row's states by: its prompt's ids and, if it has one, its span."""
 
+import hashlib
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
 from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.forward.requests import Read, Request
-from cd_lightning.llm.prompts import TokenIds
+from cd_lightning.llm.prompts import tokens_fingerprint
+from cd_lightning.llm.token_ids import TokenIds
 
-Key = TokenIds
-"""The ids, and then for a span `_SPAN`, its first token and the one past its last."""
-_SPAN = 2**32 - 1  # No token has this id.
+_SPAN = 2**32 - 1  # Parts the ids from the span in a hash. No token has this id.
+LONG_PROMPT = 1000  # Tokens. A fingerprint has a longer one once, and not for each of its spans.
+
+
+class SpanKey(NamedTuple):
+    """A prompt, its span's first token, and the one past its last."""
+
+    ids: TokenIds
+    start: int
+    stop: int
+
+
+Key = TokenIds | SpanKey
 
 
 def key_of(ids: TokenIds, span: range | str | None) -> Key:
-    return (*ids, _SPAN, span.start, span.stop) if isinstance(span, range) else ids
+    return SpanKey(ids, span.start, span.stop) if isinstance(span, range) else ids
+
+
+def ids_of(key: Key) -> TokenIds:
+    return key.ids if isinstance(key, SpanKey) else key
 
 
 def request_for(key: Key, settings: RecordedSettings) -> Request:
     site, pooling = str(settings.site), str(settings.pooling)
-    if key[-3:-2] == (_SPAN,):
-        return Request(key[:-3], Read(site, pooling, tuple(range(*key[-2:]))))
+    if isinstance(key, SpanKey):
+        return Request(key.ids, Read(site, pooling, tuple(range(key.start, key.stop))))
     return Request(key, Read(site, pooling))
+
+
+def key_digest(key: Key) -> bytes:
+    """The SHA-256 of the ids, and for a span of `_SPAN` and its two ends after them."""
+    if not isinstance(key, SpanKey):
+        return hashlib.sha256(_as_bytes(key)).digest()
+    whole = _hash_of_ids(key.ids).copy()
+    whole.update(_as_bytes((_SPAN, key.start, key.stop)))
+    return bytes(whole.digest())
+
+
+def keys_fingerprint(keys: Iterable[Key]) -> str:
+    def numbers() -> Iterable[TokenIds]:
+        before = None
+        for key in keys:
+            if isinstance(key, SpanKey):
+                is_repeat = key.ids is before and len(key.ids) > LONG_PROMPT
+                yield (*(() if is_repeat else key.ids), _SPAN, key.start, key.stop)
+                before = key.ids
+            else:
+                yield key
+
+    return tokens_fingerprint(numbers())
+
+
+@lru_cache(maxsize=2**10)
+def _hash_of_ids(ids: TokenIds) -> Any:
+    return hashlib.sha256(_as_bytes(ids))
+
+
+def _as_bytes(numbers: TokenIds) -> bytes:
+    return np.array(numbers, dtype="<u4").tobytes()

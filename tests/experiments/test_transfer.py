@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from cd_lightning import InputError, load, transfer
+from cd_lightning import InputError, load, probe, transfer
 from cd_lightning.cli import main
 from tests import tiny
-from tests.first_letters import LABELS, TEXTS, all_states, logits_of
+from tests.first_letters import LABELS, QUIET, TEXTS, all_states, logits_of
 from tests.run_folders import assert_equals_sklearn, loaded, scores, table
 from tests.tables import write_csv
 
@@ -88,3 +88,35 @@ def test_in_a_union_each_dataset_keeps_its_template_and_its_groups():
         None,
         0,
     )
+
+
+def test_two_datasets_in_memory(runs, llama):
+    flags = {"llm": llama, "root_dir": ".", "class_weight": None, **QUIET}
+    results = [probe(np.array(TEXTS)[rows], LABELS[rows], **flags) for rows in ROWS.values()]
+    assert transfer(results).auc.tolist() == transfer(list(runs.values())).auc.tolist()
+    with pytest.raises(InputError, match="Pass the Result that probe gave"):
+        transfer([each.folder for each in results])
+
+
+def test_unlike_labels_are_paired_only_on_request(runs, fit):
+    rows = [(TEXTS[at], ["spam", "ham"][LABELS[at]]) for at in ROWS["b.csv"]]
+    flags = [
+        "--data.dataset",
+        write_csv("c.csv", ["text", "label"], rows),
+        "--model.class_weight=null",
+    ]
+    with pytest.raises(InputError, match=r"unclear which go together.* --match_positive"):
+        transfer([runs["a.csv"], by_alphabet := fit(*flags)])
+    expected = transfer(list(runs.values())).auc[3:6].to_numpy()
+    chosen = transfer([runs["a.csv"], fit(*flags, "--data.positive_label=ham")])
+    assert (chosen.auc[3:6] > 0.5).tolist() == (expected > 0.5).tolist()
+    assert len(transfer([runs["a.csv"], by_alphabet], match_positive=True)) == 12
+
+
+def test_groups_that_only_share_a_number_with_another_files_are_not_seen(fit):
+    def run(name, first):
+        rows = [(TEXTS[first + at], LABELS[first + at], at // 2) for at in range(100)]
+        file = write_csv(name, ["text", "label", "pair"], rows)
+        return fit("--data.dataset", file, "--data.group_column=pair")
+
+    assert set(transfer([run("a.csv", 0), run("b.csv", 100)]).n_test) == {20}

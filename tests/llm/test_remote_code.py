@@ -71,8 +71,11 @@ def test_changed_code_is_another_model(own, fit):
     assert second["state_scale"] != pytest.approx(first["state_scale"], rel=0.01)
 
 
-def test_a_known_type_runs_without_its_code_and_says_so(own, fit, tmp_path):
+def test_a_known_type_runs_without_its_code_only_on_request(own, fit, tmp_path):
     edit_config(own, model_type="llama")
-    assert faults(fit(*SMALL, llm=own)) == ["own_code_unused"]
+    with pytest.raises(SystemExit, match=r"may be another model.* --data.trust_remote_code false"):
+        fit(*SMALL, llm=own)
+    declined = fit(*SMALL, "--data.trust_remote_code=false", llm=own)
+    assert faults(declined) == ["own_code_unused"]
     assert not (tmp_path / "ran").exists()
     assert results(fit(*SMALL, *TRUST, llm=own))["extraction"]["computed"] == 40

@@ -99,6 +99,8 @@ def test_two_ranks_make_the_same_choices_and_folds(fit, llama, tmp_path):
     ("asked", "message"),
     [
         ("--data.folds 1", "Pass 2 or more"),
+        ("--data.repeats 1000000", "at most 1,000"),
+        ("--data.folds 1000000", "cannot make 1000000 folds"),
         ("--data.folds 5 --data.test_size 0.3", "tests every row"),
         ("--data.folds 20 --data.limit 12", "cannot make 20 folds"),
         (

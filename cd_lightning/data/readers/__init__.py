@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.data.readers import arrow, delimited, lines, records, sheets, treebank
+from cd_lightning.data.readers import arrow, delimited, lines, records, sheets, treebank, word_lines
 from cd_lightning.data.readers.decoding import decode
 from cd_lightning.data.table import ReaderHints, Table, check_no_subset
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITED = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
-SUFFIXES = (*_JSON, *_DELIMITED, ".parquet", ".xlsx", ".txt", ".conllu")
+SUFFIXES = (*_JSON, *_DELIMITED, ".parquet", ".xlsx", ".txt", ".conllu", ".conll")
 _UNPACK = "is compressed. Unpack it, and pass the file inside"
 _UNREAD = {
     b"\x1f\x8b": _UNPACK,
@@ -61,7 +61,9 @@ def _read_text(text: str, name: str, suffix: str, hints: ReaderHints) -> Table:
         return treebank.read(text, name)
     if re.match(r"\s*<(!doctype|html|\?xml)", text, re.IGNORECASE):
         raise InputError(f"{name} is a web page or XML. Download the raw file, or save it as CSV.")
+    if (tagged := word_lines.read(text, name)) is not None:
+        return tagged
     layout = delimited.find_layout(text, hints.names, _DELIMITED.get(suffix, "\t"))
     if suffix in _DELIMITED or layout.is_certain:
         return delimited.read(text, name, layout)
-    return lines.read(text, name, hints.classes)
+    return lines.read(text, name, hints)

@@ -1,15 +1,17 @@
 """Parquet, and the `datasets` library's own: in memory, in a folder, or on the Hub."""
 
+import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from cd_lightning.config.errors import InputError, described
 from cd_lightning.config.wording import listed
-from cd_lightning.data.table import NESTING_LIMIT, SPLIT, Table, too_deep
+from cd_lightning.data.table import NESTING_LIMIT, SPLIT, JsonObject, Table, too_deep
 
 
 def read_parquet(path: Path, name: str) -> Table:
@@ -61,47 +63,89 @@ def from_dataset(dataset: Any, name: str, split: str | None) -> Table:
         raise InputError(f'{name} has no configuration or split "{split}". {cure}.')
     parts = {split: parts[split]} if split else parts or {"": dataset}
     tables = [part.with_format("arrow")[:] for part in parts.values()]
-    notes = []
-    if len(parts) > 1:
-        notes.append(f"The splits {listed(parts)} were read as one table.")
-        if SPLIT not in tables[0].column_names:
-            tables = [
-                table.append_column(SPLIT, pyarrow.array([str(key)] * len(table), "string"))
-                for key, table in zip(parts, tables, strict=True)
-            ]
-    whole = pyarrow.concat_tables(tables, promote_options="permissive")
-    return replace(from_arrow(whole, name), notes=notes)
+    if len(parts) == 1:
+        return from_arrow(tables[0], name)
+    if SPLIT not in tables[0].column_names:
+        tables = [
+            table.append_column(SPLIT, pyarrow.array([str(key)] * len(table), "string"))
+            for key, table in zip(parts, tables, strict=True)
+        ]
+    # One by one, since each split has features of its own, and may number its labels otherwise.
+    whole = _stacked([from_arrow(each, name) for each in tables])
+    return replace(whole, notes=[f"The splits {listed(parts)} were read as one table."])
 
 
 def from_arrow(rows: Any, name: str) -> Table:
     """An Arrow table. Nested fields become `outer.inner`, and a `ClassLabel` becomes its names."""
     import pyarrow
 
-    orders = _class_names(rows.schema)
+    features = _coded_features(rows.schema)
     for _ in range(NESTING_LIMIT):
         if not any(map(pyarrow.types.is_struct, rows.schema.types)):
             break
         rows = rows.flatten()
     else:
         raise too_deep(name)
-    cells = list(rows.columns)
-    for column, names in orders.items():
-        at, by_number = rows.column_names.index(column), dict(enumerate(names))
-        cells[at] = [  # -1 is no label.
-            list(map(by_number.get, cell)) if isinstance(cell, list) else by_number.get(cell)
-            for cell in cells[at].to_pylist()
-        ]
-    return Table(name, rows.column_names, cells, range(1, len(rows) + 1), orders=orders)
+    cells, orders = dict(enumerate(rows.columns)), {}
+    for at, column in enumerate(rows.column_names):
+        if (feature := features.get(column)) is not None:
+            cells[at] = [_decoded(cell, feature) for cell in cells[at].to_pylist()]
+            if names := getattr(getattr(feature, "feature", feature), "names", None):
+                orders[column] = names
+    return Table(name, rows.column_names, [*cells.values()], range(1, len(rows) + 1), orders=orders)
 
 
-def _class_names(schema: Any) -> dict[str, list[str]]:
-    if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
+def _coded_features(schema: Any) -> dict[str, Any]:
+    """The features of `datasets` that Arrow holds in another form: ClassLabel and Json."""
+    declared = (schema.metadata or {}).get(b"huggingface", b"")
+    if b"ClassLabel" not in declared and b'"Json"' not in declared:
         return {}
     import datasets
 
-    declared = datasets.Features.from_arrow_schema(schema).items()
-    features = ((key, getattr(each, "feature", each)) for key, each in declared)  # Also in lists.
-    return {key: each.names for key, each in features if isinstance(each, datasets.ClassLabel)}
+    features = datasets.Features.from_arrow_schema(schema).flatten()
+    return {key: each for key, each in features.items() if re.search("ClassLabel|Json", repr(each))}
+
+
+def _decoded(value: Any, feature: Any) -> Any:
+    kind = type(feature).__name__
+    if value is None:
+        return None
+    if kind == "ClassLabel":
+        return feature.names[value] if 0 <= value < len(feature.names) else None  # -1 is no label.
+    if kind == "Json":
+        return json.loads(value, object_hook=JsonObject)
+    if isinstance(feature, Mapping):
+        return {key: _decoded(each, feature.get(key)) for key, each in value.items()}
+    if hasattr(feature, "feature"):
+        return [_decoded(each, feature.feature) for each in value]
+    return value
+
+
+def _stacked(tables: Sequence[Table]) -> Table:
+    columns = list(dict.fromkeys(column for table in tables for column in table.columns))
+    orders = {
+        column: list(dict.fromkeys(name for each in tables for name in each.orders.get(column, ())))
+        for table in tables
+        for column in table.orders
+    }
+    rows = range(1, sum(map(len, tables)) + 1)
+    cells = [_StackedColumn(tables, column) for column in columns]
+    return Table(tables[0].name, columns, cells, rows, orders=orders)
+
+
+@dataclass(frozen=True)
+class _StackedColumn:
+    """One column of several tables, which is converted only if it is used."""
+
+    tables: Sequence[Table]
+    name: str
+
+    def __iter__(self) -> Iterator[object]:
+        for table in self.tables:
+            if self.name in table.columns:
+                yield from table.values(table.columns.index(self.name))
+            else:
+                yield from [None] * len(table)
 
 
 @contextmanager

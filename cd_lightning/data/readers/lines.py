@@ -1,11 +1,11 @@
 """Plain text without a header: a label and a text a line, or for `predict` one text a line."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
 
-from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed
 from cd_lightning.data.readers.headerless import (
     could_be_labels,
@@ -15,7 +15,7 @@ from cd_lightning.data.readers.headerless import (
     with_roles,
 )
 from cd_lightning.data.spellings import POLAR, as_number, correspond, label_key
-from cd_lightning.data.table import SPLIT, Table
+from cd_lightning.data.table import SPLIT, ReaderHints, Table
 
 _FASTTEXT = re.compile(r"(?<!\S)__label__(\S*)[^\S\n]?")
 _FIRST_WORD = re.compile(r"\s*(\S*)[^\S\n]?(.*)")
@@ -26,8 +26,9 @@ MOST_COLUMNS = 12
 Columns = list[list[str]]
 
 
-def read(text: str, name: str, classes: Sequence[str] | None) -> Table:
-    """The table of the lines. With `classes`, they have labels only if each has one of those."""
+def read(text: str, name: str, hints: ReaderHints) -> Table:
+    """The table of the lines. For `predict`, they have labels only if each has one of the run's."""
+    classes = hints.classes
     # Not splitlines, which also breaks at U+0085, a character that some IMDb reviews hold.
     numbered = list(enumerate(text.rstrip("\n").split("\n"), 1))
     filled = {number: line for number, line in numbered if line.strip()}
@@ -40,7 +41,7 @@ def read(text: str, name: str, classes: Sequence[str] | None) -> Table:
     whole = Table(name, ["text"], [lines], list(filled), "line", padded=True, skipped=skipped)
     if any("__label__" in line and _FASTTEXT.search(line) for line in lines):
         return _from_fasttext(whole, lines, needs_labels=classes is None)
-    table = _cut_up(whole, lines)
+    table = _cut_up(whole, lines, hints)
     labels = set(table.texts("label")) if "label" in table.columns else set()
     if classes is not None:
         if not labels or len(correspond(labels, classes)) < len(labels):
@@ -77,7 +78,7 @@ def _from_fasttext(whole: Table, lines: list[str], needs_labels: bool) -> Table:
     return named_by_place(replace(whole, cells=[labels, texts]), ["label", "text"])
 
 
-def _cut_up(whole: Table, lines: list[str]) -> Table:
+def _cut_up(whole: Table, lines: list[str], hints: ReaderHints) -> Table:
     """By tabs; or at a first word that is clearly a label; or by another mark; or at a space."""
     firsts, rests = _first_words(lines)
     is_clear = _are_codes(firsts) and not all(each.startswith(_DELIMITERS) for each in rests)
@@ -90,16 +91,23 @@ def _cut_up(whole: Table, lines: list[str]) -> Table:
     columns, roles = [firsts, rests], ["label", "text"]
     if is_split(firsts) and could_be_labels(_first_words(rests)[0]):
         columns, roles = [firsts, *_first_words(rests)], [SPLIT, "label", "text"]
-    elif _are_codes(lasts) and not _are_codes(firsts):
-        if could_be_labels(firsts) and not any(each.lower() in _OPENERS for each in firsts):
-            message = (
-                f"The lines of {whole.name} begin and end with what may be a label. The first "
-                "word was taken. If it is the last, put a tab before that."
-            )
-            whole = replace(whole, notices=[Notice("ambiguous_label", message)])
-        else:
-            columns, roles = [texts, lasts], ["text", "label"]
+    elif _are_codes(lasts) and _label_is_last(firsts, lasts, whole.name, hints):
+        columns, roles = [texts, lasts], ["text", "label"]
     return named_by_place(replace(whole, cells=columns), roles)
+
+
+def _label_is_last(firsts: list[str], lasts: list[str], name: str, hints: ReaderHints) -> bool:
+    """Of lines whose last words could be labels. If the first could too, a flag must settle it."""
+    if not could_be_labels(firsts) or any(each.lower() in _OPENERS for each in firsts):
+        return not _are_codes(firsts)
+    if hints.label_column in ("1", "2"):
+        return hints.label_column == "2"
+    if hints.classes is not None:
+        return len(correspond(set(firsts), hints.classes)) < len(set(firsts))
+    raise InputError(
+        f"The lines of {name} begin and end with what may be a label. Pass --data.label_column 1 "
+        "for the first word, or 2 for the last."
+    )
 
 
 def _first_words(lines: list[str]) -> Columns:

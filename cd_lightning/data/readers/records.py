@@ -11,7 +11,16 @@ from typing import Any
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.spellings import SIDES
-from cd_lightning.data.table import NESTING_LIMIT, SPLIT, Column, Table, check_no_subset, too_deep
+from cd_lightning.data.table import (
+    NESTING_LIMIT,
+    SPLIT,
+    Column,
+    JsonNumber,
+    JsonObject,
+    Table,
+    check_no_subset,
+    too_deep,
+)
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -112,13 +121,13 @@ def _documents(text: str, name: str) -> Iterator[tuple[int, Any]]:
     """Each value at the top, with its line. Numbers stay as they are typed."""
 
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(item := dict(pairs)) < len(pairs):
+        if len(item := JsonObject(pairs)) < len(pairs):
             ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
             raise InputError(f'An object in {name} has the key "{shown(key)}" twice. Rename one.')
         return item
 
     decoder = json.JSONDecoder(
-        parse_int=str, parse_float=str, object_pairs_hook=once_each, strict=False
+        parse_int=JsonNumber, parse_float=JsonNumber, object_pairs_hook=once_each, strict=False
     )
     line, start, end = 1, 0, 0
     while (space := _SPACE.match(text, end)) and space.end() < len(text):

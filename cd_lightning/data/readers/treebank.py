@@ -24,13 +24,20 @@ def read(text: str, name: str) -> Table:
     if odd := next((n for n, line in numbered if line.strip().count("\t") != 9), None):
         raise InputError(f"Line {odd} of {name} does not have CoNLL-U's ten columns, between tabs.")
     try:
-        sentences = conllu.parse(text)
+        sentences = conllu.parse(_with_blank_lines(text))
     except conllu.exceptions.ParseException as error:
         raise InputError(f"{name} is not valid CoNLL-U: {described(error)}. Mend it.") from error
     lines, rows, numbers, places = (n for n, _ in numbered), [], [], []
     for sentence in sentences:
         words = [(next(lines), token) for token in sentence]
         words = [(line, token) for line, token in words if isinstance(token["id"], int)]
+        for due, (line, token) in enumerate(words, 1):
+            if token["id"] != due:
+                raise InputError(
+                    f"The word in line {line} of {name} has the number {token['id']}, where {due} "
+                    "is due. CoNLL-U numbers a sentence's words from 1, with no blank line among "
+                    "them. Mend it."
+                )
         own_text, own_places = _laid_out(sentence)
         for line, token in words:
             features = {f"feats.{key}": value for key, value in (token["feats"] or {}).items()}
@@ -47,6 +54,21 @@ def read(text: str, name: str) -> Table:
     )
 
 
+def _with_blank_lines(text: str) -> str:
+    """Parts sentences that run into each other: where a comment or a word 1 follows a word."""
+    lines, has_words = [], False
+    for line in map(str.strip, text.split("\n")):
+        number = line.partition("\t")[0]
+        is_start = line.startswith("#") or number.partition("-")[0] == "1"
+        if is_start and has_words:
+            lines.append("")
+        if is_start or not line:
+            has_words = False
+        has_words |= number.isdecimal()
+        lines.append(line)
+    return "\n".join(lines)
+
+
 def _laid_out(sentence: Any) -> tuple[str, dict[int, tuple[int, int]]]:
     """The sentence's text, and each word's characters in it by its id.
 
@@ -56,7 +78,7 @@ def _laid_out(sentence: Any) -> tuple[str, dict[int, tuple[int, int]]]:
     surface, covered = [], 0
     for token in sentence:
         if isinstance(at := token["id"], tuple) and at[1] == "-":
-            surface.append((token, range(at[0], at[2] + 1)))
+            surface.append((token, range(at[0], min(at[2], len(sentence)) + 1)))
             covered = at[2]
         elif isinstance(at, int) and at > covered:
             surface.append((token, range(at, at + 1)))

@@ -17,8 +17,8 @@ from cd_lightning.forward.requests import Read, Request
 from cd_lightning.llm.answers import ROWS_AT_ONCE, logits_of
 from cd_lightning.llm.architecture import HEAD
 from cd_lightning.llm.drafts import Texts
-from cd_lightning.llm.prompts import TokenIds
 from cd_lightning.llm.saved import SavedLlm
+from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.store.extraction import check_finite, without_casting_notes
 
 

@@ -1,0 +1,33 @@
+"""What tells one word from the next, in scripts that have spaces and in those that have none."""
+
+import re
+import unicodedata
+
+# Thai, Lao, Tibetan, Myanmar, Khmer, and Chinese and Japanese with their marks.
+_WITHOUT_SPACES = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef\U00020000-\U0002ffff]"
+)
+
+
+def has_no_spaces(character: str) -> bool:
+    """Whether a character is of a script that puts no spaces between its words."""
+    return bool(_WITHOUT_SPACES.match(character))
+
+
+def is_word_character(character: str) -> bool:
+    """Whether it is a letter, a digit or an accent of a script with spaces. "" is none."""
+    if not character or has_no_spaces(character):
+        return False
+    return unicodedata.category(character)[0] in "LNM"
+
+
+def is_inside_word(text: str, place: int) -> bool:
+    """Whether the characters on both sides of a place belong to one word."""
+    return place > 0 and all(is_word_character(text[at : at + 1]) for at in (place - 1, place))
+
+
+def lacks_space(before: str, after: str) -> bool:
+    """Whether a space is missing if `after` follows `before` directly, as in "Answer:Yes"."""
+    last = before[-1:]
+    ends_word = is_word_character(last) or last in tuple(".,:;!?)")
+    return ends_word and is_word_character(after[:1])

@@ -1,0 +1,125 @@
+"""Answers' scores, against the log-probability of prompt and answer as one text."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import transformers
+import yaml
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from cd_lightning import InputError, load, probe
+from tests import tiny
+from tests.first_letters import QUIET, TEXTS
+from tests.run_folders import plan_of, scores
+from tests.tables import labelled
+
+FRAME = pd.DataFrame(
+    {
+        "text": TEXTS[:24],
+        "label": ["a", "b"] * 12,
+        "split": ["test"] * 8 + ["train"] * 16,
+        "name": ["Peru", "the city", "xq"] * 8,
+    }
+)
+INST = (
+    "{% for m in messages %}{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% else %} {{ m.content }}<eos>{% endif %}{% endfor %}"
+)
+
+
+def sentencepiece():
+    """A tokenizer that puts a dummy space before a text, as Llama 2's does."""
+    bpe = Tokenizer(models.BPE(unk_token="<unk>"))
+    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    trainer = trainers.BpeTrainer(
+        vocab_size=tiny.VOCABULARY, special_tokens=["<eos>", "<bos>", "<unk>"], show_progress=False
+    )
+    bpe.train_from_iterator([*TEXTS, *["[INST] Answer: Yes No (A) 3 [/INST]"] * 20], trainer)
+    bpe.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bpe, bos_token="<bos>", eos_token="<eos>", chat_template=INST
+    )
+
+
+@torch.no_grad()
+def whole_gap(model, tokenizer, texts):
+    """texts: for each test row, the whole text with each label's answer."""
+
+    def log_probability(text):
+        ids = torch.tensor(tokenizer(text)["input_ids"])
+        logs = model(ids[None]).logits[0, :-1].double().log_softmax(-1)
+        return logs.gather(1, ids[1:, None]).sum().item()
+
+    odds = np.array([log_probability(second) - log_probability(first) for first, second in texts])
+    return abs(odds[1::2].mean() - odds[::2].mean())
+
+
+@pytest.mark.parametrize("make", [tiny.tokenizer, sentencepiece])
+@pytest.mark.parametrize(
+    ("template", "answers"),
+    [
+        ("{text} Answer: ", ["Yes", "No"]),
+        ("{text} Answer:", [" Yes", " 3"]),
+        ("{text} Answer: (", ["A", "No"]),
+        ("{text}\n", ["Yes", "No"]),
+        ("[INST] {text} [/INST]", ["Yes", "No"]),
+        ("{text} It is in", [" {name}", " No"]),
+    ],
+)
+def test_the_gap_is_that_of_the_whole_texts(make, template, answers):
+    model, tokenizer = tiny.model(), make()
+    flags = {"template": template, "split_column": "split", "statistics": False, **QUIET}
+    by_label = dict(zip("ab", answers, strict=True))
+    found = probe(FRAME, llm=model, tokenizer=tokenizer, answers=by_label, **flags)
+    rows = FRAME.head(8).to_dict("records")
+    texts = [[(template + answer).format(**row) for answer in answers] for row in rows]
+    assert found.causal.gap == pytest.approx(whole_gap(model, tokenizer, texts), abs=1e-4)
+
+
+def test_an_assistants_turn_that_has_begun_goes_on():
+    model, tokenizer = tiny.model(), sentencepiece()
+    chats = [
+        [{"role": "user", "content": text}, {"role": "assistant", "content": "Answer:"}]
+        for text in FRAME.text
+    ]
+    flags = {"answers": {"a": " Yes", "b": " No"}, "split_column": "split", **QUIET}
+    found = probe(FRAME.assign(text=chats), llm=model, tokenizer=tokenizer, **flags)
+    texts = [[f"[INST] {text} [/INST] Answer: {a}" for a in ("Yes", "No")] for text in TEXTS[:8]]
+    assert found.causal.gap == pytest.approx(whole_gap(model, tokenizer, texts), abs=1e-4)
+
+
+def test_an_answer_that_would_be_glued_on_needs_a_flag(llama):
+    flags = {"llm": llama, "dataset": labelled("ab" * 10), "answers": {"a": "s", "b": "ed"}}
+    with pytest.raises(InputError, match=r"no space .* --data\.answers_are_endings"):
+        plan_of(template="{text} walk", **flags)
+    assert plan_of(template="{text} walk", answers_are_endings=True, **flags).answers
+    assert plan_of(template="{text} 答案是", **flags).answers
+
+
+def test_a_cut_leaves_room_for_the_answer_or_the_row_is_left_out():
+    llm = tiny.save("llm", "gpt2", n_positions=30)
+    frame = FRAME.assign(text=[TEXTS[0] * 9, *TEXTS[1:24]])
+    flags = {"llm": llm, "answers": {"a": " in", "b": " xqzj"}, "split_column": "split", **QUIET}
+    assert probe(frame, template="{text} So", **flags).n_test == 8
+    (left_out,) = probe(frame, **flags).data.left_out
+    assert (left_out.count, "where its answer follows" in left_out.reason) == (1, True)
+
+
+def test_test_and_predict_read_where_fit_did_after_a_trailing_space(fit, command):
+    FRAME.to_csv("a.csv")
+    answers = '--data.answers={a: "in", b: "is"}'
+    run = fit("--data.dataset=a.csv", "--data.template={text} It ", answers)
+    test, _, logits = scores(run)
+    assert scores(command("test", "--ckpt_path", run))[2] == pytest.approx(logits)
+    folder = command("predict", "--ckpt_path", run, "--data.dataset=a.csv", "--layer=1")
+    found = pd.read_csv(folder / "predictions.csv")["probability"][test]
+    assert found.tolist() == pytest.approx(1 / (1 + np.exp(-logits[1])))
+
+
+def test_quoted_texts_reach_their_setting_and_survive_the_config(fit, command):
+    answers = {"a": " Yes", "b": " True", "c": " 3", "d": " null", "e": " [1]", "f": " a: b"}
+    typed = yaml.safe_dump(answers, default_flow_style=True, default_style='"')
+    run = fit("--data.dataset", labelled("abcdef" * 5), "--data.answers", typed)
+    again = command("fit", "--config", run / "config.yaml")
+    assert load(run).settings.answers == load(again).settings.answers == answers
