@@ -1,11 +1,12 @@
 """How time grows with the length of the texts, and with the cells of a sweep and its report.
 
-From the repository's root: python -m benchmarks.growth [words] [cells]
+From the repository's root: python -m benchmarks.growth [words] [tags] [cells]
 """
 
 import contextlib
 import io
 import random
+import resource
 import sys
 import tempfile
 import time
@@ -15,7 +16,7 @@ import torch
 import transformers
 import yaml
 
-from cd_lightning import hidden_states
+from cd_lightning import hidden_states, probe
 from cd_lightning.cli import main as command
 from cd_lightning.forward import tree_attention
 from tests import tiny
@@ -46,6 +47,21 @@ def words(root: Path) -> None:
     tree_attention._attention = attend
 
 
+def tags(root: Path) -> None:
+    """Sentences with a label on every word, from the file to the probes' scores."""
+    llm = tiny.save(root / "llm", max_position_embeddings=2**15)
+    known = ["city", "of", "is", "in", "the", "and", "to", "that"]
+    for length in (30, 300, 3000, 6000):  # The first warms up.
+        sentences = (random.Random(row).choices(known, k=length) for row in range(10))
+        blocks = ("".join(f"{word}\t{int(len(word) > 2)}\n" for word in each) for each in sentences)
+        (file := root / f"{length}.conll").write_text("\n".join(blocks))
+        started = time.process_time()
+        probe(file, llm=llm, cache_dir=root / file.stem, statistics=False, progress=False)
+        seconds = time.process_time() - started
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        print(f"10 sentences of {length:5,} words: {seconds:.1f} s of CPU, {peak:.2f} GB at most")
+
+
 def cells(root: Path) -> None:
     """Tiny models of one family on 40 rows, so that the time is all overhead."""
     models = [tiny.save(root / f"tiny-{n}m", intermediate_size=8 * n) for n in range(1, 9)]
@@ -70,6 +86,7 @@ def cells(root: Path) -> None:
 
 if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
-    for part in sys.argv[1:] or ("words", "cells"):
+    parts = {"words": words, "tags": tags, "cells": cells}
+    for part in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as folder:
-            {"words": words, "cells": cells}[part](Path(folder))
+            parts[part](Path(folder))

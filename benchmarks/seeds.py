@@ -9,7 +9,7 @@ from itertools import permutations
 import cd_lightning
 
 SEEDS = 10
-DATASETS = ("cities", "agreement", "geography", "counterfact", "stsa")
+DATASETS = ("cities", "agreement", "geography", "counterfact")
 
 
 def main() -> None:

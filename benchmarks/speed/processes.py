@@ -16,6 +16,7 @@ from cd_lightning import Result, load
 REPEATS = 3
 WARM_SECONDS = 3
 FEW_ROWS, GROWTH = 200, 11
+FIXED = ("--data.dtype=float32", "--model.standardize=false")
 
 
 def measure(bench: Bench) -> list[Line]:
@@ -26,9 +27,7 @@ def measure(bench: Bench) -> list[Line]:
                 f"--trainer.default_root_dir={root}",
             ]
             own = [f"--trainer.accelerator={bench.device.type}", f"--data.dataset={dataset}"]
-            seconds = _timed(
-                "-m", "cd_lightning", "fit", "--data.dtype=float32", *places, *own, *flags
-            )
+            seconds = _timed("-m", "cd_lightning", "fit", *FIXED, *places, *own, *flags)
             return seconds, load(Path(root, "lightning_logs/version_0"))
 
     cold, full = fit("cities", "cities")

@@ -163,7 +163,8 @@ class RecordedSettings:
         'How the LLM would go on for each label, such as {singular: " is", plural: " are"}, or '
         "auto for the dataset's own. An answer may name columns in braces. The run then edits each "
         "layer, to find where the concept is used.",
-        accepts=Literal["auto"] | dict[str, str] | None,
+        # Text comes first, so " Yes" stays one. The rest is let in for the check to name its cure.
+        accepts=Literal["auto"] | dict[str, str | int | float | bool] | None,
         parse=checks.answers,
     )
     subset: str | None = setting(

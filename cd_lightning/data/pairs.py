@@ -179,6 +179,8 @@ def _prompts(table: Table, column: str) -> list[_Prompt]:
 
 def _as_one_text(prompt: _Prompt, cell: object) -> object:
     before, answer = prompt.text, as_text(cell)
+    if not before.strip():
+        return None  # So the pair is left out, as one without a text.
     if not answer or not answer.strip() or answer.startswith(before):
         return cell
     seam = before[-1] + answer[0]
@@ -192,4 +194,7 @@ def _as_conversation(prompt: _Prompt, cell: object) -> list[Message]:
     if is_conversation(cell):
         answer = messages_in(cell)
     repeats_prompt = bool(answer) and answer[0]["role"] != "assistant"
-    return answer if repeats_prompt or not answer else [*prompt.turns(), *answer]
+    if repeats_prompt or not answer:
+        return answer
+    before = prompt.turns()
+    return [*before, *answer] if before else []

@@ -1,5 +1,6 @@
 """`fit` on users' files."""
 
+import json
 import shutil
 import sys
 
@@ -122,7 +123,9 @@ def test_the_exported_probes_read_the_states_as_they_are(fit):
     (test, _, logits), states = scores(folder), tiny.states(TEXTS, site="residual")
     with safe_open(folder / "probes.safetensors", "pt") as file:
         weight, bias = map(file.get_tensor, ("weight", "bias"))
-        assert '"site": "residual"' in file.metadata()["cd_lightning"]
+        about = json.loads(file.metadata()["cd_lightning"])
+    read_as = [about[key] for key in ("site", "span", "special_tokens", "quantization")]
+    assert read_as == ["residual", "prompt", "standard", None]
     for layer in range(3):
         found = states[test, layer] @ weight[layer].T + bias[layer]
         assert found[:, 0].numpy() == pytest.approx(logits[layer], abs=1e-3)
@@ -160,7 +163,7 @@ def test_the_first_rows_and_the_warnings_come_before_the_llm_runs(fit, monkeypat
     shown = capsys.readouterr().out
     assert '  line 2 is "id0": "row 0"\n  line 3 is "id0": "row 1"' in shown
     assert "There are 60 labels, most with 3 rows or fewer" in shown
-    assert "has -1 in 1 row" in shown
+    assert "Left out 1 row of rows.csv: 1 without a label" in shown
 
 
 @pytest.mark.parametrize("flags", [["--data.folds", 3], ["--data.split_column", "split"]])

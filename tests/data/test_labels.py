@@ -24,8 +24,6 @@ def numbered(spellings, **flags):
         (["hate", "not hate"], ["not hate", "hate"], [1, 0]),
         (["+", "-"], ["-", "+"], [1, 0]),
         (["+", "-", "0"], ["0", "+", "-"], [1, 2, 0]),
-        (["1.000e+00", "0.000e+00", "-1.000e+00"], ["0", "1"], [1, 0, None]),
-        (["1", "0", "−1"], ["0", "1"], [1, 0, None]),
         (["1", "-1"], ["-1", "1"], [1, 0]),
         (["dog", "cat"], ["cat", "dog"], [1, 0]),
         (["10", "9", "-2"], ["-2", "9", "10"], [2, 1, 0]),
@@ -33,13 +31,10 @@ def numbered(spellings, **flags):
         (["-2", "-1", "0", "1"], ["-2", "-1", "0", "1"], [0, 1, 2, 3]),
         (["2", "1", "0", "-100"], ["0", "1", "2"], [2, 1, 0, None]),
         (["cat", "dog", "-1"], ["cat", "dog"], [0, 1, None]),
-        (["1", "0", "-1.0"], ["0", "1"], [1, 0, None]),
         (["t", "f", "n"], ["f", "n", "t"], [2, 0, 1]),
         (["yes", "no", "maybe"], ["maybe", "no", "yes"], [2, 1, 0]),
         (["none", "mild", "severe"], ["mild", "none", "severe"], [1, 0, 2]),
         (["1", "NA", "0", "None", "nan", "?"], ["0", "1"], [1, None, 0, None, None, None]),
-        (["1", "TRUE", "yes", "y", "0"], ["0", "1"], [1, 1, 1, 1, 0]),
-        (["1", "Positive", "0", "Negative"], ["0", "1"], [1, 1, 0, 0]),
     ],
 )
 def test_labels_are_numbered_as_their_author_means_them(spellings, classes, numbers):
@@ -55,6 +50,10 @@ def test_labels_are_numbered_as_their_author_means_them(spellings, classes, numb
         (["yes", "no", "maybe"], {"classes": [True, False]}, ["no", "yes"], [1, 0, None]),
         (["-1", "0", "1"], {"classes": [0, 1]}, ["0", "1"], [None, 0, 1]),
         (["-1", "0", "1"], {"classes": [-1, 0, 1]}, ["-1", "0", "1"], [0, 1, 2]),
+        (["1.000e+00", "0.000e+00", "-1.000e+00"], {"classes": [0, 1]}, ["0", "1"], [1, 0, None]),
+        (["1", "0", "−1"], {"classes": [-1, 0, 1]}, ["-1", "0", "1"], [2, 1, 0]),
+        (["1", "TRUE", "yes", "y", "0"], {"classes": [0, 1]}, ["0", "1"], [1, 1, 1, 1, 0]),
+        (["1", "Positive", "0", "Negative"], {"classes": [0, 1]}, ["0", "1"], [1, 1, 0, 0]),
         (["EU", "NA", "AS"], {"classes": ["NA", "EU", "AS"]}, ["NA", "EU", "AS"], [1, 0, 2]),
         (["EU", "NA", "AS"], {"classes": ["EU", "AS"]}, ["EU", "AS"], [0, None, 1]),
         (["A", "a"], {"classes": ["a", "A"]}, ["a", "A"], [1, 0]),
@@ -71,9 +70,9 @@ def test_marks_that_were_read_as_no_label_are_named():
     assert note == "Read as no label, unless --data.classes lists it: ?"
 
 
-def test_merged_words_and_rare_labels_get_a_warning():
-    for labels, code in (([1, "yes", 0] * 6, "merged_labels"), ([0, 1] * 9 + [7, 7], "rare_label")):
-        assert [notice.code for notice in loaded(labelled(labels)).row_log.notices] == [code]
+def test_a_rare_label_gets_a_warning():
+    notices = loaded(labelled([0, 1] * 9 + [7, 7])).row_log.notices
+    assert [notice.code for notice in notices] == ["rare_label"]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +82,8 @@ def test_merged_words_and_rare_labels_get_a_warning():
         ([""] * 20, {}, "has no labels"),
         ([0, 1] * 4, {}, "8 usable rows, which is too few"),
         ([f"I think {i}" for i in range(40)], {}, "free text.* --data.label_column"),
-        ([i / 20 for i in range(20)] * 9, {}, "scores"),
+        ([i / 20 for i in range(20)] * 9, {}, "quantities.* --data.task regression"),
+        (["1", "0", "-1.0"] * 6, {}, "has -1.* --data.classes"),
         (["good", "bad"] * 9 + ["godo"], {}, 'Only line 20 .* "godo".* --data.classes'),
         (["EU", "NA", "AS"] * 6, {}, '"NA", which may be a label.* --data.classes'),
         (["positive", "negative", "0"] * 6, {}, "two labels or 3.* --data.classes"),

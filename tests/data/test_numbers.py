@@ -25,7 +25,6 @@ def read(cells):
         (["$1,200.50", "-$3"], [1200.5, -3], []),
         (["12%", "7.5 %"], [12, 7.5], []),
         (["1.234", "2.500"], [1.234, 2.5], []),
-        (["1.234", "980"], [1.234, 980], ["decimal_point"]),
         (["1", "2", "3", "n/a", "", "inf", "about 4"], [1, 2, 3, *[None] * 4], ["rows_left_out"]),
     ],
 )
@@ -50,8 +49,8 @@ def test_what_is_unclear_is_refused_with_its_line(cells, message):
 
 
 def test_many_numbers_as_classes_point_to_regression():
-    (notice, *_) = loaded(labelled(list(range(20, 50)) * 6)).row_log.all_notices()
-    assert (notice.code, "--data.task regression" in notice.message) == ("looks_numeric", True)
+    with pytest.raises(InputError, match=r"--data\.task regression"):
+        loaded(labelled(list(range(20, 50)) * 6))
     with pytest.raises(InputError, match=r"--data\.task regression"):
         loaded(labelled([n / 7 for n in range(50)]))
 

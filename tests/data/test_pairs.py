@@ -89,3 +89,13 @@ def test_pairs_whose_answers_a_cut_takes_are_left_out(llama):
     file.write_text(f"{file.read_text()}\n{json.dumps(long)}")
     (left_out,) = plan_of(llm=llama, dataset=file, max_tokens=20).rows.left_out
     assert (left_out.count, left_out.reason) == (2, "whose pair was cut before it differs")
+
+
+@pytest.mark.parametrize("layout", ["texts", "turns"])
+def test_a_pair_that_lacks_its_prompt_is_left_out(layout):
+    row, _ = LAYOUTS[layout]
+    with open(file := written(row), "a") as lines:
+        lines.write("\n" + json.dumps(row | {"prompt": None}))
+    found = loaded(file)
+    assert len(found.rows) == 20
+    assert "without a text" in found.row_log.all_notices()[0].message

@@ -117,7 +117,7 @@ def test_a_file_may_have_thousands_of_other_columns():
 def test_numbers_as_texts_stay_as_they_are_typed_or_shown():
     lines = "".join(f'{{"text": 1.{i}0, "label": {i % 2}}}\n' for i in range(10))
     assert read(saved("a.jsonl", lines))[0] == ("1.00", 0)
-    book = openpyxl.load_workbook(workbook("a.xlsx", s=[list(FRAME), [7, False], [2.0, 1], *ROWS]))
+    book = openpyxl.load_workbook(workbook("a.xlsx", s=[list(FRAME), [7, 0], [2.0, 1], *ROWS]))
     book["s"]["A2"].number_format = "000"
     book.save("a.xlsx")
     assert read("a.xlsx")[:2] == [("007", 0), ("2", 1)]

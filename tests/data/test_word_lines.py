@@ -84,3 +84,9 @@ def test_a_missing_blank_line_in_a_treebank_moves_nothing(between):
 def test_a_word_numbered_0_is_refused():
     with pytest.raises(InputError, match=r"line 1 of a\.conllu has the number 0, where 1 is due"):
         loaded(treebank("\n\n", first=0))
+
+
+def test_sentences_may_be_as_long_as_documents():
+    sentence = "".join(f"word{at % 50}\t{at % 2}\n" for at in range(2500))
+    Path("a.conll").write_text("\n".join(f"first{at}\t0\n{sentence}" for at in range(6)))
+    assert len(loaded("a.conll").rows) == 6 * 2501

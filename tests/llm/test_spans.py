@@ -36,7 +36,13 @@ def drawn(seed, count=12):
     rng = random.Random(seed)
     texts = ("x" + "".join(rng.choices(WORDS, k=rng.randint(1, 3))) + "e" for _ in range(2 * count))
     frame = pd.DataFrame({"text": [next(texts) for _ in range(count)], "other": list(texts)})
-    return frame.assign(part=[each[rng.randrange(len(each) - 1) :].strip() for each in frame.text])
+    parts = [each[rng.randrange(len(each) - 1) :].strip() for each in frame.text]
+    starts = [text.rindex(part) for text, part in zip(frame.text, parts, strict=True)]
+    return frame.assign(part=parts, start=starts)
+
+
+def span_flags(span):
+    return {"span": span, "span_start_column": "start" if span == "part" else None}
 
 
 def expected(model, prompts, places, site, pooling):
@@ -48,7 +54,7 @@ def expected(model, prompts, places, site, pooling):
 def test_every_span_and_pooling_equals_plain_hooks(family):
     model, frame = tiny.model(family), drawn(len(family), 6)
     prompts = [TEMPLATE.format(**row) for row in frame.to_dict("records")]
-    starts = [prompt.rfind(part) for prompt, part in zip(prompts, frame.part, strict=True)]
+    starts = frame.start + TEMPLATE.index("{text}")
     places = {
         "text": [(2, 2 + len(each)) for each in frame.text],
         "other": [
@@ -60,7 +66,7 @@ def test_every_span_and_pooling_equals_plain_hooks(family):
     for span, pooling in zip(
         [*places, "part"], random.Random(family).sample(list(POOLINGS), 4), strict=True
     ):
-        found = hidden_states(frame, span=span, pooling=pooling, site="residual", **flags)
+        found = hidden_states(frame, pooling=pooling, site="residual", **span_flags(span), **flags)
         assert (
             relative_error(found, expected(model, prompts, places[span], "residual", pooling))
             < 1e-4
@@ -79,7 +85,7 @@ def test_under_truncation_and_in_a_chat_a_span_holds_its_own_characters(seed, ll
             "chat_template": seed > 1,
             "max_tokens": 32 + 20 * (seed > 1),
         }
-        plan = plan_of(llm=folder, dataset="a.json", span=span, **flags)
+        plan = plan_of(llm=folder, dataset="a.json", **span_flags(span), **flags)
         assert plan.n_truncated > 0
         assert plan.rows.n_used + sum(each.count for each in plan.rows.left_out) == 60
         for row, key in plan.keys.items():

@@ -19,11 +19,13 @@ from tests.tables import write_csv
 @pytest.fixture
 def run(fit):
     """One whose accuracy and AUC peak at different layers."""
-    labels = np.random.default_rng(3).integers(2, size=len(TEXTS))
-    file = write_csv("a.csv", ["text", "label"], zip(TEXTS, labels, strict=True))
-    run = load(fit("--data.dataset", file, "--model.metric=auc"))
-    assert np.argmax(run.auc) != np.argmax(run.accuracy)
-    return run
+    for seed in range(10):
+        labels = np.random.default_rng(seed).integers(2, size=len(TEXTS))
+        file = write_csv("a.csv", ["text", "label"], zip(TEXTS, labels, strict=True))
+        run = load(fit("--data.dataset", file, "--model.metric=auc"))
+        if np.argmax(run.auc) != np.argmax(run.accuracy):
+            return run
+    pytest.fail("The two peaked at one layer for every seed.")
 
 
 def predicted(command, run, *flags):

@@ -55,3 +55,14 @@ def test_a_sweep_keeps_its_cells_until_it_asks_for_other_settings(capsys):
     assert load(CELLS / "auc").settings.standardize
     departures = {run.variant: run.departures for run in collect([CELLS]).runs}
     assert ("raw states" in departures["twins"], departures["auc"]) == (True, ["by auc"])
+
+
+@pytest.mark.parametrize(
+    "name", ["minus_one", "merged", "span", "pairs", "years", "placeholder", "endings", "subject"]
+)
+def test_rows_that_a_new_run_would_refuse_or_read_otherwise_stay_as_they_were(name, command):
+    stored = results(old := Path("doubts", name))
+    for arguments in (["test", "--ckpt_path", old], ["fit", "--config", old / "config.yaml"]):
+        again = load(command(*arguments, "--trainer.default_root_dir=."))
+        assert again.classes == stored["classes"]
+        assert again.metric_curve == pytest.approx(stored[stored["metric"]], abs=1e-5)

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, islice
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.data.columns import USUAL_NAMES, matching
@@ -22,7 +22,8 @@ _SPLITTERS: list[Callable[[str], list[str]]] = [
     lambda line: next(csv.reader([line.strip()])),
     lambda line: next(csv.reader([line.strip()], delimiter=";")),
 ]
-SAMPLE, LONGEST_WORD = 2000, 1000  # The lines that tell the format, and characters.
+SAMPLE, SAMPLE_SENTENCES = 2000, 10  # At least so many lines and sentences tell the format.
+LONGEST_WORD = 1000
 Sentences = list[list[tuple[int, list[str]]]]
 """Each word's line number and cells."""
 
@@ -30,8 +31,10 @@ Sentences = list[list[tuple[int, list[str]]]]
 def read(text: str, name: str) -> Table | None:
     """A row for each word, or None if the text is of another kind."""
     lines = list(enumerate(text.strip("\n").split("\n"), 1 + len(text) - len(text.lstrip("\n"))))
+    blanks = (at for at, (_, line) in enumerate(lines) if not line.strip())
+    stop = max([SAMPLE, *islice(blanks, SAMPLE_SENTENCES)])
+    sample = [(number, line[:LONGEST_WORD]) for number, line in lines[:stop]]
     for split in _SPLITTERS:
-        sample = [(number, line[:LONGEST_WORD]) for number, line in lines[:SAMPLE]]
         if width := _width(_sentences(sample, split)):
             markers = [number for number, line in lines if line.startswith(_DOCUMENT)]
             table = _table(_sentences(lines, split), width, name)
