@@ -456,7 +456,7 @@ class ProbeSettings:
             l2_per_target=self.l2_per_target or len(data.label_columns) < 2,
         )
         usual = {"probe": "logistic", "class_weight": None, "optimizer": "StackedLBFGS"}
-        for name in differences(usual, vars(resolved)):
+        if name := next(iter(differences(usual, vars(resolved))), None):
             raise InputError(
                 f"The probe of regression is ridge, which is solved exactly. Leave out "
                 f"--model.{name}."

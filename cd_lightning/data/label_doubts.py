@@ -60,11 +60,11 @@ def check_no_slips(counts: Mapping[str, int], where: str) -> None:
         if count >= RARE_ROWS or not name.isalpha():
             continue
         common = {label_key(other): other for other in counts if counts[other] >= 10 * count}
-        for near in get_close_matches(label_key(name), common, n=1, cutoff=0.85):
+        if near := get_close_matches(label_key(name), common, n=1, cutoff=0.85):
             raise InputError(
                 f'{where} has "{shown(name)}" in {counted(count, "row")}, which may be a slip for '
-                f'"{shown(common[near])}". Mend it, list the labels to keep in --data.classes, or '
-                f"pass {_AS_THEY_ARE} to keep it as a class."
+                f'"{shown(common[near[0]])}". Mend it, list the labels to keep in --data.classes, '
+                f"or pass {_AS_THEY_ARE} to keep it as a class."
             )
 
 

@@ -88,7 +88,9 @@ class _Column:
     """A column's cells as text, and their places in a message."""
 
     def __init__(self, table: Table, name: str) -> None:
-        self.table, self.name, self.cells = table, name, table.texts(name)
+        self.table = table
+        self.name = name
+        self.cells = table.texts(name)
 
     def cell_in(self, row: int) -> str:
         place = f"{self.table.place(row)} of {self.table.name}"

@@ -178,7 +178,8 @@ def _prompts(table: Table, column: str) -> list[_Prompt]:
 
 
 def _as_one_text(prompt: _Prompt, cell: object) -> object:
-    before, answer = prompt.text, as_text(cell)
+    before = prompt.text
+    answer = as_text(cell)
     if not before.strip():
         return None  # So the pair is left out, as one without a text.
     if not answer or not answer.strip() or answer.startswith(before):

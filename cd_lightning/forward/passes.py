@@ -159,7 +159,9 @@ class Passes:
             for each in prompts[prompt]:
                 by_node[path[each.last_read]].append(each)
         read_nodes = sorted(by_node)
-        batch, stop, done = None, 0, slice(0, 0)
+        batch = None
+        stop = 0
+        done = slice(0, 0)
         # Reads of several tokens need the values of tokens that earlier batches computed.
         pooled = {r.read.site for r in requests if r.read.pooling not in ("last", "first")}
         sites, is_windowed = sites_of(requests), max(map(len, prompts)) > self._window

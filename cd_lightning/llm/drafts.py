@@ -104,7 +104,8 @@ class Draft:
         """A turn's characters in `text`, and where it would begin had it not been trimmed."""
         if turn not in self._turn_places:
             assert self.chat is not None
-            messages, number = self._messages(), self._among_kept(turn)
+            messages = self._messages()
+            number = self._among_kept(turn)
             content = messages[number]["content"]
             self._turn_places[turn] = None
             around = self.chat.place(messages, number, text)
@@ -120,7 +121,8 @@ class Draft:
         own = slice(turn, turn + 1) if self.turns else slice(None)
         if self.texts[own] != self.whole[own]:
             return CUT_OFF
-        messages, number = self._messages(), self._among_kept(turn)
+        messages = self._messages()
+        number = self._among_kept(turn)
         if turn in self.dropped or not messages[number]["content"].strip():
             return MISSING
         return self.chat.place(messages, number, text) or MISSING

@@ -128,7 +128,8 @@ class InMemoryLlm(Llm):
 
     def _trial_states(self) -> list[Tensor]:
         """Every layer's mean output for one prompt. Caches are known by their very bits."""
-        ids, means = self._trial_ids(), []
+        ids = self._trial_ids()
+        means = []
         device = ids.device
 
         def keep(_: nn.Module, __: Any, output: Any) -> None:

@@ -124,7 +124,8 @@ class PromptTokenizer:
             some = distinct[start : start + TEXTS_AT_ONCE]
             whole = [Draft.of(own, self._template, self._chat) for own, _ in some]
             for given, draft, prompt in zip(some, *self._fitted(whole), strict=True):
-                fault, answer_ids = None, AnswerIds()
+                fault = None
+                answer_ids = AnswerIds()
                 if answers:
                     prompt, answer_ids = self._answered(prompt, given[1])
                     fault = self._fault_of_answers(draft, prompt, answer_ids, given[1])

@@ -28,7 +28,9 @@ class SpecialTokens:
 
     def around(self, ids: list[int], closes: bool = True) -> tuple[list[int], int]:
         """The whole prompt, and how far its own tokens have moved. Unless it `closes`, no EOS."""
-        before, after, repeats = self._before, self._after if closes else [], 0
+        before = self._before
+        after = self._after if closes else []
+        repeats = 0
         if self._mends:
             while ids[repeats : repeats + 2] == [self._bos] * 2:
                 repeats += 1

@@ -18,6 +18,7 @@ from cd_lightning.runs.record import RunRecord
 
 BLUE, RED, GREY = "#0072B2", "#D55E00", "#555555"
 LEFT_PART = 0.55  # A point in this part of the layers is named on its right.
+BAR_WORDS = 0.38  # The share of the axis that the rise's words take.
 BAR_ROW = 0.075  # Of the panel's height.
 LOWEST_R2 = -0.5  # R² has no floor, and one wild layer would flatten the rest.
 _LABEL: dict[str, Any] = {
@@ -65,7 +66,7 @@ def curve_figure(result: RunRecord, axes: Axes | None = None) -> Figure:
         axes.text(0.02, 0.98, "× not converged", color="red", va="top", transform=axes.transAxes)
     layer_axis(axes, result.n_layers)
     axes.set_ylabel(f"{capitalized(word)} ({result.n_test:,} test rows)")
-    axes.set_title(style.folded(result.title + variant(result), 46), parse_math=False)
+    axes.set_title(style.folded(result.title + variant(result), 44), parse_math=False)
     return axes.get_figure(root=True)  # type: ignore[return-value]
 
 
@@ -96,7 +97,12 @@ def _draw_bars(axes: Axes, bars: Sequence[tuple[str, int, int]], layers: int) ->
         look: dict[str, Any] = {"color": BLUE, "linewidth": 3, "solid_capstyle": "butt"}
         axes.plot([first - 0.3, last + 0.3], [height] * 2, transform=across, **look)
         place: dict[str, Any] = {"xy": (last + 0.3, height), "xytext": (3, 0)}
-        if first > layers - 1 - last:
+        room = max(first, layers - 1 - last)
+        if room < BAR_WORDS * layers < last - first:  # A long bar carries its words itself.
+            middle = ((first + last) / 2, height)
+            gap = {"facecolor": "white", "linewidth": 0, "pad": 1.5}
+            place = {"xy": middle, "xytext": (0, 0), "ha": "center", "bbox": gap}
+        elif first > layers - 1 - last:
             place = {"xy": (first - 0.3, height), "xytext": (-3, 0), "ha": "right"}
         axes.annotate(words, xycoords=across, va="center", color=BLUE, **place, **_LABEL)
 

@@ -16,7 +16,8 @@ _HEADS = {"balanced_accuracy": "balanced", "f1": "F1", "auc": "AUC", "r2": "R²"
 
 def layer_table(result: RunRecord) -> list[str]:
     """A row per layer. The run's metric comes last, with its interval and a bar."""
-    metric, layers = result.metric, range(result.n_layers)
+    metric = result.metric
+    layers = range(result.n_layers)
     hidden = {metric, *["balanced_accuracy"] * (not result.is_imbalanced)}
     scores = {_HEADS.get(k, k): each for k, each in result.curves.items() if k not in hidden}
     if control := result.statistics.control_score or result.statistics.control_accuracy:

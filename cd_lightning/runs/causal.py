@@ -58,7 +58,9 @@ def _edited_scores(
     loader: StateLoader, states: LabelStates, towards: dict[int, int]
 ) -> tuple[NDArray[np.float64], list[Notice]]:
     """All ranks' test rows in the order of their ids: [rows, 1 + 2 × layers, answers]."""
-    plan, group, batch = loader.plan, loader.group, loader.test_batch()
+    plan = loader.plan
+    group = loader.group
+    batch = loader.test_batch()
     assert plan.answers is not None
     _, layers, _, width = states.means.shape
     generator = torch.Generator().manual_seed(plan.settings.seed)

@@ -56,7 +56,8 @@ def score_edits(
 
     The `cache` must be that of this LLM, and of rows with as many answers.
     """
-    keys, notices = [row.key for row in rows], []
+    keys = [row.key for row in rows]
+    notices = []
     missing = [row for row, has in zip(rows, cache.holds(keys), strict=True) if not has]
     advance(len(rows) - len(missing))
     longest = max(missing, key=lambda row: len(row.ids), default=None)

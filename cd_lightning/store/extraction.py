@@ -174,7 +174,8 @@ def plan_states(
         llm: Llm = InMemoryLlm(settings, device, in_memory)
     else:
         llm = SavedLlm(settings, device, in_memory and in_memory.tokenizer)
-    prompts, width = llm.tokenize(template, texts, marks, answers), llm.site_width()
+    prompts = llm.tokenize(template, texts, marks, answers)
+    width = llm.site_width()
     weights = "" if dry_run else llm.fingerprint
     weights += REREAD * (bool(weights) and was_misread(llm.config, settings.site))
     spec = StateSpec(weights, llm.n_layers, llm.settings)

@@ -86,7 +86,8 @@ def from_arrow(rows: Any, name: str) -> Table:
         rows = rows.flatten()
     else:
         raise too_deep(name)
-    cells, orders = dict(enumerate(rows.columns)), {}
+    cells = dict(enumerate(rows.columns))
+    orders = {}
     for at, column in enumerate(rows.column_names):
         if (feature := features.get(column)) is not None:
             cells[at] = [_decoded(cell, feature) for cell in cells[at].to_pylist()]
