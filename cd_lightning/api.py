@@ -276,7 +276,7 @@ def _check_names(function: str, options: Iterable[str], known: Collection[str]) 
 
 def _check_present(table: Table, column: str, may_be_empty: bool) -> None:
     """Refuses a missing prompt, since the states are paired with the rows by their places."""
-    values = table.values(table.columns.index(column))
+    values = table.cells_of(column)
     for row, (value, text) in enumerate(zip(values, table.texts(column), strict=True)):
         if not text and not (may_be_empty and isinstance(value, str)):
             raise InputError(f"The prompt in {table.place(row)} is {value!r}. Leave that row out.")

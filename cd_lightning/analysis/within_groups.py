@@ -17,6 +17,12 @@ def mostly_mixed(labels: Integers, groups: Integers) -> bool:
     return bool(np.mean(labels_in_group[groups] > 1) > 0.5)
 
 
+def mean_weights(labels: Integers, classes: int) -> Array:
+    """[classes, rows]: weights that sum rows' states to each label's plain mean."""
+    is_label = np.arange(classes)[:, None] == labels
+    return np.asarray(is_label / is_label.sum(1, keepdims=True).clip(min=1))
+
+
 def label_weights(labels: Integers, groups: Integers) -> Array:
     """[classes, rows]: weights that sum rows' states to one point for each label.
 
@@ -31,7 +37,7 @@ def label_weights(labels: Integers, groups: Integers) -> Array:
     # For each label, the sum over groups of its differences from the group's other labels.
     differences = (is_label * labels_in_group[groups] - holds[groups].T) / sizes[groups, labels]
     laplacian = np.diag(labels_in_group @ holds) - holds.T @ holds
-    plain = is_label / is_label.sum(1, keepdims=True).clip(min=1)
+    plain = mean_weights(labels, sizes.shape[1])
     inverse = np.linalg.pinv(laplacian, rcond=1e-10, hermitian=True)
     return np.asarray(plain + inverse @ (differences - laplacian @ plain))
 

@@ -30,7 +30,6 @@ class Dataset:
         answers: The words with which an LLM would go on, if they are not those names, capitalized.
         label_values: How the file spells labels 0 and 1.
         dropped_label: A third spelling, whose rows are left out.
-        leading: The columns whose value is meant where it first occurs. For others it is last.
         per_label: The paper uses this many rows of each label, the first in the file.
     """
 
@@ -44,7 +43,6 @@ class Dataset:
     dropped_label: str | None = None
     group_column: str | None = None
     per_label: int | None = None
-    leading: tuple[str, ...] = ("city", "noun", "subject")
 
 
 def _authors(file: str, sha256: str, terms: str = "") -> Download:

@@ -25,7 +25,7 @@ Message = dict[str, Any]
 
 
 def holds_conversations(table: Table, column: str, or_strings: bool = True) -> bool:
-    cells = [_listed(cell) for cell in table.values(table.columns.index(column))]
+    cells = [_listed(cell) for cell in table.cells_of(column)]
     filled = [cell for cell in cells if isinstance(cell, list) or as_text(cell)]
     if any(isinstance(cell, list) and cell and isinstance(cell[0], Mapping) for cell in filled):
         return True
@@ -40,8 +40,8 @@ def with_conversations(table: Table, column: str) -> Table:
     """
     at, texts = table.columns.index(column), []
     tools: list[object] = [None] * len(table)
-    for name in matching(table.columns, TOOLS):
-        tools = table.values(table.columns.index(name))
+    if names := matching(table.columns, TOOLS):
+        tools = table.cells_of(names[-1])
     for row, cell in enumerate(table.values(at)):
         with reading_conversation(table, column, row):
             messages = messages_in(cell)

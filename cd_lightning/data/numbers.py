@@ -57,7 +57,7 @@ def _numbers(
 ) -> dict[int, float]:
     """By row, the number in a column, where it has one."""
     column = _Column(row_log.table, name)
-    values = row_log.table.values(row_log.table.columns.index(name))
+    values = row_log.table.cells_of(name)
     filled = [row for row in ids if label_key(column.cells[row]) not in MISSING]
     # A workbook's or a DataFrame's own numbers have no decimal mark to doubt.
     typed = {row: float(values[row]) for row in filled if _is_number(values[row])}  # type: ignore[arg-type]

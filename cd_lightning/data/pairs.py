@@ -33,7 +33,7 @@ def by_side(table: Table, settings: DataSettings) -> Table:
     if (found := _pair_of_columns(whole, settings.text_column)) is None:
         return table
     table, (pair, labels) = whole, found
-    sides = [list(map(_one_answer, _cells(table, name))) for name in pair]
+    sides = [list(map(_one_answer, table.cells_of(name))) for name in pair]
     note = f'Each row became two of one group: its "{shown(pair[0])}" and its "{shown(pair[1])}"'
     if (prompt_column := _prompt_column(table, settings)) is not None:
         sides = _after_prompts(table, prompt_column, sides, settings.chat_template)
@@ -46,16 +46,14 @@ def by_side(table: Table, settings: DataSettings) -> Table:
     # By content, so that a pair is known again in another file.
     names = [as_text(good) or repr(good) for good in sides[0]]
     for column in _named_in_template(table, settings):
-        names = [f"{cell}\n{name}" for cell, name in zip(_cells(table, column), names, strict=True)]
+        names = [
+            f"{cell}\n{name}" for cell, name in zip(table.cells_of(column), names, strict=True)
+        ]
     made[PAIR] = [names[at // 2] for at in rows]
-    others = {name: [cell for cell in _cells(table, name) for _ in pair] for name in table.columns}
+    others = {name: [cell for cell in table.cells_of(name) for _ in pair] for name in table.columns}
     others |= dict.fromkeys(pair, made["text"])
     expanded = table.expanded(made, others, [at // 2 for at in rows], f"{note}.")
     return replace(expanded, orders={"label": labels[::-1]}, group_column=PAIR)
-
-
-def _cells(table: Table, column: str) -> list[object]:
-    return table.values(table.columns.index(column))
 
 
 def _with_whole_turns(table: Table) -> Table:
@@ -64,7 +62,7 @@ def _with_whole_turns(table: Table) -> Table:
     for outer in {name.rpartition(".")[0] for name in table.columns} - {""}:
         keys = [key for key in _TURN_KEYS if f"{outer}.{key}" in columns]
         if len(keys) == 2:
-            rows = zip(*(_cells(table, f"{outer}.{key}") for key in keys), strict=True)
+            rows = zip(*(table.cells_of(f"{outer}.{key}") for key in keys), strict=True)
             columns[outer] = [dict(zip(keys, row, strict=True)) for row in rows]
     return replace(table, columns=list(columns), cells=list(columns.values()))
 
@@ -158,9 +156,9 @@ def _prompts(table: Table, column: str) -> list[_Prompt]:
 
     def optional(name: str) -> list[object]:
         found = matching(table.columns, name)
-        return _cells(table, found[0]) if found else [None] * len(table)
+        return table.cells_of(found[0]) if found else [None] * len(table)
 
-    contents = _cells(table, column)
+    contents = table.cells_of(column)
     if matching([column], "instruction"):
         parts = zip(contents, optional("input"), strict=True)
         contents = ["\n".join(filter(None, map(as_text, each))) for each in parts]

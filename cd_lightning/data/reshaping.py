@@ -49,9 +49,7 @@ def places_in(text: str, words: Iterable[str]) -> list[tuple[int, int]] | None:
 def _list_column(table: Table, names: Iterable[str]) -> str | None:
     """The first of these columns that holds lists."""
     columns = (column for name in names for column in matching(table.columns, name))
-    return next(
-        (c for c in columns if any(map(_is_list, table.values(table.columns.index(c))))), None
-    )
+    return next((c for c in columns if any(map(_is_list, table.cells_of(c)))), None)
 
 
 def _is_list(cell: object) -> bool:

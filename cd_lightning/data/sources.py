@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 from cd_lightning.config.checks import members, union_name
 from cd_lightning.config.errors import InputError
@@ -118,8 +119,7 @@ def _from_catalogue(
         label_column=dataset.label_column,
         group_column=settings.group_column or dataset.group_column,
         template=settings.template or dataset.template,
-        occurrence=settings.occurrence
-        or ("first" if matching(dataset.leading, settings.span) else "last"),
+        occurrence=settings.occurrence or _usual_occurrence(settings.span),
     )
     return row_log, rows, filled
 
@@ -140,3 +140,8 @@ def _labels(dataset: Dataset, table: Table) -> list[str]:
                 f'and a "{dataset.label_column}" of {" or ".join(dataset.label_values)}. {_CURE}'
             )
     return [names[label_key(label)] for label in labels]
+
+
+def _usual_occurrence(span: str) -> Literal["first", "last"]:
+    """In the catalogue's texts a subject comes first, and any other column's value last."""
+    return "first" if matching(("city", "noun", "subject"), span) else "last"

@@ -95,6 +95,10 @@ class Table:
         cells = self.cells[column]
         return list(cells.to_pylist() if hasattr(cells, "to_pylist") else cells)
 
+    def cells_of(self, column: str) -> list[object]:
+        """The `values` of the column that has exactly this name."""
+        return self.values(self.columns.index(column))
+
     def expanded(
         self, made: dict[str, Any], others: dict[str, Any], rows: Sequence[int], note: str
     ) -> "Table":
@@ -117,11 +121,10 @@ class Table:
     def texts(self, column: str) -> list[str]:
         """A column's cells as text. A missing cell is ""."""
         texts: list[str] = []
-        for row, value in enumerate(self.values(self.columns.index(column))):
+        for row, value in enumerate(self.cells_of(column)):
             text = as_text(value)
-            is_repeat = (
-                bool(texts) and text is texts[-1]
-            )  # As a sentence is, for each of its words.
+            # A sentence is repeated for each of its words, and is checked only once.
+            is_repeat = bool(texts) and text is texts[-1]
             if text is not None and (is_repeat or _is_sound(text)):
                 texts.append(text)
                 continue

@@ -90,8 +90,9 @@ def transfer_pairs(
     if unknown := options.keys() - {each.name for each in tagged(DataSettings, Tag.MACHINE)}:
         raise InputError(f"transfer has no option {min(unknown)}: the runs settle their states.")
     runs, pairs = _opened(given), dict[tuple[str, str], Pair]()
-    for tested, trained in permutations(runs, 2) if not match_positive else ():
-        _check_labels_match(tested, trained)
+    if not match_positive:
+        for tested, trained in permutations(runs, 2):
+            _check_labels_match(tested, trained)
     with reusing_llms():
         for tested in runs:
             flags = tested.probes.trained.flags_for() | _machine_flags(tested.record) | options

@@ -10,7 +10,7 @@ from torch import Tensor
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.data.examples import Example
-from cd_lightning.data.split import PromptsById, Split, fold_numbers, linked_rows, shuffled_labels
+from cd_lightning.data.split import PromptsById, Split, fold_numbers, shuffled_labels, unit_numbers
 from cd_lightning.probes.tasks import Regression, Task
 
 REAL, CONTROL, INNER = range(3)
@@ -112,12 +112,11 @@ class Design:
 
     def _number_units(self, part: int, rows: Sequence[Example], prompts: PromptsById) -> None:
         """Rows that share a group or a prompt are left out together, unless that is all of them."""
-        units = linked_rows(rows, prompts)
-        if len(units) == 1:
-            units = linked_rows([replace(row, group=None) for row in rows], prompts)
+        units = unit_numbers(rows, prompts)
+        if max(units.values()) == 0:
+            units = unit_numbers([replace(row, group=None) for row in rows], prompts)
             self.notices = [_ONE_GROUP]
-        for number, unit in enumerate(units):
-            self.units[part, self.places([row.id for row in unit])] = number
+        self.units[part, self.places(list(units))] = torch.tensor(list(units.values()))
 
     def _mask(self, rows: Sequence[Example]) -> Tensor:
         mask = torch.zeros(len(self._places), dtype=torch.bool)

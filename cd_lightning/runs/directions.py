@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from cd_lightning.analysis.within_groups import label_weights, mostly_mixed
+from cd_lightning.analysis.within_groups import label_weights, mean_weights, mostly_mixed
 from cd_lightning.data.examples import Example
 from cd_lightning.data.split import Split, group_numbers
 from cd_lightning.probes.batch import ALL
@@ -73,8 +73,7 @@ def _row_weights(split: Split, classes: int, is_paired: bool) -> Tensor:
     weights = np.zeros((2 if is_paired else 1, parts, classes, len(labels)))
     for part in range(parts):
         kept = left_out_by != part
-        is_label = np.arange(classes)[:, None] == labels[kept]
-        weights[0, part][:, kept] = is_label / is_label.sum(1, keepdims=True).clip(min=1)
+        weights[0, part][:, kept] = mean_weights(labels[kept], classes)
         if is_paired:
             within = label_weights(labels[kept], groups[kept])
             weights[1, part][: len(within), kept] = within

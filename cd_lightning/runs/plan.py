@@ -159,6 +159,7 @@ def plan_fit(
         _split(rows, {row.id: row.texts for row in rows.rows})
     templates = answer_texts(rows) if given.answers else []
     answers = filled_answers(rows, templates) if templates else None
+    answers_by_id = dict(zip((row.id for row in rows.rows), answers or (), strict=False))
     rows, extractor, prompts = with_prompts(
         rows, rows.settings, device, in_memory, dry_run, answers
     )
@@ -168,7 +169,7 @@ def plan_fit(
     if in_memory and in_memory.states is not None:
         plan = replace(plan, tokens={}, has_texts=in_memory.has_texts)
     if templates:
-        (example,) = filled_answers(replace(rows, rows=rows.rows[:1]), templates)
+        example = answers_by_id[rows.rows[0].id]
         tokens = dict(zip(by_id, prompts.answers, strict=True))
         plan = replace(plan, answers=Answers(templates, list(example), tokens))
     return plan

@@ -292,8 +292,8 @@ class RunRecord:
             extra["recall_at_1_percent_fpr"] = list(recall)
         if thresholds := self.by_class.threshold_at_1_percent_fpr:
             extra["threshold_at_1_percent_fpr"] = list(thresholds)
-        for at, target in enumerate(self.settings.label_columns):
-            if by_target := self.training.l2_by_target:
+        if by_target := self.training.l2_by_target:
+            for at, target in enumerate(self.settings.label_columns):
                 extra[f"l2_{target}"] = [each[at] for each in by_target]
         if causal := self.causal:
             extra["effect"], bounds = list(causal.effect), causal.effect_interval

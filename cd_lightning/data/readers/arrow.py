@@ -144,7 +144,7 @@ class _StackedColumn:
     def __iter__(self) -> Iterator[object]:
         for table in self.tables:
             if self.name in table.columns:
-                yield from table.values(table.columns.index(self.name))
+                yield from table.cells_of(self.name)
             else:
                 yield from [None] * len(table)
 
