@@ -35,6 +35,9 @@ def read(text: str, name: str) -> Table | None:
     stop = max([SAMPLE, *islice(blanks, SAMPLE_SENTENCES)])
     sample = [(number, line[:LONGEST_WORD]) for number, line in lines[:stop]]
     for split in _SPLITTERS:
+        # A large table with one late blank row is not split to its end to find that out.
+        if stop > SAMPLE and not _columns(_rows(_sentences(sample[:SAMPLE], split))):
+            continue
         if width := _width(_sentences(sample, split)):
             markers = [number for number, line in lines if line.startswith(_DOCUMENT)]
             table = _table(_sentences(lines, split), width, name)
@@ -53,20 +56,34 @@ def _sentences(lines: list[tuple[int, str]], split: Callable[[str], list[str]]) 
 
 def _width(sentences: Sentences) -> int | None:
     """The number of columns, if these are tagged words, and not a table with some blank rows."""
-    rows = [cells for sentence in sentences for _, cells in sentence if not _is_comment(cells)]
+    rows = _rows(sentences)
     if len(sentences) < 2 or len(rows) < 2 * len(sentences):
         return None
-    ((width, count),) = Counter(map(len, rows)).most_common(1)
-    columns = list(zip(*(cells for cells in rows if len(cells) == width), strict=True))
+    columns = _columns(rows)
     tags = [column for column in columns if could_be_labels(column)]
-    if width < 2 or count < 0.9 * len(rows) or not tags:
+    if not tags:
         return None
-    if sum(" " in cell for column in columns for cell in column) > 0.05 * count:
-        return None
+    count = len(columns[0])
     are_chunks = any(sum(map(bool, map(_CHUNK_TAG.fullmatch, tag))) >= count - 1 for tag in tags)
     # Sentences repeat words, where a list of labelled words does not.
     are_sentences = len(sentences) > 4 and max(map(len, map(set, columns))) < 0.9 * count
-    return width if are_chunks or are_sentences else None
+    return len(columns) if are_chunks or are_sentences else None
+
+
+def _rows(sentences: Sentences) -> list[list[str]]:
+    return [cells for sentence in sentences for _, cells in sentence if not _is_comment(cells)]
+
+
+def _columns(rows: list[list[str]]) -> list[tuple[str, ...]]:
+    """The rows' columns, if nearly all rows have the same two or more, of single words."""
+    if not rows:
+        return []
+    ((width, count),) = Counter(map(len, rows)).most_common(1)
+    if width < 2 or count < 0.9 * len(rows):
+        return []
+    columns = list(zip(*(cells for cells in rows if len(cells) == width), strict=True))
+    with_spaces = sum(" " in cell for column in columns for cell in column)
+    return [] if with_spaces > 0.05 * count else columns
 
 
 def _is_comment(cells: list[str]) -> bool:
