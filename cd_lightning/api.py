@@ -89,7 +89,10 @@ def probe(
     if states is not None:
         states, texts = _with_states(states, texts, labels)
         of_llm = {"answers", *(each.name for each in tagged(DataSettings, Tag.STATES))}
-        if unused := [*of_llm.intersection(options), *["llm"] * (llm != DataSettings.llm)]:
+        unused = list(of_llm.intersection(options))
+        if llm != DataSettings.llm:
+            unused.append("llm")
+        if unused:
             raise InputError(f"states stand in for the LLM and its prompts. Leave out {unused[0]}.")
     elif not has_texts:
         raise InputError("There is nothing to probe. Pass texts and labels, or states and labels.")
@@ -141,8 +144,10 @@ def hidden_states(
     settings = DataSettings(**options)
     parsed, settings, rows = _prompt_rows(table, template, settings)
     with _loading_bars(progress), _with_llm(settings, llm) as (settings, model):
-        in_memory, marks = InMemory(model=model, tokenizer=tokenizer), [row.mark for row in rows]
-        texts, place = [row.texts for row in rows], find_device(device)
+        in_memory = InMemory(model=model, tokenizer=tokenizer)
+        marks = [row.mark for row in rows]
+        texts = [row.texts for row in rows]
+        place = find_device(device)
         extractor, tokens = plan_states(settings, parsed, texts, place, in_memory, marks=marks)
         for row, span in enumerate(tokens.spans):
             if isinstance(span, str):  # The states are paired with the rows by their places.

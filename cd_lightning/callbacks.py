@@ -70,7 +70,8 @@ class ConceptDepth(Callback):
     def _introduce(self, plan: "Plan") -> None:
         """Says what was read, so that a mistake can be seen before the LLM runs."""
         lines = terminal.wrapped(terminal.account(plan.settings, plan.rows))
-        lines += ["First rows:", *(f"  {row}" for row in plan.first_rows)] * bool(plan.first_rows)
+        if plan.first_rows:
+            lines += ["First rows:", *(f"  {row}" for row in plan.first_rows)]
         terminal.show([*lines, *terminal.warnings(plan.notices)])
 
     def _show(self, trainer: Trainer, lines: list[str]) -> None:

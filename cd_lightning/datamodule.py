@@ -38,7 +38,8 @@ class HiddenStateDataModule(LightningDataModule):
     @takes_flags(DataSettings)
     def __init__(self, **flags: Any) -> None:
         super().__init__()
-        self.settings, self.in_memory = DataSettings(**flags), InMemory()
+        self.settings = DataSettings(**flags)
+        self.in_memory = InMemory()
         self.companions: list[DataSettings] = []
         self._on_sigterm: Any = None
 
@@ -76,7 +77,8 @@ class HiddenStateDataModule(LightningDataModule):
         """This rank's share of all rows, whose states reach only as deep as they must."""
         from cd_lightning.runs.reuse import plan_predict
 
-        trained, group = self._trained(), ProcessGroup.of(self.trainer)
+        trained = self._trained()
+        group = ProcessGroup.of(self.trainer)
         layer = trained.layer_to_predict(self._of_probes("layer"))
         plan = self._agree_on(partial(plan_predict, trained=trained))
         if not all(group.gather(lambda: all(plan.cache.holds(plan.keys.values())))):

@@ -61,7 +61,8 @@ class LayerProbes(LightningModule):
     @takes_flags(ProbeSettings)
     def __init__(self, *, optimizer: OptimizerCallable | None = None, **flags: Any) -> None:
         super().__init__()
-        settings, name = ProbeSettings(**flags), "none"
+        settings = ProbeSettings(**flags)
+        name = "none"
         if settings.probe != "mean_difference":
             # A trial, so that a faulty optimizer is refused before the LLM runs.
             factory = optimizer or default_optimizer(settings.probe, 1)
@@ -105,7 +106,8 @@ class LayerProbes(LightningModule):
         """Lays out the fits, and before the LLM runs refuses what does not suit the plan."""
         self.scored = self._training = None
         if stage == "fit":
-            plan, group = self._plan, ProcessGroup.of(self.trainer)
+            plan = self._plan
+            group = ProcessGroup.of(self.trainer)
             self.settings = plan.resolved(self._given)
             group.check_same(vars(self.settings))
             self._design = Design(
@@ -153,7 +155,8 @@ class LayerProbes(LightningModule):
         self._training.close()
         held_out, repeats = self._batch.held_out, self._batch.repeats
         self._training = self._batch = None
-        scored, group = self._score(held_out, notices=self._notices), ProcessGroup.of(self.trainer)
+        scored = self._score(held_out, notices=self._notices)
+        group = ProcessGroup.of(self.trainer)
         others = [gathered_scores(self.stack, self._plan.task, each, group) for each in repeats]
         self.trained = self.trained.with_peak(scored.curves, self._plan.metric(self.settings))
         self.scored = replace(scored, info=self.trained, repeats=others)
@@ -188,7 +191,8 @@ class LayerProbes(LightningModule):
 
     def _build_stack(self, width: int) -> None:
         plan, device = self._plan, self.trainer.strategy.root_device
-        shape, dtype = (plan.cache.spec.layers, width), widest_float(device)
+        shape = (plan.cache.spec.layers, width)
+        dtype = widest_float(device)
         self.stack = new_stack(self.settings, self._design, shape, dtype, plan.settings.seed).to(
             device
         )
@@ -202,11 +206,9 @@ class LayerProbes(LightningModule):
     def _start_training(
         self, batch: StateBatch, optimizer: torch.optim.Optimizer
     ) -> Training | RidgeTraining:
-        plan, group, (_, rows, width) = (
-            self._plan,
-            ProcessGroup.of(self.trainer),
-            batch.states.shape,
-        )
+        plan = self._plan
+        group = ProcessGroup.of(self.trainer)
+        (_, rows, width) = batch.states.shape
         batch.budget = plan.memory_budget(
             rows, width, group.size, workload_of(self.settings, self._design)
         )

@@ -28,8 +28,10 @@ def class_curves(
     """
     weights = units.resamples(seed)
     parts = [resampled(guesses, odds, labels, units, each, curves) for each in weights]
-    counts, rows = np.unique(labels, return_counts=True)[1], len(labels)
-    commonest, even = int(counts.max()) / rows, 1 / len(counts)
+    counts = np.unique(labels, return_counts=True)[1]
+    rows = len(labels)
+    commonest = int(counts.max()) / rows
+    even = 1 / len(counts)
     # Here all classes weigh alike, so a few groups of a rare class can decide much.
     weights_of_rows = even / np.bincount(labels)[labels]
     by_unit = units.sums(weights_of_rows * ((guesses == labels) - even))
@@ -149,7 +151,8 @@ def resampled(
         wins = np.einsum("rd,rd->d", ups, downs.cumsum(0) - downs / 2)
         return _ratio(wins, ups.sum(0) * downs.sum(0))
 
-    sizes, found = totals(labels), defaultdict(list)
+    sizes = totals(labels)
+    found = defaultdict(list)
     for guessed, scores in zip(guesses, odds, strict=True):
         hits = totals(labels, guessed == labels)
         found["accuracy"].append(hits.sum(0) / sizes.sum(0))

@@ -121,8 +121,10 @@ class MetricCurve:
         """
         from scipy.stats import t  # Slow to import.
 
-        shares, alpha = self.units.sizes / self.units.sizes.sum(), ALPHA / len(self.values)
-        count, z = 1 / (shares @ shares), NormalDist().inv_cdf(1 - alpha)
+        shares = self.units.sizes / self.units.sizes.sum()
+        alpha = ALPHA / len(self.values)
+        count = 1 / (shares @ shares)
+        z = NormalDist().inv_cdf(1 - alpha)
         needed = z * np.sqrt(variance + excess**2 / count)
         if 0.5**count <= 2 * alpha:
             by_t = t.isf(alpha, count - 1) * np.sqrt(variance * count / (count - 1))

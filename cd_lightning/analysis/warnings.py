@@ -44,7 +44,9 @@ def curve_warnings(
     curve: MetricCurve, text: MetricCurve | None, widest: float, all_tested: bool
 ) -> list[Notice]:
     """Warns of no gain over the words alone, and of few rows. `widest` is of the intervals."""
-    units, notices, count = curve.units, [], len(curve.units.of_row)
+    units = curve.units
+    notices = []
+    count = len(curve.units.of_row)
     if text is not None and not curve.beats(text).any():
         message = (
             f"No layer is significantly better than a model of the words alone, whose "
@@ -56,7 +58,8 @@ def curve_warnings(
     if count < ENOUGH_ROWS or len(units) < ENOUGH_UNITS or widest > WIDEST:
         grouped = f" in {counted(len(units), 'group')}" if len(units) < count else ""
         cure = "Add rows of new groups" if grouped else "Add rows"
-        cure += ", or test them all with --data.folds" * (not all_tested)
+        if not all_tested:
+            cure += ", or test them all with --data.folds"
         message = f"Too few test rows to place a point well: {count:,}{grouped}. {cure}."
         notices.append(Notice("few_test_rows", message))
     return notices

@@ -134,7 +134,7 @@ class ConceptDepthCLI(LightningCLI):
         binding = values(asked, Tag.PROBES, but=Tag.PORTABLE)
         if asked.class_weight == "auto":  # As in a run's config.yaml. The run has resolved it.
             del binding["class_weight"]
-        for flag in differences(binding, vars(probes.trained.settings)):
+        if flag := next(iter(differences(binding, vars(probes.trained.settings))), None):
             raise InputError(f"--model.{flag} belongs to `fit`: these probes are trained.")
         probes.settings = self.model.settings
         return probes

@@ -50,7 +50,8 @@ class Sweep:
         with reusing_llms():
             for number, cell in enumerate(self._cells, 1):
                 _say(f"[{number}/{len(self._cells)}] {cell.name}")
-                started, fit = time.perf_counter(), None
+                started = time.perf_counter()
+                fit = None
                 try:
                     fit = self._prepared(cell)
                     if isinstance(fit, FitCell):
@@ -70,7 +71,8 @@ class Sweep:
                 is_kept = not is_new and rank() == 0
                 if is_kept and isinstance(fit, FitCell) and (flags := fit.earlier_flags()):
                     _say(f"  It keeps an earlier release's defaults: {' '.join(flags)}")
-        done, where = len(self._cells) - len(self._failures), f", in {folder}" if folder else ""
+        done = len(self._cells) - len(self._failures)
+        where = f", in {folder}" if folder else ""
         _say(f"{done} of {counted(len(self._cells), 'cell')} done{where}")
         self._end()
 

@@ -29,10 +29,8 @@ def run(args: list[str]) -> None:
     add("--data.trust_remote_code", type=bool, help="as in fit")
     asked = parser.parse_args(args)
     flags = {name: value for name, value in vars(asked.data).items() if value is not None}
-    pairs, output = (
-        transfer_pairs(asked.runs, find_device(asked.device), True, flags, asked.match_positive),
-        Path(asked.output),
-    )
+    pairs = transfer_pairs(asked.runs, find_device(asked.device), True, flags, asked.match_positive)
+    output = Path(asked.output)
     write_transfer(output.expanduser(), pairs)
     rows = [["trained on", "layer", *(shown(pair.tested_on, 20) for pair in by_probes(pairs)[0])]]
     rows += [[shown(r[0].trained_on), str(r[0].layer), *map(_cell, r)] for r in by_probes(pairs)]

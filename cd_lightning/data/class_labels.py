@@ -31,8 +31,10 @@ def read_classes(
             "A probe learns one column of classes. Pass one --data.label_column, or for columns "
             "of numbers --data.task regression."
         )
-    table, column = row_log.table, str(settings.label_column)
-    every, where = table.texts(column), f'The column "{shown(column)}" of {table.name}'
+    table = row_log.table
+    column = str(settings.label_column)
+    every = table.texts(column)
+    where = f'The column "{shown(column)}" of {table.name}'
     spellings = [every[row.id] for row in rows]
     order = table.orders.get(column, ())
     found = labels.find_classes(spellings, where, settings.classes, order, trained_on or ())
@@ -65,7 +67,8 @@ def check_enough(
     row_log: RowLog, rows: Sequence[Example], chosen: Sequence[Example], classes: Sequence[str]
 ) -> None:
     """Refuses too few rows, in all or of any class. `chosen` are those within --data.limit."""
-    table, counts = row_log.table, Counter(row.label for row in rows)
+    table = row_log.table
+    counts = Counter(row.label for row in rows)
     if len(rows) < FEWEST_ROWS:
         raise InputError(
             f"{table.name} has {counted(len(rows), 'usable row')}, which is too few. A run needs "
@@ -74,7 +77,8 @@ def check_enough(
     if not classes:
         return
     rarest = min(rows, key=lambda row: counts[row.label])
-    name, count = shown(classes[rarest.label]), counts[rarest.label]
+    name = shown(classes[rarest.label])
+    count = counts[rarest.label]
     cure = "Mend it, add rows, or list the labels to keep in --data.classes."
     if _look_numeric(classes):
         cure += " For quantities, pass --data.task regression."

@@ -38,7 +38,8 @@ def with_conversations(table: Table, column: str) -> Table:
 
     The functions in a column `tools` go with the first message.
     """
-    at, texts = table.columns.index(column), []
+    at = table.columns.index(column)
+    texts = []
     tools: list[object] = [None] * len(table)
     if names := matching(table.columns, TOOLS):
         tools = table.cells_of(names[-1])

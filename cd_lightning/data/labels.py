@@ -93,7 +93,8 @@ def find_classes(
 
 def check_classes(classes: Classes, spellings: Sequence[str], where: str, chosen: bool) -> None:
     """Whether these labels can be trained on. `chosen` ones were listed by the user."""
-    names, rows = classes.names, sum(each in classes.numbers for each in spellings)
+    names = classes.names
+    rows = sum(each in classes.numbers for each in spellings)
     if len(names) < 2:
         has = f'only the label "{shown(names[0])}"' if names else "no labels"
         raise InputError(
@@ -102,11 +103,11 @@ def check_classes(classes: Classes, spellings: Sequence[str], where: str, chosen
         )
     numbers = [as_number(label_key(name)) for name in names]
     if not chosen and len(names) > min(MOST_CLASSES, max(2, rows / 2)):
+        regression = "" if None in numbers else "--data.task regression to predict the numbers, "
         raise InputError(
             f"{where} has {len(names):,} different values in {rows:,} rows, such as "
             f"{listed(names[:3])}. That looks like free text, scores or ids, and not like labels. "
-            f"Pass {'--data.task regression to predict the numbers, ' * (None not in numbers)}"
-            "another --data.label_column, or list the labels in --data.classes."
+            f"Pass {regression}another --data.label_column, or list the labels in --data.classes."
         )
 
 
@@ -213,7 +214,8 @@ def _sorted(names: list[str], order: Sequence[str]) -> list[str]:
     places = {label_key(name): place for place, name in enumerate(order)}
 
     def rank(name: str) -> tuple[int, bool, float, str]:
-        key, number = label_key(name), as_number(label_key(name))
+        key = label_key(name)
+        number = as_number(label_key(name))
         return places.get(key, len(places)), number is None, number or 0, key
 
     return sorted(names, key=rank)

@@ -100,7 +100,8 @@ def load_rows(
     """
     names = [hints.text_column, *hints.label_columns] if hints else []
     trained_on = hints.classes if hints else None
-    classes_of_lines, parts = None if read_labels else trained_on, []
+    classes_of_lines = None if read_labels else trained_on
+    parts = []
     for name in members(settings.dataset) if table is None else [settings.dataset]:
         own = replace(settings, dataset=name)
         parts.append(open_source(own, table, names, classes_of_lines))
@@ -123,7 +124,8 @@ def load_rows(
         if holds_conversations(table, settings.text_column, or_strings):
             row_log.table = table = with_conversations(table, settings.text_column)
             template, settings = as_conversation(template, settings)
-    rows, classes = _with_texts(row_log, ids, template, fields), list(trained_on or ())
+    rows = _with_texts(row_log, ids, template, fields)
+    classes = list(trained_on or ())
     if read_labels is not None:
         rows, classes = read_labels(row_log, rows, settings, trained_on)
     settings = replace(settings, task=settings.task or "classification")
@@ -195,7 +197,8 @@ def _columns(
         raise InputError(f"--data.template has no {PLAIN} for --data.text_column. Add it.")
     if labelled:
         labels = _label_columns(table, settings, hints, [text, side])
-        for label in set(labels).intersection(fields.values()):
+        if in_prompt := set(labels).intersection(fields.values()):
+            label = in_prompt.pop()
             raise InputError(
                 f'The column "{shown(label)}" is both the label and a part of the prompt, which '
                 "would give the answer away. Change --data.label_column or --data.template."

@@ -106,7 +106,8 @@ def _by_decimal_mark(
 ) -> dict[int, float]:
     """The cells as numbers, by the decimal mark that any of them shows, or else the `given` one."""
     with_point, with_comma = (_read(cells, mark) for mark in ".,")
-    only_point, only_comma = with_point.keys() - with_comma, with_comma.keys() - with_point
+    only_point = with_point.keys() - with_comma
+    only_comma = with_comma.keys() - with_point
     if only_point and only_comma:
         raise InputError(
             f"{column.cell_in(min(only_comma))}, but {column.table.place(min(only_point))} has a "

@@ -47,7 +47,8 @@ def remember(rows: Sequence[Example], prompts: TokensById) -> Seen:
 
 
 def overlap(seen: Seen, rows: Sequence[Example], prompts: TokensById) -> Overlap:
-    known_prompts, known_groups = _unpacked(seen.prompts), _unpacked(seen.groups)
+    known_prompts = _unpacked(seen.prompts)
+    known_groups = _unpacked(seen.groups)
     distinct = {(prompts[row.id], row.text) for row in rows}
     met = {each for each in distinct if known_prompts.intersection(_prompt_hashes(*each))}
     repeats = [row for row in rows if (prompts[row.id], row.text) in met]

@@ -79,7 +79,8 @@ def _by_word(table: Table, tokens: str, tags: str | None) -> Table:
 
     def column(values: list[Any]) -> Column:
         def cell_of(place: tuple[int, int, int]) -> object:
-            value, is_per_word = values[place[0]], _is_list(values[place[0]])
+            value = values[place[0]]
+            is_per_word = _is_list(values[place[0]])
             return value[place[1]] if is_per_word and len(value) == place[2] else value
 
         return Column(rows, cell_of)
@@ -87,9 +88,9 @@ def _by_word(table: Table, tokens: str, tags: str | None) -> Table:
     columns = {name: column(each) for name, each in cells.items() if name != tokens}
     made = {"text": texts, WORD: words} | ({"label": columns[tags]} if tags else {})
     empty = [table.numbers[row] for row, cell in enumerate(cells[tokens]) if not len(_items(cell))]
-    note = f'A row is a word of "{shown(tokens)}"' + f', labelled by "{shown(str(tags))}"' * bool(
-        tags
-    )
+    note = f'A row is a word of "{shown(tokens)}"'
+    if tags:
+        note += f', labelled by "{shown(tags)}"'
     return replace(
         table.expanded(made, columns, [row for row, *_ in rows], f"{note}."),
         orders={**table.orders, "label": table.orders.get(str(tags), ())},

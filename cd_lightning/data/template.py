@@ -41,7 +41,8 @@ class Template:
 
     def places(self, texts: Sequence[str]) -> list[tuple[int, int]]:
         """The characters of each slot in the prompt."""
-        places, at = [], len(self.parts[0])
+        places = []
+        at = len(self.parts[0])
         for slot, part in zip(self.slots, self.parts[1:], strict=True):
             places.append((at, at + len(texts[slot])))
             at += len(texts[slot]) + len(part)

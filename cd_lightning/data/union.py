@@ -36,7 +36,8 @@ def united(
     groups = {each.settings.group_column for each in members} - {None}
     group = str(next(iter(groups))) if len(groups) == 1 else "group"
     targets = members[0].settings.label_columns if given.is_regression else ["label"]
-    rows, notes = list[dict[str, object]](), []
+    rows = list[dict[str, object]]()
+    notes = []
     labels = _Labels(given, trained_on or ())
     for each in members:
         table, own = each.table, each.settings
@@ -54,7 +55,8 @@ def united(
             if not is_alike:
                 filled = [column[at].strip() for column in texts]
                 rows[-1][TEXT] = each.template.render(filled) if any(filled) else ""
-    notes += ["Their templates differ, so each row's prompt is its text."] * (not is_alike)
+    if not is_alike:
+        notes.append("Their templates differ, so each row's prompt is its text.")
     names = list(dict.fromkeys(name for row in rows for name in row))
     table = Table(
         given.dataset,

@@ -198,7 +198,8 @@ def _has_same_places(stored: RunRecord, plan: Plan) -> bool:
 
 
 def _gist(result: RunRecord) -> str:
-    point, layer = result.concept_depth, highest(result.metric_curve)
+    point = result.concept_depth
+    layer = highest(result.metric_curve)
     parts = [
         f"concept depth at layer {point.layer} of {result.n_layers}"
         if point

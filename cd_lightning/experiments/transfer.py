@@ -89,7 +89,8 @@ def transfer_pairs(
 ) -> list[Pair]:
     if unknown := options.keys() - {each.name for each in tagged(DataSettings, Tag.MACHINE)}:
         raise InputError(f"transfer has no option {min(unknown)}: the runs settle their states.")
-    runs, pairs = _opened(given), dict[tuple[str, str], Pair]()
+    runs = _opened(given)
+    pairs = dict[tuple[str, str], Pair]()
     if not match_positive:
         for tested, trained in permutations(runs, 2):
             _check_labels_match(tested, trained)
@@ -118,7 +119,7 @@ def _opened(given: Sequence[RunRecord | str | os.PathLike[str]]) -> list[_Run]:
             raise InputError("A transfer needs the runs' checkpoints. Pass root_dir to probe.")
         if record.settings.is_regression:
             raise InputError(f"{record.folder} is a regression. Score it with `test` instead.")
-        for other in differences(_binding(record), _binding(first)):
+        if other := next(iter(differences(_binding(record), _binding(first))), None):
             raise InputError(
                 f"{record.folder} has another {other} than {first.folder}, so their probes read "
                 f"other states. Pass runs with the same {other}."
@@ -211,11 +212,11 @@ def _class_places(tested: RunRecord, trained: RunRecord) -> list[int]:
 
 
 def _pair(trained: _Run, tested: _Run, loader: StateLoader) -> Pair:
-    plan, info, batch = loader.plan, trained.probes.trained, loader.test_batch()
-    places, task = (
-        torch.tensor(_class_places(tested.record, trained.record)),
-        task_for(info.settings),
-    )
+    plan = loader.plan
+    info = trained.probes.trained
+    batch = loader.test_batch()
+    places = torch.tensor(_class_places(tested.record, trained.record))
+    task = task_for(info.settings)
     unseen = frozenset(batch.ids)
     if trained is not tested:  # A run's own folds know which probes have not seen a row.
         batch.parts = torch.zeros_like(batch.parts)
@@ -243,7 +244,8 @@ def _pair(trained: _Run, tested: _Run, loader: StateLoader) -> Pair:
         curves = task.curves(scores.logits, places[scores.labels])
         accuracy, auc = curves.accuracy, curves.auc
     if "mlp" not in (trained.record.settings.probe, tested.record.settings.probe):
-        ours, theirs = trained.record.weight.double(), tested.record.weight.double()
+        ours = trained.record.weight.double()
+        theirs = tested.record.weight.double()
         ours = ours[:, places] if len(places) > 2 else ours * (1 if places[1] else -1)
         cosine = cosine_similarity(ours.flatten(1), theirs.flatten(1), eps=1e-30).tolist()
     layer = trained.record.headline_layer

@@ -75,7 +75,9 @@ class Blocks:
     def _stacked(
         self, window: Window | None, device: torch.device, dtype: torch.dtype
     ) -> Iterator[_Stack]:
-        keys, depths, count = self._keys, self._depths, len(self._depths)
+        keys = self._keys
+        depths = self._depths
+        count = len(self._depths)
         least, most = (CPU_BLOCK, CPU_KEYS) if device.type == "cpu" else (GPU_BLOCK, GPU_KEYS)
         size = min(count + count % 2, least * (2 if depths.float().mean() > DEEP * least else 1))
         # The last block is filled up with its last query, and a block's keys with unseen ones.
@@ -83,7 +85,8 @@ class Blocks:
         shown = (keys.firsts <= queries[:, -1:]) & (queries[:, :1] < keys.stops)
         if window and window.reach:
             shown &= keys.depths > depths[queries].amin(1, keepdim=True) - window.reach
-        lengths, shown_first = shown.sum(1), (~shown).argsort(dim=1, stable=True)
+        lengths = shown.sum(1)
+        shown_first = (~shown).argsort(dim=1, stable=True)
         lengths += -lengths % (size // 2)
         known = len(keys.depths)
         lengths.clamp_(max=known)

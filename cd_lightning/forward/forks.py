@@ -87,18 +87,18 @@ class Forks:
         forks: dict[tuple[Edit, int], dict[int, bool]] = {}
         reads = []
         for request in requests:
-            (edit,), path = request.edits, trunk.paths[up_to_read(request)]
-            edited, first = set(edit.positions), edit.positions[0]
+            (edit,) = request.edits
+            path = trunk.paths[up_to_read(request)]
+            edited = set(edit.positions)
+            first = edit.positions[0]
             fork = forks.setdefault((edit, path[first]), {})
             fork.update((path[at], at in edited) for at in range(first, len(path)))
             reads.append(((edit, path[first]), path[-1]))
         # By their roots, so that the forks that see a key of the trunk follow each other.
         forks = dict(sorted(forks.items(), key=lambda fork: fork[0][1]))
         tokens = [(name, node) for name, fork in forks.items() for node in sorted(fork)]
-        at, numbers = (
-            {token: n for n, token in enumerate(tokens)},
-            {k: n for n, k in enumerate(forks)},
-        )
+        at = {token: n for n, token in enumerate(tokens)}
+        numbers = {k: n for n, k in enumerate(forks)}
         self.places: Places = {each: [at[read]] for each, read in zip(requests, reads, strict=True)}
         self.nodes = torch.tensor([node for _, node in tokens])
         owners = torch.tensor([numbers[name] for name, _ in tokens])
@@ -110,7 +110,8 @@ class Forks:
 
     def _keys(self, owners: Tensor, roots: Tensor) -> Keys:
         """The trunk's, seen by the forks that start below them, and then the forks' own."""
-        tree, apart = self._trunk.tree, owners * len(self._trunk.tree)
+        tree = self._trunk.tree
+        apart = owners * len(self._trunk.tree)
         firsts = torch.searchsorted(roots, self._trunk.nodes, right=True), torch.arange(len(roots))
         stops = (
             torch.searchsorted(roots, tree.ends),

@@ -164,7 +164,8 @@ class Passes:
         done = slice(0, 0)
         # Reads of several tokens need the values of tokens that earlier batches computed.
         pooled = {r.read.site for r in requests if r.read.pooling not in ("last", "first")}
-        sites, is_windowed = sites_of(requests), max(map(len, prompts)) > self._window
+        sites = sites_of(requests)
+        is_windowed = max(map(len, prompts)) > self._window
         while (start := stop) < len(tree):
             last = min(done.stop + self._most_prompts, len(read_nodes)) - 1
             stop = min(start + int(batch_tokens), read_nodes[last] + 1)
@@ -245,8 +246,11 @@ class Passes:
         tree: TreeBatch | None = None,
     ) -> Batch:
         """One call of the model. Under a device map, each layer has a device of its own."""
-        started, device, count = time.monotonic(), self._device, symbols.numel()
-        reads, edits = pools_by_site(places, device), self._edits_in(symbols.flatten())
+        started = time.monotonic()
+        device = self._device
+        count = symbols.numel()
+        reads = pools_by_site(places, device)
+        edits = self._edits_in(symbols.flatten())
         widths: dict[str, int] = {}
 
         def visit(site: str, layer: int, values: Tensor) -> Tensor:
@@ -273,7 +277,9 @@ class Passes:
 
     def _edits_in(self, symbols: Tensor) -> dict[tuple[str, int], list[tuple[Tensor, Tensor]]]:
         """By site and layer, each edit's places in the batch and its vector."""
-        found, numbers, known = defaultdict(list), symbols // _TOKENS, list(self._edit_numbers)
+        found = defaultdict(list)
+        numbers = symbols // _TOKENS
+        known = list(self._edit_numbers)
         for number in numbers.unique().tolist():
             for edit in known[number]:
                 found[edit.site, edit.layer].append(

@@ -19,7 +19,8 @@ def logits_of(llm: Any, states: Tensor, tokens: Sequence[int] | None = None) -> 
 
     The states take one token's place at the head, so that the model's own caps and scales follow.
     """
-    head, device = llm.get_output_embeddings(), input_device(llm)
+    head = llm.get_output_embeddings()
+    device = input_device(llm)
     forward = head.forward
 
     def instead(given: Tensor) -> Tensor:
@@ -75,10 +76,8 @@ class AnswerScorer:
         head = self._llm.get_output_embeddings()
         if type(head) is not nn.Linear or "forward" in vars(head):
             return False
-        whole, tolerance = (
-            logits_of(self._llm, states)[:, tokens],
-            8 * torch.finfo(states.dtype).eps,
-        )
+        whole = logits_of(self._llm, states)[:, tokens]
+        tolerance = 8 * torch.finfo(states.dtype).eps
         try:
             picked = logits_of(self._llm, states, tokens)
         except (RuntimeError, IndexError):  # What follows the head may need the whole vocabulary.

@@ -38,7 +38,8 @@ class Llm(ABC):
         self, settings: DataSettings, config: Any, tokenizer: Any, device: torch.device, **own: Any
     ) -> None:
         self.config, self.tokenizer, self.device = config, tokenizer, device
-        self.is_causal, self._text = not is_encoder(config), text_config(config)
+        self.is_causal = not is_encoder(config)
+        self._text = text_config(config)
         if settings.answers and not self.is_causal:
             raise InputError(
                 f"{own.get('llm', settings.llm)} is an encoder, which gives no next token. Leave "

@@ -84,7 +84,8 @@ class PromptTokenizer:
         has_answers: bool = False,
     ) -> None:
         self._tokenizer, self._config, self._template = tokenizer, config, template
-        self._context, max_tokens = context_length(config, tokenizer), settings.max_tokens
+        self._context = context_length(config, tokenizer)
+        max_tokens = settings.max_tokens
         self._limit, self._span = max_tokens or self._context, settings.span
         self._shared: dict[int, int] = {}
         is_chat, self._is_thinking = settings.chat_template, False
@@ -144,7 +145,8 @@ class PromptTokenizer:
                 "The tokenizer does not belong to the model: it gives ids past the model's "
                 "vocabulary. Save the model's own tokenizer beside its weights."
             )
-        kept, cut = [each.texts for each in drafts], [each.texts != each.whole for each in drafts]
+        kept = [each.texts for each in drafts]
+        cut = [each.texts != each.whole for each in drafts]
         notices = self._notices(ids, sum(cut)) + self._special.notices(kept, self._shared)
         return Prompts(kept, ids, cut, notices, spans, answered if answers else [])
 
@@ -187,7 +189,8 @@ class PromptTokenizer:
 
     def _tokenize(self, drafts: Sequence[Draft]) -> list[_Encoded]:
         """Tokenizes whole prompts, since tokens merge across the seam between template and text."""
-        prompts, has_span = [each.text() for each in drafts], self._span != WHOLE_PROMPT
+        prompts = [each.text() for each in drafts]
+        has_span = self._span != WHOLE_PROMPT
         self._is_thinking |= any(p.rfind("<think>") > p.rfind("</think>") for p in prompts)
         options = {"return_attention_mask": False, "return_offsets_mapping": has_span}
         encoded = self._tokenizer(prompts, add_special_tokens=False, verbose=False, **options)
@@ -202,7 +205,8 @@ class PromptTokenizer:
 
     def _fitted(self, drafts: list[Draft]) -> tuple[list[Draft], list[_Encoded]]:
         """Drops the texts' last tokens, and looks again, since the seam may now merge otherwise."""
-        encoded, limit = self._tokenize(drafts), self._limit or math.inf
+        encoded = self._tokenize(drafts)
+        limit = self._limit or math.inf
         for row, each in enumerate(encoded):
             if len(each.ids) > limit and drafts[row].turns:
                 drafts[row] = self._without_oldest_turns(drafts[row], limit)
@@ -210,7 +214,8 @@ class PromptTokenizer:
         while long := [row for row, each in enumerate(encoded) if len(each.ids) > limit]:
             ends = iter(self._token_ends([text for row in long for text in drafts[row].texts]))
             for row in long:
-                own, excess = [next(ends) for _ in drafts[row].texts], len(encoded[row].ids) - limit
+                own = [next(ends) for _ in drafts[row].texts]
+                excess = len(encoded[row].ids) - limit
                 drafts[row] = drafts[row].cut_to(self._cut(drafts[row], own, int(excess)))
             for row, each in zip(long, self._tokenize([drafts[row] for row in long]), strict=True):
                 encoded[row] = each
@@ -228,7 +233,8 @@ class PromptTokenizer:
 
     def _cut(self, draft: Draft, ends: list[list[int]], excess: int) -> Texts:
         """The longest texts, down to one length at which `excess` tokens are gone."""
-        texts, uses = draft.texts, list(map(draft.uses, range(len(ends))))
+        texts = draft.texts
+        uses = list(map(draft.uses, range(len(ends))))
 
         def fits(length: int) -> bool:
             gone = (use * max(0, len(own) - length) for use, own in zip(uses, ends, strict=True))
@@ -237,7 +243,8 @@ class PromptTokenizer:
         too_long = bisect_left(
             range(max(map(len, ends))), True, key=lambda length: not fits(length)
         )
-        length, cut = max(1, too_long - 1), []
+        length = max(1, too_long - 1)
+        cut = []
         for text, own in zip(texts, ends, strict=True):
             # Several tokens may make up one character, and then end in the same place.
             shorter = [end for end in own if 0 < end < len(text)]

@@ -66,7 +66,8 @@ class SavedLlm(Llm):
         tokenizer: Any = None,
         with_head: bool = False,
     ) -> None:
-        self._given, self._with_head = settings, with_head or bool(settings.answers)
+        self._given = settings
+        self._with_head = with_head or bool(settings.answers)
         self._source = find_source(
             settings.llm, settings.revision, bool(settings.trust_remote_code)
         )
@@ -95,7 +96,8 @@ class SavedLlm(Llm):
 
     def n_parameters(self) -> int | None:
         """Kept on disk, since a warm run would import the model's code for this alone."""
-        identity, root = ["parameters", self._source.config()], self._given.cache_dir
+        identity = ["parameters", self._source.config()]
+        root = self._given.cache_dir
         with suppress(InputError):  # Some models cannot be built without weights.
             return int(cached_on_disk(root, identity, "[0-9]+", self._count_parameters))
         return None

@@ -64,7 +64,8 @@ class Design:
         )
         others = split.test_parts() if split.folds else split.repeats
         left_out = [{row.id for row in each} for each in others]
-        self.parts, is_ridge = 1 + len(others), isinstance(task, Regression)
+        self.parts = 1 + len(others)
+        is_ridge = isinstance(task, Regression)
         # Ridge tries every λ in one fit.
         self._penalties = 1 if is_ridge else len(settings.penalties)
         self.units = torch.zeros(self.parts, len(rows), dtype=torch.long)

@@ -31,7 +31,8 @@ class Features:
     """
 
     def __init__(self, rows: StateBatch, device: torch.device, ranks: Ranks | None = None) -> None:
-        self.ranks, self.budget = ranks or Ranks(), rows.budget
+        self.ranks = ranks or Ranks()
+        self.budget = rows.budget
         self.dtype = widest_float(device)
         self.product_dtype = torch.float32
         self.gain: Tensor | None = None
@@ -228,7 +229,8 @@ def _for_each_fit(values: Tensor, matrices: Tensor) -> Tensor:
 
 def _add_gram(total: Tensor, rows: Tensor, roots: Tensor) -> None:
     """Adds the lower triangle of AᵀA, where A is `rows`, with a last column of ones, × `roots`."""
-    size, count = len(total), len(rows)
+    size = len(total)
+    count = len(rows)
     columns = rows.new_zeros(1, size, count + (-count % ROW_STEP if count > ROW_STEP else 0))
     columns[0, :-1, :count], columns[0, -1, :count] = rows.T, 1
     columns[0, :, :count] *= roots

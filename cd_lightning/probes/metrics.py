@@ -63,10 +63,13 @@ def regression_curves(predicted: Tensor, labels: Tensor) -> Curves:
     from scipy.stats import rankdata  # Both are slow to import.
     from torchmetrics.functional import mean_absolute_error, r2_score
 
-    truth, curves = labels.cpu(), Curves(r2=[], spearman=[], mae=[])
+    truth = labels.cpu()
+    curves = Curves(r2=[], spearman=[], mae=[])
     # Scaled, since torchmetrics takes a sum of squares below 1e-4 for 0.
-    centre, spread = truth.mean(0), truth.std(0, correction=0) / 1e3
-    varies, true_ranks = bool((truth != truth[0]).any(0).all()), rankdata(truth, axis=0)
+    centre = truth.mean(0)
+    spread = truth.std(0, correction=0) / 1e3
+    varies = bool((truth != truth[0]).any(0).all())
+    true_ranks = rankdata(truth, axis=0)
     for layer in predicted.cpu().mT:
         guessed, true = ((each - centre) / spread for each in (layer, truth))
         curves.r2.append(float(r2_score(guessed, true)) if varies else None)

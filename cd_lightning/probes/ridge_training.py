@@ -43,7 +43,9 @@ class RidgeTraining:
         rows: StateBatch,
         ranks: Ranks,
     ) -> None:
-        self._started, self._settings, self._design = time.perf_counter(), settings, design
+        self._started = time.perf_counter()
+        self._settings = settings
+        self._design = design
         self._stack, self._ranks, device = stack, ranks, stack.weight.device
         self._features = features = Features(rows, device, ranks)
         self.state_scale: list[float] = features.scale.tolist()

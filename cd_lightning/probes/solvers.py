@@ -103,7 +103,8 @@ class GradientSolver(Solver):
         its_own_part = self._optimizer.param_groups[0]["weight_decay"]
         gradient = self.evaluation.gradient - its_own_part * penalized(self._evaluated_at)
         weight, bias = split_parameters(gradient)
-        self._stack.weight.grad, self._stack.bias.grad = weight.contiguous(), bias.contiguous()
+        self._stack.weight.grad = weight.contiguous()
+        self._stack.bias.grad = bias.contiguous()
         return self.evaluation.value.sum()
 
 

@@ -127,7 +127,8 @@ class MlpStack(ProbeStack):
 
 def stack_for(stored: Mapping[str, Tensor]) -> ProbeStack:
     """An empty stack that this state dictionary fits."""
-    (fits, layers, classes, width), parts = stored["weight"].shape, len(stored["chosen"])
+    (fits, layers, classes, width) = stored["weight"].shape
+    parts = len(stored["chosen"])
     if "head_bias" in stored:
         return MlpStack(fits, layers, stored["head_bias"].shape[-1], width, parts)
     return ProbeStack(fits, layers, classes, width, stored["weight"].dtype, parts)

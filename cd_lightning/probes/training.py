@@ -42,7 +42,8 @@ def new_stack(
     seed: int,
 ) -> ProbeStack:
     """Untrained probes for all fits of the design. shape: [layers, width]."""
-    (layers, width), fits = shape, len(design.fits)
+    (layers, width) = shape
+    fits = len(design.fits)
     if settings.probe == "mlp":
         return MlpStack(fits, layers, design.task.outputs, width, design.parts, seed)
     return ProbeStack(fits, layers, design.task.outputs, width, dtype, design.parts)
@@ -67,7 +68,8 @@ class Training:
     ) -> None:
         self._metric = metric
         self._settings, self._design, self._stack = settings, design, stack
-        self._started, device = time.perf_counter(), stack.weight.device
+        self._started = time.perf_counter()
+        device = stack.weight.device
         features = Features(rows, device, ranks)
         self.state_scale: list[float] = features.scale.tolist()
         self._places = places = design.places(rows.ids)
@@ -101,8 +103,10 @@ class Training:
     def summary(self, iterations: int) -> TrainingSummary:
         """Where training stands. A layer has converged when all of its fits have."""
         penalties, best_layer = self._choose()
-        last, fits = self.solver.evaluation, self._stack.chosen[0, REAL].tolist()
-        values, is_convex = last.value.tolist(), self._settings.probe == "logistic"
+        last = self.solver.evaluation
+        fits = self._stack.chosen[0, REAL].tolist()
+        values = last.value.tolist()
+        is_convex = self._settings.probe == "logistic"
         # The mean is over the rows of all fits, which with repeats are more than part 0's.
         share = float((self._design.weights[0] > 0).double().mean())
         return TrainingSummary(
@@ -117,11 +121,13 @@ class Training:
 
     def _choose(self) -> tuple[list[int], int | None]:
         """Part 0's λ by layer, as places in the list, and its best layer if it has inner fits."""
-        design, choices = self._design, range(len(self._settings.penalties))
+        design = self._design
+        choices = range(len(self._settings.penalties))
         merits = self._merits() if design.numbers(0, INNER, 0) else None
         found = []
         for part in range(design.parts):
-            best, best_layer = [0] * len(self.state_scale), None
+            best = [0] * len(self.state_scale)
+            best_layer = None
             if merits is not None and design.numbers(part, INNER, 0):
                 totals = [merits[design.numbers(part, INNER, k)].sum(0) for k in choices]
                 # Rounded, since sums of class weights tie only up to the order of adding.

@@ -40,5 +40,6 @@ def run_pictures(result: RunRecord) -> Iterator[style.Picture]:
 def pictures(result: RunRecord) -> dict[str, bytes]:
     """The figures as PNG and as PDF, by the files' names."""
     with style.house_style():
-        drawn, kinds = run_pictures(result), ("png", "pdf")
+        drawn = run_pictures(result)
+        kinds = ("png", "pdf")
         return {f"{each.name}.{kind}": each.rendered(kind) for each in drawn for kind in kinds}

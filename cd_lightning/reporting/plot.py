@@ -108,7 +108,8 @@ def _draw_bars(axes: Axes, bars: Sequence[tuple[str, int, int]], layers: int) ->
 
 
 def _draw_effects(axes: Axes, causal: Causal, tokens: str) -> None:
-    layers, control = len(causal.effect), style.heights(causal.random_effect)
+    layers = len(causal.effect)
+    control = style.heights(causal.random_effect)
     draw_curve(axes, causal.effect, causal.effect_interval, RED, "Effect")
     axes.plot(control, "--", color=GREY, linewidth=0.9, label="Random direction")
     low, high = axes.get_ylim()
@@ -171,7 +172,9 @@ def mark_point(
     axes.plot(
         point.layer, point.score, "o", color=RED, mec="black", zorder=5, label=capitalized(name)
     )
-    words = f"{name}:\nlayer {point.layer}" + f" ({low} to {high})" * bool(point.interval)
+    words = f"{name}:\nlayer {point.layer}"
+    if point.interval:
+        words += f" ({low} to {high})"
     # A curve rises, so there is room below it on the right, and above it on the left.
     on_right = point.layer < LEFT_PART * layers
     place: dict[str, Any] = {"xytext": (6, -4), "va": "top"}

@@ -18,7 +18,7 @@ def layer_table(result: RunRecord) -> list[str]:
     """A row per layer. The run's metric comes last, with its interval and a bar."""
     metric = result.metric
     layers = range(result.n_layers)
-    hidden = {metric, *["balanced_accuracy"] * (not result.is_imbalanced)}
+    hidden = {metric} if result.is_imbalanced else {metric, "balanced_accuracy"}
     scores = {_HEADS.get(k, k): each for k, each in result.curves.items() if k not in hidden}
     if control := result.statistics.control_score or result.statistics.control_accuracy:
         scores["control"] = control
@@ -50,7 +50,8 @@ def layer_table(result: RunRecord) -> list[str]:
 
 def class_table(result: RunRecord) -> list[str]:
     """Each class's precision and recall, and what its test rows were taken for."""
-    scores, names = result.by_class, [shown(each, 12) for each in result.classes]
+    scores = result.by_class
+    names = [shown(each, 12) for each in result.classes]
     layer, matrix = scores.confusion_layer, scores.confusion_matrix
     if layer is None or not (matrix and scores.precision and scores.recall):
         return []

@@ -22,7 +22,8 @@ SATURATED_LOGIT = 20  # Beyond it, a probability has too few digits left to serv
 
 
 def show(lines: Iterable[str]) -> None:
-    text, encoding = "\n".join(lines), sys.stdout.encoding or "ascii"
+    text = "\n".join(lines)
+    encoding = sys.stdout.encoding or "ascii"
     for sign, plain in {"█": "#", "²": "2"}.items():
         text = text if sign.encode(encoding, "ignore") else text.replace(sign, plain)
     try:

@@ -49,7 +49,8 @@ _LIBRARIES = (
 def assess(loader: StateLoader, probes: ScoredProbes) -> RunRecord:
     """The run's record: its points, baselines and warnings, and if wanted its statistics."""
     plan, trained, scores = loader.plan, probes.info, probes.scores
-    classes, constant = trained.settings.classes or [], constant_layers(trained.state_scale)
+    classes = trained.settings.classes or []
+    constant = constant_layers(trained.state_scale)
     asked = values(probes.settings, Tag.PORTABLE) | {"optimizer": trained.settings.optimizer}
     settings = picked(Settings, trained.settings, plan.settings, **asked)
     exported = _exported(probes.weights, trained.settings)
@@ -85,7 +86,8 @@ def assess(loader: StateLoader, probes: ScoredProbes) -> RunRecord:
     if plan.overlap:
         result = replace(result, transfer=_transfer(plan.overlap, trained, result))
     if classes:
-        tested, counts = scores.labels.bincount(minlength=len(classes)), plan.rows.class_counts
+        tested = scores.labels.bincount(minlength=len(classes))
+        counts = plan.rows.class_counts
         majority = result.baselines.majority or 0
         is_weighted = settings.class_weight is not None
         notices = label_warnings(classes, counts, tested.tolist(), majority, metric, is_weighted)
@@ -121,11 +123,9 @@ def _points(curves: Curves, constant: list[int], classes: int) -> Points:
 
 
 def _repeats(result: RunRecord, plan: Plan, others: Sequence[Scores]) -> Repeats:
-    seeds, points, curves = (
-        split_seeds(plan.settings),
-        [result.concept_depth],
-        [result.metric_curve],
-    )
+    seeds = split_seeds(plan.settings)
+    points = [result.concept_depth]
+    curves = [result.metric_curve]
     for seed, scores in zip(seeds[1:], others, strict=True):
         own = plan.task.curves(scores.logits, scores.labels)
         points.append(metric_curve(scores, own, result.metric, seed).concept_depth())

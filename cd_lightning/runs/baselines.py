@@ -27,7 +27,8 @@ Round = tuple[list[Example], list[Example]]
 
 def majority_score(plan: Plan, trained: CheckpointInfo, scores: Scores) -> float | None:
     """The accuracy of training's commonest label, or in regression the R² of its mean."""
-    task, answers = plan.task, dict[int, object]()
+    task = plan.task
+    answers = dict[int, object]()
     for train, test in rounds_of(plan.train_rows, plan.split):
         labels = task.tensor([row.label for row in train])
         if scores.is_regression:

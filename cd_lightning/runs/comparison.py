@@ -56,10 +56,13 @@ class Comparison:
 
     def __repr__(self) -> str:
         rows = {
-            name + " *" * (name in self.meaningless): each for name, each in self.depths.items()
+            (f"{name} *" if name in self.meaningless else name): each
+            for name, each in self.depths.items()
         }
         rows["(peak score)"] = self.peak_score
-        void = ["* Meaningless: guessing the commonest label gets as far."] * bool(self.meaningless)
+        void = []
+        if self.meaningless:
+            void.append("* Meaningless: guessing the commonest label gets as far.")
         return "\n".join(
             [
                 f"A: {self.first}",
@@ -83,8 +86,10 @@ def compare(first: RunOrFolder, second: RunOrFolder) -> Comparison:
     ]
     one, other = map(stored_scores, runs)
     _check_same_rows(runs, one, other)
-    units, seed = Units(_joined(one.units.numpy(), other.units.numpy())), runs[0].settings.seed
-    metric, pairs = runs[0].metric, list(zip(runs, (one, other), strict=True))
+    units = Units(_joined(one.units.numpy(), other.units.numpy()))
+    seed = runs[0].settings.seed
+    metric = runs[0].metric
+    pairs = list(zip(runs, (one, other), strict=True))
     # One seed, so the same resamples.
     curves = [metric_curve(scores, run.curves, metric, seed, units) for run, scores in pairs]
     depths = {"concept_depth": _difference(list(map(_concept_depths, curves)))}
@@ -112,10 +117,8 @@ def compare(first: RunOrFolder, second: RunOrFolder) -> Comparison:
 
 def _points(run: RunRecord, scores: Scores, units: Units, seed: int) -> list[Points]:
     """Like the next two, on the rows as they are and then on each resample."""
-    correct, chance = (
-        predictions(scores.logits) == scores.labels,
-        task_for(run.settings).chance(scores.labels),
-    )
+    correct = predictions(scores.logits) == scores.labels
+    chance = task_for(run.settings).chance(scores.labels)
     constant = constant_layers(run.state_scale)
     finder = PointFinder(correct.numpy(), chance, units, len(run.classes), constant)
     return [finder.observed, *finder.resampled(seed)]

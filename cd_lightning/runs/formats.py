@@ -23,7 +23,8 @@ def _with_tokens_unchanged(old: Content) -> Content:
 
 def _with_its_own_labels(old: Content) -> Content:
     """In format 1, -1 was always a label, so a run that had it must now ask for it."""
-    new, classes = _with_tokens_unchanged(old), old["settings"]["classes"]
+    new = _with_tokens_unchanged(old)
+    classes = old["settings"]["classes"]
     if len(classes) > 2 and {"-1", "-100"}.intersection(classes):
         new["row_flags"] = old["row_flags"] | {"classes": classes}
     return new

@@ -26,7 +26,8 @@ def resampled_curves(
     units, labels = units or Units(scores.units.numpy()), scores.labels.numpy()
     if scores.is_regression:
         return number_curves(curves, scores.logits.numpy(), labels.T, units, seed)
-    guesses, odds = predictions(scores.logits).numpy(), log_odds(scores.logits).numpy()
+    guesses = predictions(scores.logits).numpy()
+    odds = log_odds(scores.logits).numpy()
     return class_curves(curves, guesses, odds, labels, units, seed)
 
 
@@ -50,7 +51,8 @@ def with_headline(
         run, metric=metric, metric_chance=curve.chance, concept_depth=point, rise=curve.rise()
     )
     if not scores.is_regression:
-        guesses, odds = predictions(scores.logits).numpy(), log_odds(scores.logits).numpy()
+        guesses = predictions(scores.logits).numpy()
+        odds = log_odds(scores.logits).numpy()
         by_class = class_scores(guesses, odds, scores.labels.numpy(), run.headline_layer)
         run = replace(run, by_class=by_class)
     return run, curves
@@ -64,9 +66,11 @@ def stored_scores(run: RunRecord) -> Scores:
             scores = Scores.from_csv(run.scored, run.n_layers, is_regression)
     if scores is not None and len(scores.ids) == run.n_test:
         if is_regression:
-            name, found = "mae", (scores.logits - scores.labels.T).abs().mean((1, 2))
+            name = "mae"
+            found = (scores.logits - scores.labels.T).abs().mean((1, 2))
         else:
-            name, found = "accuracy", (predictions(scores.logits) == scores.labels).double().mean(1)
+            name = "accuracy"
+            found = (predictions(scores.logits) == scores.labels).double().mean(1)
         if torch.allclose(found, found.new_tensor(run.curves[name]), 1e-9, 0):
             return scores
     raise InputError(f"The test_scores.csv of {run.folder} is missing or changed. Run it again.")

@@ -46,10 +46,8 @@ class StateLoader:
         self.notices = [*plan.notices, *self.coverage.notices]
 
     def train_batch(self) -> StateBatch:
-        batch, repeats = (
-            self.batch_of(self.plan.split.fitted),
-            enumerate(self.plan.split.repeats, 1),
-        )
+        batch = self.batch_of(self.plan.split.fitted)
+        repeats = enumerate(self.plan.split.repeats, 1)
         batch.held_out = self.test_batch()
         batch.repeats = [self._to_score(rows, lambda _, k=k: k) for k, rows in repeats]  # type: ignore[misc]
         return batch
@@ -67,7 +65,8 @@ class StateLoader:
 
     def by_layer(self, rows: Sequence[Example]) -> Iterator[NDArray[np.float64]]:
         """On all ranks, each layer's states of a few rows: [rows, width]."""
-        own, layers = self.batch_of(rows).states, self.plan.cache.spec.layers
+        own = self.batch_of(rows).states
+        layers = self.plan.cache.spec.layers
         places = {row.id: at for at, row in enumerate(chain(*self._shares(rows)))}
         order = [places[row.id] for row in rows]
         step = max(1, GATHER_BYTES // (4 * len(rows) * self.coverage.width))
@@ -77,10 +76,8 @@ class StateLoader:
                 yield states[order].double().numpy()
 
     def ranks(self) -> list[Rank]:
-        devices, split = (
-            self.group.gather(lambda: str(self.plan.extractor.llm.device)),
-            self.plan.split,
-        )
+        devices = self.group.gather(lambda: str(self.plan.extractor.llm.device))
+        split = self.plan.split
         train, test = (map(len, self._shares(part)) for part in (split.train, split.test))
         return list(map(Rank, devices, self.coverage.computed, train, test))
 
@@ -94,7 +91,9 @@ class StateLoader:
 
     def batch_of(self, rows: Sequence[Example]) -> StateBatch:
         """This rank's share of these rows."""
-        plan, own, width = self.plan, self._shares(rows)[self.group.rank], self.coverage.width
+        plan = self.plan
+        own = self._shares(rows)[self.group.rank]
+        width = self.coverage.width
         states = plan.cache.states([plan.keys[row.id] for row in own], width)
         labels = plan.task.tensor([row.label for row in own])
         budget = plan.memory_budget(len(own), width, self.group.size)

@@ -114,19 +114,23 @@ class Plan:
     ) -> MemoryBudget:
         """How a rank with that many rows may use its memory."""
         device, shape = self.extractor.llm.device, (self.cache.spec.layers, rows, width)
-        budget, scratch = budget_bytes(self.given.memory_gb, device), self.cache.root / SCRATCH
+        budget = budget_bytes(self.given.memory_gb, device)
+        scratch = self.cache.root / SCRATCH
         return allot(budget, shape, ranks, scratch, workload, on_cpu=device.type == "cpu")
 
     def check_room(self, workload: Workload, group: ProcessGroup) -> None:
         """Refuses a disk too small for the states and what training spills. Collective."""
-        rows, width = math.ceil(len(self.split.fitted) / group.size), self.cache.width
+        rows = math.ceil(len(self.split.fitted) / group.size)
+        width = self.cache.width
         spill = self.memory_budget(rows, width or self.extractor.width, group.size, workload)
         check_room(self.extractor, list(self.keys.values()), group, spill.spill_bytes)
 
     def untrained(self, probes: ProbeSettings) -> CheckpointInfo:
         """What a checkpoint says of the probes of this plan, before their training."""
-        counts, llm = Counter(row.stratum for row in self.split.train), self.given.llm
-        folder, labels = os.path.expanduser(llm), [row.label for row in self.split.train]
+        counts = Counter(row.stratum for row in self.split.train)
+        llm = self.given.llm
+        folder = os.path.expanduser(llm)
+        labels = [row.label for row in self.split.train]
         return CheckpointInfo(
             settings=picked(Settings, self.settings, probes),
             fingerprints=self.fingerprints,
@@ -224,13 +228,16 @@ def _without_cut_pairs(rows: LabelledRows, prompts: Prompts) -> Prompts:
 def assembled(
     given: DataSettings, rows: LabelledRows, extractor: Extractor, prompts: Prompts, parts: Split
 ) -> Plan:
-    llm, used = extractor.llm, sorted({*parts.train, *parts.test}, key=lambda row: row.id)
+    llm = extractor.llm
+    used = sorted({*parts.train, *parts.test}, key=lambda row: row.id)
     by_id = {row.id: ids for row, ids in zip(rows.rows, prompts.ids, strict=True)}
     spans = {row.id: span for row, span in zip(rows.rows, prompts.spans, strict=True)}
     keys = {row.id: key_of(by_id[row.id], spans[row.id]) for row in used}
     ids, read, _ = request_for(keys[used[0].id], llm.settings)
     marked = llm.marked(ids, read.tokens(len(ids)))
-    first_rows = [*rows.described(used[:FIRST_ROWS]), *[f"read at [[ ]]: {marked}"] * bool(marked)]
+    first_rows = rows.described(used[:FIRST_ROWS])
+    if marked:
+        first_rows.append(f"read at [[ ]]: {marked}")
     resolved = values(llm.settings, Tag.STATES) | {"template": rows.settings.template}
     return Plan(
         given=given,

@@ -97,7 +97,7 @@ def _inherited(given: DataSettings, trained: CheckpointInfo) -> DataSettings:
     given = replace(given, answers=None, trust_remote_code=bool(given.trust_remote_code))
     given = replace(given, task=run.task, span=WORD if run.span == WORD else given.span)
     binding = values(given, Tag.STATES, but=Tag.PORTABLE | Tag.NAME)
-    for name in differences(binding, vars(run)):
+    if name := next(iter(differences(binding, vars(run))), None):
         raise InputError(
             f"The probes were trained with --data.{name} {getattr(run, name)}, and cannot read "
             f"the states of {binding[name]}. Leave the flag out, or run `fit` with it."

@@ -23,7 +23,8 @@ def with_statistics(
     result: RunRecord, plan: Plan, scores: Scores, curves: Mapping[str, MetricCurve]
 ) -> RunRecord:
     task, metric, seed = plan.task, result.metric, result.settings.seed
-    curve, plain = curves[metric], "r2" if scores.is_regression else "accuracy"
+    curve = curves[metric]
+    plain = "r2" if scores.is_regression else "accuracy"
     labels = None if scores.is_regression else scores.labels.numpy()
     bands = {name: band(each, labels) for name, each in curves.items()}
     ranking = curves["spearman" if scores.is_regression else "auc"]
@@ -67,11 +68,11 @@ def with_statistics(
 
 def _with_tested_points(result: RunRecord, scores: Scores, text: Scores | None) -> RunRecord:
     """The points of accuracy with their intervals, and the two that need tests."""
-    labels, units, classes = scores.labels.numpy(), Units(scores.units.numpy()), len(result.classes)
-    correct, constant = (
-        predictions(scores.logits).numpy() == labels,
-        constant_layers(result.state_scale),
-    )
+    labels = scores.labels.numpy()
+    units = Units(scores.units.numpy())
+    classes = len(result.classes)
+    correct = predictions(scores.logits).numpy() == labels
+    constant = constant_layers(result.state_scale)
     finder = PointFinder(correct, result.statistics.chance or 0, units, classes, constant)
     points, shares = with_intervals(finder.observed, finder.resampled(result.settings.seed))
     by_words = None if text is None else predictions(text.logits[0]).numpy() == labels

@@ -51,7 +51,8 @@ def fill_cache(
     companions: Companions = list,
 ) -> CacheCoverage:
     """Computes the states that no rank's cache has, and in the same pass the `companions`'."""
-    started, cache = time.perf_counter(), extractor.cache
+    started = time.perf_counter()
+    cache = extractor.cache
     check_room(extractor, prompts, group)
     held, width, missing = _survey(cache, prompts, group)
     orders = [Order(extractor, missing, list(compress(prompts, held[group.rank])))]
@@ -64,7 +65,8 @@ def fill_cache(
             check_room(other, keys, group, size // group.size)
             has, _, lacking = _survey(other.cache, keys, group)
             orders.append(Order(other, lacking, list(compress(keys, has[group.rank]))))
-    every, total = {key for order in orders for key in order.keys}, sum(len(o.keys) for o in orders)
+    every = {key for order in orders for key in order.keys}
+    total = sum(len(o.keys) for o in orders)
     mine = _own_share(every, group)
     orders = [replace(order, keys=sorted(mine.intersection(order.keys))) for order in orders]
     shown = progress and group.rank == 0 and bool(missing)
@@ -93,7 +95,8 @@ def _own_share(keys: set[Key], group: ProcessGroup) -> set[Key]:
 
 
 def _summary(prompts: int, computed: int, works: list[Work], seconds: float) -> ExtractionSummary:
-    tokens, checked = sum(w.tokens for w in works), sum(w.check_tokens for w in works)
+    tokens = sum(w.tokens for w in works)
+    checked = sum(w.check_tokens for w in works)
     summary = ExtractionSummary(prompts, computed, tokens, checked, seconds)
     if not tokens:
         return summary

@@ -64,10 +64,8 @@ def score_edits(
     missing.sort(key=lambda row: row is not longest)  # So that one self-check holds for all.
     if missing:
         with without_casting_notes(), llm.loaded() as loaded, cache.writing() as add:
-            batcher, scorer = (
-                Batcher(Passes(loaded), causal=True),
-                AnswerScorer(loaded.tower),
-            )
+            batcher = Batcher(Passes(loaded), causal=True)
+            scorer = AnswerScorer(loaded.tower)
             for some in _together(missing, llm.device):
                 scores = _scores(batcher, scorer, some)
                 check_finite(scores, llm.settings.dtype)
@@ -80,7 +78,9 @@ def score_edits(
 
 
 def _together(rows: Sequence[EditedRow], device: torch.device) -> Iterator[Sequence[EditedRow]]:
-    most, start, tokens = TOKENS_AT_ONCE.get(device.type, GPU_TOKENS_AT_ONCE), 0, 0
+    most = TOKENS_AT_ONCE.get(device.type, GPU_TOKENS_AT_ONCE)
+    start = 0
+    tokens = 0
     for stop, row in enumerate(rows, 1):
         tokens += len(row.ids) - row.positions[0]
         if tokens >= most or stop == len(rows):

@@ -130,7 +130,8 @@ def _store(llm: LoadedLlm, orders: Sequence[Order], advance: Callable[[int], Non
             order.extractor.note_use()
             for key in order.keys:
                 wanted[request_for(key, cache.spec.settings)].append((add, key))
-        started, checking = time.perf_counter(), batcher.check_seconds
+        started = time.perf_counter()
+        checking = batcher.check_seconds
         with _behind(keep, first.llm.device.type not in BUSY_HOSTS) as hand_over:
             for batch in batcher.batches(list(wanted)):
                 hand_over(batch)
@@ -149,7 +150,8 @@ def _check_drift(llm: LoadedLlm, batcher: Batcher, order: Order) -> None:
         batcher.check_tokens += batch.tokens
         return batch.states[request].to(spec.dtype)
 
-    made_up, known = trial_ids(llm.tower.config), llm.findings.references
+    made_up = trial_ids(llm.tower.config)
+    known = llm.findings.references
     if (name := spec.key()) not in known:
         known[name] = states_of(made_up)
     check_no_drift(order.extractor.cache, order.cached, (made_up, known[name]), states_of)

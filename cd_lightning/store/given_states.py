@@ -68,10 +68,8 @@ def plan_given(
 ) -> tuple[Extractor, Prompts]:
     """Puts the rows' states into the cache. A row's prompt is a hash, so copies stay together."""
     llm = _NoLlm(settings, device, states)
-    cache, ids = (
-        StateCache(settings.cache_dir, StateSpec(llm.fingerprint, llm.n_layers, llm.settings)),
-        [],
-    )
+    cache = StateCache(settings.cache_dir, StateSpec(llm.fingerprint, llm.n_layers, llm.settings))
+    ids = []
     with cache.writing() as add:
         for row in rows:
             if not (own := states[row.id].cpu().contiguous()).isfinite().all():

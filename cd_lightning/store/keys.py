@@ -36,7 +36,8 @@ def ids_of(key: Key) -> TokenIds:
 
 
 def request_for(key: Key, settings: RecordedSettings) -> Request:
-    site, pooling = str(settings.site), str(settings.pooling)
+    site = str(settings.site)
+    pooling = str(settings.pooling)
     if isinstance(key, SpanKey):
         return Request(key.ids, Read(site, pooling, tuple(range(key.start, key.stop))))
     return Request(key, Read(site, pooling))

@@ -37,7 +37,8 @@ def read_dataset(source: str, subset: str | None) -> Table:
     with _reading(source, is_folder=os.path.isdir(folder)):
         if any((folder / file).is_file() for file in ("state.json", "dataset_dict.json")):
             return from_dataset(datasets.load_from_disk(address), source, subset)
-        names, configuration = datasets.get_dataset_config_names(address), None
+        names = datasets.get_dataset_config_names(address)
+        configuration = None
         first, _, rest = (subset or "").partition("/")
         if rest or first in names:
             configuration, subset = first, rest or None

@@ -60,7 +60,9 @@ def _around_table(lines: dict[int, str]) -> list[int]:
     rows = {number: line for number, line in lines.items() if "\t" in line.strip()}
     if len(rows) < 0.8 * len(lines):
         return []
-    first, last, starts = min(rows), max(rows), {line.split()[0] for line in rows.values()}
+    first = min(rows)
+    last = max(rows)
+    starts = {line.split()[0] for line in rows.values()}
     outside = (number for number in lines if not first <= number <= last)
     return [number for number in outside if lines[number].split()[0] not in starts]
 
@@ -74,7 +76,8 @@ def _from_fasttext(whole: Table, lines: list[str], needs_labels: bool) -> Table:
             f"{whole.place(several[0]).capitalize()} of {whole.name} has several labels: "
             f"{listed(found[several[0]])}. A probe learns one label a row, so keep one in each."
         )
-    labels, texts = [" ".join(each) for each in found], [_FASTTEXT.sub("", each) for each in lines]
+    labels = [" ".join(each) for each in found]
+    texts = [_FASTTEXT.sub("", each) for each in lines]
     return named_by_place(replace(whole, cells=[labels, texts]), ["label", "text"])
 
 
@@ -90,7 +93,8 @@ def _cut_up(whole: Table, lines: list[str], hints: ReaderHints) -> Table:
     )
     columns, roles = [firsts, rests], ["label", "text"]
     if is_split(firsts) and could_be_labels(_first_words(rests)[0]):
-        columns, roles = [firsts, *_first_words(rests)], [SPLIT, "label", "text"]
+        columns = [firsts, *_first_words(rests)]
+        roles = [SPLIT, "label", "text"]
     elif _are_codes(lasts) and _label_is_last(firsts, lasts, whole.name, hints):
         columns, roles = [texts, lasts], ["text", "label"]
     return named_by_place(replace(whole, cells=columns), roles)

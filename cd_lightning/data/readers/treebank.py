@@ -27,7 +27,10 @@ def read(text: str, name: str) -> Table:
         sentences = conllu.parse(_with_blank_lines(text))
     except conllu.exceptions.ParseException as error:
         raise InputError(f"{name} is not valid CoNLL-U: {described(error)}. Mend it.") from error
-    lines, rows, numbers, places = (n for n, _ in numbered), [], [], []
+    lines = (n for n, _ in numbered)
+    rows = []
+    numbers = []
+    places = []
     for sentence in sentences:
         words = [(next(lines), token) for token in sentence]
         words = [(line, token) for line, token in words if isinstance(token["id"], int)]
@@ -86,7 +89,8 @@ def _laid_out(sentence: Any) -> tuple[str, dict[int, tuple[int, int]]]:
     text = sentence.metadata.get("text") or ""
     if places_in(text, spelled) is None:
         joins = ((token["misc"] or {}).get("SpaceAfter") == "No" for token, _ in surface)
-        text = "".join(form + " " * (not j) for form, j in zip(spelled, joins, strict=True)).strip()
+        gaps = ("" if is_joined else " " for is_joined in joins)
+        text = "".join(form + gap for form, gap in zip(spelled, gaps, strict=True)).strip()
     places: dict[int, tuple[int, int]] = {}
     for (token, ids), (start, stop) in zip(surface, places_in(text, spelled) or (), strict=True):
         # Words that are not spelled out in their range, as "de el" in "del", each get all of it.

@@ -38,8 +38,10 @@ class LocalClient:
             raise InputError(f"{data.llm} is no decoder, and gives no next token. Ask another.")
         llm.settings = replace(llm.settings, chat_template=bool(llm.tokenizer.chat_template))
         prompts = llm.tokenize(question.template, texts)
-        self.questions, self._tokens = prompts.ids, answer_tokens(llm.tokenizer, question.answers)
-        weights, used = "" if dry_run else llm.fingerprint, llm.settings
+        self.questions = prompts.ids
+        self._tokens = answer_tokens(llm.tokenizer, question.answers)
+        weights = "" if dry_run else llm.fingerprint
+        used = llm.settings
         self.settings: dict[str, Any] = {
             "revision": used.revision,
             "weights": weights,

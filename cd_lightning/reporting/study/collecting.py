@@ -87,8 +87,10 @@ def _walk(top: Path) -> Iterator[Path]:
 def _run(path: Path) -> Run:
     if path.name != RESULTS:
         return read_authors(path)
-    result, typed = _on_unseen_rows(load(path)), CellNames.read(path.parent)
-    settings, name = result.settings, naming.model_name(result.settings.llm)
+    result = _on_unseen_rows(load(path))
+    typed = CellNames.read(path.parent)
+    settings = result.settings
+    name = naming.model_name(result.settings.llm)
     mark = " (random weights)" if settings.random_weights else ""
     return Run(
         model=(typed.model or name) + mark,
@@ -131,7 +133,8 @@ def _on_unseen_rows(result: Result) -> Result:
 
 
 def _anchor(path: Path) -> NamedAnchor:
-    anchor, typed = load_anchor(path.parent), CellNames.read(path.parent)
+    anchor = load_anchor(path.parent)
+    typed = CellNames.read(path.parent)
     model = typed.model or naming.model_name(anchor.llm)
     marks = [anchor.settings.get("noise") and "noise", anchor.settings.get("quantization")]
     model += f" ({', '.join(filter(None, marks))})" if any(marks) else ""

@@ -62,7 +62,8 @@ def findings(study: Study, contrasts: Sequence[Contrast], correlations: Table) -
 
 
 def _types(runs: Sequence[Run]) -> str:
-    by_type, sentences = grouped(runs, lambda run: run.verdict), []
+    by_type = grouped(runs, lambda run: run.verdict)
+    sentences = []
     for kind, words in _VERDICTS.items():
         if kind in by_type:
             sentences.append(f"{words}: {'; '.join(map(_gist, by_type[kind]))}.")
@@ -74,10 +75,11 @@ def _types(runs: Sequence[Run]) -> str:
 
 
 def _gist(run: Run) -> str:
-    point, peak = run.concept_depth, run.measure("peak")
+    point = run.concept_depth
+    peak = run.measure("peak")
     parts = [f"layer {point.layer} of {run.n_layers}"] if point else []
     parts += [f"peak {peak[0]:.2f}"] if peak else []
-    return run.dataset + f" ({', '.join(parts)})" * bool(parts)
+    return f"{run.dataset} ({', '.join(parts)})" if parts else run.dataset
 
 
 def _changes(contrasts: Sequence[Contrast]) -> str:

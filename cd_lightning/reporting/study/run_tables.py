@@ -23,7 +23,8 @@ def layers_at(n_layers: int) -> list[int]:
 def depths_table(study: Study) -> Table:
     rows: list[list[Cell]] = []
     for run in study.runs:
-        point, peak = run.concept_depth, run.measure("peak")
+        point = run.concept_depth
+        peak = run.measure("peak")
         place: list[Cell] = [None] * 5
         if point is not None:
             place = [point.layer, *(point.interval or (None, None)), point.depth, point.score]
