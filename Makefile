@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint bench gpu-check
 
 demo: .venv/installed
-	$(BIN)/python -m cd_lightning fit --config agreement
+	$(BIN)/python -m cd_lightning trace --config indirect_object
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal

@@ -40,7 +40,7 @@ HEADINGS = {
 
 
 def outcomes(model_type: str) -> list[str]:
-    """Of `mlp_input` and of `residual`. Each begins with right, refused, wrong or untried."""
+    """The outcomes for `mlp_input` and `residual`, which begin right, refused, wrong or untried."""
     try:
         model = tiny_model(model_type)
     except Exception as error:

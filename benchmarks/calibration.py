@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 
+from cd_lightning.analysis.depth import concept_depth, rise
 from cd_lightning.analysis.steady import rise_of, steady_curve
 from tests.simulations import (
     BUMP,
@@ -27,14 +28,17 @@ from tests.simulations import (
     types,
 )
 
-RUNS, FLAT_RUNS, BAND_RUNS, POINT_RUNS = 5000, 1000, 200, 500
+RUNS, FLAT_RUNS, BAND_RUNS, POINT_RUNS = 2000, 1000, 200, 500
 
 
 def shares(dependence: str) -> dict[str, float]:
     found = {}
     for level, rows in ((0.5, 300), (0.5, 72), (0.7, 300)):
         points = found_points(flat(level), dependence, RUNS, rows)
-        for name in ("jump", "significant_jump", *["onset"] * (level == 0.5)):
+        names = ["jump", "significant_jump"]
+        if level == 0.5:
+            names.append("onset")
+        for name in names:
             found[f"flat at {level}, {rows} rows: has {name}"] = share_found(points[name])
     points = found_points(STEP, dependence, RUNS)
     for name in ("jump", "significant_jump"):
@@ -53,16 +57,17 @@ def shares(dependence: str) -> dict[str, float]:
     }
     flats = {name: headlines(flat(0.5), dependence, FLAT_RUNS, **c) for name, c in cases.items()}
     flats["R²"] = flat_regressions(dependence, FLAT_RUNS)
+    flats["Spearman"] = flat_regressions(dependence, FLAT_RUNS, "spearman")
     for name, curves in flats.items():
-        have_depth = [each.concept_depth() is not None for each in curves]
+        have_depth = [concept_depth(each) is not None for each in curves]
         found[f"at chance, {name}: has concept_depth"] = np.mean(have_depth)
     for name, truth in {"step": STEP, "ramp": RAMP, "bump": BUMP, "sag": SAG}.items():
         curves = list(headlines(truth, dependence, POINT_RUNS))
         found[f"{name}: concept_depth covered"] = depth_coverage(truth, curves)
-        layers = [getattr(each.concept_depth(), "layer", None) for each in curves]
+        layers = [getattr(concept_depth(each), "layer", None) for each in curves]
         found[f"{name}: concept_depth at its layer"] = layers.count(true_depth(truth)) / POINT_RUNS
         found[f"{name}: called sudden"] = types(curves)["sudden"] / POINT_RUNS
-        ends = np.array([each.rise().end for each in curves]) - rise_of(steady_curve(truth)).end
+        ends = np.array([rise(each).end for each in curves]) - rise_of(steady_curve(truth)).end
         found[f"{name}: rise ends within 2 layers"] = np.mean(abs(ends) <= 2)
     covered = point_coverage(HILL, dependence, POINT_RUNS)
     return found | {f"covered: {name}": share for name, share in covered.items()}

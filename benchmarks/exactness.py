@@ -36,7 +36,8 @@ def main() -> None:
         flags = ["--data.dataset=cities", "--data.dtype=float32"]
         fit(["fit", *flags, f"--trainer.default_root_dir={root}"])
         folder = Path(root, "lightning_logs", "version_0")
-        run, (test, _, _) = results(folder), scores(folder)
+        run = results(folder)
+        test, _, _ = scores(folder)
 
     plan = plan_of(dataset="cities", dtype="float32")
     rows = sorted(plan.split.train + plan.split.test, key=lambda row: row.id)
@@ -44,7 +45,7 @@ def main() -> None:
     prompts = [plan.prompts[row.id] for row in rows]
     model = transformers.AutoModelForCausalLM.from_pretrained(run["llm"], dtype=torch.float32)
     states = plain_states(model, prompts)
-    error = relative_error(plan.cache.states(prompts)[:, :].transpose(0, 1), states)
+    error = relative_error(plan.extractor.cache.read(prompts)[:, :].transpose(0, 1), states)
     print(f"worst state, relative error: {error:.1e}")
 
     objectives, accuracies = oracle(states, labels, np.setdiff1d(range(len(rows)), test), test)

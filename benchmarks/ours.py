@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from cd_lightning.base.devices import budget_bytes, widest_float
 from cd_lightning.config.settings import DataSettings, InMemory
+from cd_lightning.interventions.edited_scores import EditedRow, score_edits, store_of_scores
 from cd_lightning.llm.in_memory import InMemoryLlm
 from cd_lightning.probes.batch import StateBatch
 from cd_lightning.probes.budget import allot
@@ -21,30 +21,32 @@ from cd_lightning.probes.objective import Objective
 from cd_lightning.probes.optimizers import build_optimizer
 from cd_lightning.probes.solvers import start_solver
 from cd_lightning.probes.stack import ProbeStack
-from cd_lightning.probes.tasks import Binary
 from cd_lightning.store.cache import StateCache, StateSpec
-from cd_lightning.store.edits import EditedRow, score_edits
+from cd_lightning.store.extraction import Extractor
 
 MOST_ITERATIONS = 1000
 
 
 def train(
-    states: Tensor, labels: Tensor, test: Tensor | None, device: torch.device
+    states: Tensor, labels: Tensor, device: torch.device, standardize: bool = False
 ) -> tuple[Any, Any]:
-    """Weights, [layers, width], and intercepts at λ = 1. states and test: [layers, rows, width]."""
+    """Weights for raw states, [layers, width], and intercepts at λ = 1.
+
+    states: [layers, rows, width].
+    """
     layers, rows, width = states.shape
     with tempfile.TemporaryDirectory() as scratch:
-        room, on_cpu = budget_bytes(None, device), device.type == "cpu"
+        room = budget_bytes(None, device)
+        on_cpu = device.type == "cpu"
         budget = allot(room, (layers, rows, width), 1, Path(scratch), on_cpu=on_cpu)
-        features, own = (
-            Features(StateBatch(states, labels, budget), device),
-            labels[None].to(device),
-        )
-        loss = Objective(features, Binary("01"), own, torch.ones_like(own))
+        features = Features(StateBatch(states, labels, budget), device)
+        own = labels[None].to(device)
+        if standardize:
+            features.rescale(torch.ones_like(own, dtype=torch.bool), each_feature=True)
+        loss = Objective(features, 1, own, torch.ones_like(own))
         stack = ProbeStack(1, layers, 1, width, widest_float(device)).to(device)
         optimizer = build_optimizer(stack, StackedLBFGS, 1 / rows)
-        unseen = None if test is None else StateBatch(test, torch.zeros(test.shape[1]), budget)
-        solver = start_solver(stack, loss, optimizer, 1 / rows, test=unseen)
+        solver = start_solver(stack, loss, optimizer, 1 / rows)
         for _ in range(MOST_ITERATIONS):
             if solver.finished:
                 break
@@ -52,6 +54,7 @@ def train(
     if not solver.evaluation.converged.all():
         raise RuntimeError("Some probes have not converged.")
     weight, bias = (p.detach().cpu().double().numpy()[0, :, 0] for p in (stack.weight, stack.bias))
+    weight = weight * stack.gain.cpu().numpy()[0, :, 0]
     return weight, bias - (weight * stack.centre.cpu().numpy()).sum(1)
 
 
@@ -70,11 +73,10 @@ def edit(
     with tempfile.TemporaryDirectory() as folder:
         settings = DataSettings(answers="auto", cache_dir=folder, data_dir=folder)
         llm = InMemoryLlm(settings, model.device, InMemory(model=model, tokenizer=tokenizer))
-        count = 1 + shifts.shape[1] * shifts.shape[2]
-        spec = StateSpec("", count, replace(llm.settings, dtype="float64"))
-        scores, notices = score_edits(
-            llm, rows, len(tokens), StateCache(Path(folder), spec), lambda _: None
-        )
+        cache = StateCache(Path(folder), StateSpec("", llm.n_layers, llm.settings))
+        edits = shifts.shape[1] * shifts.shape[2]
+        store = store_of_scores(Extractor(llm, cache, shifts.shape[3]), edits, len(tokens))
+        scores, notices = score_edits(llm, rows, len(tokens), store, lambda _: None)
     if notices:
         raise RuntimeError(notices[0].message)
     return np.diff(scores.numpy())[np.argsort(order), 1:, 0]

@@ -41,9 +41,10 @@ def measure(flags: dict[str, object], root: str) -> str:
     arguments += ["--model.standardize=false"]
     with contextlib.redirect_stdout(io.StringIO()):
         fit(["fit", *arguments])
-    run, plan = results(Path(root, "lightning_logs/version_0")), plan_of(**flags)
+    run = results(Path(root, "lightning_logs/version_0"))
+    plan = plan_of(**flags)
     prompts = random.Random(0).sample(list(plan.prompts.values()), COMPARED)
-    states = plan.cache.states(prompts)[:, :].transpose(0, 1)
+    states = plan.extractor.cache.read(prompts)[:, :].transpose(0, 1)
     model = tiny.auto_class(plan.extractor.llm.config.model_type).from_pretrained(
         run["llm"], dtype=torch.float32
     )

@@ -35,7 +35,7 @@ GEMMA_2B = {
 
 
 def data_flags(root: Path, rows: int) -> dict[str, str]:
-    """Each number of rows has a cache of its own."""
+    """The flags of a run. Each number of rows has a cache of its own."""
     cache = str(root / f"cache_{rows}")
     return {"llm": str(root / "llm"), "dataset": "comparisons", "cache_dir": cache}
 
@@ -49,7 +49,8 @@ def run(root: Path, rows: int, memory_gb: float = 4, *more: str, **data: str) ->
     os.environ["ROWS"] = str(rows)
     command += [f"--data.{name}={value}" for name, value in flags.items()] + list(more)
     # VmHWM, since a child's ru_maxrss starts from its parent's.
-    peak, started = 0, time.perf_counter()
+    peak = 0
+    started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2]
@@ -58,7 +59,8 @@ def run(root: Path, rows: int, memory_gb: float = 4, *more: str, **data: str) ->
     seconds = time.perf_counter() - started
     assert process.returncode == 0
     done = results(max(root.glob("lightning_logs/*"), key=os.path.getmtime))
-    training, hidden = done["training"], transformers.AutoConfig.from_pretrained(flags["llm"])
+    training = done["training"]
+    hidden = transformers.AutoConfig.from_pretrained(flags["llm"])
     raw = 4 * rows * done["n_layers"] * hidden.hidden_size
     stored = sum(path.stat().st_size for path in Path(flags["cache_dir"]).rglob("*"))
     extraction = done["extraction"]
@@ -98,11 +100,13 @@ def gemma(root: Path) -> None:
     del model
     run(root, 200, 4, "--model.statistics=false")
     plan = plan_of(**data_flags(root, 200))
-    writes = sorted(path.stat().st_mtime for path in plan.cache.folder.glob("*.safetensors"))
+    writes = sorted(
+        path.stat().st_mtime for path in plan.extractor.cache.folder.glob("*.safetensors")
+    )
     print(f"longest time between two shards: {np.diff(writes).max():.1f} s")
     prompts = list(plan.prompts.values())[:8]
     model = transformers.AutoModelForCausalLM.from_pretrained(root / "llm", dtype=torch.float32)
-    states = plan.cache.states(prompts)[:, :].transpose(0, 1)
+    states = plan.extractor.cache.read(prompts)[:, :].transpose(0, 1)
     print(f"worst state of 8 prompts: {relative_error(states, plain_states(model, prompts)):.1e}")
 
 

@@ -81,7 +81,8 @@ def model_types() -> list[str]:
 def tiny_model(model_type: str) -> Any:
     """The first shrunken model that runs on text alone. Otherwise the last failure is raised."""
     kind = next(name for name, mapping in AUTO_CLASSES.items() if model_type in mapping)
-    auto, failure = getattr(transformers, kind), Exception()
+    auto = getattr(transformers, kind)
+    failure = Exception()
     for changes in _attempts(model_type):
         try:
             config = transformers.AutoConfig.for_model(model_type, **changes)
@@ -109,7 +110,7 @@ def own_hidden_states(model: Any, ids: list[int]) -> torch.Tensor:
         given |= {"decoder_input_ids": given["input_ids"]} if takes_more else {}
     output = model(**given, output_hidden_states=True, use_cache=False)
     states = output.get("encoder_hidden_states") or output["hidden_states"]
-    # Of Gemma 3n's streams the first. Others' streams are joined, and match nothing.
+    # Gemma 3n's first stream is taken. Other models' streams are joined, and match nothing.
     firsts = [each[0] if each.ndim == 4 and len(each) > 1 else each for each in states]
     flat = [each[:, : len(ids)].reshape(len(ids), -1) for each in firsts]
     return torch.stack([each for each in flat if each.shape == flat[1].shape])
@@ -125,7 +126,7 @@ def _attempts(model_type: str) -> Iterator[dict[str, Any]]:
 
 
 def _shrunken(config: dict[str, Any], head_width: int, fills: bool) -> dict[str, Any]:
-    """`fills` sets sizes that the default leaves open, too."""
+    """Shrinks a config. With `fills`, it also sets the sizes that the default leaves open."""
     depth = next((config[name] for name in _DEPTHS.split() if config.get(name)), None)
     small = {}
     for name, value in config.items():

@@ -14,7 +14,8 @@ def states_and_labels(
     """
     torch.manual_seed(0)
     layers, rows, width = shape
-    labels, spectrum = torch.arange(rows) % 2, 1 / torch.arange(1.0, width + 1)
+    labels = torch.arange(rows) % 2
+    spectrum = 1 / torch.arange(1.0, width + 1)
     turn = torch.linalg.qr(torch.randn(width, width)).Q
     mixing = ((spectrum / spectrum.mean()).sqrt()[:, None] * turn).to(device)
     states = torch.empty(shape, dtype=dtype)

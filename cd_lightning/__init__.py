@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING
 from cd_lightning.config import VERSION
 
 if TYPE_CHECKING:
-    from cd_lightning.api import hidden_states, probe
+    from cd_lightning.api import hidden_states, probe, trace
+    from cd_lightning.assessment.comparison import compare
     from cd_lightning.callbacks import ConceptDepth
     from cd_lightning.config.errors import InputError
     from cd_lightning.datamodule import HiddenStateDataModule
     from cd_lightning.experiments.transfer import transfer
     from cd_lightning.module import LayerProbes
     from cd_lightning.reporting.result import Result, load
-    from cd_lightning.runs.comparison import compare
+    from cd_lightning.reporting.trace_result import Trace
 
 __version__ = VERSION
 __all__ = [
@@ -22,10 +23,12 @@ __all__ = [
     "InputError",
     "LayerProbes",
     "Result",
+    "Trace",
     "compare",
     "hidden_states",
     "load",
     "probe",
+    "trace",
     "transfer",
 ]
 
@@ -36,10 +39,12 @@ _HOMES = {
     "InputError": "config.errors",
     "LayerProbes": "module",
     "Result": "reporting.result",
-    "compare": "runs.comparison",
+    "Trace": "reporting.trace_result",
+    "compare": "assessment.comparison",
     "hidden_states": "api",
     "load": "reporting.result",
     "probe": "api",
+    "trace": "api",
     "transfer": "experiments.transfer",
 }
 

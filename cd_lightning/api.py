@@ -1,22 +1,19 @@
-"""`probe` and `hidden_states`: the ways in from a notebook."""
+"""`probe`, `trace` and `hidden_states`: the ways in from a notebook."""
 
 import logging
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields, replace
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 from cd_lightning.base.devices import find_device
-from cd_lightning.base.files import scratch_folder
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.fields import Tag, tagged
+from cd_lightning.config.fields import Tag, names
 from cd_lightning.config.settings import DEFAULT_SEED, DataSettings, InMemory, ProbeSettings
 from cd_lightning.config.wording import suggestion
 from cd_lightning.data.columns import role_column
@@ -24,22 +21,23 @@ from cd_lightning.data.conversations import holds_conversations, with_conversati
 from cd_lightning.data.examples import Example
 from cd_lightning.data.marks import as_conversation, with_marks
 from cd_lightning.data.readers import memory
-from cd_lightning.data.reshaping import reshaped
+from cd_lightning.data.reshaping import one_example_per_row
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.subjects import with_subjects
 from cd_lightning.data.table import WORD, Table
 from cd_lightning.data.template import PLAIN, TEXT, Template, parse_template
-from cd_lightning.llm.in_memory import can_be_cached
+from cd_lightning.planning.given_llm import LlmOrName, loading_bars, with_llm
 from cd_lightning.probes.batch import ALL
 from cd_lightning.reporting import terminal
 from cd_lightning.reporting.gravity import gravest_first
+from cd_lightning.reporting.predicting import KeptProbes
 from cd_lightning.reporting.result import Result
+from cd_lightning.reporting.trace_result import Trace
 from cd_lightning.store.coverage import fill_cache
 from cd_lightning.store.extraction import plan_states
 from cd_lightning.store.given_states import as_states
 from cd_lightning.store.keys import key_of, request_for
-
-LlmOrName = str | os.PathLike[str] | torch.nn.Module
+from cd_lightning.tasks import task_for
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +50,7 @@ def probe(
     llm: LlmOrName = DataSettings.llm,
     tokenizer: Any = None,
     groups: Iterable[Any] | str | None = None,
+    grade: Callable[[str, Any], object] | None = None,
     root_dir: str | os.PathLike[str] | None = None,
     device: str | torch.device | None = None,
     progress: bool = True,
@@ -69,6 +68,8 @@ def probe(
         llm: A name on the Hugging Face Hub, a folder, or a model in memory.
         tokenizer: That of a model in memory.
         groups: A group for each text, or a column's name. A group is never split up.
+        grade: With `reference_column`, a function that takes a response and its reference, a text
+            or a list as in the data, and says whether the response is right.
         root_dir: Saves the run under this folder, in `lightning_logs/version_N`.
         device: By default a GPU, if there is one. A model in memory stays where it is.
         progress: Whether to show progress bars.
@@ -79,17 +80,18 @@ def probe(
     from cd_lightning.experiments.run import fit_quietly
     from cd_lightning.module import LayerProbes
 
-    of_model = {each.name for each in fields(ProbeSettings)}
-    _check_names(
-        "probe", options, {*of_model, *(each.name for each in fields(DataSettings))} - {"dataset"}
-    )
-    probes = LayerProbes(**{name: options.pop(name) for name in of_model if name in options})
-    data = HiddenStateDataModule(**options)
+    of_data, of_probes = _sorted_options("probe", options)
+    probes = LayerProbes(**of_probes)
+    data = HiddenStateDataModule(**of_data)
+    if grade is not None and not (callable(grade) and data.settings.reference_column):
+        raise InputError(
+            "grade takes a function of a response and its reference. Pass it together with "
+            "reference_column."
+        )
     has_texts = texts is not None
     if states is not None:
         states, texts = _with_states(states, texts, labels)
-        of_llm = {"answers", *(each.name for each in tagged(DataSettings, Tag.STATES))}
-        unused = list(of_llm.intersection(options))
+        unused = [name for name in names(DataSettings, Tag.STATES | Tag.OF_LLM) if name in options]
         if llm != DataSettings.llm:
             unused.append("llm")
         if unused:
@@ -100,14 +102,55 @@ def probe(
     if states is not None and table is not None:
         as_states(states, len(table))
     source = llm if states is None else None
-    with _loading_bars(progress), _with_llm(settings, source) as (data.settings, model):
-        data.in_memory = InMemory(table, model, tokenizer, states, has_texts)
+    with loading_bars(progress), with_llm(settings, source) as (data.settings, model):
+        data.in_memory = InMemory(table, model, tokenizer, states, has_texts, grade)
         result = fit_quietly(probes, data, find_device(device), root_dir, progress)
-    if table is not None and root_dir is not None:
+    if table is not None:
         result.keep_rows(table)
+    if states is None:
+        result.keep_probes(KeptProbes.of(probes.stack, probes.trained, settings, data.in_memory))
     for warning in gravest_first(result.warnings):
         log.warning("Warning: %s", warning.message)
     return result
+
+
+def trace(
+    texts: Any = None,
+    labels: Iterable[Any] | str | None = None,
+    *,
+    llm: LlmOrName = DataSettings.llm,
+    tokenizer: Any = None,
+    groups: Iterable[Any] | str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    root_dir: str | os.PathLike[str] | None = None,
+    device: str | torch.device | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Trace:
+    """Finds the tokens, layers and heads that an LLM takes a concept from, as `trace` does.
+
+    The arguments are those of `probe`. A trace needs `answers`, unless the rows bring their own.
+
+    Args:
+        output: Saves the trace in this folder, rather than in a new one under any `root_dir`.
+    """
+    from cd_lightning.experiments import tracing  # Slow to import.
+    from cd_lightning.experiments.run import trace_quietly
+
+    if options.pop("states", None) is not None:
+        raise InputError("A trace needs an LLM to patch. Pass llm, or use `probe` for states.")
+    if texts is None:
+        raise InputError("There is nothing to trace. Pass texts and labels, or a dataset's name.")
+    of_data, of_probes = _sorted_options("trace", options)
+    probes = tracing.SpanProbes(**tracing.PROBE_DEFAULTS | of_probes)
+    data = tracing.SpanDataModule(**tracing.DATA_DEFAULTS | of_data)
+    settings, table = _with_rows(data.settings, texts, {"label": labels, "group": groups})
+    with loading_bars(progress), with_llm(settings, llm) as (data.settings, model):
+        data.in_memory = InMemory(table, model, tokenizer)
+        found = trace_quietly(probes, data, find_device(device), output, root_dir, progress)
+    for warning in gravest_first(found.warnings):
+        log.warning("Warning: %s", warning.message)
+    return found
 
 
 def hidden_states(
@@ -131,33 +174,32 @@ def hidden_states(
         progress: Whether to show a progress bar.
         **options: Any `--data.*` flag of the LLM, such as `site`, `span`, `pooling` or `dtype`.
     """
-    of_states = tagged(DataSettings, Tag.STATES | Tag.MACHINE)
-    _check_names(
-        "hidden_states",
-        options,
-        {"seed", "subject_column", *(each.name for each in of_states)} - {"noise", "data_dir"},
-    )
+    known = names(DataSettings, Tag.STATES | Tag.MACHINE | Tag.OF_PROMPTS, but=Tag.OF_DATASET)
+    _check_names("hidden_states", options, known)
     options.setdefault("seed", DEFAULT_SEED)
     table = memory.from_object(prompts)
     if not len(table):
         raise InputError("There are no prompts. Pass a list with at least one.")
     settings = DataSettings(**options)
     parsed, settings, rows = _prompt_rows(table, template, settings)
-    with _loading_bars(progress), _with_llm(settings, llm) as (settings, model):
+    with loading_bars(progress), with_llm(settings, llm) as (settings, model):
         in_memory = InMemory(model=model, tokenizer=tokenizer)
         marks = [row.mark for row in rows]
         texts = [row.texts for row in rows]
         place = find_device(device)
         extractor, tokens = plan_states(settings, parsed, texts, place, in_memory, marks=marks)
         for row, span in enumerate(tokens.spans):
-            if isinstance(span, str):  # The states are paired with the rows by their places.
+            # A string says why the span is missing. Skipping the row would shift all later ones.
+            if isinstance(span, str):
                 raise InputError(f"Row {row} is one {span}. Leave it out, or change span.")
         keys = list(map(key_of, tokens.ids, tokens.spans))
         if progress and tokens.spans[0] is not None:
             ids, read, _ = request_for(keys[0], extractor.llm.settings)
-            terminal.show([f"Read at [[ ]]: {extractor.llm.marked(ids, read.tokens(len(ids)))}"])
+            terminal.show(
+                [f"Read at [[ ]]: {extractor.llm.prompt_preview(ids, read.tokens(len(ids)))}"]
+            )
         coverage = fill_cache(extractor, keys, ProcessGroup(), progress)
-        states = extractor.cache.states(keys)[ALL, ALL].transpose(0, 1)
+        states = extractor.cache.read(keys)[ALL, ALL].transpose(0, 1)
     for warning in (*extractor.llm.notices, *tokens.notices, *coverage.notices):
         log.warning("Warning: %s", warning.message)
     return states
@@ -167,7 +209,7 @@ def _prompt_rows(
     table: Table, template: str, settings: DataSettings
 ) -> tuple[Template, DataSettings, list[Example]]:
     """Every row of a table without labels. With the span `word`, a row is a word of `tokens`."""
-    table = reshaped(table, settings, ()) if settings.span == WORD else table
+    table = one_example_per_row(table, settings, ()) if settings.span == WORD else table
     parsed = parse_template(template, table.columns)
     columns = [
         role_column(table, TEXT, None if name == TEXT else name, None, ()) for name in parsed.fields
@@ -185,7 +227,7 @@ def _prompt_rows(
 
 
 def _with_states(states: Any, texts: Any, labels: Any) -> tuple[Tensor, Any]:
-    """The checked states, and the texts or else a stand-in for each."""
+    """Returns the checked states, and the texts. Without texts, each row gets a placeholder."""
     if labels is None or isinstance(texts, str | os.PathLike):
         raise InputError("states need their labels, in memory: probe(states=..., labels=...).")
     if texts is not None:
@@ -197,13 +239,20 @@ def _with_states(states: Any, texts: Any, labels: Any) -> tuple[Tensor, Any]:
 def _with_rows(
     settings: DataSettings, texts: Any, roles: dict[str, Any]
 ) -> tuple[DataSettings, Table | None]:
-    """The settings that name the rows, and their table if it is in memory.
+    """Returns settings that name the dataset and its columns, and the table if it is in memory.
 
-    `roles` has, for the label and the group, a column's name, a list of values, or None.
+    `roles` maps "label" and "group" each to a column's name, a list of values, or None.
     """
     given = {role: each for role, each in roles.items() if each is not None}
-    if settings.is_regression and "label" in given and not isinstance(given["label"], str):
+    if task_for(settings).takes_many_columns and not isinstance(given.get("label", ""), str):
         return _with_targets(settings, texts, given)
+    return _with_columns(settings, texts, given)
+
+
+def _with_columns(
+    settings: DataSettings, texts: Any, given: dict[str, Any]
+) -> tuple[DataSettings, Table | None]:
+    """Does the work of `_with_rows` when the labels and the groups are one column each."""
     if twice := [role for role in given if getattr(settings, f"{role}_column") is not None]:
         raise InputError(f"Pass either {twice[0]}s or {twice[0]}_column, and not both.")
     lists = {role: each for role, each in given.items() if not isinstance(each, str)}
@@ -218,6 +267,11 @@ def _with_rows(
         return replace(settings, dataset=os.fspath(texts), **columns), None
     memory.check_aligned(texts, *lists.values())
     table = memory.from_object(texts, settings.subset)
+    if len(table.columns) == 1 and settings.reference_column:
+        raise InputError(
+            "There are texts, but no references. Pass both as columns: "
+            'probe({"question": ..., "answer": ...}, reference_column="answer").'
+        )
     if len(table.columns) == 1 and "label" not in given:
         raise InputError("There are texts, but no labels. Pass them too: probe(texts, labels).")
     for role, values in lists.items():
@@ -228,48 +282,35 @@ def _with_rows(
 def _with_targets(
     settings: DataSettings, texts: Any, given: dict[str, Any]
 ) -> tuple[DataSettings, Table | None]:
-    """As `_with_rows`, where the labels may be several columns, or the names of several."""
-    labels, rest = given["label"], given | {"label": None}
+    """Does the work of `_with_rows` when the labels may be several columns, or their names."""
+    labels = given["label"]
+    rest = {role: each for role, each in given.items() if role != "label"}
     if settings.label_column is not None:
         raise InputError("Pass either labels or label_column, and not both.")
     if isinstance(labels, list | tuple) and not isinstance(texts, list | tuple):
-        names = [
-            each for each in labels if isinstance(each, str) and not re.search(r"^\W*\d", each)
-        ]
-        if names and len(names) == len(labels):
-            return _with_rows(replace(settings, label_column=names), texts, rest)
+        are_names = all(isinstance(each, str) and not re.search(r"^\W*\d", each) for each in labels)
+        if labels and are_names:
+            return _with_columns(replace(settings, label_column=list(labels)), texts, rest)
     memory.check_aligned(texts, labels)
     targets = memory.as_columns(labels, "label")
     first = {"label": next(iter(targets.values()))}
-    as_one, table = _with_rows(replace(settings, task="classification"), texts, rest | first)
+    as_one, table = _with_columns(settings, texts, first | rest)
     assert table is not None
     for name, values in targets.items():
         table = memory.with_column(table, name, values, "labels")
-    return replace(as_one, task="regression", label_column=list(targets)), table
+    return replace(as_one, label_column=list(targets)), table
 
 
-@contextmanager
-def _with_llm(settings: DataSettings, llm: LlmOrName | None) -> Iterator[tuple[DataSettings, Any]]:
-    """Gives the settings that name the LLM, and the model if it is in memory."""
-    if isinstance(llm, str | os.PathLike):
-        yield replace(settings, llm=os.fspath(llm)), None
-    elif llm is not None and can_be_cached(llm):
-        yield settings, llm
-    else:
-        with scratch_folder(settings.cache_dir) as folder:
-            yield replace(settings, cache_dir=folder), llm
-
-
-@contextmanager
-def _loading_bars(wanted: bool) -> Iterator[None]:
-    hides = not wanted and transformers.logging.is_progress_bar_enabled()
-    if hides:
-        transformers.logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if hides:
-            transformers.logging.enable_progress_bar()
+def _sorted_options(
+    function: str, options: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Splits keywords into the `--data.*` and the `--model.*` flags, and refuses any other."""
+    of_data = {each.name for each in fields(DataSettings)} - {"dataset"}
+    of_probes = {each.name for each in fields(ProbeSettings)}
+    _check_names(function, options, of_data | of_probes)
+    data = {name: value for name, value in options.items() if name not in of_probes}
+    probes = {name: value for name, value in options.items() if name in of_probes}
+    return data, probes
 
 
 def _check_names(function: str, options: Iterable[str], known: Collection[str]) -> None:
@@ -280,7 +321,7 @@ def _check_names(function: str, options: Iterable[str], known: Collection[str]) 
 
 
 def _check_present(table: Table, column: str, may_be_empty: bool) -> None:
-    """Refuses a missing prompt, since the states are paired with the rows by their places."""
+    """Refuses a missing prompt, since skipping its row would shift the states of later rows."""
     values = table.cells_of(column)
     for row, (value, text) in enumerate(zip(values, table.texts(column), strict=True)):
         if not text and not (may_be_empty and isinstance(value, str)):

@@ -20,18 +20,14 @@ NO_SHARDING = (
 _NO_CLIPPING = "training follows the exact gradient. Use --model.l2 to keep the weights small"
 
 
-def check_trainer(trainer: Trainer, datamodule: object) -> None:
-    if not isinstance(data := getattr(datamodule, "settings", None), DataSettings):
-        raise InputError("LayerProbes needs its states: pass datamodule=HiddenStateDataModule().")
-    limit, strategy = trainer.limit_train_batches, trainer.strategy
+def check_trainer(trainer: Trainer) -> None:
+    strategy = trainer.strategy
     refusals = [
         ("fast_dev_run", getattr(trainer, "fast_dev_run", False), _FEWER_ROWS),
         ("overfit_batches", getattr(trainer, "overfit_batches", 0), _FEWER_ROWS),
-        ("limit_train_batches", isinstance(limit, int) or limit != 1.0, _FEWER_ROWS),
-        *(
-            (flag, isinstance(value := getattr(trainer, flag), int) or value != 1.0, _ALL_ROWS)
-            for flag in ("limit_test_batches", "limit_predict_batches")
-        ),
+        ("limit_train_batches", _is_limited(trainer.limit_train_batches), _FEWER_ROWS),
+        ("limit_test_batches", _is_limited(trainer.limit_test_batches), _ALL_ROWS),
+        ("limit_predict_batches", _is_limited(trainer.limit_predict_batches), _ALL_ROWS),
         ("gradient_clip_val", trainer.gradient_clip_val, _NO_CLIPPING),
         (
             "accumulate_grad_batches",
@@ -50,12 +46,6 @@ def check_trainer(trainer: Trainer, datamodule: object) -> None:
             NO_SHARDING,
         ),
         (
-            "devices",
-            data.device_map is not None and trainer.num_devices > 1,
-            "--data.device_map spreads one LLM over all of a machine's GPUs, so a machine has "
-            "room for one rank. Pass --trainer.devices 1",
-        ),
-        (
             "callbacks",
             any(
                 isinstance(callback, StochasticWeightAveraging | WeightAveraging)
@@ -71,16 +61,31 @@ def check_trainer(trainer: Trainer, datamodule: object) -> None:
     _check_slurm(trainer)
 
 
+def check_device_map(trainer: Trainer, data: DataSettings) -> None:
+    if data.device_map is not None and trainer.num_devices > 1:
+        raise InputError(
+            "This --trainer.devices is refused: --data.device_map spreads one LLM over all of a "
+            "machine's GPUs, so a machine has room for one rank. Pass --trainer.devices 1."
+        )
+
+
+def _is_limited(batches: int | float) -> bool:
+    """Lightning reads an int as a count of batches, and a float as a share of them."""
+    return isinstance(batches, int) or batches != 1.0
+
+
 def _check_slurm(trainer: Trainer) -> None:
     """In a SLURM job, Lightning starts no ranks: it takes the job's tasks, however many."""
     cluster = getattr(trainer.strategy, "cluster_environment", None)
     devices, nodes = trainer.num_devices, trainer.num_nodes
     if isinstance(cluster, SLURMEnvironment) and "SLURM_NTASKS" in os.environ:
-        has = (cluster.world_size(), int(os.environ.get("SLURM_NNODES", nodes)))
-        if has != (devices * nodes, nodes):
+        job_tasks = cluster.world_size()
+        job_nodes = int(os.environ.get("SLURM_NNODES", nodes))
+        if job_tasks != devices * nodes or job_nodes != nodes:
             raise InputError(
                 f"The Trainer asks for {counted(devices * nodes, 'rank')}, but this SLURM job has "
-                f"{counted(has[0], 'task')} on {counted(has[1], 'node')}. Ask for --nodes={nodes} "
+                f"{counted(job_tasks, 'task')} on {counted(job_nodes, 'node')}. "
+                f"Ask for --nodes={nodes} "
                 f"--ntasks-per-node={devices}, and start the command with srun. Or have one task "
                 "start the ranks, with --trainer.plugins LightningEnvironment."
             )

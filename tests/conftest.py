@@ -1,149 +1,27 @@
+"""How pytest runs the tests. The fixtures are in fixtures.py."""
+
 import gc
-import io
-import os
-import threading
-from functools import cache
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import pytest
-import torch
-
-from cd_lightning.cli import main
-from cd_lightning.cli.process import keep_freed_memory
-from cd_lightning.data import geography
-from cd_lightning.data.catalogue import JUDGE
-from tests import tiny
-from tests.extracting import extract, on_load  # noqa: F401
+from cd_lightning.cli.process import keep_freed_memory, quick_imports
 
 ROOT = Path(__file__).parent.parent
-PAPER_DATA = Path(os.environ.get("CD_LIGHTNING_DATA", ROOT.parent / "shared/data/paper")).resolve()
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # The process that only hands out tests would keep its workers waiting while it imports.
+    if config.getoption("numprocesses", None) and not hasattr(config, "workerinput"):
+        return
     keep_freed_memory()  # As the command line does.
+    with quick_imports():
+        config.pluginmanager.import_plugin("tests.fixtures")
+
+
+def pytest_collection_modifyitems(items):
+    """The real model's tests are the longest. They start first, so that no worker ends alone."""
+    items.sort(key=lambda item: item.get_closest_marker("real") is None)
 
 
 def pytest_runtest_setup():
     gc.collect()
     gc.freeze()  # Each run collects garbage, and need not search the libraries every time.
-
-
-@pytest.fixture(autouse=True)
-def own_folders(tmp_path, monkeypatch):
-    """No test sees the user's cache, or the seed that another test left in the environment."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CD_LIGHTNING_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("CD_LIGHTNING_DATA", str(tmp_path / "data"))
-    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
-
-
-@pytest.fixture(autouse=True)
-def quick_runs(request, monkeypatch):
-    """Drawing and resampling are half of a tiny run. Their own folders test them in full."""
-    if request.path.parent.name != "reporting":
-        monkeypatch.setattr(
-            "cd_lightning.reporting.pictures.pictures", lambda _: {"curve.png": blank_png()}
-        )
-    if request.path.parent.name in ("cli", "experiments", "llm", "probes"):
-        monkeypatch.setattr("cd_lightning.analysis.significance.RESAMPLES", 40)
-
-
-@cache
-def blank_png():
-    from matplotlib.image import imsave
-
-    imsave(blank := io.BytesIO(), [[0]], format="png")
-    return blank.getvalue()
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")
-
-
-@pytest.fixture(scope="session")
-def paper_data():
-    if not (PAPER_DATA / "cities.csv").exists():
-        pytest.skip("needs the paper's files: set CD_LIGHTNING_DATA to their folder")
-    return PAPER_DATA
-
-
-@pytest.fixture(scope="session")
-def extra_data(paper_data):
-    if not (paper_data.parent / "extra/neg_cities.csv").exists():
-        pytest.skip("needs the folder extra beside the paper's files")
-    return paper_data.parent / "extra"
-
-
-@pytest.fixture(scope="session")
-def llama(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("llama"))
-
-
-@pytest.fixture(scope="session")
-def llama_truth():
-    """The plain states of `llama` for all of geography, and the labels."""
-    rows = geography.statements()
-    states = tiny.states([JUDGE.format(text=text) for text in rows.texts("statement")])
-    return states, list(map(int, rows.texts("label")))
-
-
-@pytest.fixture
-def command(tmp_path):
-    """Runs the command line in this process. Gives the run's folder, if it has made one."""
-
-    def run(subcommand, *flags):
-        before = set(tmp_path.glob("lightning_logs/*"))
-        main([subcommand, "--trainer.accelerator", "cpu", *map(str, flags)])
-        return next(iter(set(tmp_path.glob("lightning_logs/*")) - before), None)
-
-    return run
-
-
-@pytest.fixture
-def fit(llama, command):
-    """On `llama` by default."""
-    return lambda *flags, llm=llama: command("fit", *(["--data.llm", llm] if llm else []), *flags)
-
-
-@pytest.fixture
-def server():
-    """A loopback server. Put `(status, headers, body)` in its `routes`, by path. None hangs up.
-
-    A POST gets what its `respond(path, headers, body)` gives.
-    """
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            httpd.requests.append(self.path)
-            return self.send(httpd.routes.get(self.path.partition("?")[0], httpd.otherwise))
-
-        def send(self, answer):
-            if answer is None:
-                return b""
-            status, headers, body = answer
-            self.send_response(status)
-            for name, value in {"Content-Length": len(body), **headers}.items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            return body
-
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            self.wfile.write(self.send(httpd.respond(self.path, self.headers, body)))
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as httpd:
-        httpd.routes, httpd.requests, httpd.otherwise = {}, [], (404, {}, b"")
-        httpd.url = f"http://127.0.0.1:{httpd.server_port}"
-        threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-        yield httpd
-        httpd.shutdown()

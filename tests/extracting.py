@@ -49,7 +49,7 @@ def extract(tmp_path):
         llm = SavedLlm(given, torch.device(device), tiny.tokenizer())
         cache = StateCache(root, StateSpec(llm.fingerprint, llm.n_layers, llm.settings))
         found = fill_cache(Extractor(llm, cache, llm.site_width(), memory), prompts, ProcessGroup())
-        states = cache.states(prompts)[:, :].transpose(0, 1)
+        states = cache.read(prompts)[:, :].transpose(0, 1)
         return Extracted(states, found.extraction, [notice.code for notice in found.notices])
 
     return run

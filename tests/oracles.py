@@ -1,4 +1,7 @@
-"""Independent answers: the plain forward pass, and scikit-learn. Neither uses the package."""
+"""The references that tests compare with: the plain forward pass, and scikit-learn.
+
+Neither uses the package.
+"""
 
 import warnings
 from contextlib import nullcontext
@@ -12,7 +15,7 @@ from threadpoolctl import ThreadpoolController
 
 _THREADS = ThreadpoolController()  # Finding the libraries takes longer than most fits.
 # Each family's list of layers, and the norm whose output is the feed-forward block's input.
-_PLACES = {
+_LAYERS_AND_NORM = {
     "gemma2": ("model.layers", "pre_feedforward_layernorm"),
     "gpt2": ("transformer.h", "ln_2"),
     "gpt_neox": ("gpt_neox.layers", "post_attention_layernorm"),
@@ -28,6 +31,7 @@ _PLACES = {
     "llava": ("model.language_model.layers", "post_attention_layernorm"),
     "mistral3": ("model.language_model.layers", "post_attention_layernorm"),
 }
+_AS_IN_LLAMA = ("model.layers", "post_attention_layernorm")
 POOLINGS = {
     "last": lambda values: values[-1],
     "first": lambda values: values[0],
@@ -36,20 +40,30 @@ POOLINGS = {
 }
 
 
-@torch.no_grad()
 def plain_states(model, prompts, site="mlp_input", pooling="last", spans=None):
-    """[prompts, layers, width], from one prompt at a time through the whole model.
+    """The states, [prompts, layers, width], from one prompt at a time through the whole model.
 
-    `spans` has the tokens that are pooled in each.
+    `spans` has, for each prompt, the positions to pool. By default all are pooled.
     """
+    found = []
+    for number, prompt in enumerate(prompts):
+        span = slice(None) if spans is None else spans[number]
+        found.append(states_of_equal_lengths(model, [prompt], site, pooling, span))
+    return torch.cat(found)
+
+
+@torch.no_grad()
+def states_of_equal_lengths(model, prompts, site="mlp_input", pooling="last", span=slice(None)):
+    """The states, [prompts, layers, width], from one pass that needs no padding and no mask."""
     family = model.config.model_type
-    layers, norm = _PLACES.get(family, ("model.layers", "post_attention_layernorm"))
-    seen, hooks = [], []
+    layers, norm = _LAYERS_AND_NORM.get(family, _AS_IN_LLAMA)
+    seen = []
+    hooks = []
 
     def keep(values):
         values = values[0] if isinstance(values, tuple) else values
-        values = values.reshape(-1, values.shape[-1]).float()
-        seen.append(POOLINGS[pooling](values if spans is None else values[spans[number]]))
+        values = values.reshape(len(prompts), -1, values.shape[-1]).float()
+        seen.append(torch.stack([POOLINGS[pooling](each[span]) for each in values]))
 
     for layer in model.get_submodule(layers):
         if (family, site) == ("olmo2", "mlp_input"):  # It has no norm there.
@@ -57,40 +71,50 @@ def plain_states(model, prompts, site="mlp_input", pooling="last", spans=None):
         else:
             module = layer.get_submodule({"mlp_input": norm, "residual": ""}.get(site, site))
             hooks.append(module.register_forward_hook(lambda _, i, o: keep(o)))
-    for number, prompt in enumerate(prompts):  # noqa: B007
-        ids = torch.tensor([prompt], device=model.device)
-        model(input_ids=ids, **({"decoder_input_ids": ids[:, :1]} if family == "t5" else {}))
+    ids = torch.tensor(prompts, device=model.device)
+    decoder_input = {"decoder_input_ids": ids[:, :1]} if family == "t5" else {}
+    model(input_ids=ids, **decoder_input)
     for hook in hooks:
         hook.remove()
-    return torch.stack(seen).reshape(len(prompts), len(hooks), -1).cpu()
+    return torch.stack(seen, 1).cpu()
 
 
 @torch.no_grad()
 def answer_scores(model, ids, answers, edit=None):
-    """Each answer's log-probability after a prompt. `edit` is a layer, positions and a vector."""
+    """Each answer's log-probability after the prompt `ids`.
+
+    `edit` is (layer, positions, vector): the vector is added to that layer's output there.
+    """
 
     def add(_, __, output):
+        _, positions, vector = edit
         values = (output[0] if isinstance(output, tuple) else output).clone()
-        values[0, edit[1]] += edit[2].to(values.device)
+        values[0, positions] += vector.to(values.device)
         return (values, *output[1:]) if isinstance(output, tuple) else values
 
-    layers = model.get_submodule(_PLACES.get(model.config.model_type, ["model.layers"])[0])
+    path, _ = _LAYERS_AND_NORM.get(model.config.model_type, _AS_IN_LLAMA)
+    layers = model.get_submodule(path)
+    scores = []
     with layers[edit[0]].register_forward_hook(add) if edit else nullcontext():
-        prompts = (torch.tensor([[*ids, *each]], device=model.device) for each in answers)
-        runs = [model(input_ids=each).logits[0].cpu() for each in prompts]
-    pairs = zip(answers, (each.log_softmax(-1)[len(ids) - 1 :] for each in runs), strict=True)
-    return np.array([logs[range(len(each)), each].sum().item() for each, logs in pairs])
+        for answer in answers:
+            tokens = torch.tensor([[*ids, *answer]], device=model.device)
+            logits = model(input_ids=tokens).logits[0].cpu()
+            log_probs = logits.log_softmax(-1)[len(ids) - 1 :]
+            scores.append(log_probs[range(len(answer)), answer].sum().item())
+    return np.array(scores)
 
 
 def relative_error(found, expected):
-    """The worst over all state vectors."""
+    """The largest relative error of any state vector. Both tensors are [..., width]."""
     assert found.shape == expected.shape
     sizes = expected.norm(dim=-1).clamp(min=1e-30)  # The pad token's embedding is 0.
     return float(((found.float() - expected).norm(dim=-1) / sizes).max())
 
 
 def objective(states, labels, weight, logits, l2=1.0, row_weights=1.0):
-    labels, logits = np.asarray(labels), np.asarray(logits)
+    """The logistic loss plus the L2 penalty, per row. logits: [rows] or [rows, classes]."""
+    labels = np.asarray(labels)
+    logits = np.asarray(logits)
     if logits.ndim == 1:
         losses = np.logaddexp(0, -(2 * labels - 1) * logits)
     else:
@@ -99,7 +123,10 @@ def objective(states, labels, weight, logits, l2=1.0, row_weights=1.0):
 
 
 def sklearn_probe(states, labels, l2=1.0, row_weights=None, standardize=False):
-    """One layer, solved tightly in float64: its optimal objective, and its function to logits."""
+    """Fits one layer's probe tightly in float64. states: [rows, width].
+
+    Returns the optimal objective, and a function from states to logits.
+    """
     states = np.asarray(states, dtype=np.float64)
     # The intercept is free, so centring changes only the conditioning.
     scaler = StandardScaler(with_std=standardize).fit(states)

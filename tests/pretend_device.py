@@ -1,7 +1,7 @@
 """A device that computes on the CPU, and refuses what a GPU refuses.
 
-That is: tensors of two devices in one operation, NumPy's view of its memory and, as on Apple's
-GPUs, float64. It cannot be uninstalled, so it needs a process of its own.
+It refuses tensors of two devices in one operation, NumPy's view of its memory and, optionally,
+float64, as Apple's GPUs do. It cannot be uninstalled, so it needs a process of its own.
 """
 
 from collections import Counter
@@ -21,7 +21,7 @@ INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 
 
 def mapped(function, value):
-    """Of every tensor in an operation's arguments. torch's pytree would double the tests' time."""
+    """Applies `function` to every tensor in nested arguments. torch's pytree is twice as slow."""
     if isinstance(value, (list, tuple)):
         return type(value)([mapped(function, each) for each in value])
     if isinstance(value, dict):
@@ -30,6 +30,8 @@ def mapped(function, value):
 
 
 class OnDevice(torch.Tensor):
+    """A tensor that claims to be on the pretend device. Its values are in `on_host`."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
@@ -54,27 +56,34 @@ class OnDevice(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
-        kwargs, kind = dict(kwargs or {}), operation.overloadpacket
+        kwargs = kwargs or {}
+        kind = operation.overloadpacket
         OPERATIONS[kind.__name__] += 1
         tensors = []
-        mapped(tensors.append, (args, kwargs))
-        if kind in INDEXING and isinstance(args[0], cls):  # Its places may be on the CPU.
+
+        def unwrapped(tensor):
+            tensors.append(tensor)
+            return tensor.on_host if isinstance(tensor, cls) else tensor
+
+        host_args = mapped(unwrapped, args)
+        host_kwargs = mapped(unwrapped, kwargs)
+        if kind in INDEXING and isinstance(args[0], cls):  # Indices may be on the CPU.
             tensors = [args[0], *args[2:3]]
         if kind not in COPIES and any(each.ndim and not isinstance(each, cls) for each in tensors):
             raise RuntimeError(f"{operation} got tensors of two devices.")
-        stays = torch.device(kwargs.get("device") or NAME).type == NAME
+        stays_on_device = torch.device(kwargs.get("device") or NAME).type == NAME
         if kwargs.get("device") is not None:
-            kwargs["device"] = "cpu"
+            host_kwargs["device"] = "cpu"
         given = {id(each.on_host): each for each in tensors if isinstance(each, cls)}
-        on_host, named = mapped(lambda each: getattr(each, "on_host", each), (args, kwargs))
-        if kind is aten.histc:  # GPUs count whole numbers too, as transformers' experts know.
-            on_host = (on_host[0].float(), *on_host[1:])
-        found = operation(*on_host, **named)
-        if not stays or (kind is aten.copy_ and not isinstance(args[0], cls)):
+        if kind is aten.histc:  # GPUs take integers here, and transformers' experts rely on that.
+            host_args = (host_args[0].float(), *host_args[1:])
+        found = operation(*host_args, **host_kwargs)
+        if not stays_on_device or (kind is aten.copy_ and not isinstance(args[0], cls)):
             return found
 
         def wrapped(each):
-            if (own := given.get(id(each))) is None:
+            own = given.get(id(each))
+            if own is None:
                 return cls(each)
             if (own.shape, own.stride()) != (each.shape, each.stride()):  # Reshaped in place.
                 with torch._C._DisableTorchDispatch():
@@ -113,9 +122,10 @@ class _Accelerator(CPUAccelerator):
 
 def install(has_float64):
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
-    devices.WITHOUT_FLOAT64 += () if has_float64 else (NAME,)
+    if not has_float64:
+        devices.WITHOUT_FLOAT64 += (NAME,)
     AcceleratorRegistry.register(NAME, _Accelerator)
-    # A model's weights then change their class as they move.
+    # Lets `model.to` turn the weights into `OnDevice` tensors.
     torch.__future__.set_swap_module_params_on_conversion(True)
 
     @torch.library.impl("aten::empty.memory_format", "PrivateUse1")
@@ -134,7 +144,7 @@ def install(has_float64):
     load = transformers.PreTrainedModel.from_pretrained.__func__
 
     def from_pretrained(kind, *arguments, device_map, **options):
-        """transformers loads only onto devices that it knows."""
+        """Loads on the CPU and then moves, since transformers knows no pretend device."""
         model, report = load(kind, *arguments, **options)
         return model.to(device_map[""]), report
 

@@ -13,23 +13,17 @@ import sys
 import time
 from dataclasses import dataclass
 from itertools import count
-from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+import pytest
 import torch
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from cd_lightning.cli import main
+from tests import shortcuts
 
-ROOT = Path(__file__).parent.parent
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [
-        *("tests.processes", "cd_lightning.cli.fit", "cd_lightning.runs.assessment"),
-        *("cd_lightning.reporting.pictures", "cd_lightning.analysis.text_baseline"),
-        *("transformers.models.llama.modeling_llama", "torch.utils.tensorboard"),
-    ]
-)
+FORKS.set_forkserver_preload(["tests.preloaded"])
 PATIENCE = 240
 
 
@@ -49,7 +43,6 @@ def launch(llm, *flags, subcommand="fit"):
     """A new interpreter, as a user starts it."""
     return subprocess.Popen(
         [sys.executable, "-m", "cd_lightning", *arguments(llm, flags, subcommand)],
-        env=os.environ | {"PYTHONPATH": str(ROOT)},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -128,6 +121,7 @@ def _main(args, variables, fault, outputs):
     os.environ.clear()
     os.environ.update(variables)
     gc.freeze()
+    shortcuts.skip_drawing(pytest.MonkeyPatch())
     if fault:
         _install([each.split() for each in fault.split(",")])
     if ranks := int(variables.get("TORCHRUN", 0)):  # Its own agent, forking the ranks.
@@ -149,7 +143,7 @@ def _as_rank(args):
 
 def _install(faults):
     from cd_lightning.forward import batch_size
-    from cd_lightning.store import cache
+    from cd_lightning.store import keyed_store
 
     passes = count()
 
@@ -166,5 +160,5 @@ def _install(faults):
 
     # A small model's run, cut as finely as a large one's.
     batch_size.CPU_BATCH_TOKENS = 64
-    cache.SHARD_SECONDS = 600 if faults[0][0] == "term" else 0
+    keyed_store.SHARD_SECONDS = 600 if faults[0][0] == "term" else 0
     torch.nn.modules.module.register_module_forward_pre_hook(strike)

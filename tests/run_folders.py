@@ -10,7 +10,7 @@ from sklearn.utils.class_weight import compute_sample_weight
 
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.data.loading import load_rows
-from cd_lightning.runs.plan import plan_fit
+from cd_lightning.planning.planner import plan_fit
 from tests.oracles import sklearn_probe
 
 
@@ -56,7 +56,8 @@ def scores(folder):
 
 def assert_equals_sklearn(folder, states, labels, l2=1.0, standardize=True, class_weight=None):
     """states: [rows, layers, width] and labels: [rows], of all rows in the order of their ids."""
-    run, (test, test_labels, logits) = results(folder), scores(folder)
+    run = results(folder)
+    test, test_labels, logits = scores(folder)
     labels = np.asarray(labels)
     train = np.setdiff1d(np.arange(len(labels)), test)
     assert (run["n_train"], run["n_test"]) == (len(train), len(test))

@@ -3,17 +3,16 @@
 from collections import Counter
 
 import numpy as np
-import torch
 from scipy.stats import norm
 from sklearn.isotonic import isotonic_regression
 
-from cd_lightning.analysis.bands import band, class_curves, number_curves, resampled
-from cd_lightning.analysis.depths import PointFinder, with_intervals
+from cd_lightning.analysis.depth import concept_depth
+from cd_lightning.analysis.metrics import measure_and_resample
 from cd_lightning.analysis.points import depth_points
-from cd_lightning.analysis.significance import Units
+from cd_lightning.analysis.route import TwinRows
+from cd_lightning.analysis.scores import Scores
+from cd_lightning.analysis.tested_points import points_with_tests, with_intervals
 from cd_lightning.analysis.verdict import verdict
-from cd_lightning.base.records import Curves
-from cd_lightning.probes.metrics import layer_curves, regression_curves
 
 STEP = np.array([0.55] * 10 + [0.8] * 20)
 RAMP = np.concatenate([[0.55] * 9, np.linspace(0.55, 0.9, 13), [0.9] * 8])
@@ -39,15 +38,30 @@ def draw(truth, rows, dependence, generator, one_in=2):
     for layer in range(1, len(truth)):
         noise[layer] = carried * noise[layer - 1] + (1 - carried**2) ** 0.5 * noise[layer]
     labels = 1 * (units % one_in == 1)
-    return (norm.ppf(truth)[:, None] + noise) * (2 * labels - 1), labels, Units(units)
+    return (norm.ppf(truth)[:, None] + noise) * (2 * labels - 1), labels, units
+
+
+def curves_of(logits, labels, units, seed=0, names=("accuracy", "auc")):
+    """logits: [layers, rows], of two labels."""
+    scores = Scores(list(range(len(labels))), labels, units, logits[:, None])
+    return measure_and_resample(scores, names, seed)
+
+
+def points_of(accuracy, **options):
+    """The points of an accuracy curve on the rows as they are."""
+    return points_with_tests(accuracy, accuracy.array[None], **options)[0]
+
+
+def points_with_intervals(accuracy):
+    resampled = points_with_tests(accuracy, accuracy.bootstrap.draws)
+    return with_intervals(points_of(accuracy), resampled)
 
 
 def found_points(truth, dependence, runs, rows=300):
     """For each point's name, how many runs put it at each layer, or at None."""
-    generator, counts = np.random.default_rng(0), {}
-    for _ in range(runs):
-        logits, labels, units = draw(truth, rows, dependence, generator)
-        for name, point in PointFinder((logits > 0) == labels, 0.5, units).observed.named():
+    counts = {}
+    for curve in headlines(truth, dependence, runs, rows=rows):
+        for name, point in points_of(curve).named():
             counts.setdefault(name, Counter())[point and point.layer] += 1
     return counts
 
@@ -58,57 +72,46 @@ def share_found(counts):
 
 def band_coverage(truth, dependence, runs, rows=300):
     """By metric, the share of runs and layers whose interval holds the truth."""
-    generator, covered = np.random.default_rng(0), Counter()
+    generator = np.random.default_rng(0)
+    covered = Counter()
     true = dict.fromkeys(("accuracy", "balanced_accuracy", "f1"), truth)
     true["auc"] = norm.cdf(2**0.5 * norm.ppf(truth))
     for seed in range(runs):
         logits, labels, units = draw(truth, rows, dependence, generator)
-        for name, curve in curves_of(logits, labels, units, seed).items():
-            low, high = np.transpose(band(curve, labels))
+        for name, curve in curves_of(logits, labels, units, seed, true).items():
+            low, high = np.transpose(curve.interval)
             covered[name] += np.mean((low <= true[name]) & (true[name] <= high)) / runs
     return covered
 
 
-def point_coverage(truth, dependence, runs, rows=300):
+def point_coverage(truth, dependence, runs):
     """By point, the share of the runs that have it whose interval holds its true layer."""
-    generator, true = np.random.default_rng(0), depth_points(truth.tolist())
-    layers = {name: point.layer for name, point in true.named() if point}
+    layers = {name: point.layer for name, point in depth_points(truth.tolist()).named() if point}
     layers["significant_jump"] = layers["jump"]
     covered = {name: [] for name in layers}
-    for seed in range(runs):
-        logits, labels, units = draw(truth, rows, dependence, generator)
-        depths = PointFinder((logits > 0) == labels, 0.5, units)
-        for name, point in with_intervals(depths.observed, depths.resampled(seed))[0].named():
+    for curve in headlines(truth, dependence, runs):
+        for name, point in points_with_intervals(curve)[0].named():
             if point and name in layers:
                 covered[name].append(point.interval[0] <= layers[name] <= point.interval[1])
     return {name: np.mean(each) for name, each in covered.items()}
 
 
-def curves_of(logits, labels, units, seed=0):
-    curves = layer_curves(torch.tensor(logits[:, None]), torch.tensor(labels))
-    return class_curves(curves, 1 * (logits > 0), logits[:, None], labels, units, seed)
-
-
-def headlines(truth, dependence, runs, metric="accuracy", one_in=2, lean=0.0):
+def headlines(truth, dependence, runs, metric="accuracy", one_in=2, lean=0.0, rows=300):
     """The metric's curve in each run. One row in `one_in` is positive, and answers `lean` to no."""
     generator = np.random.default_rng(0)
     for seed in range(runs):
-        logits, labels, units = draw(truth, 300, dependence, generator, one_in)
-        logits -= lean
-        shape = (1 * (logits > 0), logits[:, None], labels, units)
-        whole = resampled(*shape, units.unit_weights, [metric])
-        yield class_curves(Curves({metric: whole[metric][0]}), *shape, seed)[metric]
+        logits, labels, units = draw(truth, rows, dependence, generator, one_in)
+        yield curves_of(logits - lean, labels, units, seed, [metric])[metric]
 
 
-def flat_regressions(dependence, runs, rows=300):
-    """R² curves of predictions that say nothing, and are shrunk as ridge's then are."""
+def flat_regressions(dependence, runs, metric="r2", rows=300):
+    """Curves of predictions that say nothing, and are shrunk as ridge's then are."""
     generator = np.random.default_rng(0)
     for seed in range(runs):
         noise, _, units = draw(flat(0.5), rows, dependence, generator)
-        predicted = 0.05 * noise[:, None]
         targets = draw([0.5], rows, dependence, generator)[0]
-        scores = regression_curves(torch.tensor(predicted), torch.tensor(targets.T))
-        yield number_curves(Curves(r2=scores.r2), predicted, targets, units, seed)["r2"]
+        scores = Scores(list(range(rows)), targets.T, units, 0.05 * noise[:, None])
+        yield measure_and_resample(scores, [metric], seed)[metric]
 
 
 def true_depth(truth):
@@ -119,9 +122,24 @@ def true_depth(truth):
 def depth_coverage(truth, curves):
     """The share of the runs whose concept depth's interval holds the true layer."""
     layer = true_depth(truth)
-    found = (curve.concept_depth() for curve in curves)
+    found = map(concept_depth, curves)
     return np.mean([bool(p) and p.interval[0] <= layer <= p.interval[1] for p in found])
 
 
 def types(curves):
-    return Counter(verdict(curve, 1, None).type for curve in curves)
+    return Counter(verdict(curve).type for curve in curves)
+
+
+def share_with_a_false_effect(groups, runs, heads=12, layers=12):
+    """The share of traces that name some cell, where all shifts are large but only noise."""
+    generator = np.random.default_rng(0)
+    units = np.arange(2 * groups) // 2
+    named = 0
+    for seed in range(runs):
+        rows = TwinRows(generator.normal(5, 1, size=groups)[units], units, seed)
+        shifts = generator.normal(0, 5, size=(groups, 1 + heads, layers))[units]
+        shifts += generator.normal(0, 2, size=shifts.shape)
+        route = rows.route(np.zeros((len(units), layers)))
+        route = rows.with_effects(route, shifts[:, :1], shifts[:, 1:])
+        named += any(any(each.notable) for each in (*route.spans, *route.heads))
+    return named / runs

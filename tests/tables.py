@@ -1,4 +1,4 @@
-"""Users' files, written for a test."""
+"""Helpers that write users' data files for a test."""
 
 import csv
 from pathlib import Path
@@ -20,12 +20,13 @@ def write_csv(name, header, rows, encoding="utf-8", **dialect):
 
 
 def labelled(labels, name="rows.csv"):
-    """A file with a distinct text for each label."""
+    """Writes a CSV file with a row for each label, each with a distinct text. Returns its name."""
     return write_csv(name, ["text", "label"], [(f"row {i}", y) for i, y in enumerate(labels)])
 
 
 def facts(count, start=0):
-    """Rows of geography, as (statement, label, city)."""
+    """Rows of the dataset `geography`, as (statement, label, city)."""
     table = geography.statements()
-    rows = zip(*map(table.texts, ("statement", "label", "city")), strict=True)
-    return [(text, int(label), city) for text, label, city in rows][start : start + count]
+    labels = map(int, table.texts("label"))
+    rows = list(zip(table.texts("statement"), labels, table.texts("city"), strict=True))
+    return rows[start : start + count]

@@ -59,7 +59,8 @@ def test_a_saved_result_is_loaded_whole_and_its_probes_serve_the_command_line(ll
 def test_options_may_be_numpys_numbers_and_columns_may_be_numbered(llama):
     numbers = {"max_tokens": 30, "limit": 60, "seed": 1, "folds": 2, "positive_label": 0}
     options = {name: np.int64(value) for name, value in numbers.items()}
-    frame, l2 = pd.DataFrame(facts(80)), np.logspace(0, 1, 2)
+    frame = pd.DataFrame(facts(80))
+    l2 = np.logspace(0, 1, 2)
     result = probe(frame, text_column=0, label_column=1, l2=l2, llm=llama, root_dir=".", **options)
     assert load(result.folder) == result
 
@@ -133,7 +134,8 @@ def snapshot(model, tokenizer):
 
 
 def test_a_model_in_memory_is_left_as_it_was_found(llama):
-    model, tokenizer = tiny.model(attention_dropout=0.5).train(), copy.deepcopy(tiny.tokenizer())
+    model = tiny.model(attention_dropout=0.5).train()
+    tokenizer = copy.deepcopy(tiny.tokenizer())
     model.model.layers[1].eval().requires_grad_(False)
     tokenizer.backend_tokenizer.enable_truncation(5)
     before = snapshot(model, tokenizer)
@@ -148,7 +150,8 @@ def test_an_interrupt_reaches_the_caller_and_leaves_all_as_it_was():
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    model, handler = tiny.model().train(), signal.getsignal(signal.SIGINT)
+    model = tiny.model().train()
+    handler = signal.getsignal(signal.SIGINT)
     model.model.layers[1].register_forward_pre_hook(interrupt)
     before = snapshot(model, tiny.tokenizer())
     with pytest.raises(KeyboardInterrupt):
@@ -158,12 +161,14 @@ def test_an_interrupt_reaches_the_caller_and_leaves_all_as_it_was():
 
 @pytest.mark.parametrize("family", ["bert", "t5", "gemma3", "gpt2"])
 def test_any_family_can_be_in_memory(family):
-    model, ids = tiny.model(family), tiny.tokenizer()(TEXTS[:20])["input_ids"]
+    model = tiny.model(family)
+    ids = tiny.tokenizer()(TEXTS[:20])["input_ids"]
     assert relative_error(borrowed(model, pooling="last"), plain_states(model, ids)) < 1e-4
 
 
 def test_a_model_in_memory_is_cached_until_it_changes(tmp_path):
-    model, options = tiny.model(), {"tokenizer": tiny.tokenizer(), **QUIET}
+    model = tiny.model()
+    options = {"tokenizer": tiny.tokenizer(), **QUIET}
 
     def computed():
         return probe(TEXTS, LABELS, llm=model, groups=CITIES, **options).extraction.computed
@@ -186,7 +191,8 @@ ADAPTERS = {
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_a_peft_model_gives_the_states_of_its_own_forward_pass(kind):
     model = peft.get_peft_model(tiny.model(), ADAPTERS[kind]).train()
-    before, found = snapshot(model, tiny.tokenizer()), borrowed(model)
+    before = snapshot(model, tiny.tokenizer())
+    found = borrowed(model)
     assert snapshot(model, tiny.tokenizer()) == before
     with model.disable_adapter():
         assert relative_error(borrowed(model), tiny.states(TEXTS[:20])) < 1e-4

@@ -3,17 +3,18 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check import stand_ins
-from cd_lightning.forward import pooling
+from cd_lightning.forward import greedy, pooling
 from cd_lightning.forward.tree import build_tree
 from tests.conftest import ROOT
 
-LACKING = [
+MISSING_LIBRARIES = [
     "datasets",
     "jsonargparse",
     "bitsandbytes",
@@ -23,35 +24,69 @@ LACKING = [
     "conllu",
     "pooch",
 ]
-ELSEWHERE = f"""
-import runpy, sys
-sys.modules.update(dict.fromkeys({LACKING}))
+ROWS = 4  # Of each dataset: the fewest that are batched, and not run one at a time.
+ON_THE_PRETEND_DEVICE = f"""
+import dataclasses, gc, sys
+import lightning.pytorch.cli  # It would take jsonargparse's metadata for the library itself.
+sys.modules.update(dict.fromkeys({MISSING_LIBRARIES}))
 from tests import pretend_device
 pretend_device.install(has_float64=False)
-runpy.run_module("benchmarks.gpu_check", run_name="__main__")
+from benchmarks.gpu_check import __main__ as gpu_check, stand_ins
+for name, prompts in stand_ins.DATASETS.items():
+    stand_ins.DATASETS[name] = dataclasses.replace(prompts, rows={ROWS})
+del stand_ins.MODELS["Llama 3 8B"], stand_ins.MODELS["Gemma 2B"]  # The mixture needs all they do.
+gc.freeze()  # Each section collects garbage, and need not search the libraries.
+gpu_check.main()
 """
 
 
 def test_it_passes_on_another_device_with_few_libraries_and_no_network():
-    command = [sys.executable, "-c", ELSEWHERE, "--tiny", "--device", "pretend"]
+    command = [sys.executable, "-c", ON_THE_PRETEND_DEVICE, "--tiny", "--device", "pretend"]
     variables = os.environ | {"HF_HUB_OFFLINE": "1"}
     done = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    checks = [line for line in done.stdout.splitlines() if "<= " in line and "e-0" in line]
-    assert len(checks) == 2 + len(stand_ins.MODELS) * (3 + len(stand_ins.DATASETS))
-    assert all(line.endswith("ok") for line in checks)
+    lines = done.stdout.splitlines()
+    assert not [line for line in lines if line.endswith(("FAILED", "skipped"))]
+    passed = "\n".join(line for line in lines if line.endswith("ok"))
+    assert "scikit-learn" in passed
+    checks = ("states, last", "states, mean", "edits", "generation", "spans", "heads", "lens")
+    for check in (*checks, *stand_ins.DATASETS):
+        assert check in passed
 
 
 def test_on_a_cpu_it_fails_for_wrong_states_that_the_self_check_cannot_see(monkeypatch, capsys):
-    add = pooling.Pool.add_layer
-    monkeypatch.setattr(pooling.Pool, "add_layer", lambda p, v, *rest: add(p, 1.1 * v, *rest))
+    add_layer = pooling.Pool.add_layer
+
+    def add_scaled_layer(pool, values, *rest):
+        add_layer(pool, 1.1 * values, *rest)
+
+    monkeypatch.setattr(pooling.Pool, "add_layer", add_scaled_layer)
+
+    def with_another_head(decode):
+        """Scales the logits in the generator's passes, and in those of its own check too."""
+
+        def wrong(decoder, *given):
+            with decoder._inner.lm_head.register_forward_hook(lambda _, __, logits: 1.1 * logits):
+                return decode(decoder, *given)
+
+        return wrong
+
+    for name in ("shrinking", "plain_log_probs"):
+        decode = getattr(greedy.GreedyDecoder, name)
+        monkeypatch.setattr(greedy.GreedyDecoder, name, with_another_head(decode))
     monkeypatch.setattr(stand_ins, "MODELS", {"Llama": stand_ins.MODELS["Llama 3 8B"]})
+    for name, prompts in stand_ins.DATASETS.items():
+        monkeypatch.setitem(stand_ins.DATASETS, name, replace(prompts, rows=ROWS))
     monkeypatch.setattr(sys, "argv", ["gpu-check", "--tiny", "--device", "cpu"])
-    with pytest.raises(SystemExit, match="True"):
+    with pytest.raises(SystemExit) as stopped:
         gpu_check.main()
-    failed = [line for line in capsys.readouterr().out.splitlines() if line.endswith("FAILED")]
-    assert [sum(word in line for line in failed) for word in ("states", "edits")] == [5, 1]
-    assert len(failed) == 6
+    assert stopped.value.code
+    lines = capsys.readouterr().out.splitlines()
+    failed = [line for line in lines if line.endswith("FAILED")]
+    # Every comparison with the plain pass fails, and nothing else does.
+    checks = ("states", "edits", "log-probabilities", "trace, spans", "trace, heads", "trace, lens")
+    assert failed == [line for line in lines if any(check in line for check in checks)]
+    assert all(any(check in line for line in failed) for check in checks)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +100,8 @@ def test_the_prompts_have_the_lengths_and_sharing_of_the_datasets(name, length, 
 
 
 def test_the_models_have_their_real_sizes():
-    meta, sizes = torch.device("meta"), []
+    meta = torch.device("meta")
+    sizes = []
     for name in stand_ins.MODELS:
         model = stand_ins.model(stand_ins.config(name, False), meta, torch.bfloat16)
         sizes.append(model.num_parameters() / 1e9)

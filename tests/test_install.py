@@ -48,7 +48,7 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_package_is_whole_and_runs_the_demo(way, checkout, llama, tmp_path):
+def test_an_installed_package_is_whole_and_runs_a_shipped_config(way, checkout, llama, tmp_path):
     expected = files_in(checkout / "cd_lightning")
     expected |= {"configs" / path for path in files_in(checkout / "configs")}
     if way == "wheel":

@@ -1,10 +1,12 @@
 import re
+from dataclasses import replace
 
+import pandas as pd
 import pytest
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 
-from cd_lightning import ConceptDepth, HiddenStateDataModule, InputError, LayerProbes
+from cd_lightning import ConceptDepth, HiddenStateDataModule, InputError, LayerProbes, probe
 from cd_lightning.data.catalogue import JUDGE
 from cd_lightning.store.cache import StateCache
 from tests import tiny
@@ -70,38 +72,38 @@ def test_64_bit_precision_gives_the_same_optimum(llama, llama_truth, tmp_path):
 
 
 @pytest.mark.parametrize("choosing", [{}, {"l2": [0.1, 10], "standardize": True}])
-def test_other_test_rows_give_the_same_optimum_and_choices(choosing, llama):
+def test_other_test_states_change_nothing_in_training_not_even_when_it_stops(choosing, llama):
     data = HiddenStateDataModule(llm=llama, limit=100)
     first, _ = train(data, choosing)
-    plan = data.plan
+    plan = data.train_dataloader().batch.plan
     training, testing = (
         [plan.prompts[row.id] for row in part] for part in (plan.split.train, plan.split.test)
     )
-    kept = plan.cache.states(training)[:, :].transpose(0, 1).contiguous()
-    for shard in plan.cache.folder.glob("*.safetensors"):
+    kept = plan.extractor.cache.read(training)[:, :].transpose(0, 1).contiguous()
+    for shard in plan.extractor.cache.folder.glob("*.safetensors"):
         shard.unlink()
-    with StateCache(plan.cache.root, plan.cache.spec).writing() as add:
+    with StateCache(plan.extractor.cache.root, plan.extractor.cache.spec).writing() as add:
         add(training, kept)
         add(testing, 1000 * torch.randn(len(testing), *kept.shape[1:]))
     second, _ = train(data, choosing)
-    assert data.loader.coverage.extraction.computed == 0
+    assert data.train_dataloader().batch.loader.coverage.extraction.computed == 0
     ours, theirs = first.trained.outcome, second.trained.outcome
-    assert ours.objective == pytest.approx(theirs.objective, rel=1e-6)
-    assert (ours.l2, ours.best_layer) == (theirs.l2, theirs.best_layer)
-    for name, value in first.stack.named_buffers():
-        assert torch.equal(value, second.stack.get_buffer(name))
+    assert replace(ours, seconds=0) == replace(theirs, seconds=0)
+    for name, value in first.stack.state_dict().items():
+        assert torch.equal(value, second.stack.state_dict()[name])
 
 
-def test_the_test_labels_never_influence_training_or_its_stopping(llama):
-    class Flipping(Callback):
-        def on_train_batch_start(self, trainer, module, batch, index):
-            batch.held_out.labels.copy_(torch.arange(len(batch.held_out.labels)) % 2)
-
-    data = HiddenStateDataModule(llm=llama, limit=100)
-    (first, usual), (second, flipped) = train(data), train(data, callbacks=[Flipping()])
-    assert not torch.equal(first.scored.scores.labels, second.scored.scores.labels)
-    assert usual.global_step == flipped.global_step
-    assert torch.equal(first.stack.flat(), second.stack.flat())
+def test_other_test_labels_change_nothing_in_training():
+    states = torch.randn(100, 2, 8, generator=torch.Generator().manual_seed(0))
+    frame = pd.DataFrame({"text": map(str, range(100)), "split": ["train"] * 80 + ["test"] * 20})
+    labels = (states[:, 0, 0] > 0).long().tolist()
+    flipped = labels[:80] + [1 - label for label in labels[80:]]
+    first, second = (
+        probe(frame, each, states=states, split_column="split") for each in (labels, flipped)
+    )
+    assert first.accuracy == pytest.approx([1 - each for each in second.accuracy])
+    assert first.training.iterations == second.training.iterations
+    assert torch.equal(first.weight, second.weight)
 
 
 def test_a_checkpoint_holds_the_final_probes_and_their_settings(llama, tmp_path):
@@ -111,9 +113,16 @@ def test_a_checkpoint_holds_the_final_probes_and_their_settings(llama, tmp_path)
     settings = torch.load(path, weights_only=True)["cd_lightning"]["settings"]
     assert (settings["llm"], settings["site"]) == (llama, "residual")
     assert settings["classes"] == ["false", "true"]
-    testing = [data.plan.prompts[row.id] for row in data.plan.split.test]
+    testing = [
+        data.train_dataloader().batch.plan.prompts[row.id]
+        for row in data.train_dataloader().batch.plan.split.test
+    ]
     probes = LayerProbes.load_from_checkpoint(path, map_location="cpu")
-    logits = probes(data.plan.cache.states(testing)[:, :]).detach().numpy()
+    logits = (
+        probes(data.train_dataloader().batch.plan.extractor.cache.read(testing)[:, :])
+        .detach()
+        .numpy()
+    )
     assert logits == pytest.approx(scores(tmp_path / "lightning_logs/version_0")[2])
 
 

@@ -1,6 +1,9 @@
 """Whole runs on a device that is not the CPU give the CPU's results, with and without float64."""
 
+import weakref
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -8,10 +11,17 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
+from benchmarks import ours
 from cd_lightning import ConceptDepth, HiddenStateDataModule, LayerProbes, hidden_states
+from cd_lightning.callbacks.tracing import TraceWriter
 from cd_lightning.data import geography
-from tests import pretend_device, tiny
-from tests.conftest import blank_png
+from cd_lightning.experiments.tracing import DATA_DEFAULTS, SpanDataModule, SpanProbes
+from cd_lightning.interventions import chunk_size, edited_scores
+from cd_lightning.llm import loading
+from cd_lightning.llm.saved import reusing_llms
+from cd_lightning.runs.scores import stored_scores
+from tests import pretend_device, shortcuts, tiny
+from tests.plain_generation import OPTIONS, questions, read_rows, write_rows
 from tests.processes import FORKS
 
 pytestmark = pytest.mark.filterwarnings("ignore:The dirpath has changed")
@@ -20,6 +30,7 @@ CASES = {
     "plain": ({}, {}),
     "choosing": ({"folds": 2}, {"l2": [0.1, 10], "standardize": True}),
     "streamed": ({"memory_gb": 1e-4}, {}),
+    "few rows": ({"limit": 30}, {}),
     "three classes": ({"dataset": "table.csv", "label_column": "third", "pooling": "mean"}, {}),
     "edits": ({"dataset": "agreement", "limit": 40, "answers": "auto", "span": "subject"}, {}),
     "regression": (NUMBERS, {}),
@@ -41,7 +52,7 @@ def trainer(device, root):
     )
 
 
-def run(device, llm, folder, case):
+def run(device, llm, folder, case, cpu_folder=None):
     """Fits on the device, and there tests and predicts with its own probes and with the CPU's."""
     data, model = CASES[case][0], CASES[case][1] | {"statistics": False}
     data = {"llm": llm, "limit": 80, "dtype": "float32"} | data
@@ -50,27 +61,40 @@ def run(device, llm, folder, case):
         columns = {"text": texts, "length": [len(each) for each in texts]}
         data["dataset"] = str(folder / "table.csv")
         pd.DataFrame(columns).assign(third=lambda f: f.length % 3).to_csv(data["dataset"])
-    root, cache = folder / device.type, {"cache_dir": folder / device.type / "cache"}
-    fitting, probes = trainer(device, root), LayerProbes(**model)
-    fitting.fit(probes, datamodule=HiddenStateDataModule(**data, **cache))
-    result = next(c for c in fitting.callbacks if isinstance(c, ConceptDepth)).result
+    own_cache = {"cache_dir": folder / "cache"}
+    fitting = trainer(device, folder)
+    probes = LayerProbes(**model)
+    fitting.fit(probes, datamodule=HiddenStateDataModule(**data, **own_cache))
+    result = result_of(fitting)
     assert result.extraction.computed
     assert all(result.training.converged)
     assert "slow_path" not in [each.code for each in result.warnings]
-    found = {"fit": probes.scored.scores.logits, "effects": result.causal and result.causal.effect}
-    for name, saved in {"own": root, "the CPU's": folder / "cpu"}.items():
+    found = {
+        "fit": stored_scores(result).outputs,
+        "effects": result.causal and result.causal.effect,
+    }
+    folders = {"own": folder}
+    if cpu_folder:
+        folders["the CPU's"] = cpu_folder
+    for name, saved in folders.items():
         saved = saved / "lightning_logs/version_0"
-        rows, probes = HiddenStateDataModule.from_run(saved, **cache), LayerProbes.from_run(saved)
-        trainer(device, root).predict(probes, datamodule=rows)
-        found["predict", name], probes = probes.scored.scores.logits, LayerProbes(**model)
+        rows = HiddenStateDataModule.from_run(saved, **own_cache)
+        predicting = trainer(device, folder)
+        (found["predict", name],) = predicting.predict(LayerProbes.from_run(saved), datamodule=rows)
         (checkpoint,) = saved.glob("checkpoints/*")
-        trainer(device, root).test(probes, datamodule=rows, ckpt_path=checkpoint, verbose=False)
-        found["test", name] = probes.scored.scores.logits
+        testing = trainer(device, folder)
+        testing.test(LayerProbes(**model), datamodule=rows, ckpt_path=checkpoint, verbose=False)
+        found["test", name] = stored_scores(result_of(testing)).outputs
     return {name: torch.as_tensor(each).numpy() for name, each in found.items() if each is not None}
 
 
+def result_of(trainer):
+    return next(each for each in trainer.callbacks if isinstance(each, ConceptDepth)).result
+
+
 def states(device, family):
-    texts, model = geography.statements().texts("statement")[:30], tiny.model(family).to(device)
+    texts = geography.statements().texts("statement")[:30]
+    model = tiny.model(family).to(device)
     options = {"tokenizer": tiny.tokenizer(), "progress": False, "cache_dir": "cache"}
     return hidden_states(texts, llm=model, pooling="max", **options).numpy()
 
@@ -79,9 +103,7 @@ def on_device(function, folder, *arguments):
     pretend_device.OPERATIONS.clear()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        patch.setattr(
-            "cd_lightning.reporting.pictures.pictures", lambda _: {"curve.png": blank_png()}
-        )
+        shortcuts.skip_drawing(patch)
         found = function(torch.device(pretend_device.NAME, 0), *arguments)
     return found, pretend_device.OPERATIONS
 
@@ -93,10 +115,25 @@ def elsewhere(request):
         yield lambda *arguments: process.submit(on_device, *arguments).result()
 
 
+@pytest.fixture(scope="module")
+def on_cpu(llama, tmp_path_factory):
+    """Gives a case's folder and results on the CPU, which both devices are compared with."""
+
+    @cache
+    def folder_and_results(case):
+        folder = tmp_path_factory.mktemp("cpu")
+        found = run(torch.device("cpu"), llama, folder, case)
+        for step in ("predict", "test"):
+            found[step, "the CPU's"] = found[step, "own"]
+        return folder, found
+
+    return folder_and_results
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_fit_test_predict_and_edits_give_the_cpus_results(case, elsewhere, llama, tmp_path):
-    expected = run(torch.device("cpu"), llama, tmp_path, case)
-    found, operations = elsewhere(run, tmp_path, llama, tmp_path, case)
+def test_fit_test_predict_and_edits_give_the_cpus_results(case, elsewhere, on_cpu, llama, tmp_path):
+    cpu_folder, expected = on_cpu(case)
+    found, operations = elsewhere(run, tmp_path, llama, tmp_path, case, cpu_folder)
     assert operations["embedding"]
     assert operations["bmm"]
     assert found.keys() == expected.keys()
@@ -110,8 +147,75 @@ def test_fit_test_predict_and_edits_give_the_cpus_results(case, elsewhere, llama
 @pytest.mark.parametrize("family", ["gemma2", "mixtral", "bert"])
 def test_a_model_in_memory_runs_where_it_is(family, elsewhere, tmp_path):
     found, operations = elsewhere(states, tmp_path, family)
-    assert 0 < operations["embedding"] < 30  # It did not fall back on one prompt at a time.
+    passes = operations["embedding"] / (3 if family == "bert" else 1)
+    assert 0 < passes < 30  # It did not fall back on one prompt at a time.
     assert found == pytest.approx(states(torch.device("cpu"), family), abs=1e-4)
+
+
+def llm_while_probes_train(device, llm):
+    """Runs two fits as a sweep does, and a trace. Counts the loads, and notes which LLMs lived."""
+    loaded = []
+    alive = set()
+    load = loading.load_llm
+    step = LayerProbes.training_step
+
+    def watched_load(*arguments):
+        found = load(*arguments)
+        loaded.append(weakref.ref(found.tower))
+        return found
+
+    def watched_step(probes, batch):
+        alive.update(at for at, each in enumerate(loaded) if each() is not None)
+        step(probes, batch)
+
+    data = {"llm": llm, "dataset": "agreement", "answers": "auto", "cache_dir": "cache"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "load_llm", watched_load)
+        patch.setattr(LayerProbes, "training_step", watched_step)
+        with reusing_llms():
+            for limit in (20, 30):
+                rows = HiddenStateDataModule(**data, limit=limit)
+                trainer(device, ".").fit(LayerProbes(statistics=False), datamodule=rows)
+        tracer = trainer(device, ".")
+        tracer.callbacks = [TraceWriter(None, shows_rows=False, shows_result=False)]
+        rows = SpanDataModule(**data, **DATA_DEFAULTS, limit=20)
+        tracer.fit(SpanProbes(statistics=False), datamodule=rows)
+    return len(loaded), alive
+
+
+@pytest.mark.parametrize("elsewhere", ["with float64"], indirect=True)
+def test_a_sweep_and_a_trace_take_the_llm_off_the_device_while_probes_train(
+    elsewhere, llama, tmp_path
+):
+    (loads, alive), _ = elsewhere(llm_while_probes_train, tmp_path, llama)
+    assert loads == 3  # Once each, for its states and its edits.
+    assert alive == set()
+
+
+def chunks_of_edits(device, seconds_per_row):
+    """The rows in each chunk of 100 rows' edits, on a made-up clock."""
+    clock = SimpleNamespace(now=0.0)
+    chunks = []
+
+    def take_time(batcher, scorer, rows):
+        chunks.append(len(rows))
+        clock.now += seconds_per_row * len(rows)
+        return torch.zeros(len(rows), 4, 2, dtype=torch.float64)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chunk_size, "time", SimpleNamespace(monotonic=lambda: clock.now))
+        patch.setattr(edited_scores, "_scores", take_time)
+        texts = geography.statements().texts("statement")[:100]
+        shifts = torch.zeros(100, 1, 3, 32)
+        ours.edit(tiny.model().to(device), tiny.tokenizer(), texts, shifts, [" in", " city"])
+    return chunks
+
+
+@pytest.mark.parametrize(("seconds", "chunks"), [(0.001, [32, 64, 4]), (1, [32, 32, 32, 4])])
+def test_edits_come_in_chunks_that_grow_only_while_they_are_quick(
+    seconds, chunks, elsewhere, tmp_path
+):
+    assert elsewhere(chunks_of_edits, tmp_path, seconds)[0] == chunks
 
 
 def mistake(device, kind):
@@ -123,3 +227,21 @@ def mistake(device, kind):
 def test_the_device_refuses_what_a_gpu_does(kind, elsewhere, tmp_path):
     with pytest.raises((RuntimeError, TypeError), match=r"two devices|numpy"):
         elsewhere(mistake, tmp_path, kind)
+
+
+def responses(device, llm):
+    write_rows("questions.csv", questions(20))
+    rows = HiddenStateDataModule(
+        llm=llm, dataset="questions.csv", dtype="float32", cache_dir="cache", **OPTIONS
+    )
+    fitting = trainer(device, ".")
+    fitting.fit(LayerProbes(statistics=False), datamodule=rows)
+    result = result_of(fitting)
+    assert "slow_path" not in [each.code for each in result.warnings]
+    return [float(row["confidence"]) for row in read_rows(result.folder / "responses.csv")]
+
+
+def test_the_llm_answers_on_a_device_as_on_the_cpu(elsewhere, llama, tmp_path):
+    found, operations = elsewhere(responses, tmp_path, llama)
+    assert operations
+    assert found == pytest.approx([row["confidence"] for row in questions(20)], abs=1e-4)

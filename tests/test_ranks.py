@@ -31,7 +31,8 @@ def by_rank(folder, key):
 
 
 def assert_same_run(folder, alone):
-    (ids, labels, logits), expected = scores(folder), scores(alone)
+    ids, labels, logits = scores(folder)
+    expected = scores(alone)
     assert (ids.tolist(), labels.tolist()) == (expected[0].tolist(), expected[1].tolist())
     assert logits == pytest.approx(expected[2], abs=1e-3)
     ours, theirs = (results(each)["training"]["objective"] for each in (folder, alone))
@@ -109,7 +110,8 @@ def test_nodes_with_other_weights_under_one_name_are_refused(tmp_path):
 
 
 def test_after_ddp_spawn_the_starting_process_has_the_probes(llama, tmp_path):
-    probes, data = LayerProbes(), HiddenStateDataModule(llm=llama, limit=40)
+    probes = LayerProbes()
+    data = HiddenStateDataModule(llm=llama, limit=40)
     strategy = DDPStrategy(start_method=FORKS.get_start_method())  # As spawn, less its imports.
     options = {"enable_progress_bar": False, "enable_model_summary": False}
     trainer = Trainer(accelerator="cpu", devices=2, strategy=strategy, max_epochs=99, **options)

@@ -37,7 +37,7 @@ def test_cities_and_its_negation(fit, command, paper_data, extra_data):
     spent = run["extraction"]["tokens"] + run["extraction"]["check_tokens"]
     assert spent <= 0.3 * sum(map(len, prompts))
 
-    states = plan.cache.states([tuple(prompt) for prompt in prompts])[:, :].transpose(0, 1)
+    states = plan.extractor.cache.read([tuple(prompt) for prompt in prompts])[:, :].transpose(0, 1)
     model = transformers.AutoModelForCausalLM.from_pretrained(LLM, dtype=torch.float32)
     some = random.Random(0).sample(range(len(rows)), 40)
     assert relative_error(states[some], plain_states(model, [prompts[i] for i in some])) < 1e-4
@@ -59,8 +59,11 @@ def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):
     tokenizer.save_pretrained(tiny.save("llm", vocab_size=len(tokenizer)))
     data = HiddenStateDataModule(llm="llm", dataset="strategyqa", data_dir=paper_data, limit=150)
     data.setup("fit")
-    spent = data.loader.coverage.extraction.tokens + data.loader.coverage.extraction.check_tokens
-    assert spent <= 0.2 * sum(map(len, data.plan.prompts.values()))
+    spent = (
+        data.train_dataloader().batch.loader.coverage.extraction.tokens
+        + data.train_dataloader().batch.loader.coverage.extraction.check_tokens
+    )
+    assert spent <= 0.2 * sum(map(len, data.train_dataloader().batch.plan.prompts.values()))
 
 
 def test_the_default_datasets_curve_rises_clearly(fit):

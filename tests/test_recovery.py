@@ -43,7 +43,8 @@ def leave_room(monkeypatch, folder, free):
 def test_after_kill_9_the_same_command_goes_on(llama, llama_truth, fit, tmp_path):
     assert finished(start(llama, fault="die 0 30"), succeeds=False).status == -signal.SIGKILL
     assert not list(tmp_path.glob("lightning_logs/*/results.json"))
-    kept, again = stored(shards(tmp_path)), fit()
+    kept = stored(shards(tmp_path))
+    again = fit()
     assert kept > 100
     assert computed(again) == len(llama_truth[1]) - kept
     assert_equals_sklearn(again, *llama_truth)

@@ -38,7 +38,8 @@ def test_a_span_serves_fit_test_and_predict_and_no_later_token_is_computed(
     assert results(run)["extraction"]["tokens"] == len(prefixes)
     assert results(command("test", "--ckpt_path", run))["auc"] == results(run)["auc"]
     folder = command("predict", "--ckpt_path", run, "--data.dataset", rows, "--layer", 2)
-    (test, _, logits), found = scores(run), table(folder / "predictions.csv")
+    test, _, logits = scores(run)
+    found = table(folder / "predictions.csv")
     assert [float(found[row]["probability"]) for row in test] == pytest.approx(
         1 / (1 + np.exp(-logits[2]))
     )
@@ -83,10 +84,12 @@ def test_a_label_on_every_word(fit):
     run = load(fit("--data.dataset", "a.jsonl"))
     prompts = [" ".join(each) for each in sentences for _ in each]
     ends = [len(" ".join(each[: at + 1])) for each in sentences for at in range(len(each))]
-    words, labels = sum(sentences, []), np.array(sum(tags, [])) == "short"  # noqa: RUF017
+    words = [word for sentence in sentences for word in sentence]
+    labels = np.concatenate(tags) == "short"
     states = expected(tiny.model(), prompts, [(end - 1, end) for end in ends], "mlp_input", "last")
     assert_equals_sklearn(run.folder, states, labels, class_weight="balanced")
-    test, counts = scores(run.folder)[0], defaultdict(Counter)
+    test = scores(run.folder)[0]
+    counts = defaultdict(Counter)
     assert not {prompts[at] for at in test} & set(np.delete(prompts, test))
     assert run.extraction.tokens < sum(map(len, tiny.tokenizer()(TEXTS[:80])["input_ids"]))
     for at in np.setdiff1d(range(len(words)), test):

@@ -1,5 +1,6 @@
 """Tiny random models of real architectures, and a tokenizer for them."""
 
+from collections import defaultdict
 from copy import deepcopy
 from functools import cache
 
@@ -9,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from cd_lightning.data import geography
 from cd_lightning.data.catalogue import CATALOGUE
-from tests.oracles import plain_states
+from tests.oracles import states_of_equal_lengths
 
 VOCABULARY = 600
 _SIZES = {
@@ -47,8 +48,11 @@ FAMILIES = {
     "gpt_oss": {**_WINDOWED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "llama4_text": {
         **_GATED,
-        **{"head_dim": 8, "attention_chunk_size": WINDOW, "intermediate_size_mlp": 48},
-        **{"num_local_experts": 4, "no_rope_layers": [1, 0, 1]},
+        "head_dim": 8,
+        "attention_chunk_size": WINDOW,
+        "intermediate_size_mlp": 48,
+        "num_local_experts": 4,
+        "no_rope_layers": [1, 0, 1],
     },
     "olmo2": _GATED,
     "phi3": {**_GATED, "sliding_window": WINDOW},
@@ -88,7 +92,7 @@ _HEADS = {
 
 @cache
 def tokenizer(around="<bos> $A"):
-    """Byte-level BPE that starts each prompt with a BOS, and pads with its EOS."""
+    """A byte-level BPE that pads with its EOS. `around` puts special tokens around the text, $A."""
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
@@ -99,7 +103,8 @@ def tokenizer(around="<bos> $A"):
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    bpe.train_from_iterator(texts + 50 * [each.template for each in CATALOGUE.values()], trainer)
+    templates = [each.template for name, each in CATALOGUE.items() if name != "indirect_object"]
+    bpe.train_from_iterator(texts + 50 * templates, trainer)
     bpe.post_processor = processors.TemplateProcessing(
         around, special_tokens=[("<bos>", 1), ("<eos>", 0)]
     )
@@ -127,16 +132,22 @@ def model(family="llama", seed=0, **changes):
     return auto_class(family).from_config(config(family, **changes)).eval()
 
 
-def states(prompts, **options):
+def states(prompts, site="mlp_input", pooling="last"):
     """The plain states of the default model, for prompts as text."""
-    return torch.stack([_state(prompt, **options) for prompt in prompts])
+    prompts = list(prompts)
+    known = _KNOWN_STATES[site, pooling]
+    by_length = defaultdict(dict)
+    for prompt in prompts:
+        if prompt not in known:
+            ids = tokenizer()(prompt)["input_ids"]
+            by_length[len(ids)][prompt] = ids
+    for alike in by_length.values():
+        found = states_of_equal_lengths(_default_model(), list(alike.values()), site, pooling)
+        known.update(zip(alike, found, strict=True))
+    return torch.stack([known[prompt] for prompt in prompts])
 
 
-@cache
-def _state(prompt, **options):
-    return plain_states(_default_model(), [tokenizer()(prompt)["input_ids"]], **options)[0]
-
-
+_KNOWN_STATES = defaultdict(dict)  # By site and pooling, and then by prompt.
 _default_model = cache(model)
 
 

@@ -1,8 +1,10 @@
 """From the repository's root: python -m benchmarks.gpu_check [--tiny] [--device DEVICE]"""
 
 import argparse
+import logging
 import platform
 import sys
+import textwrap
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -11,7 +13,7 @@ from functools import partial
 import torch
 import transformers
 
-from benchmarks.gpu_check import exactness, stand_ins, timing
+from benchmarks.gpu_check import exactness, generation, stand_ins, timing, tracing
 from benchmarks.gpu_check.rows import FAILED, Row
 from benchmarks.synthetic import states_and_labels
 from cd_lightning.base.devices import find_device, is_out_of_memory, release_memory
@@ -21,13 +23,14 @@ from cd_lightning.config.wording import aligned
 from cd_lightning.llm.loading import resolve_dtype
 
 EXACT_LAYERS = 3
-SECONDS = 6  # Of products, for each model and dataset. Each is run three times, and less fast.
+SECONDS = 6  # Per model and dataset, at the products' rate. Each runs three times, and slower.
 LAYERS, ROWS, WIDTH = 40, 6920, 5120
 LARGE_PROBES_RATE = 2e13  # A slower device trains a tenth of the layers.
 
 
 def sections(device: torch.device, is_tiny: bool) -> dict[str, Callable[[], Iterator[Row]]]:
-    name = "bfloat16" if device.type == "cpu" else resolve_dtype("auto", device)
+    saved = transformers.LlamaConfig(dtype="bfloat16")  # As the real models are.
+    name = "bfloat16" if device.type == "cpu" else resolve_dtype("auto", device, saved)
     dtype = getattr(torch, name)
     rate = timing.product_rate(
         device, dtype, 64 if is_tiny else 2048 * (1 + 3 * (device.type == "cuda"))
@@ -35,11 +38,14 @@ def sections(device: torch.device, is_tiny: bool) -> dict[str, Callable[[], Iter
 
     def exact(model: str) -> Iterator[Row]:
         config = stand_ins.config(model, is_tiny, EXACT_LAYERS)
-        return exactness.of_model(stand_ins.model(config, device, torch.float32))
+        built = stand_ins.model(config, device, torch.float32)
+        for check in (exactness, generation, tracing):
+            yield from check.of_model(built)
 
     def timed(model: str) -> Iterator[Row]:
         built = stand_ins.model(stand_ins.config(model, is_tiny), device, dtype)
-        return timing.of_model(built, rate, 0 if is_tiny else SECONDS)
+        yield from timing.of_model(built, rate, 0 if is_tiny else SECONDS)
+        yield from generation.of_whole_model(built)
 
     def probes(
         check: Callable[..., Iterator[Row]], layers: int, rows: int, width: int
@@ -62,7 +68,7 @@ def sections(device: torch.device, is_tiny: bool) -> dict[str, Callable[[], Iter
 
 
 def rows_of(section: Callable[[], Iterator[Row]]) -> Iterator[Row]:
-    """A fault ends its section, and not the check."""
+    """Runs one section. An error ends only that section, and not the whole check."""
     try:
         yield from section()
     except Exception as error:
@@ -78,7 +84,8 @@ def main() -> None:
     parser = argparse.ArgumentParser("make gpu-check")
     parser.add_argument("--tiny", action="store_true", help="tiny models, which a CPU can run")
     parser.add_argument("--device", help="by default a GPU")
-    asked, started = parser.parse_args(), time.perf_counter()
+    asked = parser.parse_args()
+    started = time.perf_counter()
     try:
         device = find_device(asked.device)
     except InputError as error:
@@ -86,13 +93,14 @@ def main() -> None:
     if device.type == "cpu" and not (asked.tiny or asked.device):
         parser.error("there is no GPU here. With --tiny the check runs on a CPU.")
     transformers.logging.set_verbosity_error()
+    logging.getLogger("cd_lightning.api").setLevel(logging.ERROR)  # The table has what matters.
     table = [Row("", "measured", "target")]
     for title, section in sections(device, asked.tiny).items():
         print(f"{time.perf_counter() - started:.0f} s: {title}", file=sys.stderr, flush=True)
         table.append(Row(title, ""))
         for row in rows_of(section):
             print(" ", *row, file=sys.stderr, flush=True)  # In case the process is killed.
-            table.append(row._replace(what=f"  {row.what}"))
+            table.append(row._replace(what=f"  {textwrap.shorten(row.what, 70)}"))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     print(
         "```",

@@ -1,4 +1,4 @@
-"""States and edits in float32, where a fault cannot hide in rounding, and probes."""
+"""Checks states and edits in float32, where a fault cannot hide in rounding, and the probes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,12 +20,16 @@ def of_model(model: Any) -> Iterator[Row]:
     texts = [text for each in stand_ins.DATASETS.values() for text in each.texts()[:ROWS]]
     ids = tokenizer(texts)["input_ids"]
     for pooling in ("last", "mean"):
-        found, plain = (
-            extract(model, texts, pooling),
-            oracles.plain_states(model, ids, pooling=pooling),
-        )
+        found = extract(model, texts, pooling)
+        plain = oracles.plain_states(model, ids, pooling=pooling)
         yield error(f"states, {pooling}", oracles.relative_error(found.states, plain), 1e-4)
         yield from fallbacks(found)
+    # One batch of 65 tokens, a length that one attention kernel misreads under a mask.
+    odd = [" ".join(f"w{2 + row + at}" for at in range(13)) for row in range(5)]
+    found = extract(model, odd)
+    plain = oracles.plain_states(model, tokenizer(odd)["input_ids"])
+    yield error("states, 32n + 1 tokens", oracles.relative_error(found.states, plain), 1e-4)
+    yield from fallbacks(found)
     layers, width = model.config.num_hidden_layers, model.config.hidden_size
     # As large as the stream itself, so that an edit that is lost shows.
     size = oracles.plain_states(model, ids[:1], "residual").std()
@@ -42,7 +46,7 @@ def of_model(model: Any) -> Iterator[Row]:
 
 def of_probes(states: Any, labels: Any, test: Any, device: torch.device) -> Iterator[Row]:
     excess, changed = [], []
-    probes = zip(*ours.train(states, labels, test, device), strict=True)
+    probes = zip(*ours.train(states, labels, device), strict=True)
     for own, unseen, (weight, bias) in zip(states.double(), test.double(), probes, strict=True):
         best, logits = oracles.sklearn_probe(own.numpy(), labels.numpy())
         value = oracles.objective(own.numpy(), labels.numpy(), weight, own.numpy() @ weight + bias)

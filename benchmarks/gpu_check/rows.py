@@ -13,11 +13,11 @@ class Row(NamedTuple):
 
 
 def error(what: str, found: float, most: float) -> Row:
-    """A wrong number fails the check."""
+    """A row on accuracy. An error above its limit fails the check."""
     return Row(what, f"{found:.1e}", f"<= {most:.0e}", "ok" if found <= most else FAILED)
 
 
 def speed(what: str, found: float, least: float, unit: str) -> Row:
-    """A missed speed does not, since the targets are an H100's."""
+    """A row on speed. A miss does not fail the check, since the targets are for an H100."""
     verdict = "ok" if found >= least else "missed"
     return Row(what, f"{found:.2f}{unit}", f">= {least:g}{unit}", verdict)

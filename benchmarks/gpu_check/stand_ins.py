@@ -13,7 +13,15 @@ _SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"),
 )
-_TINY = (32, 48, 3, 4, 2, 8, WORDS)
+_TINY = (
+    32,
+    48,
+    3,
+    4,
+    2,
+    8,
+    2 * WORDS,
+)  # As the real ones, they have words that the tokenizer lacks.
 MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {
     "Gemma 2B": ("gemma", (2048, 16384, 18, 8, 1, 256, 256_000), {}),
     "Llama 3 8B": ("llama", (4096, 14336, 32, 32, 8, 128, 128_256), {}),
@@ -27,7 +35,7 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {
 
 @dataclass(frozen=True)
 class Prompts:
-    """All begin with the same `prefix` tokens, and pairs with `paired` more.
+    """Made-up prompts. All share their first `prefix` tokens, and pairs share `paired` more.
 
     The number of a prompt's own tokens is log-normal, with this `median` and `spread`.
     """
@@ -42,9 +50,11 @@ class Prompts:
         random = np.random.default_rng(0)
 
         def words(count: float) -> list[str]:
-            return [f"w{each}" for each in random.integers(2, WORDS, max(1, round(count)))]
+            numbers = random.integers(2, WORDS, max(1, round(count))).tolist()
+            return [f"w{each}" for each in numbers]
 
-        start, found = words(self.prefix), []
+        start = words(self.prefix)
+        found = []
         for _ in range(self.rows // 2):
             both = start + words(self.paired)
             lengths = random.lognormal(np.log(self.median), self.spread, 2)
@@ -85,7 +95,7 @@ def model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def flop_per_token(model: Any) -> float:
-    """Of the layers' weights that a token meets."""
+    """The FLOPs that one token takes in the layers' weights that it meets."""
     config = model.config
     share = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_local_experts", 1)
     weights = model.model.layers.parameters()

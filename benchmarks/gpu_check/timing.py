@@ -1,4 +1,4 @@
-"""Extraction in 16 bits against large products and against sorted batches, and training."""
+"""Times extraction in 16 bits, against large products and sorted batches, and times training."""
 
 import tempfile
 import time
@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks import ours
 from benchmarks.gpu_check import stand_ins
 from benchmarks.gpu_check.rows import FAILED, Row, error, speed
-from cd_lightning.base.devices import budget_bytes
+from cd_lightning.base.devices import budget_bytes, without_cudnn_attention
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.data.template import PLAIN, parse_template
@@ -36,16 +36,17 @@ class Extracted:
 
 
 def extract(model: Any, texts: list[str], pooling: str = "last") -> Extracted:
-    """From texts to states in an empty cache, and back. Only the weights' hash is left out."""
+    """Times extraction into an empty cache and the reading back, without the weights' hash."""
     with tempfile.TemporaryDirectory() as folder:
         settings = DataSettings(pooling=pooling, cache_dir=folder, data_dir=folder)
         objects = InMemory(model=model, tokenizer=stand_ins.tokenizer())
-        started, llm = time.perf_counter(), InMemoryLlm(settings, model.device, objects)
+        started = time.perf_counter()
+        llm = InMemoryLlm(settings, model.device, objects)
         ids = llm.tokenize(parse_template(PLAIN, ["text"]), [(each,) for each in texts]).ids
         cache = StateCache(settings.cache_dir, StateSpec("random", llm.n_layers, llm.settings))
         extractor = Extractor(llm, cache, llm.site_width(), budget_bytes(None))
         coverage = fill_cache(extractor, ids, ProcessGroup())
-        states = cache.states(ids)[:, :].transpose(0, 1)
+        states = cache.read(ids)[:, :].transpose(0, 1)
         return Extracted(states, coverage, time.perf_counter() - started)
 
 
@@ -54,7 +55,7 @@ def fallbacks(found: Extracted) -> list[Row]:
 
 
 def product_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
-    """FLOP/s on large squares, at best."""
+    """The device's best FLOP/s on large square matrices."""
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     seconds = []
     for _ in range(5):
@@ -68,13 +69,15 @@ def product_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
 
 def of_model(model: Any, rate: float, seconds: float) -> Iterator[Row]:
     """Each dataset is cut to the rows that would take these `seconds` at the products' `rate`."""
-    tokenizer, most = stand_ins.tokenizer(), rate / stand_ins.flop_per_token(model)
+    tokenizer = stand_ins.tokenizer()
+    most = rate / stand_ins.flop_per_token(model)
     for name, prompts in stand_ins.DATASETS.items():
         texts = prompts.texts()
         share = seconds * most / sum(each.count(" ") + 1 for each in texts)
         texts = texts[: max(FEWEST_ROWS, int(share * len(texts)))]
         plain = plain_states(model, tokenizer(texts[:COMPARED])["input_ids"])  # It warms up too.
-        found, what = extract(model, texts), f"{name}, {len(texts):,} rows"
+        found = extract(model, texts)
+        what = f"{name}, {len(texts):,} rows"
         # The median, since in 16 bits a router's near tie sends a few tokens to other experts.
         errors = (found.states[:COMPARED] - plain).norm(dim=-1) / plain.norm(dim=-1)
         yield error(f"{what}: states, median", float(errors.median()), ROUNDING)
@@ -88,28 +91,33 @@ def of_model(model: Any, rate: float, seconds: float) -> Iterator[Row]:
 
 def of_probes(states: Tensor, labels: Tensor, test: Tensor, device: torch.device) -> Iterator[Row]:
     started = time.perf_counter()
-    ours.train(states, labels, test, device)
+    ours.train(states, labels, device)
     seconds = time.perf_counter() - started
-    what, is_met = "{} x {:,} x {:,}".format(*states.shape), seconds <= TRAINING_SECONDS
+    what = "{} x {:,} x {:,}".format(*states.shape)
+    is_met = seconds <= TRAINING_SECONDS
     yield Row(what, f"{seconds:.2f} s", f"<= {TRAINING_SECONDS} s", "ok" if is_met else "missed")
 
 
 @torch.no_grad()
 def _with_hooks(model: Any, tokenizer: Any, texts: list[str], tokens: int) -> float:
     """The seconds of batches of like length, padded on the right. Infinite if they do not fit."""
-    started, seen, states = time.perf_counter(), list[Tensor](), []
+    started = time.perf_counter()
+    seen = list[Tensor]()
+    states = []
     ids = sorted(tokenizer(texts)["input_ids"], key=len, reverse=True)
 
     def keep(_: Any, __: Any, values: Tensor) -> None:
         seen.append(values[rows, lasts])
 
-    with ExitStack() as hooks:
+    # cuDNN's plan for each new shape would slow this baseline, and flatter us.
+    with without_cudnn_attention(), ExitStack() as hooks:
         for layer in model.model.layers:
             hooks.enter_context(layer.post_attention_layernorm.register_forward_hook(keep))
         while ids:
             size = max(1, tokens // len(ids[0]))
             batch = tokenizer.pad({"input_ids": ids[:size]}, return_tensors="pt").to(model.device)
-            lasts, ids = batch["attention_mask"].sum(1) - 1, ids[size:]
+            lasts = batch["attention_mask"].sum(1) - 1
+            ids = ids[size:]
             rows = torch.arange(len(lasts), device=model.device)
             try:
                 model.model(batch["input_ids"], batch["attention_mask"], use_cache=False)

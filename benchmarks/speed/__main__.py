@@ -7,13 +7,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import calls, edits, extraction, probes, processes, ridge
+from benchmarks.speed import answering, calls, edits, extraction, patching, probes, processes, ridge
 from benchmarks.speed.lines import Line
 from benchmarks.speed.workers import Bench
 from cd_lightning.base.devices import find_device
+from cd_lightning.base.products import MANY_ROWS, has_onednn, prefers_onednn
 from cd_lightning.config.wording import aligned
 
-PARTS = [*extraction.ROWS, "bfloat16", "calls", "probes", "ridge", "edits", "processes"]
+PARTS = [*extraction.ROWS, "bfloat16", "calls", "probes", "ridge", "edits", "trace"]
+PARTS += ["answers", "processes"]
 
 
 def main() -> None:
@@ -23,7 +25,9 @@ def main() -> None:
     asked = parser.parse_args()
     if unknown := set(asked.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
-    parts, device, lines = asked.parts or PARTS, find_device(asked.device), list[Line]()
+    parts = asked.parts or PARTS
+    device = find_device(asked.device)
+    lines = list[Line]()
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(device, Path(folder))
@@ -34,14 +38,24 @@ def main() -> None:
         lines += probes.measure(bench) if "probes" in parts else []
         lines += ridge.measure() if "ridge" in parts else []
         lines += edits.measure(bench) if "edits" in parts else []
+        lines += patching.measure(bench) if "trace" in parts else []
+        lines += answering.measure(bench) if "answers" in parts else []
         lines += processes.measure(bench) if "processes" in parts else []
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    name = _name_of(device)
     minutes = (time.perf_counter() - started) / 60
     print(
         f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, {minutes:.1f} min"
     )
     header = ["work", "against", "theirs", "ours", "ratio", "target", ""]
     print(*aligned([header, *(line.cells() for line in lines)], "<<"), sep="\n")
+
+
+def _name_of(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    cpu = torch.cpu.get_capabilities().get("cpu_name", "CPU")
+    library = "oneDNN" if has_onednn() and prefers_onednn(MANY_ROWS) else "torch's default"
+    return f"{cpu} with {torch.backends.cpu.get_cpu_capability()}, products by {library}"
 
 
 if __name__ == "__main__":

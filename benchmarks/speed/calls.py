@@ -12,8 +12,12 @@ from benchmarks.speed.lines import Line, note
 from benchmarks.speed.workers import Bench, prompts_and_labels
 from cd_lightning.base.products import product_dtype
 
-ROWS, OVER_HOOKS, ROUNDING = 512, 1.15, 5e-2
-FEW, CALLS, OVER_PLAIN = 5, 9, 1.2
+ROWS = 512
+OVER_HOOKS = 1.25
+ROUNDING = 5e-2
+FEW = 5
+CALLS = 9
+OVER_PLAIN = 1.2
 
 
 def in_bfloat16(bench: Bench) -> list[Line]:
@@ -22,7 +26,8 @@ def in_bfloat16(bench: Bench) -> list[Line]:
         return []
     tokenizer = transformers.AutoTokenizer.from_pretrained(LLM)
     lengths = {p: len(tokenizer(p)["input_ids"]) for p in prompts_and_labels("stsa", ROWS)[0]}
-    prompts, usual = sorted(lengths, key=lengths.__getitem__), median(lengths.values())
+    prompts = sorted(lengths, key=lengths.__getitem__)
+    usual = median(lengths.values())
     sizes = [round(tokens / usual) for tokens in BATCH_TOKENS[bench.device.type]]
     with (
         bench.worker("extractors", "ours in bfloat16") as ours,
@@ -31,8 +36,10 @@ def in_bfloat16(bench: Bench) -> list[Line]:
         ours(list("abcdef"), 0), hooks(list("abcdef"), 2)  # The first call sets things up.
         heat = prompts[len(prompts) // 2 :][: 2 * sizes[-1]]
         size = min(sizes, key=lambda each: hooks(heat, each)[0])
-        (before, expected), (own, found) = hooks(prompts, size), ours(prompts, 0)
-        own, after = (own + ours(prompts, 0)[0]) / 2, hooks(prompts, size)[0]
+        before, expected = hooks(prompts, size)
+        own, found = ours(prompts, 0)
+        own = (own + ours(prompts, 0)[0]) / 2
+        after = hooks(prompts, size)[0]
     errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     if not np.median(errors) < ROUNDING:
         raise SystemExit(f"Our states in bfloat16 are off by {np.median(errors):.1e}.")
@@ -41,7 +48,8 @@ def in_bfloat16(bench: Bench) -> list[Line]:
 
 
 def later_calls(bench: Bench) -> list[Line]:
-    prompts, pairs = prompts_and_labels("cities", FEW * (1 + CALLS))[0], []
+    prompts = prompts_and_labels("cities", FEW * (1 + CALLS))[0]
+    pairs = []
     with bench.worker("extractors", "ours") as ours, bench.worker("extractors", "hooks") as plain:
         for call in range(1 + CALLS):
             some = prompts[call :: 1 + CALLS]

@@ -19,10 +19,11 @@ Editor = Callable[[list[str], dict[int, Any], int], Any]
 
 
 def ours(device: str) -> Editor:
-    """With the self-check and the cache. Its `batch size` is the number of edits at each layer."""
+    """Our edits, with the self-check and the cache. The batch size is the edits per layer."""
     from benchmarks.ours import edit as edited
 
-    model, tokenizer = _model(device), _tokenizer()
+    model = _model(device)
+    tokenizer = _tokenizer()
 
     def edit(prompts: list[str], shifts: dict[int, Any], kinds: int) -> Any:
         every = torch.tensor(np.stack(list(shifts.values()), 1))[:, None].repeat(1, kinds, 1, 1)

@@ -18,7 +18,8 @@ def measure(bench: Bench) -> list[Line]:
     )
     with bench.worker("editors", "ours") as ours:
         ours(prompts[:2], shifts, 1)  # The first call sets things up.
-        (alone, odds), (with_control, _) = ours(prompts, shifts, 1), ours(prompts, shifts, 2)
+        alone, odds = ours(prompts, shifts, 1)
+        with_control, _ = ours(prompts, shifts, 2)
     lines = []
     for name in ("hooks", "nnsight"):
         with bench.worker("editors", name) as peer:

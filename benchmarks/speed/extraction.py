@@ -2,7 +2,8 @@
 
 Heats on a few rows find each peer's best batch size. The fastest peer then runs batches from all
 over the dataset, half before ours and half after. Its time grows with the tokens, and is scaled by
-them. Peers get their rows sorted by length, which spares them most padding.
+them. Peers get their rows sorted by length, which spares them most padding. The targets are against
+the fastest peer with our choice of library for its matrix products.
 """
 
 import time
@@ -19,13 +20,16 @@ import transformers
 from benchmarks.speed.extractors import LLM
 from benchmarks.speed.lines import Line, note
 from benchmarks.speed.workers import PEERS, Bench, Worker, prompts_and_labels
-from cd_lightning.base.products import has_onednn, onednn_linear
+from cd_lightning.base.products import MANY_ROWS, has_onednn, onednn_linear, prefers_onednn
 from cd_lightning.forward.tree import build_tree
 
 ROWS = {"cities": 1496, "strategyqa": 512, "stsa": 512, "imdb": 192}
-TARGETS = {"cities": (12, 5), "strategyqa": (10, 8), "stsa": (None, 1.15), "imdb": (None, 1.15)}
-OF_LIMIT, MEMORY, AGREEMENT = 0.85, 1.5, 1e-4
-TEAM = ("ours", "baseline", "outputs", "lmprobe", "transformer-lens", "nnsight")
+TARGETS = {"cities": (12, 5), "strategyqa": (10, 7.5), "stsa": (None, 1.15), "imdb": (None, 1.15)}
+OF_LIMIT = 0.85
+MEMORY = 1.5
+AGREEMENT = 1e-4
+OURS = "ours in parts"
+TEAM = (OURS, "baseline", "outputs", "lmprobe", "transformer-lens", "nnsight")
 BATCH_TOKENS = {"cpu": (512, 1024, 2048), "cuda": (2048, 8192, 32768)}
 PEER_BATCHES = 6  # The fastest peer runs as many tokens as this many of the largest batches have.
 BASELINE_ROWS = 8
@@ -34,7 +38,7 @@ BASELINE_ROWS = 8
 def measure(bench: Bench, datasets: Sequence[str]) -> list[Line]:
     with ExitStack() as stack:
         team = {name: stack.enter_context(bench.worker("extractors", name)) for name in TEAM}
-        loaded = _memory(team["ours"], "VmRSS")
+        loaded = _memory(team[OURS], "VmRSS")
         for worker in team.values():
             worker(list("abcdef"), 2)  # The first call sets things up.
         return [line for name in datasets for line in _contest(bench, team, name, loaded)]
@@ -64,30 +68,43 @@ def _contest(bench: Bench, team: dict[str, Worker], dataset: str, loaded: float)
     batches = batches[(skip := max(1, len(batches) // most)) // 2 :: skip]
     # The last batch may be short, and stays last in its half.
     halves = [[each for batch in batches[half::2] for each in batch] for half in (0, 1)]
-    first, first_plain = peer(halves[0], size), team["baseline"](prompts[spread], 1)
+    has_own_products = bench.device.type == "cpu" and has_onednn() and prefers_onednn(MANY_ROWS)
+    first = peer(halves[0], size, has_own_products)
+    first_plain = team["baseline"](prompts[spread], 1)
     before = _rates(bench.device)
-    Path(f"/proc/{team['ours'].pid}/clear_refs").write_text("5")  # Starts the peak anew.
-    ours, states = team["ours"](prompts, 0)
-    peak, after = _memory(team["ours"], "VmHWM"), _rates(bench.device)
-    plain, second = team["baseline"](prompts[spread], 1), peer(halves[1], size)
+    Path(f"/proc/{team[OURS].pid}/clear_refs").write_text("5")  # Starts the peak anew.
+    ours, (states, parts) = team[OURS](prompts, 0)
+    peak = _memory(team[OURS], "VmHWM")
+    after = _rates(bench.device)
+    plain = team["baseline"](prompts[spread], 1)
+    second = peer(halves[1], size, has_own_products)
     _check_agreement("ours", states[spread], plain[1])
     if name != "lmprobe":
         places = {prompt: place for place, prompt in enumerate(prompts)}
         for half, (_, found) in zip(halves, (first, second), strict=True):
             _check_agreement(name, found, states[[places[each] for each in half]])
 
-    work, (over_baseline, over_peer) = f"{dataset}, {len(prompts):,} rows", TARGETS[dataset]
+    work = f"{dataset}, {len(prompts):,} rows"
+    over_baseline, over_peer = TARGETS[dataset]
     paper = scaled(mean([first_plain[0], plain[0]]), prompts[spread])
     yield Line(work, "the baseline, scaled", paper, ours, over_baseline)
     theirs = scaled(first[0] + second[0], [*halves[0], *halves[1]])
     yield Line(work, f"{name}, batch {size}, scaled", theirs, ours, over_peer)
+    mixed = given[: 2 * sizes[-1]]
+    unsorted = scaled(peer(mixed, size, has_own_products)[0], mixed)
+    yield Line(work, f"{name}, unsorted, scaled", unsorted, ours, over_peer)
+    if has_own_products:
+        theirs = scaled(peer(halves[0], size)[0], halves[0])
+        yield Line(work, f"{name} on torch's default products, scaled", theirs, ours)
     for other, (seconds, its_size) in heats.items():
         if other != name:
             its = theirs * seconds / heats[name][0]
             yield Line(work, f"{other}, batch {its_size}, scaled", its, ours)
-    mixed = given[: 2 * sizes[-1]]
-    yield Line(work, f"{name}, unsorted, scaled", scaled(peer(mixed, size)[0], mixed), ours)
-    flop, best, plainest = _flop(list(ids.values())), *map(mean, zip(before, after, strict=True))
+    if bench.device.type == "cpu":
+        for part, seconds in parts.items():
+            yield Line(work, f"of which {part}", seconds, ours)
+    flop = _flop(list(ids.values()))
+    best, plainest = map(mean, zip(before, after, strict=True))
     yield Line(work, f"the limit, at {best / 1e9:.0f} GFLOP/s", flop / best, ours, OF_LIMIT)
     yield Line(work, f"the same at torch.mm's {plainest / 1e9:.0f}", flop / plainest, ours)
     yield Line(work, "the loaded model's memory", loaded, peak, at_most=MEMORY, unit="GB")
@@ -96,7 +113,7 @@ def _contest(bench: Bench, team: dict[str, Worker], dataset: str, loaded: float)
 def _heats(
     team: dict[str, Worker], heat: list[str], sizes: list[int]
 ) -> dict[str, tuple[float, int]]:
-    """Each peer's best seconds, and their batch size."""
+    """Each peer's best time in seconds on some trial prompts, and the batch size that gave it."""
     peers = [name for name in team if name in PEERS]
     truth = {site: team[site](heat[:2], 1)[1] for site in ("baseline", "outputs")}
     times: dict[str, list[tuple[float, int]]] = {name: [] for name in peers}
@@ -119,7 +136,8 @@ def _check_agreement(name: str, found: Any, expected: Any) -> None:
 
 def _flop(prompts: list[tuple[int, ...]]) -> float:
     """2 × the layers' parameters × the tree's tokens, and attention's two products per edge."""
-    config, tree = transformers.AutoConfig.from_pretrained(LLM), build_tree(prompts)
+    config = transformers.AutoConfig.from_pretrained(LLM)
+    tree = build_tree(prompts)
     with torch.device("meta"):
         layers = transformers.AutoModel.from_config(config).layers
     per_edge = 4 * config.num_attention_heads * config.head_dim * len(layers)
@@ -128,7 +146,7 @@ def _flop(prompts: list[tuple[int, ...]]) -> float:
 
 
 def _rates(device: torch.device) -> tuple[float, float]:
-    """FLOP/s on large squares: of the faster of torch's two kernels, and of its usual one."""
+    """FLOP/s on large square matrices: of the faster of torch's two kernels, and of the default."""
     size = 2048 if device.type == "cpu" else 8192
     left, right = torch.randn(2, size, size, device=device)
 

@@ -5,8 +5,10 @@ States are [prompts, layers, width], of the last token, at the input of the feed
 
 import tempfile
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ import transformers
 from torch import Tensor
 
 LLM = "HuggingFaceTB/SmolLM2-135M"
-Extract = Callable[[list[str], int], Any]
+Extract = Callable[..., Any]
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
@@ -33,10 +35,25 @@ def ours(device: str, dtype: torch.dtype = torch.float32) -> Extract:
     return extract
 
 
+def ours_in_parts(device: str) -> Extract:
+    """As `ours`, but gives the states together with the seconds that each part of the work took."""
+    from benchmarks.speed.shares import seconds_by_part
+
+    extract = ours(device)
+
+    def extract_in_parts(prompts: list[str], size: int) -> Any:
+        with seconds_by_part() as seconds:
+            states = extract(prompts, size)
+        return states, dict(seconds)
+
+    return extract_in_parts
+
+
 def baseline(device: str, site: str = "post_attention_layernorm") -> Extract:
     """The paper's way: one prompt at a time through the full model."""
     model = transformers.AutoModelForCausalLM.from_pretrained(LLM, dtype=torch.float32).to(device)
-    tokenizer, seen = _tokenizer(), list[Tensor]()
+    tokenizer = _tokenizer()
+    seen = list[Tensor]()
     for layer in model.model.layers:
         layer.get_submodule(site).register_forward_hook(lambda _, __, out: seen.append(out[:, -1]))
 
@@ -51,7 +68,8 @@ def baseline(device: str, site: str = "post_attention_layernorm") -> Extract:
 def hooks(device: str, dtype: torch.dtype = torch.float32) -> Extract:
     """Plain hooks on the model without its head."""
     model = transformers.AutoModel.from_pretrained(LLM, dtype=dtype).to(device)
-    tokenizer, seen = _tokenizer(), list[Tensor]()
+    tokenizer = _tokenizer()
+    seen = list[Tensor]()
     for layer in model.layers:
         site = layer.post_attention_layernorm
         site.register_forward_hook(lambda _, __, out: seen.append(out[:, -1].clone()))
@@ -65,7 +83,7 @@ def hooks(device: str, dtype: torch.dtype = torch.float32) -> Extract:
 
 
 def lmprobe(device: str) -> Extract:
-    """It reads each layer's output, and no other site."""
+    """lmprobe, which reads each layer's output and no other site."""
     from lmprobe.extraction import ActivationExtractor
 
     extractor = ActivationExtractor(LLM, device, layers="all", dtype=torch.float32)
@@ -81,7 +99,8 @@ def lmprobe(device: str) -> Extract:
 def transformer_lens(device: str) -> Extract:
     from transformer_lens.model_bridge import TransformerBridge
 
-    model, tokenizer = TransformerBridge.boot_transformers(LLM, device=device), _tokenizer()
+    model = TransformerBridge.boot_transformers(LLM, device=device)
+    tokenizer = _tokenizer()
     names = [f"blocks.{layer}.ln2.hook_out" for layer in range(model.cfg.n_layers)]
 
     def batch(prompts: list[str]) -> Tensor:
@@ -97,10 +116,12 @@ def nnsight(device: str) -> Extract:
     from nnsight import NNsight
 
     model = transformers.AutoModel.from_pretrained(LLM, dtype=torch.float32).to(device)
-    traced, tokenizer = NNsight(model), _tokenizer()
+    traced = NNsight(model)
+    tokenizer = _tokenizer()
 
     def batch(prompts: list[str]) -> Tensor:
-        seen, given = [], _left_padded(tokenizer, prompts, device)
+        seen = []
+        given = _left_padded(tokenizer, prompts, device)
         with traced.trace(**given, use_cache=False) as tracer:
             for layer in traced.layers:
                 seen.append(layer.post_attention_layernorm.output[:, -1].clone())
@@ -123,15 +144,27 @@ def _left_padded(tokenizer: Any, prompts: list[str], device: str) -> dict[str, T
 
 def _batched(batch: Callable[[list[str]], Tensor]) -> Extract:
     @torch.no_grad()
-    def extract(prompts: list[str], size: int) -> Any:
+    def extract(prompts: list[str], size: int, our_products: bool = False) -> Any:
         parts = (prompts[start : start + size] for start in range(0, len(prompts), size))
-        return np.concatenate([batch(each).cpu().numpy() for each in parts])
+        with _with_our_products() if our_products else nullcontext():
+            return np.concatenate([batch(each).cpu().numpy() for each in parts])
 
     return extract
 
 
+def _with_our_products() -> AbstractContextManager[Any]:
+    """Sends every linear layer to the library that we would choose."""
+    from cd_lightning.base.products import fastest_linear
+
+    def forward(layer: Any, states: Tensor) -> Tensor:
+        return fastest_linear(states, layer.weight, layer.bias)
+
+    return patch.object(torch.nn.Linear, "forward", forward)
+
+
 CONTENDERS = {
     "ours": ours,
+    "ours in parts": ours_in_parts,
     "ours in bfloat16": partial(ours, dtype=torch.bfloat16),
     "hooks": hooks,
     "hooks in bfloat16": partial(hooks, dtype=torch.bfloat16),

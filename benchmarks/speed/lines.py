@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Line:
-    """The ratio is theirs / ours, to be `at_least` this, or with `at_most` ours / theirs."""
+    """One comparison. Its target is theirs / ours >= `at_least`, or ours / theirs <= `at_most`."""
 
     work: str
     against: str

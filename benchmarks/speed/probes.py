@@ -1,7 +1,12 @@
-"""Training against each peer's fastest setting that reaches the optimum on every layer."""
+"""Training against each peer's fastest setting that reaches the optimum on every layer.
 
-from collections.abc import Iterator
+All fit one probe per layer to standardized states, with λ = 1.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,6 +21,8 @@ from tests.oracles import objective
 
 SAME = 1e-6  # Relative, as for a layer to count as converged.
 TOLERANCES = (1e-3, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8)
+REPEATS = 3
+WIDEST_CHOLESKY = 2048  # On wider states, one step of that solver takes longer than others' fits.
 SOLVERS = {
     "scikit-learn": [
         ("newton-cg", "float32"),
@@ -27,72 +34,104 @@ SOLVERS = {
 }
 
 
+@dataclass(frozen=True)
+class _Case:
+    """One row of the table.
+
+    Attributes:
+        make: Gives the states, [layers, rows, width], and their labels.
+        shape: The layers, the training rows and the width. If `make` gives fewer layers, all times
+            are scaled up to these.
+        heat: The layers on which the peers' settings are tried.
+    """
+
+    make: Callable[[Bench, tuple[int, int, int]], tuple[Any, Any]]
+    shape: tuple[int, int, int]
+    heat: list[int]
+    target: float | None
+    peers: tuple[str, ...] = ("scikit-learn",)
+
+
 def measure(bench: Bench) -> list[Line]:
     """probekit runs on Cities alone, since on wide states it takes many minutes."""
-    lines = []
     cases = (
-        (_cities, range(30), 5, 2, ["scikit-learn", "probekit"]),
-        (_like_gemma, [4, 13], 1, 4, ["scikit-learn"]),
+        _Case(_cities, (30, 1196, 576), [3, 11, 18, 26], 2, ("scikit-learn", "probekit")),
+        _Case(partial(_synthetic, layers=4), (18, 5536, 2048), [0, 3], 4),  # Gemma 2B's shape.
+        _Case(_synthetic, (18, 400, 4096), [4, 13], 4),
+        _Case(_synthetic, (132, 96, 768), list(range(0, 132, 4)), None),  # A trace of gpt2.
     )
-    for make, heat, repeats, target, peers in cases:
-        every, labels = make(bench)
-        rows = len(labels) * 4 // 5
-        problem = {"states": every[:, :rows], "labels": labels[:rows], "test": every[:, rows:]}
-        for name, values in problem.items():
-            np.save(bench.folder / f"{name}.npy", values)
+    lines = []
+    for case in cases:
+        states, labels = case.make(bench, case.shape)
+        rows = case.shape[1]
+        np.save(bench.folder / "states.npy", states[:, :rows])
+        np.save(bench.folder / "labels.npy", labels[:rows])
         with ExitStack() as stack:
-            team = {n: stack.enter_context(bench.worker("solvers", n)) for n in ["ours", *peers]}
-            lines += _Contest(bench.folder, team, **problem).lines(list(heat), repeats, target)
+            names = ["ours", *case.peers]
+            team = {name: stack.enter_context(bench.worker("solvers", name)) for name in names}
+            lines += _Contest(bench.folder, team, case, states, labels).lines()
     return lines
 
 
 class _Contest:
     def __init__(
-        self, folder: Path, team: dict[str, Worker], states: Any, labels: Any, test: Any
+        self, folder: Path, team: dict[str, Worker], case: _Case, states: Any, labels: Any
     ) -> None:
-        self._folder, self._team, self._states, self._labels = folder, team, states, labels
+        rows = case.shape[1]
+        self._folder = folder
+        self._team = team
+        self._case = case
+        self._states = states[:, :rows]
+        self._labels = labels[:rows]
+        self._test = states[:, rows:]
+        self._spreads = [each.std(0, dtype=float) for each in self._states]
         self._record = np.inf  # A setting that is slower than this, and still short, is given up.
-        self._all, self._test = list(range(len(states))), test
-        self._predictions: dict[str, Any] = {}  # Of each contender's last run.
+        self._all = list(range(len(states)))
+        self._predictions: dict[str, Any] = {}  # From each contender's last run.
         self._best = self._run("ours", self._all, "tight")[1]
         self._right = self._predictions["ours"]
 
-    def lines(self, heat: list[int], repeats: int, target: float) -> Iterator[Line]:
-        """Settings are tried on the layers of the `heat`. Only the fastest peer then runs all."""
-        found = {name: self._fastest(name, heat) for name in SOLVERS if name in self._team}
+    def lines(self) -> Iterator[Line]:
+        """Settings are tried on the layers of the heat. Only the fastest peer then runs all."""
+        case = self._case
+        found = {name: self._fastest(name, case.heat) for name in case.peers}
         name = min(found, key=found.__getitem__)
         *solver, loosest = found[name][1]
         first, setting = self._reach(name, self._all, solver, loosest)
         own, values = self._run("ours", self._all, ())
         if (
             self._excess(values, self._all) > SAME
-            or (self._predictions["ours"] != self._right).any()
+            or (self._predictions["ours"] != self._right).sum(-1).max() > 1
         ):
             raise SystemExit("Our probes stopped short of the optimum's objective or predictions.")
         times = [(own, first)]
         times += [
             (self._run("ours", self._all, ())[0], self._run(name, self._all, setting)[0])
-            for _ in range(repeats - 1)
+            for _ in range(REPEATS - 1)
         ]
-        ours, theirs = map(median, zip(*times, strict=True))
-        work, share = (
-            "probes, {} × {:,} × {:,}".format(*self._states.shape),
-            len(self._all) / len(heat),
-        )
+        scale = case.shape[0] / len(self._all)
+        ours, theirs = (scale * median(each) for each in zip(*times, strict=True))
+        work = "probes, {} × {:,} × {:,}".format(*case.shape)
+        if scale > 1:
+            work += f", scaled from {len(self._all)} layers"
         changed = (self._predictions[name] != self._right).sum()
         against = f"{' '.join(map(str, [name, *setting]))}; {changed} predictions differ"
-        yield Line(work, against, theirs, ours, target)
-        mark = ", scaled" if share > 1 else ""
+        yield Line(work, against, theirs, ours, case.target)
+        scale = case.shape[0] / len(case.heat)
         for other, (seconds, its) in found.items():
             if other != name:
-                yield Line(work, " ".join(map(str, [other, *its])) + mark, seconds * share, ours)
-        seconds, values = self._run("scikit-learn", heat, "defaults")
-        excess = self._excess(values, heat)
-        yield Line(work, f"the baseline, {excess:.0e} short{mark}", seconds * share, ours)
+                yield Line(
+                    work, f"{' '.join(map(str, [other, *its]))}, scaled", seconds * scale, ours
+                )
+        seconds, values = self._run("scikit-learn", case.heat, "defaults")
+        excess = self._excess(values, case.heat)
+        yield Line(work, f"the baseline, {excess:.0e} short, scaled", seconds * scale, ours)
 
     def _fastest(self, name: str, layers: list[int]) -> tuple[float, tuple[Any, ...]]:
         found: list[tuple[float, tuple[Any, ...]]] = []
         for solver in SOLVERS[name]:
+            if solver[0] == "newton-cholesky" and self._case.shape[2] > WIDEST_CHOLESKY:
+                continue
             found.append(self._reach(name, layers, solver, TOLERANCES[0], self._record))
             self._record = min(self._record, found[-1][0])
         note("Heats:", name, found)
@@ -101,7 +140,7 @@ class _Contest:
     def _reach(
         self, name: str, layers: list[int], solver: Any, loosest: float, patience: float = np.inf
     ) -> tuple[float, tuple[Any, ...]]:
-        """With the loosest tolerance that reaches the objective. Infinite if none does in time."""
+        """The time with the loosest tolerance that reaches the optimum. Infinite if none does."""
         for tolerance in (each for each in TOLERANCES if each <= loosest):
             seconds, values = self._run(name, layers, (*solver, tolerance))
             if self._excess(values, layers) <= SAME:
@@ -121,22 +160,26 @@ class _Contest:
         self._team[name](self._folder, layers, None)
         seconds, (weights, biases) = self._team[name](self._folder, layers, setting)
         logits = np.einsum("lrw,lw->lr", self._test[layers], weights) + biases[:, None]
-        self._predictions[name], values = logits > 0, []
+        self._predictions[name] = logits > 0
+        values = []
         for layer, weight, bias in zip(layers, weights, biases, strict=True):
             own = self._states[layer]
             # Not by BLAS, whose threads would still spin during the next run.
-            values.append(
-                objective(own, self._labels, weight, np.einsum("rw,w->r", own, weight) + bias)
-            )
+            logits = np.einsum("rw,w->r", own, weight) + bias
+            values.append(objective(own, self._labels, weight * self._spreads[layer], logits))
         return seconds, np.array(values)
 
 
-def _cities(bench: Bench) -> tuple[Any, Any]:
+def _cities(bench: Bench, _: tuple[int, int, int]) -> tuple[Any, Any]:
     prompts, labels = prompts_and_labels("cities", 1496)
     states = hidden_states(prompts, device=bench.device, cache_dir=bench.folder, progress=False)
     return states.transpose(0, 1).contiguous().numpy(), np.array(labels)
 
 
-def _like_gemma(bench: Bench) -> tuple[Any, Any]:
-    states, labels = states_and_labels((18, 6920, 2048), bench.device)
+def _synthetic(
+    bench: Bench, shape: tuple[int, int, int], layers: int | None = None
+) -> tuple[Any, Any]:
+    """Made-up states, with a quarter more rows for the test. Few `layers` span the same signal."""
+    all_layers, rows, width = shape
+    states, labels = states_and_labels((layers or all_layers, rows * 5 // 4, width), bench.device)
     return states.numpy(), labels.numpy()

@@ -16,7 +16,7 @@ from cd_lightning import Result, load
 REPEATS = 3
 WARM_SECONDS = 3
 FEW_ROWS, GROWTH = 200, 11
-FIXED = ("--data.dtype=float32", "--model.standardize=false")
+FIXED = ("--data.dtype=float32",)
 
 
 def measure(bench: Bench) -> list[Line]:

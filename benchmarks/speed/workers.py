@@ -23,6 +23,7 @@ PEERS = {
     "lmprobe": ["lmprobe==0.10.3"],
     "transformer-lens": ["transformer-lens==4.5.0"],
     "nnsight": ["nnsight==0.8.1"],
+    "pyvene": ["pyvene==0.1.8"],
     "probekit": ["probekit==0.4.0", "--no-deps"],  # Its sae-lens is for steering alone.
 }
 
@@ -63,7 +64,7 @@ def prompts_and_labels(dataset: str, rows: int) -> tuple[list[str], list[int]]:
 
 
 def _environment(peer: str) -> Path:
-    """It borrows our libraries where they suit the peer, so that all have the same torch."""
+    """A peer's environment, which borrows our libraries where it can, so all share one torch."""
     folder = ROOT / ".peers" / PEERS[peer][0]
     python = folder / "bin/python"
     if not (folder / "installed").exists():

@@ -1,1 +1,1 @@
-"""From a curve to its depth points."""
+"""Scores in, findings out: pure functions over arrays, with no files and no LLM."""

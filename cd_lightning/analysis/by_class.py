@@ -1,20 +1,39 @@
 """How each class fares: precision, recall and confusions."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cd_lightning.analysis.significance import Array
-from cd_lightning.base.records import ClassScores
+from cd_lightning.analysis.arrays import Array, Integers
+from cd_lightning.analysis.scores import Scores, predictions
 
 FALSE_POSITIVES = 0.01
-Integers = NDArray[np.int64]
 
 
-def class_scores(guesses: Integers, odds: Array, labels: Integers, layer: int) -> ClassScores:
-    """guesses: [layers, rows]; odds: [layers, logits, rows]. `layer` is that of the matrix."""
-    classes = max(2, odds.shape[1])
+@dataclass(frozen=True)
+class ClassScores:
+    """Scores by class, which are all None for a task without classes.
+
+    Attributes:
+        precision: Like `recall`, [layers][classes], and None where there is nothing to divide by.
+        confusion_matrix: [true class][predicted class], at `confusion_layer`.
+        recall_at_1_percent_fpr: Per layer, for two classes, at 1% false positives.
+        threshold_at_1_percent_fpr: Per layer, the logit above which rows count as positive there.
+    """
+
+    precision: list[list[float | None]] | None = None
+    recall: list[list[float | None]] | None = None
+    confusion_matrix: list[list[int]] | None = None
+    confusion_layer: int | None = None
+    recall_at_1_percent_fpr: list[float | None] | None = None
+    threshold_at_1_percent_fpr: list[float | None] | None = None
+
+
+def class_scores(tested: Scores, layer: int) -> ClassScores:
+    """Every layer's scores by class, and the confusion matrix at one `layer`."""
+    labels = tested.labels
+    guesses = predictions(tested.outputs)
+    classes = max(2, tested.outputs.shape[1])
 
     def counts(numbers: Integers) -> Integers:
         return np.bincount(numbers, minlength=classes)
@@ -32,7 +51,7 @@ def class_scores(guesses: Integers, odds: Array, labels: Integers, layer: int) -
     )
     if classes > 2:
         return scores
-    cautious = [_cautious_recall(logits, labels) for (logits,) in odds]
+    cautious = [_cautious_recall(logits, labels) for (logits,) in tested.outputs]
     return replace(
         scores,
         recall_at_1_percent_fpr=[recall for recall, _ in cautious],

@@ -1,122 +1,180 @@
 """From the answers' scores under edits to the layers at which an LLM uses a concept."""
 
-import numpy as np
-from numpy.typing import NDArray
+from dataclasses import dataclass
 
-from cd_lightning.analysis.bands import class_curves, resampled
-from cd_lightning.analysis.depths import central
-from cd_lightning.analysis.significance import ALPHA, Array, Units
+import numpy as np
+
+from cd_lightning.analysis.arrays import Array, Integers, as_list, ratio
+from cd_lightning.analysis.bootstrap import Resamples, Units, layer_interval, observed, resampled
+from cd_lightning.analysis.curve import Curve
+from cd_lightning.analysis.metrics import measure_and_resample
+from cd_lightning.analysis.scores import Scores
+from cd_lightning.analysis.significance import above_chance
 from cd_lightning.analysis.within_groups import pair_weights
-from cd_lightning.base.records import Causal, Curves, UsedPoint
 
 USED = 0.5  # The effect from which a layer counts as used.
-Integers = NDArray[np.int64]
+EFFECT_CURVES = ("effect", "flipped", "random_effect")
 
 
-def effects(
-    scores: Array,
-    labels: Integers,
-    others: Integers,
-    units: Units,
-    seed: int,
-    answers: list[str],
-    groups: Integers | None = None,
-) -> tuple[Causal, str | None]:
-    """The effects, and if the LLM lacks the behaviour, what shows that.
+@dataclass(frozen=True)
+class UsedPoint:
+    """A layer, its depth, and the layers that hold it in 95% of the resamples."""
 
-    scores: [rows, 1 + 2 × layers, answers], which are log-probabilities but for a constant: without
-    an edit, with each layer's towards the row's `others` label, and with each layer's random one.
-    With `groups`, the gap is taken within them.
+    layer: int
+    depth: float
+    interval: list[int]
+
+
+@dataclass(frozen=True)
+class Use:
+    """What edits show of an LLM's use of a concept, beside their curves.
+
+    Attributes:
+        answers: One for each class.
+        own_accuracy: Without edits, the share of test rows whose own answer is the likeliest.
+        gap: Without edits, the distance between the labels' mean log-odds.
+        used_from: The first layer whose edit moves the answer halfway. `used_until` is the last.
+        within_groups: Whether the direction and `gap` are differences within groups, as of twins.
     """
-    rows = np.arange(len(labels))
-    layers = scores.shape[1] // 2
-    odds = scores[rows, :, others] - scores[rows, :, labels]  # Of the other answer.
-    shifts = odds[:, 1:] - odds[:, :1]
-    answered = scores.argmax(-1)
-    is_right = answered[:, 0] == labels
 
-    def of_draws(weights: Array) -> tuple[Array, Array]:
-        shares = weights[:, units.of_row] / (weights @ units.sizes)[:, None]
-        gaps = _gaps(scores[:, 0], labels, others, shares, groups)
-        sizes = np.abs(gaps)[:, None]
-        moved = shares @ shifts
-        return np.divide(moved, sizes, out=np.full_like(moved, np.nan), where=sizes > 0), gaps
+    answers: list[str]
+    own_accuracy: float
+    gap: float | None
+    used_from: UsedPoint | None
+    used_until: UsedPoint | None
+    within_groups: bool = False
 
-    (effect,), (gap,) = of_draws(units.unit_weights)
-    draws, gaps = map(np.concatenate, zip(*map(of_draws, units.resamples(seed)), strict=True))
-    draws = draws[np.isfinite(draws).all(1), :layers]
-    lack = _lack_of_behaviour(scores[:, 0], labels, units, groups, np.append(gaps, gap), seed)
-    flips = answered[is_right, 1 : 1 + layers] == others[is_right, None]
-    causal = Causal(
+
+@dataclass(frozen=True)
+class EditedAnswers:
+    """The test rows' scores for each label's answer: log-probabilities, but for a constant.
+
+    Attributes:
+        plain: Without an edit: [rows, answers].
+        edited: With each layer's state moved towards `others`: [rows, layers, answers].
+        at_random: The same, with the state moved as far in a random direction.
+        others: For each row, a label other than its own.
+        groups: The rows' groups, if the gap is to be taken within them.
+    """
+
+    plain: Array
+    edited: Array
+    at_random: Array
+    labels: Integers
+    others: Integers
+    units: Integers
+    groups: Integers | None = None
+
+
+@dataclass(frozen=True)
+class Effects:
+    """The edits' findings. If the LLM lacks the behaviour, `lack` says what shows that.
+
+    The curves are:
+        effect: The mean shift of the log-odds towards the other answer, over the gap.
+        flipped: The share of the rightly answered rows that get the other answer.
+        random_effect: The effect of a shift as long, in a random direction.
+    """
+
+    curves: dict[str, Curve]
+    use: Use
+    lack: str | None
+
+
+def effects(rows: EditedAnswers, answers: list[str], seed: int) -> Effects:
+    """What the edits do to the LLM's answers, layer by layer."""
+    before = _odds_of_other(rows.plain[:, None], rows)
+    shifts = {
+        "effect": _odds_of_other(rows.edited, rows) - before,
+        "random_effect": _odds_of_other(rows.at_random, rows) - before,
+    }
+
+    def statistic(weights: Array) -> dict[str, Array]:
+        shares = (weights / weights.sum(0)).T
+        gaps = _gaps(rows, shares)[:, None]
+        found = {name: ratio(shares @ each, np.abs(gaps)) for name, each in shifts.items()}
+        return found | {"gap": gaps}
+
+    units = Units(rows.units)
+    values = observed(statistic, units.n_rows)
+    draws = resampled(statistic, units, seed)
+    effect, gap = (
+        Curve.from_resamples(name, values[name], 0.0, Resamples(draws[name], units))
+        for name in ("effect", "gap")
+    )
+    lack = lack_of_behaviour(rows.plain, rows.labels, rows.units, rows.groups, gap, seed)
+    is_right = rows.plain.argmax(1) == rows.labels
+    flips = rows.edited[is_right].argmax(-1) == rows.others[is_right, None]
+    flipped = ratio(flips.sum(0), np.array(len(flips)))
+    curves = [
+        effect,
+        Curve("flipped", as_list(flipped)),
+        Curve("random_effect", as_list(values["random_effect"]), 0.0),
+    ]
+    use = Use(
         answers=answers,
         own_accuracy=float(is_right.mean()),
-        gap=float(abs(gap)) if np.isfinite(gap) else None,
-        effect=_listed(effect[:layers]),
-        effect_interval=[
-            central([*own, value], value) if np.isfinite(value) else None
-            for value, own in zip(effect, draws.T, strict=False)
-        ],
-        flipped=_listed(flips.mean(0)) if len(flips) else [None] * layers,
-        random_effect=_listed(effect[layers:]),
-        used_from=None if lack else _used(effect[:layers], draws, 0),
-        used_until=None if lack else _used(effect[:layers], draws, -1),
-        within_groups=groups is not None,
+        gap=as_list(np.abs(values["gap"]))[0],
+        used_from=None if lack else _used(effect, 0),
+        used_until=None if lack else _used(effect, -1),
+        within_groups=rows.groups is not None,
     )
-    return causal, lack
+    return Effects({each.name: each for each in curves}, use, lack)
 
 
-def _lack_of_behaviour(
-    plain: Array, labels: Integers, units: Units, groups: Integers | None, gaps: Array, seed: int
+def lack_of_behaviour(
+    plain: Array, labels: Integers, units: Integers, groups: Integers | None, gap: Curve, seed: int
 ) -> str | None:
-    """What shows that the LLM's log-odds do not tell the labels apart, if anything does.
+    """A clause saying that the LLM's log-odds do not tell the labels apart, or None if they do.
 
-    One answer may always be the likelier, since ranks count. plain: [rows, answers]; gaps: [draws].
+    One answer may always be the likelier, since only ranks count. plain: [rows, answers].
     """
     odds = (plain - plain.mean(1, keepdims=True)).T
     if groups is not None:
-        alike = Units(groups)
-        odds -= (alike.sums(odds) / alike.sizes)[:, alike.of_row]
-    scored = (
-        plain.argmax(1)[None],
-        odds[None, 1:] if len(odds) == 2 else odds[None],
-        labels,
-        units,
-    )
-    (auc,) = resampled(*scored, units.unit_weights, ["auc"])["auc"].tolist()
-    if not class_curves(Curves(auc=auc), *scored, seed)["auc"].above_chance().item():
-        return f"the LLM's log-odds do not significantly tell the labels apart (AUC {auc[0]:.2f})"
-    gaps = gaps[np.isfinite(gaps)]
-    if not len(gaps) or np.quantile(gaps, ALPHA) <= 0:
+        by_group = Units(groups)
+        odds -= (by_group.sums(odds) / by_group.sizes)[:, by_group.of_row]
+    logits = odds[1:] if len(odds) == 2 else odds
+    scores = Scores(list(range(len(labels))), labels, units, logits[None])
+    auc = measure_and_resample(scores, ["auc"], seed)["auc"]
+    if not above_chance(auc).item():
+        score = f"AUC {auc.array[0]:.2f}"
+        return f"the LLM's log-odds do not significantly tell the labels apart ({score})"
+    if not above_chance(gap).item():
         return "the labels do not significantly move the LLM's mean log-odds"
     return None
 
 
-def _gaps(
-    plain: Array, labels: Integers, others: Integers, shares: Array, groups: Integers | None
-) -> Array:
-    """[draws]: how far apart two labels' mean log-odds lie, over the rows' pairs of labels."""
+def _odds_of_other(scores: Array, rows: EditedAnswers) -> Array:
+    """The log-odds of a row's other answer against its own: [rows, any, answers] -> [rows, any]."""
+    numbers = np.arange(len(scores))
+    return np.asarray(scores[numbers, :, rows.others] - scores[numbers, :, rows.labels])
+
+
+def _gaps(rows: EditedAnswers, shares: Array) -> Array:
+    """[draws]: how far apart two labels' mean log-odds lie, over the rows' pairs of labels.
+
+    shares: [draws, rows], which add up to 1 in each draw.
+    """
+    labels = rows.labels
     total = np.zeros(len(shares))
-    for own, other in set(zip(labels.tolist(), others.tolist(), strict=True)):
-        odds = plain[:, own] - plain[:, other]
-        counted = 1.0 if groups is None else pair_weights(labels, groups, own, other)
+    for own, other in set(zip(labels.tolist(), rows.others.tolist(), strict=True)):
+        odds = rows.plain[:, own] - rows.plain[:, other]
+        counted = 1.0 if rows.groups is None else pair_weights(labels, rows.groups, own, other)
         means = []
         for label in (own, other):
-            row_weights = counted * (labels == label)
-            sizes = shares @ row_weights
-            means.append(shares @ (odds * row_weights) / np.where(sizes > 0, sizes, np.nan))
-        weight = shares[:, (labels == own) & (others == other)].sum(1)
+            weights = counted * (labels == label)
+            means.append(ratio(shares @ (odds * weights), shares @ weights))
+        weight = shares[:, (labels == own) & (rows.others == other)].sum(1)
         total += np.where(weight > 0, weight * (means[0] - means[1]), 0)
     return total
 
 
-def _used(effect: Array, draws: Array, end: int) -> UsedPoint | None:
+def _used(effect: Curve, end: int) -> UsedPoint | None:
     """The first layer with enough effect, or with an `end` of -1 the last."""
-    layers = [int(found[end]) for each in draws if len(found := np.flatnonzero(each >= USED))]
-    if not len(own := np.flatnonzero(effect >= USED)):
+    own = np.flatnonzero(effect.array >= USED)
+    if not len(own):
         return None
-    low, high = central([*layers, layer := int(own[end])], around=layer)
-    return UsedPoint(layer, layer / len(effect), [int(low), int(high)])
-
-
-def _listed(values: Array) -> list[float | None]:
-    return [each if np.isfinite(each) else None for each in values.tolist()]
+    layer = int(own[end])
+    in_resamples = (np.flatnonzero(each >= USED) for each in effect.bootstrap.draws)
+    layers = [int(each[end]) for each in in_resamples if len(each)]
+    return UsedPoint(layer, layer / len(effect), layer_interval([*layers, layer], layer))

@@ -7,6 +7,7 @@ JUMP_RATE = 1.1
 CONVERGE_BAND = 0.03
 COMPREHENSION = 0.4  # Of the way from chance to 1, which for two labels is the paper's 0.7.
 SATURATION = 0.97
+TESTED_POINTS = ("significant_jump", "onset")  # These need resamples of the rows.
 # Accuracies are ratios of counts, so they do land on a threshold: 0.55 / 0.5 is exactly 1.1.
 _ROUNDING = 1e-12
 
@@ -31,7 +32,7 @@ class Point:
 
 @dataclass(frozen=True)
 class ScorePoint:
-    """As `Point`, on the curve of the run's metric, where it has this `score`."""
+    """Like `Point`, but on the curve of the run's metric, whose value there is `score`."""
 
     layer: int
     depth: float
@@ -63,13 +64,13 @@ class Rise:
 
 @dataclass(frozen=True)
 class Points:
-    """A curve's points. None is one that it does not have. The last two need tests on the rows."""
+    """A curve's points. None is one that it does not have."""
 
-    jump: Point | None
-    converge: Point | None
-    peak: Point | None
-    comprehension: Point | None
-    saturation: Point | None
+    jump: Point | None = None
+    converge: Point | None = None
+    peak: Point | None = None
+    comprehension: Point | None = None
+    saturation: Point | None = None
     significant_jump: Point | None = None
     onset: Point | None = None
 
@@ -125,12 +126,6 @@ def _rates(accuracy: Sequence[float]) -> dict[int, float]:
 
 def reaches(value: float, threshold: float) -> bool:
     return value >= threshold - _ROUNDING
-
-
-def highest(scores: Sequence[float | None]) -> int | None:
-    """The first layer with the highest score, of those that have one."""
-    known = [each for each in scores if each is not None]
-    return scores.index(max(known)) if known else None
 
 
 def meaningless(points: Points, classes: int, guessing: float) -> list[str]:

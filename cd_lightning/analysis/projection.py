@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.linalg import eigh
 
-from cd_lightning.analysis.significance import Array
+from cd_lightning.analysis.arrays import Array
 
 ROWS = 300  # As many as a scatter plot can show.
 

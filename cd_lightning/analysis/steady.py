@@ -5,18 +5,20 @@ a bump that fades again counts only as much as it lasts.
 """
 
 import numpy as np
-from scipy.optimize import isotonic_regression
 
+from cd_lightning.analysis.arrays import Array
 from cd_lightning.analysis.points import Rise, reaches
-from cd_lightning.analysis.significance import Array
 
 # Shares of the way from the steady curve's first value to its last.
-RISE_START, RISE_END = 0.1, 0.9
+RISE_START = 0.1
+RISE_END = 0.9
 _ROUNDING = 1e-12
 
 
 def steady_curve(scores: Array) -> Array:
-    """[layers] -> [layers up to the first with the highest score]."""
+    """The steady curve of `scores`: [layers] -> [layers up to the first with the highest score]."""
+    from scipy.optimize import isotonic_regression  # Slow to import.
+
     return np.asarray(isotonic_regression(scores[: scores.argmax() + 1]).x)
 
 

@@ -11,11 +11,11 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from threadpoolctl import threadpool_limits
 
-from cd_lightning.analysis.significance import Array
+from cd_lightning.analysis.arrays import Array
 
 # A character of a script that has no spaces, a word, or a mark.
 _WORD = r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|\w+|[^\w\s]"
-_C = 10.0  # Rows of length 1 are underfitted at 1.
+_C = 10.0  # scikit-learn's default of 1 underfits TF-IDF rows, which have length 1.
 
 
 class Document(NamedTuple):
@@ -54,7 +54,8 @@ def _features(train: Sequence[Document], test: Sequence[Document]) -> tuple[Any,
     vectorizers = {"text": TfidfVectorizer(token_pattern=_WORD, sublinear_tf=True)}
     if any(each.tokens for each in train):
         vectorizers["tokens"] = TfidfVectorizer(analyzer=list, sublinear_tf=True)
-    known, new = [], []
+    known = []
+    new = []
     for part, vectorizer in vectorizers.items():
         known.append(vectorizer.fit_transform([getattr(each, part) for each in train]))
         new.append(vectorizer.transform([getattr(each, part) for each in test]))

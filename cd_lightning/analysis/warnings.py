@@ -6,9 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from cd_lightning.analysis.curve import MetricCurve
-from cd_lightning.analysis.significance import Array, Flags, Units, falls_short
-from cd_lightning.base.records import METRIC_WORDS
+from cd_lightning.analysis.bootstrap import Resamples
+from cd_lightning.analysis.curve import Curve
+from cd_lightning.analysis.metrics import METRICS
+from cd_lightning.analysis.metrics.of_classes import error_of_share
+from cd_lightning.analysis.significance import above_layer, below_chance
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.wording import counted, listed
 from cd_lightning.data.imbalance import is_imbalanced
@@ -16,7 +18,9 @@ from cd_lightning.data.imbalance import is_imbalanced
 TestRows = Literal["by row", "by group", "transfer"]
 """How the test rows were set apart from the training rows."""
 
-ENOUGH_ROWS, ENOUGH_UNITS, WIDEST = 100, 30, 0.2
+ENOUGH_ROWS = 100
+ENOUGH_UNITS = 30
+WIDEST = 0.2  # A wider interval of a score means too few rows.
 _CAUSES = {
     "by row": "Most likely, twins (similar rows with opposite labels) lie on both sides of the "
     "split. Name the column that they share as --data.group_column.",
@@ -27,35 +31,43 @@ _CAUSES = {
 
 
 def chance_warnings(
-    hits: Array, text_correct: Flags | None, units: Units, classes: int, rows: TestRows
+    accuracy: Curve, text: Curve | None, classes: int, rows: TestRows
 ) -> list[Notice]:
-    """Warns of accuracy below chance. hits: [layers, units]; text_correct: [rows]."""
-    suspects = hits
-    if text_correct is not None and rows == "by row":  # Twins mislead the words' classifier most.
-        suspects = np.concatenate([hits, units.sums(text_correct[None])])
-    low = np.flatnonzero(falls_short(suspects, units, 1 / classes, units.unit_weights)[0]).tolist()
-    layers = [layer for layer in low if layer < len(hits)]
+    """Warns of an accuracy below that of random guesses. `text` is the text baseline's curve."""
+    suspects = [accuracy]
+    if text is not None and rows == "by row":  # Twins mislead the words' classifier most.
+        suspects.append(text)
+    units = accuracy.bootstrap.units
+    resamples = Resamples(
+        draws=np.concatenate([each.bootstrap.draws for each in suspects], axis=1),
+        units=units,
+        least_error=error_of_share(1 / classes, units.n_rows),
+        step=accuracy.bootstrap.step,
+    )
+    values = [value for each in suspects for value in each.values]
+    together = Curve(accuracy.name, values, 1 / classes, resamples=resamples)
+    low = np.flatnonzero(below_chance(together)).tolist()
+    if not low:
+        return []
+    layers = [layer for layer in low if layer < len(accuracy)]
     who = f"Accuracy at {layer_ranges(layers)}" if layers else "The text baseline"
-    message = f"{who} is significantly below chance. {_CAUSES[rows]}"
-    return [Notice("below_chance", message)] if low else []
+    return [Notice("below_chance", f"{who} is significantly below chance. {_CAUSES[rows]}")]
 
 
-def curve_warnings(
-    curve: MetricCurve, text: MetricCurve | None, widest: float, all_tested: bool
-) -> list[Notice]:
-    """Warns of no gain over the words alone, and of few rows. `widest` is of the intervals."""
-    units = curve.units
+def curve_warnings(curve: Curve, text: Curve | None, all_tested: bool) -> list[Notice]:
+    """Warns of no gain over the words alone, and of too few test rows."""
+    units = curve.bootstrap.units
     notices = []
-    count = len(curve.units.of_row)
-    if text is not None and not curve.beats(text).any():
+    if text is not None and not above_layer(curve, text).any():
         message = (
             f"No layer is significantly better than a model of the words alone, whose "
-            f"{METRIC_WORDS[curve.name]} is {text.values[0]:.3f} against the peak's "
-            f"{curve.values[curve.peak]:.3f}. So the curve does not show that the LLM knows more "
-            "than the words give away."
+            f"{METRICS[curve.name].words} is {text.array[0]:.3f} against the peak's "
+            f"{curve.array[curve.peak or 0]:.3f}. So the curve does not show that the LLM knows "
+            "more than the words give away."
         )
         notices.append(Notice("text_baseline", message))
-    if count < ENOUGH_ROWS or len(units) < ENOUGH_UNITS or widest > WIDEST:
+    count = units.n_rows
+    if count < ENOUGH_ROWS or len(units) < ENOUGH_UNITS or _widest_interval(curve) > WIDEST:
         grouped = f" in {counted(len(units), 'group')}" if len(units) < count else ""
         cure = "Add rows of new groups" if grouped else "Add rows"
         if not all_tested:
@@ -63,6 +75,14 @@ def curve_warnings(
         message = f"Too few test rows to place a point well: {count:,}{grouped}. {cure}."
         notices.append(Notice("few_test_rows", message))
     return notices
+
+
+def _widest_interval(curve: Curve) -> float:
+    band = curve.interval or []
+    if np.isinf(METRICS[curve.name].lowest):
+        # A score without a floor has wide intervals at poor layers, however many rows there are.
+        band = [band[curve.peak or 0]]
+    return max((high - low for low, high in filter(None, band)), default=0)
 
 
 def training_warnings(converged: Sequence[bool], constant_layers: Sequence[int]) -> list[Notice]:
@@ -97,7 +117,8 @@ def label_warnings(
 ) -> list[Notice]:
     """Warns of untested and of imbalanced labels.
 
-    Each class has `counts` rows, of which `tested` are scored. `majority` is that baseline.
+    Each class has `counts` rows, of which `tested` are scored. `majority` is the accuracy of
+    always answering the commonest label.
     """
     notices = []
     if absent := [name for name, count in zip(names, tested, strict=True) if not count]:
@@ -106,7 +127,7 @@ def label_warnings(
     if is_imbalanced(counts):
         message = (
             f"The labels are imbalanced: always answering the commonest scores {majority:.3f}. "
-            f"The concept depth reads the {METRIC_WORDS[metric]}, and the paper's points read "
+            f"The concept depth reads the {METRICS[metric].words}, and the paper's points read "
             "plain accuracy. "
         )
         if is_weighted:

@@ -4,11 +4,8 @@ labels and groups: [rows], both numbered from 0.
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cd_lightning.analysis.significance import Array
-
-Integers = NDArray[np.int64]
+from cd_lightning.analysis.arrays import Array, Integers
 
 
 def mostly_mixed(labels: Integers, groups: Integers) -> bool:

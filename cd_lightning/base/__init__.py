@@ -1,1 +1,1 @@
-"""Plumbing that all layers share: whole-file writes, devices, ranks and plain records."""
+"""Code that every package shares: atomic file writes, devices, ranks and plain records."""

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, their checksums, and the room that they need."""
+"""Atomic file writes, scratch folders, checksums and free disk space."""
 
 import hashlib
 import os
@@ -13,18 +13,20 @@ from pathlib import Path
 from cd_lightning.config.errors import InputError
 
 ABANDONED_SECONDS = 600
-SCRATCH, SCRATCH_PREFIX = "scratch", "run-"
+SCRATCH = "scratch"
+SCRATCH_PREFIX = "run-"
 
 
 def write_whole(path: Path, content: bytes, durable: bool = False) -> None:
-    """Write beside `path` and rename, so that no reader ever meets half a file."""
+    """Writes a file beside `path` and renames it, so that no reader ever meets half a file."""
     write_together(path.parent, {path.name: content}, durable)
 
 
 def write_together(folder: Path, files: dict[str, bytes], durable: bool = True) -> None:
-    """Writes files that belong together, and renames none until all are written.
+    """Writes files that belong together, and renames none into place until all are written.
 
-    While the last file is there, the rest belong to it. `durable` files outlast a power cut.
+    The last file is removed first and put in place last, so whenever it exists, the others are of
+    the same write. `durable` files are synced to disk, and so outlast a power cut.
     """
     partials = {name: folder / f".{uuid.uuid4().hex}.partial" for name in files}
     with writing_to(folder):
@@ -37,7 +39,8 @@ def write_together(folder: Path, files: dict[str, bytes], durable: bool = True) 
                         file.flush()
                         os.fsync(file.fileno())
             if len(files) > 1:
-                (folder / list(files)[-1]).unlink(missing_ok=True)
+                last_name = list(files)[-1]
+                (folder / last_name).unlink(missing_ok=True)
             for name, partial in partials.items():
                 os.replace(partial, folder / name)
         finally:
@@ -47,6 +50,7 @@ def write_together(folder: Path, files: dict[str, bytes], durable: bool = True) 
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
+    """Turns an OSError into an InputError which says that `folder` cannot be written to."""
     try:
         yield
     except OSError as error:
@@ -57,6 +61,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def unreadable(path: Path, error: OSError) -> InputError:
+    """The error to raise for a file that could not be read."""
     return InputError(
         f"Cannot read {path}: {error.strerror}. The file is left as it is. Check the disk and the "
         "limit on open files, and run the same command again."
@@ -74,7 +79,7 @@ def scratch_folder(cache_dir: Path) -> Iterator[Path]:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Removes the half-written files of killed runs. Younger ones may be a live run's."""
+    """Removes the half-written files of killed runs, but not recent ones: a run may be live."""
     for partial in folder.glob(".*.partial"):
         with suppress(OSError):
             if time.time() - partial.stat().st_mtime > ABANDONED_SECONDS:

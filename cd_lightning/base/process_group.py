@@ -12,7 +12,7 @@ import torch.distributed as dist
 from cd_lightning.config.errors import EchoedError, InputError, LostRankError, described
 
 BEAT_SECONDS = 0.25
-SILENCE = timedelta(minutes=10)  # After this long without a beat, a rank's machine counts as gone.
+SILENCE = timedelta(minutes=10)  # After this long without a heartbeat, a rank counts as lost.
 _GLOO_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # One for each world of ranks.
 
 Value = TypeVar("Value")
@@ -25,17 +25,22 @@ class _StoppedError(BaseException):
 class ProcessGroup:
     """This process's view of all ranks. With more than one, torch.distributed must be set up.
 
-    While the ranks work, a thread of each joins a tiny collective a few times a second. So no
-    collective waits for the work itself, and a dead rank is noticed at once.
+    While the ranks work, a heartbeat thread of each joins a tiny collective a few times a second.
+    So no collective waits for the work itself, and a dead rank is noticed at once.
+
+    `leads_machine` is true for local rank 0. The other ranks raise a shared error as an
+    `EchoedError`, so that each machine prints it once.
     """
 
     def __init__(self, rank: int = 0, size: int = 1, leads_machine: bool = True) -> None:
-        self.rank, self.size, self.leads_machine = rank, size, leads_machine
+        self.rank = rank
+        self.size = size
+        self.leads_machine = leads_machine
         self._error = InputError if leads_machine else EchoedError
 
     @classmethod
     def of(cls, trainer: Any) -> Self:
-        """The ranks of a Lightning Trainer, or without one this process alone."""
+        """The ranks of a Lightning Trainer, or this process alone if `trainer` is None."""
         if trainer is None:
             return cls()
         return cls(trainer.global_rank, trainer.world_size, trainer.local_rank == 0)
@@ -43,29 +48,36 @@ class ProcessGroup:
     def gather(
         self, work: Callable[[], Value], show: Callable[[int], object] = lambda _: None
     ) -> list[Value]:
-        """Every rank's result of `work`. `show` is told the sum of all ranks' `advance`."""
-        self._progress, self._show = 0, show
+        """Runs `work` on this rank, and returns the results of all ranks.
+
+        `show` is called with the total progress that the ranks have passed to `advance`.
+        """
+        self._progress = 0
+        self._show = show
         self._stop = self._failed = self._lost = False
         if self.size == 1:
             return [work()]
         if dist.group.WORLD not in _GLOO_GROUPS:
             _GLOO_GROUPS[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=SILENCE)
-        gloo, finished = _GLOO_GROUPS[dist.group.WORLD], threading.Event()
-        heart = threading.Thread(target=self._beat, args=(gloo, finished), daemon=True)
-        heart.start()
+        gloo = _GLOO_GROUPS[dist.group.WORLD]
+        finished = threading.Event()
+        heartbeat = threading.Thread(target=self._beat, args=(gloo, finished), daemon=True)
+        heartbeat.start()
         value = failure = None
         try:
             value = work()
         except _StoppedError:
             pass
         except Exception as error:
-            failure, self._failed = error, True
+            failure = error
+            self._failed = True
         finished.set()
-        heart.join()
+        heartbeat.join()
         if self._lost:
             raise failure or LostRankError()
         outcomes: list[Any] = [None] * self.size
-        dist.all_gather_object(outcomes, (value, failure and _worded(failure, self.rank)), gloo)
+        own_message = None if failure is None else _failure_message(failure, self.rank)
+        dist.all_gather_object(outcomes, (value, own_message), gloo)
         if failure is not None and not isinstance(failure, InputError):
             raise failure
         if messages := [message for _, message in outcomes if message is not None]:
@@ -73,7 +85,7 @@ class ProcessGroup:
         return [value for value, _ in outcomes]
 
     def advance(self, count: int) -> None:
-        """Counts progress within `gather`, and is where work stops after another rank's failure."""
+        """Counts progress within `gather`. If another rank has failed, the work stops here."""
         self._progress += count
         if self.size == 1:
             self._show(self._progress)
@@ -81,28 +93,32 @@ class ProcessGroup:
             raise _StoppedError
 
     def check_same(self, facts: Mapping[str, object]) -> None:
-        everyones = self.gather(lambda: facts)
-        if differing := [k for k in facts if any(each[k] != facts[k] for each in everyones)]:
+        """Raises on every rank unless all ranks have the same `facts`."""
+        by_rank = self.gather(lambda: facts)
+        differing = [name for name in facts if any(each[name] != facts[name] for each in by_rank)]
+        if differing:
             raise self._error(
                 f"The ranks differ in: {', '.join(differing)}. "
                 "Give every machine the same flags, model and data."
             )
 
     def _beat(self, gloo: Any, finished: threading.Event) -> None:
-        all_done = 0
-        while all_done < self.size:
-            totals = torch.tensor([finished.wait(BEAT_SECONDS), self._failed, self._progress])
+        """Shares this rank's progress and failure with the others until all have finished."""
+        finished_ranks = 0
+        while finished_ranks < self.size:
+            is_finished = finished.wait(BEAT_SECONDS)
+            totals = torch.tensor([is_finished, self._failed, self._progress])
             try:
                 dist.all_reduce(totals, group=gloo)
             except RuntimeError:
                 self._lost = self._stop = True
                 return
-            all_done, failures, progress = totals.tolist()
+            finished_ranks, failures, progress = totals.tolist()
             self._stop = failures > 0
             self._show(progress)
 
 
-def _worded(failure: Exception, rank: int) -> str:
+def _failure_message(failure: Exception, rank: int) -> str:
     if isinstance(failure, InputError):
         return f"{failure}" if rank == 0 else f"On rank {rank}: {failure}"
     return f"Rank {rank} failed with {described(failure)}. Its output says more."

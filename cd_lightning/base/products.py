@@ -8,19 +8,20 @@ from math import prod
 import torch
 from torch import Tensor
 
-# Below these sizes memory or setting up takes the time, and torch's own batched product is faster.
-NARROWEST, FEWEST_TERMS = 16, 2**22
-MANY_ROWS = 128  # From here on, MKL is up to a tenth ahead on Intel's processors.
+# A smaller product is bound by memory or by setup, and torch's own batched product is faster.
+MIN_DIMENSION = 16
+MIN_MULTIPLICATIONS = 2**22
+MANY_ROWS = 128  # With this many rows or more, MKL is up to a tenth faster on Intel's processors.
 
 
 @cache
 def has_onednn() -> bool:
-    """Whether oneDNN's product can be called. It is private to torch, so it is tried."""
+    """Whether oneDNN's product works here. It is private to torch, so a tiny one is tried."""
+    if platform.machine() not in ("x86_64", "AMD64"):
+        return False
     with suppress(AttributeError, RuntimeError, TypeError):
         one = torch.ones(1, 1, dtype=torch.float32, device="cpu")
-        return platform.machine() in ("x86_64", "AMD64") and bool(
-            onednn_linear(one, 2 * one, one[0]) == 3
-        )
+        return bool(onednn_linear(one, 2 * one, one[0]) == 3)
     return False
 
 
@@ -30,26 +31,33 @@ def onednn_linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Te
 
 
 def fastest_linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear` in float32, on a CPU that `has_onednn`.
+    """Computes `linear` in float32 by the faster of MKL and oneDNN, on a CPU that `has_onednn`."""
+    if left.numel() and prefers_onednn(rows=prod(left.shape[:-1])):
+        return onednn_linear(left, right, bias)
+    return torch.nn.functional.linear(left, right, bias)
 
-    torch sends float32 to MKL. oneDNN is faster on few rows, and on AMD's processors it is level
-    with AVX2, and over twice as fast at best with AVX-512.
+
+def prefers_onednn(rows: int) -> bool:
+    """Whether oneDNN multiplies so many rows faster than MKL, to which torch sends float32.
+
+    On Intel's processors it does so for few rows. On AMD's, it is up to twice as fast as MKL with
+    AVX-512, and a tenth slower without. The choice rests on no timing, so
+    that one machine always gives the same digits.
     """
-    rows = prod(left.shape[:-1])
-    is_intel = "Intel" in str(torch.cpu.get_capabilities().get("cpu_name"))
-    if not left.numel() or (is_intel and rows >= MANY_ROWS):
-        return torch.nn.functional.linear(left, right, bias)
-    return onednn_linear(left, right, bias)
+    cpu = torch.cpu.get_capabilities()
+    if "Intel" in str(cpu.get("cpu_name")):
+        return rows < MANY_ROWS
+    return bool(cpu.get("avx512_f"))
 
 
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
-    """Of each row with each row: [stack, m, k] and [stack, n, k] -> [stack, m, n]."""
-    sizes = *left.shape[1:], right.shape[1]
-    is_large = min(sizes) >= NARROWEST and prod(sizes) >= FEWEST_TERMS
+    """The inner products of all pairs of rows: [stack, m, k] and [stack, n, k] -> [stack, m, n]."""
+    sizes = (*left.shape[1:], right.shape[1])
+    is_large = min(sizes) >= MIN_DIMENSION and prod(sizes) >= MIN_MULTIPLICATIONS
     if not (is_large and left.is_cpu and left.dtype == torch.float32 and has_onednn()):
         return left @ right.mT
-    found = [fastest_linear(*pair) for pair in zip(left, right, strict=True)]
-    return found[0][None] if len(found) == 1 else torch.stack(found)
+    products = [fastest_linear(*pair) for pair in zip(left, right, strict=True)]
+    return products[0][None] if len(products) == 1 else torch.stack(products)
 
 
 def product_dtype(values: Tensor) -> torch.dtype:
@@ -58,6 +66,9 @@ def product_dtype(values: Tensor) -> torch.dtype:
 
 
 def _lacks_instructions(dtype: torch.dtype) -> bool:
-    """The CPU is asked, since oneDNN also claims bfloat16 where it only emulates it."""
+    """Whether the CPU has no native instructions for a 16-bit dtype.
+
+    The CPU is asked, since oneDNN also claims bfloat16 where it only emulates it.
+    """
     name = {torch.bfloat16: "avx512_bf16", torch.float16: "avx512_fp16"}.get(dtype)
     return name is not None and has_onednn() and not torch.cpu.get_capabilities().get(name)

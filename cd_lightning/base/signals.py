@@ -1,4 +1,4 @@
-"""SIGTERM, with which a scheduler such as SLURM ends a job."""
+"""Handles SIGTERM, with which a scheduler such as SLURM ends a job."""
 
 import signal
 import threading
@@ -6,21 +6,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-TERMINATED = 128 + signal.SIGTERM  # The exit status that a shell gives for it.
+TERMINATED = 128 + signal.SIGTERM  # The exit status that a shell reports after SIGTERM.
 
 
 class Terminated(SystemExit):
-    """Unwinds the program, so that states that wait in memory are stored."""
+    """Unwinds the program after SIGTERM, so that hidden states still in memory are stored."""
 
 
 def terminate(*_: Any) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one must not cut the storing short.
+    """A SIGTERM handler that raises `Terminated`."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second signal must not interrupt the storing.
     raise Terminated(TERMINATED)
 
 
 @contextmanager
 def handling_sigterm(handler: Any) -> Iterator[None]:
+    """Installs a SIGTERM handler for a block, unless it is None or this is not the main thread."""
     with ExitStack() as restore:
         if handler is not None and threading.current_thread() is threading.main_thread():
-            restore.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, handler))
+            previous = signal.signal(signal.SIGTERM, handler)
+            restore.callback(signal.signal, signal.SIGTERM, previous)
         yield

@@ -8,6 +8,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from cd_lightning.base.devices import find_device
 from cd_lightning.cli.arguments import parser_for
+from cd_lightning.cli.help import answer_help
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, tagged
 from cd_lightning.config.settings import DataSettings
@@ -29,31 +30,33 @@ ANCHOR_FLAGS = ("answers", "endpoint", "request", "workers")
 
 def run(args: list[str]) -> None:
     set_up_logging()
-    asked = _parser().parse_args(args)
-    if asked.datasets and asked.data.dataset:
+    parser = _parser()
+    answer_help("anchor", parser, args)
+    parsed = parser.parse_args(args)
+    if parsed.datasets and parsed.data.dataset:
         raise InputError("Pass either --datasets or --data.dataset.")
-    if asked.endpoint and not asked.data.llm:
+    if parsed.endpoint and not parsed.data.llm:
         raise InputError("--endpoint needs the model's name there. Pass it as --data.llm.")
-    given = asked.datasets or [asked.data.dataset or DataSettings.dataset]
-    names = [name for each in given for name in (paper.TABLE_5 if each == "paper" else [each])]
-    device, flags = find_device(asked.device), asked.data.as_dict()
-    if asked.runs:
-        collect(asked.runs)  # Like the datasets, checked before anything is paid for.
+    device = find_device(parsed.device)
+    flags = parsed.data.as_dict()
+    if parsed.runs:
+        collect(parsed.runs)  # A wrong folder must fail before any request is paid for.
     flags["llm"] = flags["llm"] or DEFAULT_LLM
     evaluations = [
-        AnchorEvaluation(DataSettings(**flags | {"dataset": name}), _settings(asked), device)
-        for name in dict.fromkeys(names)
+        AnchorEvaluation(DataSettings(**flags | {"dataset": name}), _settings(parsed), device)
+        for name in _dataset_names(parsed)
     ]
-    logs, done = Path(asked.root_dir, "lightning_logs").expanduser(), {}
+    logs = Path(parsed.root_dir, "lightning_logs").expanduser()
+    anchors = {}
     with reusing_llms():
         for evaluation in evaluations:
             anchor, answers = evaluation.run()
             folder = logs / f"version_{claim_version(logs)}"
             write_anchor(folder, anchor, answers)
-            done[folder] = anchor
-    terminal.show(_summary(done))
-    if asked.runs:
-        table = difficulty.correlations(collect([*asked.runs, *done]))
+            anchors[folder] = anchor
+    terminal.show(_summary(anchors))
+    if parsed.runs:
+        table = difficulty.correlations(collect([*parsed.runs, *anchors]))
         terminal.show(["", *terminal.wrapped([table.caption]), "", *table.as_text()])
 
 
@@ -62,19 +65,32 @@ def anchor_settings(flags: Mapping[str, Any]) -> AnchorSettings:
     return _settings(_parser(exit_on_error=False).parse_object(dict(flags)))
 
 
-def _settings(asked: Namespace) -> AnchorSettings:
-    hosted = {name: asked[name] for name in ("request", "workers") if asked[name] is not None}
-    if asked.endpoint is None and hosted:
+def _dataset_names(parsed: Namespace) -> list[str]:
+    """The datasets to ask about, each once. "paper" stands for the paper's nine."""
+    names: list[str] = []
+    for name in parsed.datasets or [parsed.data.dataset or DataSettings.dataset]:
+        names += list(paper.TABLE_5) if name == "paper" else [name]
+    return list(dict.fromkeys(names))
+
+
+def _settings(parsed: Namespace) -> AnchorSettings:
+    hosted = {name: parsed[name] for name in ("request", "workers") if parsed[name] is not None}
+    if parsed.endpoint is None and hosted:
         raise InputError(f"--{next(iter(hosted))} is for a hosted LLM. Pass its --endpoint too.")
-    endpoint = None if asked.endpoint is None else Endpoint(asked.endpoint, **hosted)
-    return AnchorSettings(asked.answers, endpoint)
+    endpoint = None if parsed.endpoint is None else Endpoint(parsed.endpoint, **hosted)
+    return AnchorSettings(parsed.answers, endpoint)
 
 
 def _parser(exit_on_error: bool = True) -> ArgumentParser:
     parser = parser_for("anchor", exit_on_error=exit_on_error)
     add = parser.add_argument
     add("--datasets", nargs="+", help="Several, in place of --data.dataset. paper is its nine.")
-    add("--answers", nargs="+", metavar="LABEL=WORD", help="By default the labels' own names.")
+    add(
+        "--answers",
+        nargs="+",
+        metavar="LABEL=WORD",
+        help="The word that stands for each label. By default its own name.",
+    )
     add("--runs", nargs="+", metavar="FOLDER", help="Runs of fit, to correlate with.")
     add("--endpoint", type=str, help=f"An OpenAI-compatible address. The key is read from {KEY}.")
     add(
@@ -89,17 +105,18 @@ def _parser(exit_on_error: bool = True) -> ArgumentParser:
     skipped: set[str | int] = {"llm", "dataset", *(each.name for each in unused)}
     parser.add_class_arguments(HiddenStateDataModule, "data", skip=skipped, instantiate=False)
     add("--data.llm", type=str, help=f"A name or a folder. By default {DEFAULT_LLM}.")
-    add("--data.dataset", type=str, help="As in fit.")
+    add("--data.dataset", type=str, help="A file, or a name in the catalogue, as in fit.")
     return parser
 
 
-def _summary(done: Mapping[Path, Anchor]) -> list[str]:
+def _summary(anchors: Mapping[Path, Anchor]) -> list[str]:
     """The anchors' table, with the hardest dataset first, as in the paper's table 2."""
     header = ("dataset", "folder", "rows", "unreadable", "majority", "accuracy", "95% interval")
     rows: list[tuple[str, ...]] = [(*header, "AUC", "paper")]
     warnings = []
-    for folder, each in sorted(done.items(), key=lambda pair: pair[1].accuracy):
-        name, theirs = shown(each.source.dataset), paper.mean_accuracy(each.source.dataset)
+    for folder, each in sorted(anchors.items(), key=lambda pair: pair[1].accuracy):
+        name = shown(each.source.dataset)
+        in_paper = paper.mean_accuracy(each.source.dataset)
         rows.append(
             (
                 name,
@@ -107,10 +124,11 @@ def _summary(done: Mapping[Path, Anchor]) -> list[str]:
                 *(f"{count:,}" for count in (each.n_rows, each.n_unreadable)),
                 *(f"{share:.3f}" for share in (each.majority, each.accuracy)),
                 "{:.3f} to {:.3f}".format(*each.interval),
-                *("" if value is None else f"{value:.3f}" for value in (each.auc, theirs)),
+                *("" if value is None else f"{value:.3f}" for value in (each.auc, in_paper)),
             )
         )
         warnings += [f"Warning ({name}): {notice.message}" for notice in each.warnings]
-    asked = sum(each.n_asked for each in done.values())
-    end = f"Asked {asked:,} new questions. The results are in {folder.parent}."
+    n_asked = sum(each.n_asked for each in anchors.values())
+    logs = next(iter(anchors)).parent
+    end = f"Asked {n_asked:,} new questions. The results are in {logs}."
     return [*aligned(rows, "<<"), "", *terminal.wrapped(warnings), end]

@@ -1,6 +1,5 @@
 """The commands, their parsers, and `--config`."""
 
-import json
 import os
 import re
 from collections.abc import Collection, Iterable
@@ -8,16 +7,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import yaml
 from jsonargparse import ArgumentParser
 
-from cd_lightning.config.errors import InputError, described
+from cd_lightning.config.errors import InputError
 
 CONFIG_FLAGS = ("-c", "--config")
 COMMANDS = {
     "fit": (
         "Probe every layer of an LLM, and draw its curve.",
         "[--config FILE] [--FLAG VALUE ...]",
+    ),
+    "trace": (
+        "Find the tokens, layers and heads that an LLM takes a concept from.",
+        "[--config FILE] [--output FOLDER] [--FLAG VALUE ...]",
     ),
     "test": (
         "Score a run's probes on another dataset.",
@@ -52,7 +54,7 @@ COMMANDS = {
         "[list | remove ID_OR_LLM ... | remove --all] [--data.cache_dir FOLDER]",
     ),
 }
-"""Each command's summary and usage. Its code is `run`, in the module of its name."""
+"""Each command's summary and usage. Its code is the function `run` in the module of that name."""
 _DESCRIPTION = "Find the layer at which a language model grasps a concept."
 _PACKAGE = Path(__file__).parent.parent
 
@@ -77,7 +79,7 @@ def find_config(given: str) -> str:
 
 
 def configs_first(args: list[str]) -> list[str]:
-    """Moves a command's configs ahead of its flags, which would otherwise lose to them."""
+    """Moves each `--config` ahead of the other flags, so that flags override configs."""
     configs, flags = split_flags(args, CONFIG_FLAGS)
     found = (find_config(each) if at % 2 else each for at, each in enumerate(configs))
     return [*found, *flags]
@@ -86,16 +88,22 @@ def configs_first(args: list[str]) -> list[str]:
 def split_flags(
     args: Iterable[str], flags: Collection[str], switches: Collection[str] = ()
 ) -> tuple[list[str], list[str]]:
-    """These `flags`, each followed by its value, and these `switches`; and then all the rest."""
+    """Splits arguments into two lists: the given `flags` and `switches`, and all others.
+
+    In the first list, each flag is followed by its value, also if it was written `--flag=value`.
+    """
     own: list[str] = []
     others: list[str] = []
     rest = iter(args)
     for arg in rest:
         name, equals, value = arg.partition("=")
         if name in flags:
-            own += [name, *([value] if equals else islice(rest, 1))]
+            own.append(name)
+            own += [value] if equals else islice(rest, 1)
+        elif arg in switches:
+            own.append(arg)
         else:
-            (own if arg in switches else others).append(arg)
+            others.append(arg)
     return own, others
 
 
@@ -105,29 +113,21 @@ def parser_for(command: str, **options: Any) -> ArgumentParser:
 
 def about(command: str) -> dict[str, Any]:
     """What a command's parser says of it in --help."""
-    (summary, usage), name = COMMANDS[command], f"cd-lightning {command}"
+    summary, usage = COMMANDS[command]
+    name = f"cd-lightning {command}"
     return {"prog": name, "usage": f"{name} {usage} [--help]", "description": summary}
 
 
 def split_command(args: list[str]) -> tuple[str, list[str]]:
-    """The command and its arguments. A config ahead of it has them under the command's name."""
+    """The command, which must come first, and its arguments."""
     at = next((at for at, arg in enumerate(args) if arg in COMMANDS), len(args))
-    (configs, others), command = split_flags(args[:at], CONFIG_FLAGS), args[at : at + 1]
-    sections = []
-    for path in configs[1::2]:
-        try:
-            content = dict(yaml.safe_load(Path(path).read_bytes()))
-            command = command or [content.pop("subcommand", None) or next(iter(content))]
-            sections += ["--config", json.dumps(content[command[0]], default=str)]
-        except (OSError, ValueError, TypeError, KeyError, StopIteration, yaml.YAMLError) as error:
-            raise InputError(
-                f"{path} has no section for the command: {described(error)}. Pass --config after "
-                "the command, as in: cd-lightning fit --config FILE"
-            ) from error
-    if others or not command or command[0] not in COMMANDS:
+    configs, _ = split_flags(args[:at], CONFIG_FLAGS)
+    if configs:
+        raise InputError("Pass --config after the command, as in: cd-lightning fit --config FILE")
+    if not args or args[0] not in COMMANDS:
         parser = ArgumentParser(prog="cd-lightning", description=_DESCRIPTION)
-        listed = parser.add_subcommands()
-        for name, (summary, _) in COMMANDS.items():
-            listed.add_subcommand(name, ArgumentParser(), help=summary)
-        parser.parse_args(others + command)  # Prints the help or the error, and exits.
-    return command[0], sections + args[at + 1 :]
+        subcommands = parser.add_subcommands()
+        for name, (summary, _usage) in COMMANDS.items():
+            subcommands.add_subcommand(name, ArgumentParser(), help=summary)
+        parser.parse_args(args[: at + 1])  # Prints the help or the error, and exits.
+    return args[0], args[1:]

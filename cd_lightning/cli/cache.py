@@ -29,11 +29,11 @@ def run(args: list[str]) -> None:
     if asked.action == "list":
         print(_listing(root, stored))
         return
-    # Every name is looked up before anything goes.
+    # All names are looked up first, so that a wrong one removes nothing.
     named = {entry.folder: entry for name in asked.names for entry in _find(name, stored)}
-    doomed = stored if asked.all else list(named.values())
-    freed = sum(entry.size for entry in doomed)
-    for entry in doomed:
+    to_remove = stored if asked.all else list(named.values())
+    freed = sum(entry.size for entry in to_remove)
+    for entry in to_remove:
         inventory.remove(entry)
         print(f"Removed {entry.folder.name[:ID_LENGTH]} ({entry.llm})")
     if asked.all:
@@ -84,8 +84,9 @@ def _listing(root: Path, stored: list[Entry]) -> str:
 
 
 def _row(entry: Entry) -> tuple[str, ...]:
-    keyed = [each.name for each in tagged(DataSettings, Tag.STATES, but=Tag.UNKEYED)]
-    settings = map(entry.spec.get, dict.fromkeys(["site", "pooling", *keyed]))
+    where = tagged(DataSettings, Tag.READ)
+    keyed = tagged(DataSettings, Tag.STATES, but=Tag.UNKEYED | Tag.READ)
+    settings = map(entry.spec.get, ["content", *(each.name for each in where + keyed)])
     return (
         entry.folder.name[:ID_LENGTH],
         size_in_words(entry.size),

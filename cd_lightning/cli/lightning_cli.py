@@ -1,4 +1,4 @@
-"""LightningCLI over the three classes, for `fit`, `test`, `predict` and the cells of a sweep."""
+"""The LightningCLI behind `fit`, `test`, `predict`, `trace` and the cells of a sweep."""
 
 import json
 import re
@@ -10,19 +10,21 @@ from pathlib import Path
 from typing import Any
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
-from cd_lightning.checkpointing import OccasionalCheckpoint
+from cd_lightning.callbacks.checkpointing import OccasionalCheckpoint
+from cd_lightning.callbacks.folder_logger import give_folder
 from cd_lightning.cli.arguments import CONFIG_FLAGS, about, configs_first, split_flags
+from cd_lightning.cli.help import answer_help
 from cd_lightning.cli.saving import SaveConfig, StopAtOnce, WholeCheckpoints
 from cd_lightning.config import checks
 from cd_lightning.config.errors import InputError, LostRankError
-from cd_lightning.config.fields import Tag, differences, tagged, values
+from cd_lightning.config.fields import Tag, differences, names, values
 from cd_lightning.config.settings import DEFAULT_SEED, DataSettings, ProbeSettings
 from cd_lightning.datamodule import HiddenStateDataModule
 from cd_lightning.experiments.trainer_defaults import (
@@ -32,24 +34,28 @@ from cd_lightning.experiments.trainer_defaults import (
     rank,
     set_up_logging,
 )
-from cd_lightning.folder_logger import give_folder
 from cd_lightning.module import LayerProbes
 from cd_lightning.runs.checkpoints import find_checkpoint
 from cd_lightning.runs.configs import EARLIER_DEFAULTS, unwritten_flags
 from cd_lightning.runs.files import claim_version
-from cd_lightning.trainer_checks import NO_SHARDING, check_trainer
+from cd_lightning.tasks import task_for
+from cd_lightning.trainer_checks import NO_SHARDING, check_device_map, check_trainer
 
 
 class ConceptDepthCLI(LightningCLI):
     """Parses one command's flags, and makes its `trainer`, `model` and `datamodule`."""
+
+    classes: tuple[type[LayerProbes], type[HiddenStateDataModule]] = (
+        LayerProbes,
+        HiddenStateDataModule,
+    )
 
     def __init__(self, command: str, args: list[str], exit_on_error: bool = True) -> None:
         self._command = command
         self._args = with_earlier_settings(configs_first(args))
         set_up_logging()
         super().__init__(
-            LayerProbes,
-            HiddenStateDataModule,
+            *self.classes,
             args=self._args,
             run=False,
             seed_everything_default=DEFAULT_SEED,
@@ -58,10 +64,20 @@ class ConceptDepthCLI(LightningCLI):
             save_config_callback=None,
             parser_kwargs={**about(command), "exit_on_error": exit_on_error},
         )
-        check_trainer(self.trainer, self.datamodule)  # Now, before there are ranks to start.
+        check_trainer(self.trainer)  # Fail early, before any other rank is started.
+        check_device_map(self.trainer, self.datamodule.settings)
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        """As Lightning does, but with our flags ahead of the Trainer's forty in --help."""
+        """Adds the flags as Lightning does, but lists ours before the Trainer's in --help."""
+        probes, data = self.classes
+        self.add_own_arguments(parser)
+        parser.add_lightning_class_args(data, "data")
+        parser.add_lightning_class_args(probes, "model")
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
+
+    def add_own_arguments(self, parser: LightningArgumentParser) -> None:
+        """Adds the command's flags that belong to none of the three classes."""
         add = parser.add_argument
         add("--ckpt_path", type=str | None, help="A run's folder, or one of its checkpoints.")
         if self._command == "predict":
@@ -72,26 +88,30 @@ class ConceptDepthCLI(LightningCLI):
                 "run chose, or else its peak.",
             )
             add(
+                "--false_positive_rate",
+                type=float | None,
+                help="With two labels, the share of negative rows that may be predicted as "
+                "positive, such as 0.05. Its threshold is chosen on the run's own rows.",
+            )
+            add(
                 "--output",
                 type=str | None,
                 help="The file to write: csv, tsv, xlsx, jsonl or parquet. By default "
                 "predictions.csv in a new folder of lightning_logs.",
             )
-        parser.add_lightning_class_args(HiddenStateDataModule, "data")
-        parser.add_lightning_class_args(LayerProbes, "model")
-        parser.add_lightning_class_args(Trainer, "trainer")
-        parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        answer_help(self._command, parser, args)
         self.config = parser.parse_args(args)
-        if self.config.ckpt_path is not None:
-            self._inherit(parser, args)
-        elif self._command != "fit":
+        if self.config.get("ckpt_path") is not None:
+            self._inherit_from_checkpoint(parser, args)
+        elif self._command in ("test", "predict"):
             raise InputError(
                 f"`{self._command}` needs trained probes. Pass a run's folder as --ckpt_path."
             )
         checks.seed("--seed_everything", self.config.seed_everything)
-        # By name, since on most machines Lightning cannot even build these, and gives other advice.
+        # The strategy is checked by its name: on most machines, Lightning would fail to build
+        # it, and give misleading advice.
         strategy = getattr(self.config.trainer.strategy, "class_path", self.config.trainer.strategy)
         if re.search("fsdp|deepspeed|modelparallel", str(strategy).lower()):
             raise InputError(f"This --trainer.strategy is refused: {NO_SHARDING}.")
@@ -99,7 +119,8 @@ class ConceptDepthCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         config = self.config_init.trainer
         callbacks = config.callbacks or []
-        callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
+        if not isinstance(callbacks, list):
+            callbacks = [callbacks]
         bars = config.enable_progress_bar is not False and not config.barebones
         if bars and not any(isinstance(each, ProgressBar) for each in callbacks):
             callbacks = [*callbacks, ConvergenceBar()]
@@ -112,29 +133,35 @@ class ConceptDepthCLI(LightningCLI):
             raise InputError(f"Lightning refuses these --trainer flags: {error}") from error
         # Several ranks would draw their bars for loading the weights over each other.
         quiet = QuietLibraries(loading_bar=bars and trainer.num_devices == 1)
-        trainer.callbacks += [quiet, StopAtOnce(), SaveConfig(self.dumped())]  # type: ignore[attr-defined]
+        trainer.callbacks += [quiet, StopAtOnce(), *self.own_callbacks()]  # type: ignore[attr-defined]
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = WholeCheckpoints()
         return trainer
 
-    def dumped(self) -> str:
+    def own_callbacks(self) -> list[Callback]:
+        """The callbacks that this command adds to the Trainer."""
+        return [SaveConfig(self.config_text())]
+
+    def config_text(self) -> str:
+        """All parsed flags, as the run's config.yaml will have them."""
         return str(self.parser.dump(self.config, skip_none=False))
 
     def under_earlier_defaults(self) -> ProbeSettings:
-        """The probes' settings that these flags gave before the defaults changed."""
+        """The probes' settings that the same flags give under an earlier release's defaults."""
         defaults = json.dumps({"model": EARLIER_DEFAULTS})
         parsed = self.parser.parse_args(["--config", defaults, *self._args]).model
         settings: ProbeSettings = self.model.settings
         return replace(settings, **{name: parsed[name] for name in EARLIER_DEFAULTS})
 
     def trained_probes(self) -> LayerProbes:
-        """The probes of --ckpt_path. Flags that only `fit` could have heeded are refused."""
+        """Loads the probes of --ckpt_path, and refuses flags that could only affect training."""
         probes = LayerProbes.from_run(self.config.ckpt_path)
-        asked = self.model.settings.for_task(probes.trained.settings)
-        binding = values(asked, Tag.PROBES, but=Tag.PORTABLE)
+        asked = task_for(probes.trained.settings).with_defaults(self.model.settings)
+        fixed_by_training = values(asked, Tag.PROBES, but=Tag.PORTABLE)
         if asked.class_weight == "auto":  # As in a run's config.yaml. The run has resolved it.
-            del binding["class_weight"]
-        if flag := next(iter(differences(binding, vars(probes.trained.settings))), None):
+            del fixed_by_training["class_weight"]
+        changed = differences(fixed_by_training, vars(probes.trained.settings))
+        if flag := next(iter(changed), None):
             raise InputError(f"--model.{flag} belongs to `fit`: these probes are trained.")
         probes.settings = self.model.settings
         return probes
@@ -145,7 +172,8 @@ class ConceptDepthCLI(LightningCLI):
 
         Lightning numbers a run first and makes its folder later, so runs could collide.
         """
-        folder, root = None, self.trainer.default_root_dir
+        folder = None
+        root = self.trainer.default_root_dir
         if self.config.trainer.logger in (None, True) and rank() == 0:
             version = claim_version(Path(root, "lightning_logs"))
             self.trainer.logger = TensorBoardLogger(root, version=version, default_hp_metric=False)
@@ -158,7 +186,7 @@ class ConceptDepthCLI(LightningCLI):
             if folder is not None and not (folder / kept_if).exists():
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _inherit(self, parser: LightningArgumentParser, args: list[str]) -> None:
+    def _inherit_from_checkpoint(self, parser: LightningArgumentParser, args: list[str]) -> None:
         """Parses again, with the checkpoint's settings as the defaults."""
         path, trained = find_checkpoint(self.config.ckpt_path)
         parser.set_defaults({"data.dataset": ""})
@@ -167,8 +195,8 @@ class ConceptDepthCLI(LightningCLI):
         if self._command == "predict":
             if not data.dataset:
                 raise InputError("`predict` needs rows. Pass their file as --data.dataset.")
-            # Every row gets an answer, whichever the run took.
-            unused = {"limit", *(each.name for each in tagged(DataSettings, Tag.SPLIT))}
+            # `predict` answers every row, so it inherits neither the run's sample nor its split.
+            unused = names(DataSettings, Tag.SPLIT | Tag.SAMPLE)
             flags = {name: value for name, value in flags.items() if name not in unused}
         model = values(trained.settings, Tag.PROBES)
         parser.set_defaults(
@@ -176,18 +204,21 @@ class ConceptDepthCLI(LightningCLI):
             **{f"model.{flag}": value for flag, value in model.items() if flag != "optimizer"},
         )
         self.config = parser.parse_args(args)
-        self.config.ckpt_path, data = str(path), self.config.data
+        self.config.ckpt_path = str(path)
+        data = self.config.data
         if data.llm != flags["llm"] and data.revision == flags["revision"]:
-            data.revision = None  # A copy of the model, which its fingerprint will confirm.
+            # Another --data.llm is taken for a copy of the model. Its fingerprint is checked later.
+            data.revision = None
 
 
 def with_earlier_settings(args: list[str]) -> list[str]:
-    """Follows each config of an earlier release with the flags that it now needs to run alike."""
+    """Adds, after each config that an earlier release wrote, the flags that reproduce its run."""
     configs, flags = split_flags(args, CONFIG_FLAGS)
     completed = []
     for at, each in enumerate(configs):
         completed.append(each)
-        if at % 2 and (unwritten := unwritten_flags(each)):
+        is_value = at % 2 == 1
+        if is_value and (unwritten := unwritten_flags(each)):
             completed += ["--config", json.dumps(unwritten)]
     return completed + flags
 

@@ -1,4 +1,4 @@
-"""What the command line does to its own process. A notebook's is left alone."""
+"""Process-wide settings of the command line. The Python API leaves its process alone."""
 
 import ctypes
 import gc
@@ -28,8 +28,11 @@ def quick_imports() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """Has glibc keep what a forward pass frees, which would else fault the same pages in anew."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    """Tells glibc to keep freed memory, so that each forward pass does not page-fault anew."""
+    if sys.platform != "linux":
+        return
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_TRIM_THRESHOLD, 2**29)
 

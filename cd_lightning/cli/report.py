@@ -13,20 +13,31 @@ from cd_lightning.reporting.study.collecting import collect
 
 def run(args: list[str]) -> None:
     asked = _parser().parse_args(args)
-    study, output = collect(asked.runs), Path(asked.output).expanduser()
+    study = collect(asked.runs)
+    output = Path(asked.output).expanduser()
     by_folder = {run.path.parent.resolve(): run for run in study.runs if run.result}
     wanted = [Path(each).expanduser().resolve() for each in asked.project]
     if unknown := [each for each in wanted if each not in by_folder]:
         raise InputError(f"--project takes the folder of a run in the report, not {unknown[0]}.")
-    from cd_lightning.reporting.study.report import PAGE, make_report, write_report  # Slow.
+    # Slow to import, so the arguments are checked first.
+    from cd_lightning.reporting.study.report import PAGE, make_report, write_report
 
     report = make_report(study, [by_folder[each] for each in wanted])
     write_report(output, report)
     for finding in report.findings:
-        lines = (f"- {subject}: {words}" for subject, words in finding.items)
-        terminal.show([finding.title, *terminal.wrapped(shown(x, len(x)) for x in lines), ""])
-    made = f"{counted(len(report.files), 'file')} from {counted(len(study.runs), 'run')}"
+        _show(finding.title, [f"- {subject}: {words}" for subject, words in finding.items])
+    for section in report.sections:
+        warnings = (f"Warning: {each}" for each in section.warnings)
+        _show(section.title, [section.sentence, *section.remarks, *warnings])
+    counts = {"run": len(study.runs), "trace": len(study.traces), "anchor": len(study.anchors)}
+    sources = ", ".join(counted(count, noun) for noun, count in counts.items() if count)
+    made = f"{counted(len(report.files), 'file')} from {sources}"
     terminal.show([*report.notes, f"Wrote {made}. Open {output / PAGE}"])
+
+
+def _show(title: str, lines: list[str]) -> None:
+    heading, *printable = (shown(line, len(line)) for line in (title, *lines))
+    terminal.show([heading, *terminal.wrapped(printable), ""])
 
 
 def _parser() -> ArgumentParser:
@@ -36,7 +47,7 @@ def _parser() -> ArgumentParser:
         nargs="*",
         default=["lightning_logs"],
         metavar="FOLDER",
-        help="searched for runs, anchors and the authors' result files; by default lightning_logs",
+        help="searched for runs, traces, anchors and the authors' files; by default lightning_logs",
     )
     parser.add_argument("--output", default="report", help="the report's folder; by default report")
     parser.add_argument(

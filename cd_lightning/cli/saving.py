@@ -1,4 +1,4 @@
-"""config.yaml and the checkpoints, written whole or not at all, so that a run can stop at once."""
+"""Writes config.yaml and checkpoints atomically, so that SIGTERM can stop a run at once."""
 
 import io
 import signal
@@ -16,13 +16,14 @@ from cd_lightning.runs.files import CONFIG
 
 
 class SaveConfig(Callback):
-    """Writes config.yaml into the run's folder: in `fit`, once the states are there."""
+    """Writes config.yaml into the run's folder. In `fit`, it does so after the extraction."""
 
     def __init__(self, text: str) -> None:
         self._text = text
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        folder = Path(trainer.log_dir or trainer.default_root_dir)  # A broadcast: all ranks ask.
+        # `log_dir` is a broadcast, so every rank must read it.
+        folder = Path(trainer.log_dir or trainer.default_root_dir)
         if trainer.is_global_zero:
             write_whole(folder / CONFIG, self._text.encode(), durable=True)
 
@@ -44,10 +45,11 @@ class WholeCheckpoints(TorchCheckpointIO):
 
 
 class StopAtOnce(Callback):
-    """Takes SIGTERM back from Lightning, which would put it off, and then exit with status 0."""
+    """Handles SIGTERM at once. Lightning's handler would delay it, and exit with status 0."""
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, terminate_ranks)  # Lightning restores the earlier one.
+            # Lightning restores the previous handler when the run ends.
+            signal.signal(signal.SIGTERM, terminate_ranks)
 
     on_test_start = on_predict_start = on_fit_start

@@ -17,9 +17,8 @@ def run(args: list[str]) -> None:
     asked = _parser().parse_args(own)
     path = Path(find_config(asked.config))
     cells = read_cells(path)
-    if fixed := [
-        each for each in extra if each.partition("=")[0] in ("--data.llm", "--data.dataset")
-    ]:
+    fixed = [flag for flag in extra if flag.partition("=")[0] in ("--data.llm", "--data.dataset")]
+    if fixed:
         raise InputError(f"{fixed[0]} would make all cells alike. Change it in {path}.")
     cells = sliced(cells, asked.slice)
     with quick_imports():

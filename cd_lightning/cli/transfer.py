@@ -4,11 +4,13 @@ from pathlib import Path
 
 from cd_lightning.base.devices import find_device
 from cd_lightning.cli.arguments import parser_for
+from cd_lightning.config.fields import Tag, names
+from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import aligned, shown
 from cd_lightning.experiments.trainer_defaults import set_up_logging
 from cd_lightning.experiments.transfer import transfer_pairs, write_transfer
 from cd_lightning.reporting import terminal
-from cd_lightning.reporting.transfer_plot import Pair, by_probes
+from cd_lightning.reporting.transfer_plot import Pair, as_matrix
 
 
 def run(args: list[str]) -> None:
@@ -24,7 +26,7 @@ def run(args: list[str]) -> None:
         default=False,
         help="where runs have unlike labels, take one's positive label for the other's",
     )
-    for name in ("cache_dir", "data_dir"):
+    for name in names(DataSettings, Tag.FOLDER):
         add(f"--data.{name}", metavar="FOLDER", help="by default that of each run")
     add("--data.trust_remote_code", type=bool, help="as in fit")
     asked = parser.parse_args(args)
@@ -32,16 +34,19 @@ def run(args: list[str]) -> None:
     pairs = transfer_pairs(asked.runs, find_device(asked.device), True, flags, asked.match_positive)
     output = Path(asked.output)
     write_transfer(output.expanduser(), pairs)
-    rows = [["trained on", "layer", *(shown(pair.tested_on, 20) for pair in by_probes(pairs)[0])]]
-    rows += [[shown(r[0].trained_on), str(r[0].layer), *map(_cell, r)] for r in by_probes(pairs)]
+    matrix = as_matrix(pairs)
+    rows = [["trained on", "layer", *(shown(pair.tested_on, 20) for pair in matrix[0])]]
+    for row in matrix:
+        rows.append([shown(row[0].trained_on), str(row[0].layer), *map(_cell, row)])
     title = "Accuracy (AUC) on each run's test rows, at the probes' own concept depth or peak:"
     terminal.show([title, "", *aligned(rows, "<"), "", f"Saved in {output}"])
 
 
 def _cell(pair: Pair) -> str:
-    accuracy, auc = pair.accuracy[pair.layer], pair.auc[pair.layer]
-    return (
-        "no rows"
-        if accuracy is None
-        else f"{accuracy:.2f}" + ("" if auc is None else f" ({auc:.2f})")
-    )
+    accuracy = pair.accuracy[pair.layer]
+    auc = pair.auc[pair.layer]
+    if accuracy is None:
+        return "no rows"
+    if auc is None:
+        return f"{accuracy:.2f}"
+    return f"{accuracy:.2f} ({auc:.2f})"

@@ -1,4 +1,4 @@
-"""The checks of single settings that do not follow from their types. Each gives the value."""
+"""Checks of single settings, beyond their types. Each returns the checked value."""
 
 import json
 import math
@@ -60,43 +60,50 @@ def seed(flag: str, value: int | str) -> int:
     return int(value)
 
 
+def _are_distinct(names: list[str]) -> bool:
+    """Whether there is at least one name, and none comes twice."""
+    return bool(names) and len(set(names)) == len(names)
+
+
 def labels(flag: str, value: Iterable[object]) -> list[str]:
     if isinstance(value, str):
         raise InputError(f"{flag} is {value!r}. Pass a list, such as [cat,dog].")
     names = list(map(str, value))
-    if not 0 < len(set(names)) == len(names):
+    if not _are_distinct(names):
         raise InputError(f"{flag} must list each label once, such as [cat,dog].")
     return names
 
 
 def columns(flag: str, value: object) -> str | list[str]:
-    """One name, or a list of two or more."""
+    """A column's name, or a list of two or more names."""
     if isinstance(value, str) or not isinstance(value, Iterable):
         return str(value)
     names = list(map(str, value))
-    if not 0 < len(set(names)) == len(names):
+    if not _are_distinct(names):
         raise InputError(f"{flag} must list each column once, such as [latitude,longitude].")
     return names if len(names) > 1 else names[0]
 
 
 def datasets(flag: str, value: object) -> str:
-    """One name. A union's is its list, written as on the command line."""
+    """A dataset's name. A union of datasets is named by its list, as on the command line."""
     if isinstance(value, str | os.PathLike) or not isinstance(value, Iterable):
         return str(value)
     names = list(map(str, value))
-    if not 0 < len(set(names)) == len(names):
+    if not _are_distinct(names):
         raise InputError(f"{flag} must list each dataset once, such as [a.csv,b.csv].")
     return union_name(names)
 
 
 def union_name(names: list[str]) -> str:
+    if len(names) == 1:
+        return names[0]
     is_plain = all(re.fullmatch(r"[\w./~+-]+", name) for name in names)
     spelled = ",".join(name if is_plain else json.dumps(name) for name in names)
-    return names[0] if len(names) == 1 else f"[{spelled}]"
+    return f"[{spelled}]"
 
 
 def members(dataset: str) -> list[str]:
-    """The datasets in a union, or else the one."""
+    """The names of the datasets in a union. Any other dataset is its own only member."""
     if re.fullmatch(r"\[.+\]", dataset) and not os.path.exists(dataset):
         with suppress(yaml.YAMLError):
             return list(map(str, yaml.load(dataset, yaml.BaseLoader)))
@@ -128,8 +135,9 @@ def template_without_field(template: str) -> InputError:
 
 
 def penalties(flag: str, value: float | Iterable[float]) -> float | list[float]:
-    """One number, or several in rising order, so that the order in which they come is no matter."""
-    found = sorted(set(map(float, value))) if isinstance(value, Iterable) else [float(value)]
+    """One λ, or a list of several. The list is sorted, so that the given order does not matter."""
+    numbers = value if isinstance(value, Iterable) else [value]
+    found = sorted(set(map(float, numbers)))
     if not found or not all(0 < each < math.inf for each in found):
         raise InputError(
             f"{flag} is {value}. Pass a positive number (the paper's is 1), or a list of them: "

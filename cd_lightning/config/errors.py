@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 class InputError(ValueError):
-    """Something that the user can put right. The message names the cause and the cure."""
+    """An error that the user can put right. The message names the cause and the cure."""
 
 
 class EchoedError(InputError):

@@ -16,19 +16,37 @@ Parser = Callable[[str, Any], Any]
 
 
 class Tag(Flag):
-    """What a setting changes. Each has one of the four roles, and any of the traits below them."""
+    """What a setting changes. Each has one role and any traits, from which all its uses follow."""
 
-    STATES = auto()  # Is in the cache key, and binds `test` and `predict` to the run's value.
-    ROWS = auto()  # Is inherited by `test` on the run's own dataset.
-    PROBES = auto()
+    # The roles.
+    STATES = auto()  # Changes the hidden states, so `test` and `predict` keep the run's value.
+    ROWS = auto()  # Chooses or labels the rows. `test` inherits it on the run's own dataset.
+    PROBES = auto()  # Changes the probes or their statistics.
     MACHINE = auto()  # Changes no result, so it is never recorded, inherited or compared.
 
-    UNKEYED = auto()  # Reaches the cache key through the token ids or the weights' fingerprint.
+    # Traits: the cache.
+    UNKEYED = auto()  # Reaches the cache's key through the token ids or the weights' fingerprint.
+    ALWAYS_KEYED = auto()  # Is in the key even at its default. Only for format 1's settings.
+    LOADING = auto()  # Decides the weights in memory, which a sweep's cells share.
+    READ = auto()  # Says where a prompt is read. One pass serves cells that differ only in these.
+    SPACE = auto()  # Decides the states' vector space. Probes do not transfer between spaces.
+    FOLDER = auto()  # Names a folder, which `transfer` takes from the run.
+
+    # Traits: trained probes.
     PORTABLE = auto()  # May differ in `test` and `predict`, with a warning.
     NAME = auto()  # Is never compared, since a fingerprint covers what it names.
-    LOADING = auto()  # Decides the weights in memory, which a sweep's cells share.
+    OPEN = auto()  # Is resolved by the run if not given, and `test` and `predict` then follow that.
     SPLIT = auto()  # Divides the rows, so `predict` and `anchor` have no use for it.
+    REFITS = auto()  # Trains on further splits, which only `fit` can do.
+    SAMPLE = auto()  # Leaves rows out, which `predict` does not inherit.
+
+    # Traits: who takes it.
     PROBING = auto()  # Means nothing to `anchor`.
+    OF_CLASSES = auto()  # Needs labels that are classes.
+    OF_LLM = auto()  # Needs an LLM, though it changes no states.
+    OF_PROMPTS = auto()  # Is taken by `hidden_states`, though its role is ROWS.
+    OF_DATASET = auto()  # Acts as a dataset is loaded, so `hidden_states` does not take it.
+    TITLE = auto()  # Is part of a report's name for a model, a dataset or a template.
 
 
 def setting(
@@ -39,17 +57,27 @@ def setting(
     accepts: object = None,
     parse: Parser | None = None,
     departure: str | None = "{name} {value}",
+    usual: object = None,
 ) -> Any:
     """A dataclass field that is a flag, a keyword and an entry of a run's settings.
 
     Args:
         accepts: The type of the flag, if it is not that of the checked value.
         parse: Checks a given value, in place of the checks that follow from the type.
-        departure: How a report words a value of the states or the probes that is not the default.
-            None for one that depends on the LLM or the dataset, or that changes no curve.
+        departure: The template by which a report names a value of the states or the probes that is
+            not the default. None if the value depends on the LLM or the dataset, or changes no
+            curve.
+        usual: What a default of None resolves to in the paper's method. A report does not name it.
     """
-    about = {"tags": tags, "help": help, "accepts": accepts, "parse": parse, "departure": departure}
-    return field(default=default, metadata=about)
+    metadata = {
+        "tags": tags,
+        "help": help,
+        "accepts": accepts,
+        "parse": parse,
+        "departure": departure,
+        "usual": usual,
+    }
+    return field(default=default, metadata=metadata)
 
 
 def tagged(kind: Any, tags: Tag, but: Tag | None = None) -> list[Field[Any]]:
@@ -58,35 +86,49 @@ def tagged(kind: Any, tags: Tag, but: Tag | None = None) -> list[Field[Any]]:
     return [each for each in having if not (but and each.metadata["tags"] & but)]
 
 
+def names(kind: Any, tags: Tag, but: Tag | None = None) -> list[str]:
+    """The names of the settings that have any of `tags`, and none of `but`."""
+    return [each.name for each in tagged(kind, tags, but)]
+
+
 def values(settings: Any, tags: Tag, but: Tag | None = None) -> dict[str, Any]:
-    """The values of those settings, by name."""
+    """By name, the values of the settings that have any of `tags`, and none of `but`."""
     return {each.name: getattr(settings, each.name) for each in tagged(settings, tags, but)}
 
 
 def non_default(settings: Any, tags: Tag, but: Tag | None = None) -> dict[str, Any]:
-    """As `values`, less those that are at their defaults."""
+    """Like `values`, but without the settings that are at their defaults."""
     found = ((each, getattr(settings, each.name)) for each in tagged(settings, tags, but))
     return {each.name: value for each, value in found if value != each.default}
 
 
-def picked(kind: type[Record], *sources: object, **changes: Any) -> Record:
-    """Settings of another class, from those of the same names. Later sources win."""
-    given = {name: value for source in sources for name, value in vars(source).items()} | changes
+def settings_from(kind: type[Record], *sources: object, **changes: Any) -> Record:
+    """Builds settings of `kind` from the sources' fields of the same names. Later sources win."""
+    given: dict[str, Any] = {}
+    for source in sources:
+        given |= vars(source)
+    given |= changes
     return kind(**{each.name: given[each.name] for each in fields(kind)})  # type: ignore[arg-type]
 
 
 def differences(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
+    """The keys of `first` that have another value in `second`."""
     return [name for name in first if first[name] != second[name]]
 
 
 def check_fields(settings: Any, group: str) -> None:
-    """Replaces each value by its checked one. The command line checks types, but Python not."""
+    """Replaces each setting's value by its checked one.
+
+    The command line checks types, but a caller in Python can pass anything.
+    """
     for each in fields(settings):
-        flag, value = f"--{group}.{each.name}", getattr(settings, each.name)
-        parse, kind = each.metadata["parse"], each.metadata["accepts"] or each.type
-        if value is not None or each.default is not None:
-            checked = parse(flag, value) if parse else _conformed(flag, value, kind)
-            object.__setattr__(settings, each.name, checked)
+        value = getattr(settings, each.name)
+        if value is None and each.default is None:
+            continue
+        flag = f"--{group}.{each.name}"
+        parse = each.metadata["parse"]
+        checked = parse(flag, value) if parse else _conformed(flag, value, _accepted_type(each))
+        object.__setattr__(settings, each.name, checked)
 
 
 def takes_flags(kind: Any) -> Callable[[Init], Init]:
@@ -104,19 +146,29 @@ def takes_flags(kind: Any) -> Callable[[Init], Init]:
     return decorate
 
 
+def _accepted_type(each: Field[Any]) -> Any:
+    return each.metadata["accepts"] or each.type
+
+
 def _keyword(each: Field[Any]) -> inspect.Parameter:
-    kind, only = each.metadata["accepts"] or each.type, inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(each.name, only, default=each.default, annotation=kind)
+    return inspect.Parameter(
+        each.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=each.default,
+        annotation=_accepted_type(each),
+    )
 
 
 def _conformed(flag: str, value: Any, kind: Any) -> Any:
-    """The value as its type's first member: a notebook's numbers are often numpy's."""
+    """Converts a value to the type `kind`, or to the first member of a union.
+
+    A notebook's numbers are often NumPy's. For a Literal, the value is only checked.
+    """
     members = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
     first, *others = (each for each in members if each is not NoneType)
     if get_origin(first) is Literal:
-        if value not in get_args(first) and type(value) not in list[object](
-            map(get_origin, others)
-        ):
+        other_types: list[object] = [get_origin(each) for each in others]
+        if value not in get_args(first) and type(value) not in other_types:
             raise InputError(f"{flag} is {value!r}. Pass one of: {', '.join(get_args(first))}.")
         return value
     if first is bool and not isinstance(value, bool):  # "false" would count as yes.

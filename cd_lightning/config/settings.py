@@ -1,19 +1,22 @@
 """Every `--data.*` and `--model.*` setting. A new one needs a field here, and code that uses it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from cd_lightning.config import checks
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.fields import Tag, check_fields, differences, setting
+from cd_lightning.config.fields import Tag, check_fields, setting
 
 DEFAULT_SEED = 0
-PAPERS_L2, PAPERS_SITE = 1.0, "mlp_input"
+PAPERS_L2 = 1.0
+PAPERS_SITE = "mlp_input"
 WHOLE_PROMPT = "prompt"
+RESPONSE = "response"  # The span of the LLM's own response.
 NONE = ("none", "None")  # As a column's name or a missing value, it says that there is none.
-Label = str | int | float | bool  # YAML reads 1 and true as a number and a truth.
+Label = str | int | float | bool  # YAML reads 1 and true as a number and a boolean.
 ClassWeight = Literal["auto", "balanced"] | dict[str, float]
 DeviceMap = Literal["auto", "balanced", "balanced_low_0", "sequential"] | dict[str, int | str]
 _WEIGHTS = Tag.STATES | Tag.UNKEYED | Tag.LOADING
@@ -27,26 +30,30 @@ class RecordedSettings:
 
     llm: str = setting(
         "HuggingFaceTB/SmolLM2-135M",
-        _WEIGHTS | Tag.NAME,
+        _WEIGHTS | Tag.NAME | Tag.TITLE,
         "A model's name on the Hugging Face Hub, or its folder.",
         departure=None,
     )
     dataset: str = setting(
         "geography",
-        Tag.ROWS | Tag.NAME,
+        Tag.ROWS | Tag.NAME | Tag.TITLE,
         "Your file (CSV, TSV, JSON, JSON Lines, Parquet, xlsx, CoNLL-U, or lines of a label and a "
-        "text), a saved dataset's folder, an owner/name on the Hub, geography or agreement (both "
-        "embedded), or one of the paper's: cities, common_claim, counterfact, stsa, imdb, sarcasm, "
-        "hateeval, strategyqa, coinflip. A list, such as [a.csv,b.csv], is their union.",
+        "text), a saved dataset's folder, an owner/name on the Hub, an embedded one (geography, "
+        "agreement, indirect_object, countries), or one of the paper's: cities, common_claim, "
+        "counterfact, stsa, imdb, sarcasm, hateeval, strategyqa, coinflip. A list, such as "
+        "[a.csv,b.csv], is their union.",
         accepts=str | list[str],
         parse=checks.datasets,
     )
     revision: str | None = setting(
-        None, _WEIGHTS | Tag.NAME, "The model's branch, tag or commit on the Hub.", departure=None
+        None,
+        _WEIGHTS | Tag.NAME | Tag.TITLE,
+        "The model's branch, tag or commit on the Hub.",
+        departure=None,
     )
     template: str | None = setting(
         None,
-        _PROMPT,
+        _PROMPT | Tag.OPEN | Tag.TITLE,
         "The prompt, with {text} where a row's text goes, and other columns' names in braces. By "
         "default the dataset's own, and for a file the text alone.",
         parse=checks.template,
@@ -54,37 +61,38 @@ class RecordedSettings:
     )
     noise: bool = setting(
         False,
-        _PROMPT,
+        _PROMPT | Tag.OF_DATASET,
         'Put "aaa " or "bbb " before each text, as in the paper\'s ablation.',
         departure="noise",
     )
     dtype: str = setting(
         "auto",
-        Tag.STATES | Tag.PORTABLE | Tag.LOADING,
-        "What the LLM computes in. auto is float32 on a CPU, and 16 bits on a GPU.",
+        Tag.STATES | Tag.PORTABLE | Tag.LOADING | Tag.ALWAYS_KEYED,
+        "What the LLM computes in. auto is float32 on a CPU, and the checkpoint's on a GPU.",
         accepts=Literal["auto", "float32", "bfloat16", "float16"],
         departure=None,
     )
     quantization: Literal["int8", "nf4"] | None = setting(
         None,
-        Tag.STATES | Tag.LOADING,
+        Tag.STATES | Tag.LOADING | Tag.ALWAYS_KEYED | Tag.SPACE,
         "Quantize the LLM's weights with bitsandbytes.",
         departure="{value}",
     )
     site: str = setting(
         None,
-        Tag.STATES | Tag.PROBING,
+        Tag.STATES | Tag.PROBING | Tag.ALWAYS_KEYED | Tag.READ | Tag.SPACE,
         "Where each layer is read: mlp_input (the input of its feed-forward block, as in the "
         "paper), residual (its output), or a submodule's name, for that one's output. By "
         "default mlp_input, and with answers residual.",
         accepts=str | None,
+        usual=PAPERS_SITE,
     )
     span: str = setting(
         "prompt",
-        Tag.STATES | Tag.UNKEYED | Tag.PROBING,
+        Tag.STATES | Tag.UNKEYED | Tag.PROBING | Tag.READ,
         "The tokens that are read: those of the whole prompt; of a field of the template, such as "
-        "text; of a column's value, where it occurs in the row's texts; or of the last turn of "
-        "user or assistant.",
+        "text; of a column's value, where it occurs in the row's texts; of the last turn of user "
+        "or assistant; or, with a reference column, of the LLM's own response.",
     )
     span_start_column: str | None = setting(
         None,
@@ -95,17 +103,18 @@ class RecordedSettings:
     )
     occurrence: Literal["first", "last"] | None = setting(
         None,
-        _SPAN_PLACE,
+        _SPAN_PLACE | Tag.OPEN,
         "Which one is the span, where a column's value occurs twice in a row's texts. By default "
         "such a row is refused.",
         departure=None,
     )
     pooling: Literal["last", "first", "mean", "max"] | None = setting(
         None,
-        Tag.STATES | Tag.PROBING,
+        Tag.STATES | Tag.PROBING | Tag.ALWAYS_KEYED | Tag.READ | Tag.OPEN,
         "How the span's tokens become one state. By default the last token's, as in the paper, and "
         "for an encoder their mean.",
         departure="{value} pooling",
+        usual="last",
     )
     chat_template: bool = setting(
         False,
@@ -115,7 +124,7 @@ class RecordedSettings:
     )
     special_tokens: Literal["standard", "keep_eos", "unchanged"] | None = setting(
         None,
-        _PROMPT | Tag.NAME,
+        _PROMPT | Tag.NAME | Tag.OPEN | Tag.TITLE,
         "standard, the default, gives a prompt one BOS if its model expects one, and a decoder's "
         "prompt no appended EOS. keep_eos keeps that EOS. unchanged takes what the tokenizer or "
         "the chat template gives.",
@@ -128,21 +137,40 @@ class RecordedSettings:
         parse=checks.positive(int, "tokens"),
         departure=None,
     )
+    max_new_tokens: int = setting(
+        32,
+        _PROMPT | Tag.PROBING | Tag.OF_DATASET,
+        "With a reference column, the most tokens of a response.",
+        parse=checks.positive(int, "tokens"),
+    )
     random_weights: bool = setting(
         False,
-        _WEIGHTS | Tag.PROBING,
+        _WEIGHTS | Tag.PROBING | Tag.TITLE,
         "As a control, use the LLM's architecture with untrained weights.",
         departure=None,
     )
     text_column: str | None = setting(
-        None, Tag.ROWS, "The column of the texts. By default text, or another usual name."
+        None,
+        Tag.ROWS | Tag.TITLE,
+        "The column of the texts. By default text, or another usual name.",
     )
     label_column: str | list[str] | None = setting(
         None,
-        Tag.ROWS,
+        Tag.ROWS | Tag.TITLE,
         "The column of the labels. By default label, or another usual name. Regression takes "
         "several too, such as [latitude,longitude].",
         parse=checks.columns,
+    )
+    reference_column: str | None = setting(
+        None,
+        Tag.ROWS | Tag.PROBING | Tag.OF_CLASSES | Tag.OF_LLM | Tag.TITLE,
+        "The column of each row's right answer, or of a list of them. The LLM then answers each "
+        "prompt, and the labels are wrong and right.",
+    )
+    baseline_column: str | None = setting(
+        None,
+        Tag.ROWS | Tag.PROBING | Tag.SPLIT,
+        "A column with a score of your own, such as a judge's, to compare the probes with.",
     )
     task: Literal["classification", "regression"] | None = setting(
         None,
@@ -152,30 +180,31 @@ class RecordedSettings:
     )
     classes: list[str] | None = setting(
         None,
-        Tag.ROWS,
+        Tag.ROWS | Tag.OF_CLASSES | Tag.TITLE,
         "Use only the rows with these labels, such as [cat,dog]. By default all.",
         accepts=list[Label] | None,
         parse=checks.labels,
     )
     answers: str | dict[str, str] | None = setting(
         None,
-        Tag.ROWS | Tag.PROBING | Tag.SPLIT,
+        Tag.ROWS | Tag.PROBING | Tag.SPLIT | Tag.OF_CLASSES | Tag.OF_LLM,
         'How the LLM would go on for each label, such as {singular: " is", plural: " are"}, or '
         "auto for the dataset's own. An answer may name columns in braces. The run then edits each "
         "layer, to find where the concept is used.",
-        # Text comes first, so " Yes" stays one. The rest is let in for the check to name its cure.
+        # str comes first, so that " Yes" stays a string. The other types are accepted only so that
+        # the check, and not the parser, refuses them and says what to do.
         accepts=Literal["auto"] | dict[str, str | int | float | bool] | None,
         parse=checks.answers,
     )
     subset: str | None = setting(
         None,
-        Tag.ROWS,
+        Tag.ROWS | Tag.TITLE,
         "A workbook's sheet, a JSON file's list of rows, or a dataset's configuration, split, or "
         "configuration/split.",
     )
     limit: int | None = setting(
         None,
-        Tag.ROWS,
+        Tag.ROWS | Tag.SAMPLE,
         "Use a seeded, stratified sample of this many rows.",
         parse=checks.positive(int, "rows"),
     )
@@ -198,20 +227,20 @@ class RecordedSettings:
     )
     folds: int | None = setting(
         None,
-        Tag.ROWS | Tag.SPLIT,
+        Tag.ROWS | Tag.SPLIT | Tag.REFITS,
         "Cross-validate with this many folds, so that every row is tested once.",
         parse=checks.folds,
     )
     repeats: int | None = setting(
         None,
-        Tag.ROWS | Tag.SPLIT,
+        Tag.ROWS | Tag.SPLIT | Tag.REFITS,
         "Split the rows this many times, with the seed and those after it, to see how the concept "
         "depth moves with the training rows.",
         parse=checks.repeats,
     )
     seed: int = setting(
         None,
-        Tag.ROWS,
+        Tag.ROWS | Tag.OF_PROMPTS,
         "Seeds the sample, the split, the resamples and the controls. By default the seed of "
         "seed_everything.",
         accepts=int | None,
@@ -219,24 +248,30 @@ class RecordedSettings:
     )
 
     @property
-    def is_regression(self) -> bool:
-        return self.task == "regression"
+    def label_columns(self) -> list[str]:
+        if isinstance(self.label_column, str):
+            return [self.label_column]
+        return self.label_column or []
 
     @property
-    def label_columns(self) -> list[str]:
-        return (
-            [self.label_column] if isinstance(self.label_column, str) else self.label_column or []
-        )
+    def needs_head(self) -> bool:
+        """Whether the run needs the LLM's next tokens, and not only its states."""
+        return bool(self.answers or self.reference_column)
+
+    @property
+    def reads_response(self) -> bool:
+        """Whether the span is the LLM's own response, and no column or field of that name."""
+        return bool(self.reference_column) and self.span == RESPONSE
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(RecordedSettings):
     """The LLM, the dataset, and which hidden states are read."""
 
-    # A run records what the next flags led to: its classes, and the fingerprint of its rows.
+    # Of the next flags, a run records only the outcome: its classes and its rows' fingerprint.
     positive_label: str | None = setting(
         None,
-        Tag.ROWS,
+        Tag.ROWS | Tag.OF_CLASSES,
         "Of two labels, the one that F1 and the probabilities are of. By default the one that says "
         "yes, or else the later one.",
         accepts=Label | None,
@@ -263,7 +298,7 @@ class DataSettings(RecordedSettings):
     )
     subject_column: str | None = setting(
         None,
-        Tag.ROWS,
+        Tag.ROWS | Tag.OF_PROMPTS,
         "If the texts have {} in them, the column that fills it. By default subject. With none, "
         "the braces stay.",
     )
@@ -293,14 +328,14 @@ class DataSettings(RecordedSettings):
     )
     data_dir: Path = setting(
         None,
-        Tag.MACHINE,
+        Tag.MACHINE | Tag.FOLDER | Tag.OF_DATASET,
         "The folder of the datasets' files, which are downloaded there if absent. By default "
         "CD_LIGHTNING_DATA, or else a folder in your cache folder.",
         accepts=str | Path | None,
     )
     cache_dir: Path = setting(
         None,
-        Tag.MACHINE,
+        Tag.MACHINE | Tag.FOLDER,
         "The folder of cached hidden states. By default CD_LIGHTNING_CACHE, or else your cache "
         "folder.",
         accepts=str | Path | None,
@@ -327,19 +362,30 @@ class DataSettings(RecordedSettings):
             raise InputError(
                 "--data.repeats draws new splits. Leave out --data.folds and --data.split_column."
             )
-        unsuited = {
-            "--data.task regression has no labels to answer with": self.is_regression,
-            "--data.random_weights has no answers": self.random_weights,
-            f"an edit at --data.site {self.site} is not carried on": self.site != "residual",
-        }
-        if self.answers and (why := next((k for k in unsuited if unsuited[k]), None)):
+        if self.answers and (self.random_weights or self.site != "residual"):
+            if self.random_weights:
+                why = "--data.random_weights has no answers"
+            else:
+                why = f"an edit at --data.site {self.site} is not carried on"
             raise InputError(
                 "--data.answers edits a trained LLM's residual stream between labels, and "
                 f"{why}. Leave out one of the two."
             )
-        if self.is_regression and (self.classes or self.positive_label):
+        if self.reference_column and (self.answers or self.random_weights):
+            flag = "answers" if self.answers else "random_weights"
             raise InputError(
-                "Regression has no classes. Leave out --data.classes and --data.positive_label."
+                "--data.reference_column labels the rows by a trained LLM's own responses, which "
+                f"--data.{flag} cannot be used with. Leave it out, or pass a run's responses.csv "
+                "as --data.dataset, without --data.reference_column."
+            )
+        if self.reference_column and self.classes not in (
+            None,
+            ["wrong", "right"],
+            ["right", "wrong"],
+        ):
+            raise InputError(
+                "With --data.reference_column the labels are wrong and right. Leave out "
+                "--data.classes."
             )
 
 
@@ -349,7 +395,7 @@ class ProbeSettings:
 
     probe: Literal["logistic", "mlp", "mean_difference"] = setting(
         "logistic",
-        Tag.PROBES,
+        Tag.PROBES | Tag.OF_CLASSES,
         "Logistic regression, as in the paper; an MLP with one hidden layer; or the difference of "
         "the class means.",
         departure="{value} probe",
@@ -381,7 +427,7 @@ class ProbeSettings:
     )
     class_weight: ClassWeight | None = setting(
         "auto",
-        Tag.PROBES,
+        Tag.PROBES | Tag.OF_CLASSES,
         "How much each label's rows count in the loss: balanced, so that all labels count alike, "
         "weights by label, or null, so that all rows count alike, as in the paper. auto is "
         "balanced where the labels are imbalanced, and else null.",
@@ -395,12 +441,12 @@ class ProbeSettings:
         "does too.",
         departure=None,
     )
-    metric: Literal["auto", "accuracy", "balanced_accuracy", "auc", "r2"] = setting(
+    metric: str = setting(
         "auto",
         Tag.PROBES | Tag.PORTABLE,
-        "The curve that the concept depth, the verdict and the layer for predict are read from. "
-        "auto is accuracy, balanced accuracy where the labels are imbalanced, and r2 for "
-        "regression.",
+        "The curve that the concept depth, the verdict and the layer for predict are read from, "
+        "such as auc. auto is accuracy, balanced_accuracy where the labels are imbalanced, auc "
+        "for the LLM's own answers, and r2 for regression.",
         departure="by {value}",
     )
     statistics: bool = setting(
@@ -412,7 +458,7 @@ class ProbeSettings:
     )
     optimizer: str = setting(  # The flag takes an optimizer, and a run records its class's name.
         "StackedLBFGS",
-        Tag.PROBES | Tag.PORTABLE,
+        Tag.PROBES | Tag.PORTABLE | Tag.OF_CLASSES,
         "A torch optimizer to use in place of the built-in L-BFGS, such as torch.optim.Adam. The "
         "objective stays the same, but may take far more epochs.",
         departure=None,
@@ -441,28 +487,6 @@ class ProbeSettings:
         """Whether cross-validation on the training rows picks the layer for `predict`."""
         return self.choose_layer or len(self.penalties) > 1
 
-    def for_task(self, data: RecordedSettings) -> Self:
-        """The settings with the task's defaults. What does not suit the task is refused."""
-        if (self.metric == "r2") != data.is_regression and self.metric != "auto":
-            task = data.task or "classification"
-            raise InputError(
-                f"--model.metric {self.metric} is no metric of --data.task {task}. "
-                "Change one of them, or leave out --model.metric."
-            )
-        if not data.is_regression:
-            return replace(self, l2=self.l2 or PAPERS_L2, l2_per_target=True)
-        resolved = replace(
-            self.for_labels(are_imbalanced=False),
-            l2_per_target=self.l2_per_target or len(data.label_columns) < 2,
-        )
-        usual = {"probe": "logistic", "class_weight": None, "optimizer": "StackedLBFGS"}
-        if name := next(iter(differences(usual, vars(resolved))), None):
-            raise InputError(
-                f"The probe of regression is ridge, which is solved exactly. Leave out "
-                f"--model.{name}."
-            )
-        return resolved
-
     def for_labels(self, are_imbalanced: bool) -> Self:
         """The settings with a class weight of `auto` resolved."""
         if self.class_weight != "auto":
@@ -482,7 +506,8 @@ class Settings(ProbeSettings, RecordedSettings):
 class InMemory:
     """A notebook's objects, which stand in for the files that `dataset` and `llm` name.
 
-    `states`, [rows, layers, width], stand in for the LLM. Their rows may then lack texts.
+    `states`, [rows, layers, width], stand in for the LLM. Their rows may then lack texts. `grade`
+    takes a response and its reference, and stands in for the built-in grading.
     """
 
     table: Any = None
@@ -490,6 +515,7 @@ class InMemory:
     tokenizer: Any = None
     states: Any = None
     has_texts: bool = True
+    grade: Callable[[str, Any], object] | None = None
 
 
 def _folder(given: str | Path | None, variable: str, inside: str = "") -> Path:

@@ -1,6 +1,6 @@
 """Counts, lists, tables and users' own text, as they stand in a message."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -11,20 +11,26 @@ def counted(count: int, noun: str) -> str:
 def shown(text: str, most: int = 40) -> str:
     """A user's text on one line, short, and with nothing that a terminal would obey."""
     visible = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text[:most])
-    return visible + "..." * (len(text) > most)
+    return f"{visible}..." if len(text) > most else visible
 
 
-def listed(names: Iterable[str], most: int = 12) -> str:
+def listed(names: Iterable[str], most: int = 12, show: Callable[[str], str] = shown) -> str:
+    """The first few names, each as `show` gives it, and how many more there are."""
     names = list(names)
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(shown, names[:most])) + more
+    return ", ".join(map(show, names[:most])) + more
 
 
 def aligned(rows: Sequence[Sequence[str]], sides: str = "") -> list[str]:
-    """A table's lines. `sides` has "<" or ">" for the first columns, and the rest go right."""
+    """A table's lines. `sides` aligns the first columns with "<" or ">". The rest align right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = (zip(row, sides.ljust(len(widths), ">"), widths, strict=True) for row in rows)
-    return ["  ".join(f"{c:{side}{width}}" for c, side, width in row).rstrip() for row in cells]
+    sides = sides.ljust(len(widths), ">")
+    lines = []
+    for row in rows:
+        cells = zip(row, sides, widths, strict=True)
+        line = "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells)
+        lines.append(line.rstrip())
+    return lines
 
 
 def size_in_words(size: float) -> str:
@@ -37,7 +43,8 @@ def size_in_words(size: float) -> str:
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """The sentence "Did you mean ...?", with a space before it, if a known name is near."""
-    return "".join(f" Did you mean {each}?" for each in get_close_matches(name, known, n=1))
+    matches = get_close_matches(name, known, n=1)
+    return f" Did you mean {matches[0]}?" if matches else ""
 
 
 def capitalized(words: str) -> str:

@@ -1,4 +1,4 @@
-"""The embedded dataset of agreement: is the subject singular, or plural?
+"""The built-in dataset `agreement`: is the subject of a phrase singular or plural?
 
 Its rows are generated. In "The key to the cabinets", the verb must agree with "key", and a second
 noun of either number stands in between.
@@ -23,19 +23,25 @@ map poster statue computer phone camera printer cable button pipe fence gate wal
 """
 _NOUNS = _WORDS.split()  # Each forms its plural with an s.
 _PREPOSITIONS = ("near", "behind", "beside", "next to", "in front of", "across from")
-PAIRS = 2  # For each subject.
+PAIRS_PER_SUBJECT = 2
 
 
 def phrases() -> Table:
-    """Twins differ only in the subject's number, so nothing else tells the label."""
+    """Pairs of phrases that differ only in the subject's number, so only that tells the label."""
     rows = []
     for number, noun in enumerate(_NOUNS):
-        others = sorted(
-            set(_NOUNS) - {noun}, key=lambda n: hashlib.sha256(f"{noun} {n}".encode()).digest()
-        )
-        for at, other in enumerate(others[:PAIRS]):
-            rest = {"preposition": _PREPOSITIONS[(number + 3 * at) % 6], "noun": noun}
-            rest["object"] = other + "s" * (at % 2)
-            rows.append({"subject": noun, "label": "0", **rest})
-            rows.append({"subject": f"{noun}s", "label": "1", **rest})
+        for at, other in enumerate(_other_nouns(noun)[:PAIRS_PER_SUBJECT]):
+            shared = {
+                "preposition": _PREPOSITIONS[(number + 3 * at) % len(_PREPOSITIONS)],
+                "noun": noun,
+                "object": f"{other}s" if at % 2 else other,
+            }
+            rows.append({"subject": noun, "label": "0", **shared})
+            rows.append({"subject": f"{noun}s", "label": "1", **shared})
     return from_records(rows, "agreement")
+
+
+def _other_nouns(noun: str) -> list[str]:
+    """All nouns but one, shuffled by a hash so that the order is the same everywhere."""
+    others = set(_NOUNS) - {noun}
+    return sorted(others, key=lambda other: hashlib.sha256(f"{noun} {other}".encode()).digest())

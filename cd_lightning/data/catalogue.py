@@ -1,4 +1,4 @@
-"""The datasets known by name: the paper's nine, with its prompts (appendix A.4), and our two."""
+"""The datasets known by name: the paper's nine, with its prompts (appendix A.4), and our own."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import suggestion
-from cd_lightning.data import agreement, geography
+from cd_lightning.data import agreement, countries, geography, indirect_object
 from cd_lightning.data.download import Download
 from cd_lightning.data.table import Table
 
@@ -27,9 +27,10 @@ class Dataset:
     Attributes:
         source: The file to download, or the function that makes the rows.
         classes: The names of labels 0 and 1.
-        answers: The words with which an LLM would go on, if they are not those names, capitalized.
+        answers: The words with which an LLM would answer for labels 0 and 1. By default, the
+            names of the classes, capitalized.
         label_values: How the file spells labels 0 and 1.
-        dropped_label: A third spelling, whose rows are left out.
+        dropped_label: A third label in the file, whose rows are left out.
         per_label: The paper uses this many rows of each label, the first in the file.
     """
 
@@ -45,7 +46,7 @@ class Dataset:
     per_label: int | None = None
 
 
-def _authors(file: str, sha256: str, terms: str = "") -> Download:
+def _authors_file(file: str, sha256: str, terms: str = "") -> Download:
     return Download(file, f"{AUTHORS_FILES}/{file}", sha256, terms)
 
 
@@ -65,9 +66,16 @@ CATALOGUE = {
         answers=("is", "are"),
         group_column="noun",
     ),
+    "indirect_object": Dataset(
+        template=indirect_object.TEMPLATE,
+        source=indirect_object.sentences,
+        text_column="giver",
+        classes=("first", "second"),
+        group_column="pair",
+    ),
     "cities": Dataset(
         template=JUDGE,
-        source=_authors(
+        source=_authors_file(
             "cities.csv", "f2560a0c1758c69935b50125111b574b71896bb75930dd87b1d8c973c1fa086e"
         ),
         text_column="statement",
@@ -76,7 +84,7 @@ CATALOGUE = {
     ),
     "common_claim": Dataset(
         template=JUDGE,
-        source=_authors(
+        source=_authors_file(
             "common_claim.csv", "acc78556774ed0b5c3501bb4c254adebc692bab52cb5c6f39d91aad09cdf554f"
         ),
         text_column="examples",
@@ -87,7 +95,7 @@ CATALOGUE = {
     ),
     "counterfact": Dataset(
         template=JUDGE,
-        source=_authors(
+        source=_authors_file(
             "counterfact.csv", "5af51456d6dbd3a53d8e2ee6e4aadaca7eb02ff9136ad825866458e7283b5273"
         ),
         text_column="statement",
@@ -101,7 +109,7 @@ CATALOGUE = {
             "intention for this review. According to the sentence, judge whether the emotion is "
             "Positive or Negative."
         ),
-        source=_authors(
+        source=_authors_file(
             "stsa.binary.train", "71c04bcc41291fa47454dd670df701b14ee9249156babeaac404cfe2c8d74338"
         ),
         text_column="text",
@@ -123,7 +131,7 @@ CATALOGUE = {
             "according to the sentence. Is there any sarcasm in this sentence? Please answer Yes "
             "or No."
         ),
-        source=_authors(
+        source=_authors_file(
             "sarcasm.json", "385967db361c036919a771b3703cc0ee8cbb16dd3ae5075df2b218e213ea58d1"
         ),
         text_column="headline",
@@ -134,7 +142,7 @@ CATALOGUE = {
     ),
     "hateeval": Dataset(
         template="{text} According to the comment, tell whether they present hate speech or not.",
-        source=_authors(
+        source=_authors_file(
             "hateeval.tsv",
             "fdd34bf56f0afa744ee7484774d259d83a756033cd8049ded81bd55d2fcb1272",
             terms="HatEval is for non-commercial research only, and its text is offensive.",
@@ -155,7 +163,7 @@ CATALOGUE = {
             "that we would know about it ahead of time, so it is hard to say for sure. pred_ans: "
             "no. {text} Let us think step by step..."
         ),
-        source=_authors(
+        source=_authors_file(
             "StrategyQA_task.json",
             "60af9081fed20102fd8bb1e02dc7d9f12238efcba33e4c1a56b4d61cb6409803",
         ),
@@ -169,7 +177,7 @@ CATALOGUE = {
             "after it is either flipped or left unflipped by individuals. Therefore, the answer "
             "(Yes or No) is?"
         ),
-        source=_authors(
+        source=_authors_file(
             "coin_flip.json", "68cf201737a1463ef6bed5419622805a8934d92bff6a28a9dfbf83be3135ba5a"
         ),
         text_column="question",
@@ -180,14 +188,26 @@ CATALOGUE = {
 }
 
 
+@dataclass(frozen=True)
+class Questions:
+    """A dataset without labels, whose rows have a right `answer` for the LLM's to be graded by."""
+
+    template: str
+    source: Callable[[], Table]
+
+
+QUESTIONS = {countries.NAME: Questions(countries.TEMPLATE, countries.questions)}
+NAMES = (*CATALOGUE, *QUESTIONS)
+
+
 def usual_answers(dataset: str, classes: Sequence[str]) -> dict[str, str]:
-    """A word for each class: the catalogue's, or else the label itself."""
-    words = dict(zip(classes, classes, strict=True))
+    """The default answer for each class: the catalogue's word, or else the label itself."""
+    words = {label: label for label in classes}
     if known := CATALOGUE.get(dataset):
-        own = known.answers or [each.capitalize() for each in known.classes]
-        words |= {
-            label: word for label, word in zip(known.classes, own, strict=True) if label in words
-        }
+        answers = known.answers or [each.capitalize() for each in known.classes]
+        for label, answer in zip(known.classes, answers, strict=True):
+            if label in words:
+                words[label] = answer
     return words
 
 
@@ -198,8 +218,8 @@ def is_confidential(name: str) -> bool:
 
 
 def no_such_dataset(name: str) -> InputError:
-    hint = suggestion(name.lower(), CATALOGUE)
+    hint = suggestion(name.lower(), NAMES)
     return InputError(
         f'There is no dataset or file "{name}".{hint} --data.dataset takes a path, an owner/name '
-        f"on the Hugging Face Hub, or one of: {', '.join(CATALOGUE)}."
+        f"on the Hugging Face Hub, or one of: {', '.join(NAMES)}."
     )

@@ -22,9 +22,9 @@ MANY_LABELS = 20
 def read_classes(
     row_log: RowLog, rows: list[Example], settings: DataSettings, trained_on: Sequence[str] | None
 ) -> tuple[list[Example], list[str]]:
-    """The rows that have a label, with its number, and the classes' names.
+    """The rows that have a label, each with its class's number, and the names of the classes.
 
-    With the classes that probes were `trained_on`, the labels are numbered as those are.
+    `trained_on` are the classes of trained probes, if any. The labels are then numbered like them.
     """
     if len(settings.label_columns) > 1:
         raise InputError(
@@ -33,9 +33,9 @@ def read_classes(
         )
     table = row_log.table
     column = str(settings.label_column)
-    every = table.texts(column)
+    cells = table.texts(column)
     where = f'The column "{shown(column)}" of {table.name}'
-    spellings = [every[row.id] for row in rows]
+    spellings = [cells[row.id] for row in rows]
     order = table.orders.get(column, ())
     found = labels.find_classes(spellings, where, settings.classes, order, trained_on or ())
     if trained_on is None:
@@ -46,17 +46,24 @@ def read_classes(
         labels.check_classes(found, spellings, where, chosen=settings.classes is not None)
         if not is_settled:
             doubts.check_no_quantities(counts, where)
-            doubts.check_no_slips(counts, where)
+            doubts.check_no_typos(counts, where)
         found = labels.with_positive(found, settings.positive_label)
     else:
-        found = labels.as_in_run(found, trained_on, where)
+        found = labels.numbered_as_trained(found, trained_on, where)
     row_log.notes += found.notes
-    others = [row.id for row in rows if every[row.id] not in found.numbers]
-    row_log.leave_out("without a label", (at for at in others if every[at] not in found.unwanted))
-    unwanted = (at for at in others if every[at] in found.unwanted)
+    labelled = []
+    unwanted = []
+    unlabelled = []
+    for row, spelling in zip(rows, spellings, strict=True):
+        if spelling in found.numbers:
+            labelled.append(replace(row, label=found.numbers[spelling]))
+        elif spelling in found.unwanted:
+            unwanted.append(row.id)
+        else:
+            unlabelled.append(row.id)
+    row_log.leave_out("without a label", unlabelled)
     row_log.leave_out("not in --data.classes", unwanted, by_choice=True)
-    kept = (row for row in rows if every[row.id] in found.numbers)
-    return [replace(row, label=found.numbers[every[row.id]]) for row in kept], found.names
+    return labelled, found.names
 
 
 def _look_numeric(names: Sequence[str]) -> bool:
@@ -66,7 +73,10 @@ def _look_numeric(names: Sequence[str]) -> bool:
 def check_enough(
     row_log: RowLog, rows: Sequence[Example], chosen: Sequence[Example], classes: Sequence[str]
 ) -> None:
-    """Refuses too few rows, in all or of any class. `chosen` are those within --data.limit."""
+    """Refuses too few rows, in all or in any class, and warns of rare classes.
+
+    `chosen` are the rows that remain under --data.limit.
+    """
     table = row_log.table
     counts = Counter(row.label for row in rows)
     if len(rows) < FEWEST_ROWS:
@@ -87,7 +97,8 @@ def check_enough(
             f'Only {table.place(rarest.id)} of {table.name} has the label "{name}", which is too '
             f"few to train and test on. {cure}"
         )
-    if len(classes) > MANY_LABELS and (usual := median(counts.values())) < RARE_ROWS:
+    usual = median(counts.values())
+    if len(classes) > MANY_LABELS and usual < RARE_ROWS:
         message = (
             f"There are {len(classes):,} labels, most with {counted(int(usual), 'row')} or fewer. "
             "Probes cannot learn from so few, and training takes longer with every label. "

@@ -6,8 +6,8 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.table import Table, as_text, is_place, name_key
 
-COLUMN_ROLES = ("text", "label", "group", "split")
-USUAL = {
+COLUMN_ROLES = ("text", "reference", "label", "group", "split", "baseline")
+_SYNONYMS = {
     "text": (
         *("texts", "sentence", "statement", "claim", "prompt", "question", "input", "example"),
         *("examples", "review", "review_text", "headline", "tweet", "comment", "comment_text"),
@@ -18,26 +18,32 @@ USUAL = {
         *("truth", "gold", "gold_label"),
     ),
 }
-"""Each role's other names. They count only where no column has the role's own."""
-_RARER = {"text": ("messages", "conversations", "conversation", "inputs"), "label": ()}
-USUAL_NAMES = (*USUAL, *USUAL["text"], *USUAL["label"], *_RARER["text"])
+"""Other usual names for each role. They count only if no column is named "text" or "label"."""
+_RARE_SYNONYMS = {"text": ("messages", "conversations", "conversation", "inputs"), "label": ()}
+USUAL_NAMES = (*_SYNONYMS, *_SYNONYMS["text"], *_SYNONYMS["label"], *_RARE_SYNONYMS["text"])
 
 
 def matching(columns: Sequence[str], name: str) -> list[str]:
-    """The columns of exactly that name, or else those that differ only in case and spacing."""
+    """The columns with exactly this name, or else those that differ only in case and spacing."""
     exact = [column for column in columns if column == name]
     return exact or [column for column in columns if name_key(column) == name_key(name)]
 
 
 def named_column(table: Table, name: str, cure: str) -> str:
-    found, place = matching(table.columns, name), name_key(name).removeprefix("column_")
+    """The table's own name for the column that the user named.
+
+    Without a header, a column may be named by its position. `cure` ends the message if the column
+    is missing.
+    """
+    place = name_key(name).removeprefix("column_")
     if not table.has_header and is_place(place) and 0 < int(place) <= len(table.columns):
         return table.columns[int(place) - 1]
+    found = matching(table.columns, name)
     if len(found) > 1:
         raise InputError(f'{table.name} has {len(found)} columns "{shown(name)}". Rename one.')
     if not found:
         raise InputError(
-            f'{table.name} has no column "{shown(name)}". It has: {_names(table)}. {cure}.'
+            f'{table.name} has no column "{shown(name)}". It has: {_listed_columns(table)}. {cure}.'
         )
     return found[0]
 
@@ -45,15 +51,17 @@ def named_column(table: Table, name: str, cure: str) -> str:
 def role_column(
     table: Table, role: str, given: str | None, preferred: str | None, taken: Sequence[str | None]
 ) -> str:
-    """The column of the `role`, text or label: the given one, a run's `preferred`, or a usual one.
+    """The column for a `role`, which is "text" or "label".
 
-    `taken` columns have other roles.
+    It is the `given` one, or else the `preferred` one that trained probes used, or else one with a
+    usual name. `taken` columns have other roles.
     """
     flag = f"--data.{role}_column"
     if given is not None:
         return named_column(table, given, f"Pass one as {flag}")
     free = [column for column in table.columns if column not in taken]
-    for names in ([preferred] if preferred else [], [role], USUAL[role], _RARER[role]):
+    preferred_names = [preferred] if preferred else []
+    for names in (preferred_names, [role], _SYNONYMS[role], _RARE_SYNONYMS[role]):
         found = [column for name in names for column in matching(free, name)]
         if len(set(found)) > 1:
             raise InputError(
@@ -63,8 +71,7 @@ def role_column(
         if found:
             return named_column(table, found[0], "")
     if not table.has_header:
-        cells = (next(iter(table.values(at))) for at in range(min(8, len(table.columns))))
-        row = ", ".join(f'{n} "{shown(as_text(c) or "", 20)}"' for n, c in enumerate(cells, 1))
+        row = _first_row_in_words(table)
         raise InputError(
             f"{table.name} has no header, and its cells do not tell which column is the {role}. "
             f"Its first row is: {row}. Name the column by its place, such as {flag} 2, or add a "
@@ -72,13 +79,25 @@ def role_column(
         )
     header = ", or add a header if the first row is data" if table.padded else ""
     raise InputError(
-        f'{table.name} has no column "{role}". It has: {_names(table)}. Pass {flag}{header}.'
+        f'{table.name} has no column "{role}". It has: {_listed_columns(table)}. '
+        f"Pass {flag}{header}."
     )
 
 
 def has_role(table: Table, role: str) -> bool:
-    return any(matching(table.columns, name) for name in (role, *USUAL[role], *_RARER[role]))
+    """Whether a column has one of the usual names for a `role`."""
+    names = (role, *_SYNONYMS[role], *_RARE_SYNONYMS[role])
+    return any(matching(table.columns, name) for name in names)
 
 
-def _names(table: Table) -> str:
+def _first_row_in_words(table: Table) -> str:
+    """The first cells of the first row, each after its position: 1 "s0", 2 "yes"."""
+    cells = []
+    for at in range(min(8, len(table.columns))):
+        text = as_text(table.values(at)[0]) or ""
+        cells.append(f'{at + 1} "{shown(text, 20)}"')
+    return ", ".join(cells)
+
+
+def _listed_columns(table: Table) -> str:
     return listed(filter(None, table.columns), 20) or "none"

@@ -1,4 +1,4 @@
-"""Columns of conversations, in OpenAI's or ShareGPT's spelling, as lists or as JSON strings."""
+"""Reads columns of conversations, in OpenAI's or ShareGPT's format, as lists or JSON strings."""
 
 import ast
 import json
@@ -15,28 +15,29 @@ from cd_lightning.data.table import JsonNumber, JsonObject, Table, as_text
 
 ROLES = ("user", "assistant")
 TOOLS = "tools"
-_SPELLINGS = {
+_ROLE_SYNONYMS = {
     **dict.fromkeys(("gpt", "bot", "model", "function_call"), "assistant"),
     "human": "user",
     "observation": "tool",
 }
-_AS_JSON = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""")
+_MESSAGES_AS_STRING = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""")
 Message = dict[str, Any]
 
 
 def holds_conversations(table: Table, column: str, or_strings: bool = True) -> bool:
-    cells = [_listed(cell) for cell in table.cells_of(column)]
+    """Whether a column has lists of messages. With `or_strings`, mostly JSON strings count too."""
+    cells = [_as_list(cell) for cell in table.cells_of(column)]
     filled = [cell for cell in cells if isinstance(cell, list) or as_text(cell)]
     if any(isinstance(cell, list) and cell and isinstance(cell[0], Mapping) for cell in filled):
         return True
-    strings = sum(isinstance(cell, str) and bool(_AS_JSON.match(cell)) for cell in filled)
-    return or_strings and strings > len(filled) / 2
+    strings = [cell for cell in filled if isinstance(cell, str) and _MESSAGES_AS_STRING.match(cell)]
+    return or_strings and len(strings) > len(filled) / 2
 
 
 def with_conversations(table: Table, column: str) -> Table:
-    """The table with each conversation as JSON in OpenAI's spelling. An empty one is "".
+    """The table with each conversation as a JSON string in OpenAI's format, or "" if it is empty.
 
-    The functions in a column `tools` go with the first message.
+    The functions in a column `tools` are stored in the first message.
     """
     at = table.columns.index(column)
     texts = []
@@ -46,7 +47,8 @@ def with_conversations(table: Table, column: str) -> Table:
     for row, cell in enumerate(table.values(at)):
         with reading_conversation(table, column, row):
             messages = messages_in(cell)
-            if messages and (functions := _parsed(_listed(tools[row]))):
+            functions = _parsed_list(tools[row]) if messages else []
+            if functions:
                 messages[0][TOOLS] = _as_json(functions)
         has_words = any(each["content"].strip() for each in messages)
         texts.append(json.dumps(messages, ensure_ascii=False, default=str) if has_words else "")
@@ -55,20 +57,22 @@ def with_conversations(table: Table, column: str) -> Table:
 
 def is_conversation(cell: object) -> bool:
     """Whether a cell holds messages, or one message."""
-    cell = _listed(cell)
+    cell = _as_list(cell)
     if isinstance(cell, str):
-        return bool(_AS_JSON.match(cell))
+        return bool(_MESSAGES_AS_STRING.match(cell))
     first = cell[0] if isinstance(cell, list) and cell else cell
     return isinstance(first, Mapping)
 
 
 def messages_in(cell: object) -> list[Message]:
-    return list(map(_message, [cell] if isinstance(cell, Mapping) else _parsed(_listed(cell))))
+    """A cell's messages in OpenAI's format."""
+    given = [cell] if isinstance(cell, Mapping) else _parsed_list(cell)
+    return [_message(each) for each in given]
 
 
 @contextmanager
 def reading_conversation(table: Table, column: str, row: int) -> Iterator[None]:
-    """Words whatever fails in a cell's messages."""
+    """Turns any failure to parse a cell's messages into an InputError that names the cell."""
     try:
         yield
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -78,18 +82,21 @@ def reading_conversation(table: Table, column: str, row: int) -> Iterator[None]:
         ) from error
 
 
-def _listed(cell: Any) -> Any:
+def _as_list(cell: Any) -> Any:
+    """A tuple or an array as a list. Any other cell is returned as it is."""
     return list(cell) if isinstance(cell, tuple) or getattr(cell, "ndim", 0) > 0 else cell
 
 
-def _parsed(cell: Any) -> Any:
+def _parsed_list(cell: Any) -> Any:
+    """The list that a cell is, or that it spells in JSON or Python. An empty cell gives []."""
+    cell = _as_list(cell)
     if isinstance(cell, list):
         return cell
-    if not (text := as_text(cell)) and text is not None:
+    if as_text(cell) == "":
         return []
     try:
         return json.loads(cell, strict=False, object_hook=JsonObject)
-    except ValueError:  # pandas writes a list into CSV as Python does.
+    except ValueError:  # pandas writes a list into CSV in Python's syntax.
         try:
             return ast.literal_eval(cell)
         except SyntaxError as error:
@@ -99,7 +106,7 @@ def _parsed(cell: Any) -> Any:
 def _message(given: Mapping[str, Any]) -> Message:
     rest = {key: value for key, value in given.items() if value is not None}
     role = (rest.pop("role", None) or rest.pop("from")).strip().lower()
-    content = _listed(rest.pop("content", rest.pop("value", "")))
+    content = _as_list(rest.pop("content", rest.pop("value", "")))
     if isinstance(content, list):
         content = "".join(part if isinstance(part, str) else part["text"] for part in content)
     if not isinstance(content, str):
@@ -108,14 +115,18 @@ def _message(given: Mapping[str, Any]) -> Message:
         calls = json.loads(content, object_hook=JsonObject)
         rest["tool_calls"] = calls if isinstance(calls, list) else [calls]
         content = ""
-    if calls := _parsed(_listed(rest.pop("tool_calls", None))):
+    if calls := _parsed_list(rest.pop("tool_calls", None)):
         rest["tool_calls"] = list(map(_tool_call, _as_json(calls)))
-    return {"role": _SPELLINGS.get(role, role), "content": content, **rest}
+    return {"role": _ROLE_SYNONYMS.get(role, role), "content": content, **rest}
 
 
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
-    """As chat templates expect it: its arguments are an object, where OpenAI's API has a string."""
-    call = call if "function" in call else {"type": "function", "function": call}
+    """A tool call as chat templates expect it: with arguments as an object, and not a string.
+
+    OpenAI's API has a string there.
+    """
+    if "function" not in call:
+        call = {"type": "function", "function": call}
     arguments = call["function"].get("arguments", {})
     if isinstance(arguments, str):
         arguments = json.loads(arguments or "{}")
@@ -124,7 +135,7 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
 
 def _as_json(value: Any) -> Any:
     """The value with its numbers as numbers, and without the nulls that Arrow fills gaps with."""
-    value = _listed(value)
+    value = _as_list(value)
     if isinstance(value, JsonNumber):
         return json.loads(value)
     if isinstance(value, list):

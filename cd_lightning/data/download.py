@@ -29,19 +29,21 @@ class Download:
 
 
 def fetch_dataset(download: Download, folder: Path) -> Path:
-    """The path of the file, which matches its checksum if it has one."""
+    """The path of a dataset's file, downloaded if missing, and verified if it has a checksum."""
     path = folder / download.file
     if not path.is_file():
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
         try:
             _download(download, path)
-        except (OSError, ValueError) as error:  # pooch raises the latter for a wrong checksum.
-            by_hand = ', as JSON Lines with the keys "text" and "label"' * download.from_parquet
+        except (OSError, ValueError) as error:  # A wrong checksum is a ValueError in pooch.
+            as_format = ""
+            if download.from_parquet:
+                as_format = ', as JSON Lines with the keys "text" and "label"'
             raise InputError(
                 f"{download.file} is not in {folder}, and its download failed: {described(error)}."
                 f"\nGet it from {download.url}\n"
-                f"and save it as {path}{by_hand}. Or name its folder with --data.data_dir."
+                f"and save it as {path}{as_format}. Or name its folder with --data.data_dir."
             ) from error
     elif download.sha256 and file_sha256(path) != download.sha256:
         raise InputError(
@@ -58,11 +60,13 @@ def _download(download: Download, path: Path) -> None:
     if download.terms:
         log.warning(download.terms)
     name = f"{path.stem}.parquet" if download.from_parquet else path.name
-    over_http = pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS)
-    got = Path(pooch.retrieve(download.url, download.sha256, name, path.parent, None, over_http))
+    downloader = pooch.HTTPDownloader(timeout=TIMEOUT_SECONDS)
+    retrieved = Path(
+        pooch.retrieve(download.url, download.sha256, name, path.parent, downloader=downloader)
+    )
     if download.from_parquet:
         try:
-            rows = pandas.read_parquet(got).to_json(orient="records", lines=True)
+            rows = pandas.read_parquet(retrieved).to_json(orient="records", lines=True)
         finally:
-            got.unlink()
+            retrieved.unlink()
         write_whole(path, rows.encode())

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 def is_imbalanced(counts: Iterable[int]) -> bool:
     """Whether labels with these numbers of rows are imbalanced. Labels without rows are ignored.
 
-    Two labels are from 60:40. More are when one has over twice its even share, or under half of it.
+    Two labels are imbalanced at 60:40 or beyond. Three or more are imbalanced if one has over
+    twice its even share of the rows, or under half of it.
     """
     present = [count for count in counts if count]
     if len(present) < 2:

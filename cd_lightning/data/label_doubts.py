@@ -1,7 +1,7 @@
-"""Refuses labels that may be no classes: sets of labels, quantities, or slips of the keyboard.
+"""Refuses labels that may not be classes: sets of labels, quantities, or typing mistakes.
 
-Each takes the rows of each label, by its name, and `where` they stand. `--data.task
-classification` settles all of these doubts.
+Each check takes the number of rows of each label, and `where`, which names the column in messages.
+`--data.task classification` turns all of them off.
 """
 
 import re
@@ -17,7 +17,7 @@ from cd_lightning.data.spellings import as_number, label_key
 RARE_ROWS = 5
 MANY_NUMBERS = 10
 FEW_LABELS = 10
-_AS_THEY_ARE = "--data.task classification"
+_AS_CLASSES = "--data.task classification"
 
 
 def check_no_sets(counts: Mapping[str, int], where: str) -> None:
@@ -29,7 +29,7 @@ def check_no_sets(counts: Mapping[str, int], where: str) -> None:
             raise InputError(
                 f'{where} has "{shown(name)}", which looks like a set of labels. A probe learns '
                 "one label a row. Make a column of 0 and 1 for the label that you want, or pass "
-                f"{_AS_THEY_ARE} to make each set a class of its own."
+                f"{_AS_CLASSES} to make each set a class of its own."
             )
 
 
@@ -40,7 +40,9 @@ def check_no_quantities(counts: Mapping[str, int], where: str) -> None:
     if len(numbers) <= MANY_NUMBERS or len(numbers) < len(by_number):
         return
     sizes = [by_number[number] for number in numbers]
-    are_codes = numbers in ([*range(len(numbers))], [*range(1, len(numbers) + 1)])
+    from_zero = list(range(len(numbers)))
+    from_one = list(range(1, len(numbers) + 1))
+    are_codes = numbers in (from_zero, from_one)
     # Neighbouring values of a quantity are about as common as each other, and its tails are thin.
     has_tails = max(sizes) > 5 * min(sizes) and len(set(sizes[1:-1])) > 1
     is_smooth = has_tails and correlation(sizes[:-1], sizes[1:]) > 0.8
@@ -48,12 +50,15 @@ def check_no_quantities(counts: Mapping[str, int], where: str) -> None:
         raise InputError(
             f"{where} has {len(numbers):,} different numbers, such as {listed([*counts][:3])}, "
             "which may be quantities or the codes of classes. Pass --data.task regression to "
-            f"predict the numbers, or {_AS_THEY_ARE} to make each a class of its own."
+            f"predict the numbers, or {_AS_CLASSES} to make each a class of its own."
         )
 
 
-def check_no_slips(counts: Mapping[str, int], where: str) -> None:
-    """Refuses a rare label that is spelled nearly as a common one. It would count as much."""
+def check_no_typos(counts: Mapping[str, int], where: str) -> None:
+    """Refuses a rare label that is spelled almost like a common one.
+
+    As a class of its own, it would count as much as the common one.
+    """
     if not 2 < len(counts) <= FEW_LABELS:
         return
     for name, count in counts.items():
@@ -64,11 +69,12 @@ def check_no_slips(counts: Mapping[str, int], where: str) -> None:
             raise InputError(
                 f'{where} has "{shown(name)}" in {counted(count, "row")}, which may be a slip for '
                 f'"{shown(common[near[0]])}". Mend it, list the labels to keep in --data.classes, '
-                f"or pass {_AS_THEY_ARE} to keep it as a class."
+                f"or pass {_AS_CLASSES} to keep it as a class."
             )
 
 
 def _parts(label: str) -> set[str]:
-    marks = r"[,;|+]|(?<=[0-9'])\s+(?=[0-9'])"
-    parts = (part.strip(" []{}()'\"") for part in re.split(marks, label))
+    """The labels that a cell would hold, if it were a set of labels."""
+    separators = r"[,;|+]|(?<=[0-9'])\s+(?=[0-9'])"
+    parts = (part.strip(" []{}()'\"") for part in re.split(separators, label))
     return {label_key(part) for part in parts if part}

@@ -1,6 +1,6 @@
-"""From a column of labels as people type them to numbered classes."""
+"""Turns a column of labels, as people type them, into numbered classes."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -11,8 +11,8 @@ from cd_lightning.data.spellings import (
     POLAR,
     SENTIMENT,
     as_number,
-    correspond,
     label_key,
+    match_labels,
     positive_of,
 )
 
@@ -21,19 +21,22 @@ MISSING = (
     *("", "n/a", "<na>", "nan", "null", "?", "-", "--", "\\n"),
     *("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!"),  # A spreadsheet's errors.
 )
-_MISSING_AMONG_PAIRS = ("na", "none")  # Elsewhere North America, or a class of its own.
+# These mean no label only among numbers or words for yes and no. Elsewhere "NA" may be North
+# America, and "none" a class of its own.
+_MAYBE_MISSING = ("na", "none")
 _UNLABELLED = ("-1", "-100")
-_WORDS = ("1", "0", "true", "false", "yes", "no", "positive", "negative", "pos", "neg")
-_LETTERS = {"t": "true", "f": "false", "y": "yes", "n": "no"}
+_YES_NO_WORDS = ("1", "0", "true", "false", "yes", "no", "positive", "negative", "pos", "neg")
+_YES_NO_LETTERS = {"t": "true", "f": "false", "y": "yes", "n": "no"}
 
 
 @dataclass(frozen=True)
 class Classes:
-    """A column's classes. Of two `names`, the second is the positive one.
+    """A column's classes. If there are two `names`, the second is the positive class.
 
     Attributes:
-        numbers: Each spelling's place in `names`.
-        unwanted: The spellings of labels that were not asked for. Any other means no label.
+        numbers: Each spelling's index in `names`.
+        unwanted: The spellings of labels that --data.classes leaves out. A spelling that is neither
+            here nor in `numbers` means that the row has no label.
     """
 
     names: list[str]
@@ -49,31 +52,35 @@ def find_classes(
     order: Sequence[str] = (),
     known: Sequence[str] = (),
 ) -> Classes:
-    """The classes that the spellings stand for.
+    """The classes that a column's spellings stand for.
 
-    `where` names the column. `wanted` picks labels, and `order` is the source's own. `known`
-    ones are labels in any case, since probes were trained on them.
+    Args:
+        spellings: Each row's label as it is typed.
+        where: The column's name in messages.
+        wanted: The labels to keep, from --data.classes.
+        order: The labels in the order in which the source numbers them, if it does.
+        known: The classes of trained probes, which count as labels even if they look like -1.
     """
     counts = Counter(spellings)
-    groups = _alike(counts, where, wanted or ())
-    notes = [
-        f'{listed(sorted(set(map(str.strip, group))))} were read as the label "{shown(name)}".'
-        for name, group in groups.items()
-        if len(set(map(str.strip, group))) > 1
-    ]
+    groups = _group_spellings(counts, where, wanted or ())
+    notes = []
+    for name, group in groups.items():
+        variants = sorted({each.strip() for each in group})
+        if len(variants) > 1:
+            notes.append(f'{listed(variants)} were read as the label "{shown(name)}".')
     merged = [group for group in groups.values() if len(set(map(label_key, group))) > 1]
     if merged and not wanted and not known:
         pair = ",".join(groups)
+        typed = dict.fromkeys(each.strip() for each in chain(*groups.values()))
         raise InputError(
-            f"{where} has {listed(dict.fromkeys(map(str.strip, chain(*groups.values()))))}, which "
-            f"may be two labels or more. Pass --data.classes [{shown(pair)}] to read them as two, "
-            "or list them all there to keep them apart."
+            f"{where} has {listed(typed)}, which may be two labels or more. Pass --data.classes "
+            f"[{shown(pair)}] to read them as two, or list them all there to keep them apart."
         )
-    for mark in _unlabelled(groups, [*(wanted or ()), *order, *known]):
+    for mark in _unlabelled_marks(groups, [*(wanted or ()), *order, *known]):
         count = sum(counts[each] for each in groups.pop(mark))
         is_among_numbers = all(as_number(label_key(name)) is not None for name in groups)
         if mark == "-1" and is_among_numbers and not (wanted or order):
-            others = listed(_sorted([name for name in groups if name != "-100"], ()))
+            others = listed(_in_class_order([name for name in groups if name != "-100"], ()))
             others = others.replace(", ", ",")
             raise InputError(
                 f"{where} has -1 in {counted(count, 'row')}, which may be a label, or mark rows "
@@ -83,7 +90,10 @@ def find_classes(
     named = {each for group in groups.values() for each in group}
     if marks := sorted({each.strip() for each in counts if each not in named} - {""}):
         notes.append(f"Read as no label, unless --data.classes lists it: {listed(marks)}")
-    names = _sorted(list(groups), order) if wanted is None else _picked(groups, wanted, where)
+    if wanted is None:
+        names = _in_class_order(list(groups), order)
+    else:
+        names = _wanted_names(groups, wanted, where)
     if positive_of(names) == 0:
         names = names[::-1]
     numbers = {each: number for number, name in enumerate(names) for each in groups[name]}
@@ -92,7 +102,10 @@ def find_classes(
 
 
 def check_classes(classes: Classes, spellings: Sequence[str], where: str, chosen: bool) -> None:
-    """Whether these labels can be trained on. `chosen` ones were listed by the user."""
+    """Refuses fewer than two classes, or so many that the column seems to hold no labels.
+
+    Classes that the user has `chosen` in --data.classes may be as many as they like.
+    """
     names = classes.names
     rows = sum(each in classes.numbers for each in spellings)
     if len(names) < 2:
@@ -112,6 +125,7 @@ def check_classes(classes: Classes, spellings: Sequence[str], where: str, chosen
 
 
 def with_positive(classes: Classes, label: str | None) -> Classes:
+    """The two classes, ordered so that `label` is the positive one. None changes nothing."""
     if label is None:
         return classes
     if len(classes.names) != 2:
@@ -119,7 +133,9 @@ def with_positive(classes: Classes, label: str | None) -> Classes:
             f"--data.positive_label is for two labels, but there are {len(classes.names)}, whose "
             "F1 is averaged. Leave it out, or pick two with --data.classes."
         )
-    place = classes.numbers.get(label, correspond([label], classes.names).get(label))
+    place = classes.numbers.get(label)
+    if place is None:
+        place = match_labels([label], classes.names).get(label)
     if place is None:
         raise InputError(
             f'--data.positive_label is "{shown(label)}". Pass one of: {listed(classes.names)}.'
@@ -127,12 +143,12 @@ def with_positive(classes: Classes, label: str | None) -> Classes:
     return classes if place == 1 else _renumbered(classes, classes.names[::-1], [1, 0])
 
 
-def as_in_run(classes: Classes, names: Sequence[str], where: str) -> Classes:
-    """The same rows' labels, numbered as those of a run, of which they may be only some."""
-    places = correspond(classes.names, names)
-    # Two labels of their own may be those that a run's 0 and 1 stand for.
+def numbered_as_trained(classes: Classes, names: Sequence[str], where: str) -> Classes:
+    """The classes, renumbered as those of trained probes, `names`. Some of those may be absent."""
+    places = match_labels(classes.names, names)
+    # The probes' labels may be 0 and 1, and stand for this column's two words.
     if len(places) < len(classes.names) == len(names) == 2:
-        back = correspond(names, classes.names)
+        back = match_labels(names, classes.names)
         places = {classes.names[place]: names.index(name) for name, place in back.items()}
     if not classes.names or len(set(places.values())) < len(classes.names):
         raise InputError(
@@ -152,45 +168,60 @@ def _renumbered(classes: Classes, names: list[str], places: Sequence[int]) -> Cl
     return Classes(names, numbers, classes.unwanted, classes.notes + notes)
 
 
-def _alike(counts: Counter[str], where: str, wanted: Sequence[str]) -> dict[str, list[str]]:
+def _group_spellings(
+    counts: Counter[str], where: str, wanted: Sequence[str]
+) -> dict[str, list[str]]:
     """Each label's spellings, under the most frequent one. Those that mean no label are dropped."""
     asked = Counter(map(label_key, wanted))
     has_plus = "+" in map(label_key, counts)
-    by_key: defaultdict[str, list[str]] = defaultdict(list)
+    by_key: dict[str, list[str]] = {}
     for spelling in sorted(counts, key=lambda each: (-counts[each], each)):
         key = label_key(spelling)
-        if key in asked or key not in MISSING or (key == "-" and has_plus):
-            by_key[spelling.strip() if asked[key] > 1 else key].append(spelling)
-    sure = [key for key in by_key if key not in _MISSING_AMONG_PAIRS]
+        is_label = key in asked or key not in MISSING or (key == "-" and has_plus)
+        if not is_label:
+            continue
+        if asked[key] > 1:  # The user has listed "a" and "A", so they stay apart.
+            key = spelling.strip()
+        by_key.setdefault(key, []).append(spelling)
+    sure = [key for key in by_key if key not in _MAYBE_MISSING]
     if len(sure) > 1 and all(key in POLAR or as_number(key) is not None for key in sure):
-        by_key = defaultdict(list, {key: by_key[key] for key in by_key if key in (*sure, *asked)})
+        kept = {*sure, *asked}
+        by_key = {key: group for key, group in by_key.items() if key in kept}
     elif "na" in by_key and not wanted:
         raise InputError(
             f'{where} has "{by_key["na"][0].strip()}", which may be a label or a missing one. '
             f"List the labels in --data.classes, with it or not. The others are: {listed(sure)}."
         )
     groups = list(by_key.values())
-    # Two that are asked for are kept apart, also where they mean the same.
-    apart = len(wanted) > 2 or (len(wanted) == 2 and positive_of(wanted) is None)
-    if len(by_key) > 2 and not apart and _are_one_pair(list(by_key), where, bool(wanted)):
-        groups = [
-            [each for key in by_key if POLAR[key][1] == pole for each in by_key[key]]
-            for pole in (0, 1)
-        ]
-    return {_name(group[0]): group for group in groups}
+    # Labels that the user has listed are kept apart, even if they mean the same.
+    keep_apart = len(wanted) > 2 or (len(wanted) == 2 and positive_of(wanted) is None)
+    may_merge = len(by_key) > 2 and not keep_apart
+    if may_merge and _all_mean_yes_or_no(list(by_key), where, settled=bool(wanted)):
+        groups = [[], []]
+        for key, group in by_key.items():
+            _, pole = POLAR[key]
+            groups[pole] += group
+    return {_class_name(group[0]): group for group in groups}
 
 
-def _unlabelled(groups: dict[str, list[str]], meant: Sequence[str]) -> list[str]:
-    """Which of -1 and -100 mark rows without a label. On a scale with signs, they do not."""
+def _unlabelled_marks(groups: dict[str, list[str]], meant: Sequence[str]) -> list[str]:
+    """The labels among -1 and -100 that mark rows without a label.
+
+    They are real labels if they are among the `meant` ones, or on a scale with signs or decimals.
+    """
     marks = [name for name in _UNLABELLED if name in groups and name not in map(label_key, meant)]
     others = [each.strip() for name in groups if name not in marks for each in groups[name]]
     is_signed = any(each.startswith(("+", "-", "−")) or "." in label_key(each) for each in others)
     return marks if len(groups) - len(marks) > 1 and not is_signed else []
 
 
-def _are_one_pair(keys: list[str], where: str, settled: bool) -> bool:
-    """Whether these all say yes or no, as 1, TRUE, yes and 0 do."""
-    if not all(key in _WORDS or _LETTERS.get(key) in keys for key in keys):
+def _all_mean_yes_or_no(keys: list[str], where: str, settled: bool) -> bool:
+    """Whether the labels are several spellings of yes and no, as 1, TRUE, yes and 0 are.
+
+    A mix such as positive, negative and 0 is unclear. It is refused, unless --data.classes has
+    `settled` it.
+    """
+    if not all(key in _YES_NO_WORDS or _YES_NO_LETTERS.get(key) in keys for key in keys):
         return False
     kinds = {POLAR[key] for key in keys}
     families = {family for family, _ in kinds}
@@ -204,25 +235,26 @@ def _are_one_pair(keys: list[str], where: str, settled: bool) -> bool:
     )
 
 
-def _name(spelling: str) -> str:
+def _class_name(spelling: str) -> str:
     key = label_key(spelling)
     return key if as_number(key) is not None else spelling.strip()
 
 
-def _sorted(names: list[str], order: Sequence[str]) -> list[str]:
-    """As the source numbers them, or by value, or by the alphabet."""
+def _in_class_order(names: list[str], order: Sequence[str]) -> list[str]:
+    """The labels in the source's own `order`, then numbers by value, then words alphabetically."""
     places = {label_key(name): place for place, name in enumerate(order)}
 
     def rank(name: str) -> tuple[int, bool, float, str]:
         key = label_key(name)
-        number = as_number(label_key(name))
+        number = as_number(key)
         return places.get(key, len(places)), number is None, number or 0, key
 
     return sorted(names, key=rank)
 
 
-def _picked(groups: dict[str, list[str]], wanted: Sequence[str], where: str) -> list[str]:
-    found = {place: name for name, place in correspond(groups, wanted).items()}
+def _wanted_names(groups: dict[str, list[str]], wanted: Sequence[str], where: str) -> list[str]:
+    """The column's own names for the `wanted` labels, in the order in which they were listed."""
+    found = {place: name for name, place in match_labels(groups, wanted).items()}
     if absent := [label for place, label in enumerate(wanted) if place not in found]:
         raise InputError(
             f"{where} has no label {listed(absent)}. List in --data.classes some of: "

@@ -1,4 +1,4 @@
-"""What `--data.span` names, and where a column's value stands in each row's own texts."""
+"""Resolves `--data.span`, and finds where a column's value stands in each row's texts."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.settings import WHOLE_PROMPT, DataSettings
+from cd_lightning.config.settings import RESPONSE, WHOLE_PROMPT, DataSettings
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.columns import matching, named_column
 from cd_lightning.data.conversations import ROLES
@@ -16,13 +16,16 @@ from cd_lightning.data.spellings import label_key
 from cd_lightning.data.table import WORD, Table
 from cd_lightning.data.template import PLAIN, TEXT, Template
 
-SAME_STEM = 2  # A word that begins with so many of a value's letters may be a form of it.
+SAME_STEM = 2  # A word that shares this many first letters with a value may be a form of it.
 
 
 def with_marks(
     table: Table, rows: Sequence[Example], template: Template, settings: DataSettings
 ) -> tuple[list[Example], DataSettings]:
-    """The rows with their marks, and the settings with the span's name as the template has it."""
+    """The rows with their spans marked, and the settings with the span's canonical name.
+
+    Only a word or a column's value needs a mark. A field, a role or the whole prompt has none.
+    """
     span = settings.span
     if table.words is not None:
         if span not in (WHOLE_PROMPT, WORD) or template.fields[0] != TEXT or settings.noise:
@@ -32,9 +35,14 @@ def with_marks(
             )
         marked = [replace(row, mark=Mark(0, *table.words[row.id], is_word=True)) for row in rows]
         return marked, replace(settings, span=WORD)
-    is_chat = template.is_conversation or settings.chat_template
-    fields = [] if template.is_conversation else template.fields
-    names = [WHOLE_PROMPT, *fields, *(ROLES if template.is_conversation else ROLES[:is_chat])]
+    if template.is_conversation:
+        names = [WHOLE_PROMPT, *ROLES]
+    elif settings.chat_template:
+        names = [WHOLE_PROMPT, *template.fields, "user"]
+    else:
+        names = [WHOLE_PROMPT, *template.fields]
+    if settings.reference_column:
+        names.append(RESPONSE)
     if known := matching(names, span):
         if settings.span_start_column is not None:
             raise InputError(
@@ -44,12 +52,14 @@ def with_marks(
         return [replace(row, mark=None) for row in rows], replace(settings, span=known[0])
     if not matching(table.columns, span):
         hint = " A role needs a column of conversations." if span in ROLES else ""
+        if span == RESPONSE:
+            hint = " The LLM's own response needs --data.reference_column."
+        choices = dict.fromkeys([*names, *filter(None, table.columns)])
         raise InputError(
-            f'--data.span is "{shown(span)}". Pass one of: '
-            f"{listed(dict.fromkeys([*names, *filter(None, table.columns)]), 20)}.{hint}"
+            f'--data.span is "{shown(span)}". Pass one of: {listed(choices, 20)}.{hint}'
         )
     column = named_column(table, span, "")
-    if column in settings.label_columns:
+    if column in (*settings.label_columns, settings.reference_column):
         raise InputError(f'--data.span is the label, "{shown(span)}", which would give it away.')
     finder = _ValueFinder(table, column, template, settings)
     return [row if row.mark else replace(row, mark=finder.mark(row)) for row in rows], settings
@@ -61,10 +71,13 @@ class _ValueFinder:
     def __init__(
         self, table: Table, column: str, template: Template, settings: DataSettings
     ) -> None:
-        self._table, self._template, self._settings = table, template, settings
+        self._table = table
+        self._template = template
+        self._settings = settings
         self._values = table.texts(column)
         self._starts = [""] * len(table)
-        if (name := settings.span_start_column) is None:
+        name = settings.span_start_column
+        if name is None:
             return
         fields = template.fields
         if template.is_conversation or (TEXT not in fields and len(fields) > 1):
@@ -76,7 +89,8 @@ class _ValueFinder:
         self._as_typed = table.texts(settings.text_column or named_column(table, fields[0], ""))
 
     def mark(self, row: Example) -> Mark:
-        if not (value := self._values[row.id].strip()):
+        value = self._values[row.id].strip()
+        if not value:
             return Mark()
         if self._starts[row.id].strip():
             return self._at_start(row, value)
@@ -93,12 +107,14 @@ class _ValueFinder:
         return found[0 if self._settings.occurrence == "first" else -1]
 
     def _at_start(self, row: Example, value: str) -> Mark:
+        """Marks the value at the character that --data.span_start_column gives."""
         field = self._template.main_field
         text = row.texts[field]
         given = label_key(self._starts[row.id])
         start = int(given) if re.fullmatch("[0-9]+", given) else -1
         if start >= 0:
-            start -= max(0, self._as_typed[row.id].find(text))  # Spaces before it were dropped.
+            # The position counts any spaces before the text, which were dropped.
+            start -= max(0, self._as_typed[row.id].find(text))
             start += len(text[start:]) - len(text[start:].lstrip())
         if start >= 0 and text[start : start + len(value)].lower() == value.lower():
             return Mark(field, start, start + len(value))
@@ -113,7 +129,8 @@ class _ValueFinder:
             return Mark()
         stop = start
         for _ in value.split():
-            stop = _end_of_word(text, len(text) - len(text[stop:].lstrip()) + 1)
+            word_start = len(text) - len(text[stop:].lstrip())
+            stop = _end_of_word(text, word_start + 1)
         return Mark(field, start, min(stop, len(text)))
 
     def _where(self, row: Example) -> str:
@@ -121,7 +138,11 @@ class _ValueFinder:
 
 
 def _occurrences(value: str, texts: Sequence[str]) -> list[Mark]:
-    """As whole words if it occurs so, in this case or else in any; and otherwise inside words."""
+    """The places of a value in the texts.
+
+    Whole words in the same case come first. Failing those, whole words in any case count, and
+    failing those, parts of words.
+    """
 
     def matches(flags: int) -> list[Mark]:
         pattern = re.compile(f"(?=({re.escape(value)}))", flags)
@@ -146,6 +167,7 @@ def _end_of_word(text: str, place: int) -> int:
 
 
 def as_conversation(template: Template, settings: DataSettings) -> tuple[Template, DataSettings]:
+    """The template and the settings for a text column that holds conversations."""
     if template.render(["{text}"] * len(template.fields)) != PLAIN or settings.noise:
         raise InputError(
             "A conversation is the whole prompt, so leave out --data.template and --data.noise. "

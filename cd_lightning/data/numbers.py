@@ -22,51 +22,60 @@ LARGEST = 1e30  # Exported weights are float32.
 _FEWEST_SUMMED = 10  # Among fewer rows, one may be the sum of the others by chance.
 _PLACEHOLDER = re.compile(r"-1|-10{2,}|-?99+(\.9+)?")
 _UNIT = re.compile(r"^[$€£¥] ?| ?[$€£¥%°]$")
-# By decimal mark. Thousands may be set apart by the other mark, a space or an apostrophe.
-_STYLES = {
+# A pattern for each decimal mark. The other mark, a space or an apostrophe may separate thousands.
+_NUMBER_PATTERNS = {
     mark: re.compile(
         rf"[+-]?([1-9][0-9]{{0,2}}([{other} '’][0-9]{{3}})+|[0-9]+|(?=[{mark}][0-9]))"  # noqa: RUF001
         rf"([{mark}][0-9]*)?(e[+-]?[0-9]+)?"
     )
-    for mark, other in (".,", ",.")
+    for mark, other in [(".", ","), (",", ".")]
 }
 
 
 def read_targets(
     row_log: RowLog, rows: list[Example], settings: DataSettings, trained_on: Sequence[str] | None
 ) -> tuple[list[Example], list[str]]:
-    """The rows that have a number in every target's column. There are no classes, and no strata."""
+    """The rows that have a number in every target's column, and an empty list of classes.
+
+    A row's label is a tuple with a number for each target. All rows are in one stratum.
+    """
     ids = [row.id for row in rows]
-    columns = [_numbers(row_log, name, ids, settings) for name in settings.label_columns]
-    whole = [row for row in rows if all(row.id in column for column in columns)]
-    row_log.leave_out("without a number as the label", set(ids) - {row.id for row in whole})
-    totals = {row for column in columns for row in _totals(column)} & {row.id for row in whole}
+    columns = [_column_numbers(row_log, name, ids, settings) for name in settings.label_columns]
+    complete = [row for row in rows if all(row.id in column for column in columns)]
+    row_log.leave_out("without a number as the label", set(ids) - {row.id for row in complete})
+    totals = {row for column in columns for row in _total_rows(column)}
+    totals &= {row.id for row in complete}
     row_log.leave_out("with the total of the other rows as the label", totals)
-    whole = [row for row in whole if row.id not in totals]
+    complete = [row for row in complete if row.id not in totals]
     for name, column in zip(settings.label_columns, columns, strict=True):
-        if trained_on is None and len({column[row.id] for row in whole}) == 1:
+        if trained_on is None and len({column[row.id] for row in complete}) == 1:
             raise InputError(
                 f'The column "{shown(name)}" of {row_log.table.name} has the same number in every '
                 "row, so there is nothing to predict. Pass another --data.label_column."
             )
-    return [replace(r, label=tuple(each[r.id] for each in columns), bin=0) for r in whole], []
+    labelled = []
+    for row in complete:
+        targets = tuple(column[row.id] for column in columns)
+        labelled.append(replace(row, label=targets, bin=0))
+    return labelled, []
 
 
-def _numbers(
+def _column_numbers(
     row_log: RowLog, name: str, ids: Sequence[int], settings: DataSettings
 ) -> dict[int, float]:
-    """By row, the number in a column, where it has one."""
+    """A column's numbers by row id. Rows without a number are left out."""
     column = _Column(row_log.table, name)
     values = row_log.table.cells_of(name)
     filled = [row for row in ids if label_key(column.cells[row]) not in MISSING]
-    # A workbook's or a DataFrame's own numbers have no decimal mark to doubt.
-    typed = {row: float(values[row]) for row in filled if _is_number(values[row])}  # type: ignore[arg-type]
-    written = {row: _plain(column.cells[row]) for row in filled if row not in typed}
-    units = {match[0].strip() for cell in written.values() if (match := _UNIT.search(cell))}
-    if len(units) == 1 and not typed and all(_UNIT.search(cell) for cell in written.values()):
+    # Cells that a workbook or a DataFrame stores as numbers need no guess at the decimal mark.
+    native = {row: float(values[row]) for row in filled if _is_number(values[row])}  # type: ignore[arg-type]
+    written = {row: _normalized(column.cells[row]) for row in filled if row not in native}
+    unit_matches = [_UNIT.search(cell) for cell in written.values()]
+    units = {match[0].strip() for match in unit_matches if match}
+    if len(units) == 1 and not native and all(unit_matches):
         written = {row: _UNIT.sub("", cell) for row, cell in written.items()}
         row_log.notes.append(f'The {units.pop()} in "{shown(name)}" was dropped.')
-    found = typed | _by_decimal_mark(written, column, settings.decimal_mark)
+    found = native | _by_decimal_mark(written, column, settings.decimal_mark)
     if len(found) <= len(filled) / 2:
         odd = next((row for row in ids if row not in found), ids[0])
         raise InputError(
@@ -85,7 +94,7 @@ def _numbers(
 
 
 class _Column:
-    """A column's cells as text, and their places in a message."""
+    """A column's cells as text, with a way to cite a cell in a message."""
 
     def __init__(self, table: Table, name: str) -> None:
         self.table = table
@@ -104,8 +113,9 @@ def _is_number(value: object) -> bool:
 def _by_decimal_mark(
     cells: Mapping[int, str], column: _Column, given: str | None
 ) -> dict[int, float]:
-    """The cells as numbers, by the decimal mark that any of them shows, or else the `given` one."""
-    with_point, with_comma = (_read(cells, mark) for mark in ".,")
+    """Parses the cells with the decimal mark that some cell proves, or else the `given` one."""
+    with_point = _parsed_with_mark(cells, ".")
+    with_comma = _parsed_with_mark(cells, ",")
     only_point = with_point.keys() - with_comma
     only_comma = with_comma.keys() - with_point
     if only_point and only_comma:
@@ -117,15 +127,17 @@ def _by_decimal_mark(
         return with_comma if only_comma else with_point
     if given is not None:
         return with_comma if given == "," else with_point
-    # No cell tells the decimal mark, so 1,234 and 1.234 may each be two numbers.
+    # No cell proves the decimal mark, so 1,234 and 1.234 can each be read in two ways.
     unclear = [row for row in with_point if with_point[row] != with_comma[row]]
-    # A program writes a point. So did a person, or else every number is off by the same factor.
+    # In a format that programs write, a point is the decimal mark. It is also safe to assume if
+    # all numbers are unclear, since a wrong guess then only scales them all by the same factor.
     is_point_sure = not column.table.padded or len(unclear) == len(with_point)
     for row in unclear:
         if "," in cells[row] or not is_point_sure:
+            mark = "comma" if "," in cells[row] else "point"
             raise InputError(
-                f"{column.cell_in(row)}, where the {'comma' if ',' in cells[row] else 'point'} may "
-                "mark thousands or decimals. Pass --data.decimal_mark . or --data.decimal_mark ,"
+                f"{column.cell_in(row)}, where the {mark} may mark thousands or decimals. Pass "
+                "--data.decimal_mark . or --data.decimal_mark ,"
             )
     return with_point
 
@@ -136,8 +148,10 @@ def _check_no_placeholder(numbers: Mapping[int, float], column: _Column) -> None
     ordered = sorted(counts)
     if len(ordered) < 3:
         return
-    for value, others in ((ordered[0], ordered[1:]), (ordered[-1], ordered[-2::-1])):
-        is_far = abs(value - others[0]) > abs(others[0] - others[-1]) / 2 and value != -1
+    for value, *others in (ordered, ordered[::-1]):  # The smallest number, and then the largest.
+        distance = abs(value - others[0])
+        spread = abs(others[0] - others[-1])
+        is_far = distance > spread / 2 and value != -1
         is_only_negative = value < 0 <= min(others) and len(others) > _FEWEST_SUMMED
         is_usual = bool(_PLACEHOLDER.fullmatch(f"{value:.12g}"))
         if counts[value] > 1 and is_usual and (is_far or is_only_negative):
@@ -149,8 +163,11 @@ def _check_no_placeholder(numbers: Mapping[int, float], column: _Column) -> None
             )
 
 
-def _totals(column: Mapping[int, float]) -> Iterator[int]:
-    """The first or last row, if it sums up the others. As an outlier it would decide R² alone."""
+def _total_rows(column: Mapping[int, float]) -> Iterator[int]:
+    """The id of the first or the last row, if its number is the sum of all others.
+
+    Such a total is an outlier, and would decide R² alone.
+    """
     if len(column) <= _FEWEST_SUMMED:
         return
     for row in (min(column), max(column)):
@@ -161,17 +178,18 @@ def _totals(column: Mapping[int, float]) -> Iterator[int]:
             yield row
 
 
-def _plain(cell: str) -> str:
-    """With ordinary digits and signs. An accountant's (5) and 5- are both -5."""
+def _normalized(cell: str) -> str:
+    """A cell with ordinary digits and signs. An accountant's (5) and 5- both become -5."""
     plain = unicodedata.normalize("NFKC", cell).strip().lower().replace("−", "-")
     plain = re.sub(r"^\((.*)\)$|^(.*[0-9])-$", r"-\1\2", plain)
     return re.sub(r"^-([$€£¥])", r"\1-", plain)
 
 
-def _read(cells: Mapping[int, str], mark: str) -> dict[int, float]:
-    """The cells that are numbers if this is the decimal mark."""
-    return {
-        row: float(re.sub(rf"[^0-9e+{mark}-]", "", cell).replace(mark, "."))
-        for row, cell in cells.items()
-        if _STYLES[mark].fullmatch(cell)
-    }
+def _parsed_with_mark(cells: Mapping[int, str], mark: str) -> dict[int, float]:
+    """The values of the cells that are valid numbers with this decimal mark."""
+    numbers = {}
+    for row, cell in cells.items():
+        if _NUMBER_PATTERNS[mark].fullmatch(cell):
+            without_separators = re.sub(rf"[^0-9e+{mark}-]", "", cell)
+            numbers[row] = float(without_separators.replace(mark, "."))
+    return numbers

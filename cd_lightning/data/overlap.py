@@ -1,4 +1,4 @@
-"""Which rows probes have met in training. A checkpoint holds short hashes, and no text."""
+"""Finds the rows that probes saw in training. A checkpoint holds short hashes, and no text."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,15 +10,16 @@ import xxhash
 from cd_lightning.data.examples import Example
 from cd_lightning.data.spellings import label_key
 
-TokensById = Mapping[int, tuple[int, ...]]
-_NUMBER = re.compile(r"((pair|group|item|row|id|[pg])[ _-]?)?[0-9]+")
+TokensById = Mapping[int, Sequence[int]]
+_NUMBERED_GROUP = re.compile(r"((pair|group|item|row|id|[pg])[ _-]?)?[0-9]+")
 
 
 @dataclass(frozen=True)
-class Seen:
+class TrainingHashes:
     """The training rows, as hashes of 8 bytes each.
 
-    `prompts` has the texts' hashes too, which outlast a change of template.
+    `prompts` has a hash of each row's tokens, and one of its text, which still matches after a
+    change of template.
     """
 
     prompts: bytes
@@ -30,9 +31,10 @@ class Overlap:
     """What some rows share with the training rows.
 
     Attributes:
-        prompts: The rows whose prompt or text was there.
-        groups: The distinct groups that were there. None if either side has no named groups.
-        unseen: The ids of the rows that share neither.
+        prompts: The number of rows whose prompt or text occurred in training.
+        groups: The number of distinct groups that occurred in training. None if either side has no
+            named groups.
+        unseen: The ids of the rows that share neither a prompt nor a group.
     """
 
     prompts: int
@@ -40,26 +42,28 @@ class Overlap:
     unseen: frozenset[int]
 
 
-def remember(rows: Sequence[Example], prompts: TokensById) -> Seen:
+def hash_training_rows(rows: Sequence[Example], prompts: TokensById) -> TrainingHashes:
+    """Hashes the training rows, so that `overlap` can recognize them later."""
     distinct = {(prompts[row.id], row.text) for row in rows}
     hashes = (each for prompt in distinct for each in _prompt_hashes(*prompt))
-    return Seen(_packed(hashes), _packed(map(_group_hash, _groups(rows))))
+    return TrainingHashes(_packed(hashes), _packed(map(_group_hash, _groups(rows))))
 
 
-def overlap(seen: Seen, rows: Sequence[Example], prompts: TokensById) -> Overlap:
+def overlap(seen: TrainingHashes, rows: Sequence[Example], prompts: TokensById) -> Overlap:
     known_prompts = _unpacked(seen.prompts)
     known_groups = _unpacked(seen.groups)
     distinct = {(prompts[row.id], row.text) for row in rows}
-    met = {each for each in distinct if known_prompts.intersection(_prompt_hashes(*each))}
-    repeats = [row for row in rows if (prompts[row.id], row.text) in met]
+    seen_before = {each for each in distinct if known_prompts.intersection(_prompt_hashes(*each))}
+    repeats = [row for row in rows if (prompts[row.id], row.text) in seen_before]
     groups = _groups(rows)
     shared = {group for group in groups if _group_hash(group) in known_groups}
-    # Two files may each count their groups from 0. Rows that are in both show if they count alike.
-    count_alike = bool(repeats) and _groups(repeats) <= shared
-    if not count_alike:
-        groups = {group for group in groups if not _NUMBER.fullmatch(label_key(group))}
+    # Two files may each number their groups from 0. So a numbered group counts as shared only if
+    # the rows that are in both files show that the numbering is the same.
+    same_numbering = bool(repeats) and _groups(repeats) <= shared
+    if not same_numbering:
+        groups = {group for group in groups if not _NUMBERED_GROUP.fullmatch(label_key(group))}
         shared &= groups
-    related = {row.id for row in [*repeats, *(row for row in rows if row.group in shared)]}
+    related = {row.id for row in repeats} | {row.id for row in rows if row.group in shared}
     return Overlap(
         prompts=len(repeats),
         groups=len(set(map(label_key, shared))) if groups and known_groups else None,
@@ -71,8 +75,8 @@ def _groups(rows: Sequence[Example]) -> set[str]:
     return {row.group for row in rows if row.group}
 
 
-def _prompt_hashes(ids: tuple[int, ...], text: str) -> tuple[bytes, bytes]:
-    content = np.array(ids, dtype="<u4").tobytes()
+def _prompt_hashes(ids: Sequence[int], text: str) -> tuple[bytes, bytes]:
+    content = np.array(tuple(ids), dtype="<u4").tobytes()
     return xxhash.xxh3_64_digest(content), xxhash.xxh3_64_digest(text.strip().encode(), seed=1)
 
 

@@ -1,7 +1,9 @@
-"""Contrast pairs and preference data: a good and a bad text in each row, maybe after a prompt."""
+"""Reads contrast pairs and preference data: a good and a bad text a row, maybe after a prompt."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import NONE, DataSettings
@@ -18,48 +20,51 @@ from cd_lightning.data.table import Table, as_text, name_key
 from cd_lightning.data.template import braced
 
 PAIR = "pair"  # The column that ties a pair's two rows together.
-_POLES = (
+_GOOD_AND_BAD = (
     *[("good", "bad"), ("chosen", "rejected"), ("positive", "negative"), ("pos", "neg")],
     *[("true", "false"), ("correct", "incorrect"), ("grammatical", "ungrammatical")],
     *[("matching", "not_matching"), ("matching", "non_matching")],
 )
-_PROMPTS = ("prompt", "question", "instruction", "conversations", "messages", "query", "input")
+_PROMPT_NAMES = ("prompt", "question", "instruction", "conversations", "messages", "query", "input")
+_WHOLE_TEXT = re.compile("(sentence|text)?_?[a-z]+")
 _TURN_KEYS = ("role", "content", "from", "value")
 
 
-def by_side(table: Table, settings: DataSettings) -> Table:
-    """Two rows for each contrast pair, if the columns' names show such pairs."""
-    whole = _with_whole_turns(table)
-    if (found := _pair_of_columns(whole, settings.text_column)) is None:
+def split_pairs(table: Table, settings: DataSettings) -> Table:
+    """The table with two rows for each contrast pair, if its column names show such pairs."""
+    rejoined = _with_whole_turns(table)
+    found = _pair_of_columns(rejoined, settings.text_column)
+    if found is None:
         return table
-    table, (pair, labels) = whole, found
-    sides = [list(map(_one_answer, table.cells_of(name))) for name in pair]
+    table = rejoined
+    pair, labels = found
+    sides = [list(map(_first_answer, table.cells_of(name))) for name in pair]
     note = f'Each row became two of one group: its "{shown(pair[0])}" and its "{shown(pair[1])}"'
-    if (prompt_column := _prompt_column(table, settings)) is not None:
+    prompt_column = _prompt_column(table, settings)
+    if prompt_column is not None:
         sides = _after_prompts(table, prompt_column, sides, settings.chat_template)
         note += f', after its "{shown(prompt_column)}"'
-    rows = range(2 * len(table))
-    made: dict[str, list[object]] = {
-        "text": [sides[at % 2][at // 2] for at in rows],
-        "label": [labels[at % 2] for at in rows],
-    }
-    # By content, so that a pair is known again in another file.
-    names = [as_text(good) or repr(good) for good in sides[0]]
-    for column in _named_in_template(table, settings):
-        names = [
-            f"{cell}\n{name}" for cell, name in zip(table.cells_of(column), names, strict=True)
-        ]
-    made[PAIR] = [names[at // 2] for at in rows]
-    others = {name: [cell for cell in table.cells_of(name) for _ in pair] for name in table.columns}
-    others |= dict.fromkeys(pair, made["text"])
-    expanded = table.expanded(made, others, [at // 2 for at in rows], f"{note}.")
+    # A pair is named by its content, so that it is recognized in another file.
+    pair_names = [as_text(good) or repr(good) for good in sides[0]]
+    for column in _prompts_in_template(table, settings):
+        prompts = table.cells_of(column)
+        pair_names = [f"{cell}\n{name}" for cell, name in zip(prompts, pair_names, strict=True)]
+    texts = [text for both in zip(*sides, strict=True) for text in both]
+    made = {"text": texts, "label": list(labels) * len(table), PAIR: each_twice(pair_names)}
+    others = {name: each_twice(table.cells_of(name)) for name in table.columns}
+    others |= dict.fromkeys(pair, texts)
+    expanded = table.expanded(made, others, each_twice(range(len(table))), f"{note}.")
     return replace(expanded, orders={"label": labels[::-1]}, group_column=PAIR)
 
 
+def each_twice(values: Iterable[Any]) -> list[Any]:
+    return [value for value in values for _ in range(2)]
+
+
 def _with_whole_turns(table: Table) -> Table:
-    """Rejoins a message that a reader took apart, as into chosen.from and chosen.value."""
+    """Rejoins messages that a reader flattened into columns like chosen.from and chosen.value."""
     columns: dict[str, object] = dict(zip(table.columns, table.cells, strict=True))
-    for outer in {name.rpartition(".")[0] for name in table.columns} - {""}:
+    for outer in sorted({name.rpartition(".")[0] for name in table.columns} - {""}):
         keys = [key for key in _TURN_KEYS if f"{outer}.{key}" in columns]
         if len(keys) == 2:
             rows = zip(*(table.cells_of(f"{outer}.{key}") for key in keys), strict=True)
@@ -70,17 +75,21 @@ def _with_whole_turns(table: Table) -> Table:
 def _pair_of_columns(
     table: Table, given: str | None
 ) -> tuple[tuple[str, str], tuple[str, str]] | None:
-    """The good and the bad column, and their labels."""
+    """The good and the bad column, and their two labels. None if the table has no such pair."""
     names = {name_key(name): name for name in table.columns}
-    pairs = {
-        (name, names[other]): (good, bad)
-        for key, name in names.items()
-        for good, bad in _POLES
-        if (other := re.sub(rf"(?<![^_]){good}(?![^_])", bad, key)) != key and other in names
-    }
-    named = [pair for pair in pairs if given and matching(pair, given)]
-    whole = [pair for pair in pairs if re.fullmatch("(sentence|text)?_?[a-z]+", name_key(pair[0]))]
-    if not (chosen := named or ([] if given else whole or list(pairs))):
+    pairs = {}
+    for key, name in names.items():
+        for good, bad in _GOOD_AND_BAD:
+            opposite = re.sub(rf"(?<![^_]){good}(?![^_])", bad, key)
+            if opposite != key and opposite in names:
+                pairs[name, names[opposite]] = (good, bad)
+    if given:
+        chosen = [pair for pair in pairs if matching(pair, given)]
+    else:
+        # Columns of whole texts, such as sentence_good, win over others, such as word_good.
+        whole_texts = [pair for pair in pairs if _WHOLE_TEXT.fullmatch(name_key(pair[0]))]
+        chosen = whole_texts or list(pairs)
+    if not chosen:
         return None
     if len(chosen) > 1:
         raise InputError(
@@ -90,24 +99,26 @@ def _pair_of_columns(
     return chosen[0], pairs[chosen[0]]
 
 
-def _one_answer(cell: object) -> object:
-    """Of a list of texts, such as a question's several wrong answers, the first."""
+def _first_answer(cell: object) -> object:
+    """The first text of a list, such as a question's several wrong answers. Other cells stay."""
     return cell[0] if isinstance(cell, list) and cell and isinstance(cell[0], str) else cell
 
 
-def _named_in_template(table: Table, settings: DataSettings) -> list[str]:
-    """The columns of prompts that the user's template puts before the texts itself."""
-    names = (name for name in braced(settings.template or "") if matching(_PROMPTS, name))
+def _prompts_in_template(table: Table, settings: DataSettings) -> list[str]:
+    """The prompt columns that the user's template names, and so places itself."""
+    names = (name for name in braced(settings.template or "") if matching(_PROMPT_NAMES, name))
     return [column for name in names for column in matching(table.columns, name)]
 
 
 def _prompt_column(table: Table, settings: DataSettings) -> str | None:
-    if (given := settings.prompt_column) is not None:
+    given = settings.prompt_column
+    if given is not None:
         cure = "Pass one as --data.prompt_column, or none"
         return None if given in NONE else named_column(table, given, cure)
-    if _named_in_template(table, settings):
+    if _prompts_in_template(table, settings):
         return None
-    return next((column for name in _PROMPTS for column in matching(table.columns, name)), None)
+    usual = (column for name in _PROMPT_NAMES for column in matching(table.columns, name))
+    return next(usual, None)
 
 
 @dataclass(frozen=True)
@@ -123,36 +134,43 @@ class _Prompt:
         return as_text(self.content) or ""
 
     def turns(self) -> list[Message]:
-        turns = [{"role": "user", "content": self.text}] if self.text else []
+        turns = []
         if is_conversation(self.content):
             turns = messages_in(self.content)
+        elif self.text:
+            turns = [{"role": "user", "content": self.text}]
         has_system = any(turn["role"] == "system" for turn in turns)
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        return [*([] if has_system else system), *self.history, *turns]
+        if self.system and not has_system:
+            return [{"role": "system", "content": self.system}, *self.history, *turns]
+        return [*self.history, *turns]
 
 
 def _after_prompts(
     table: Table, column: str, sides: list[list[object]], as_chat: bool
 ) -> list[list[object]]:
-    """Each answer after its prompt, unless it repeats the prompt itself."""
+    """The good and the bad answers, each joined to its prompt unless it repeats the prompt."""
     prompts = _prompts(table, column)
     cells = [*(each.content for each in prompts), *sides[0]]
     as_chat = as_chat or any(each.history for each in prompts) or any(map(is_conversation, cells))
     if not as_chat:
-        pairs = [zip(prompts, side, strict=True) for side in sides]
-        if all(p.text.strip() in (as_text(cell) or "") for own in pairs for p, cell in own):
+        if all(_all_repeat_prompts(side, prompts) for side in sides):
             return sides
         return [list(map(_as_one_text, prompts, side)) for side in sides]
     joined: list[list[object]] = [[], []]
     for row, prompt in enumerate(prompts):
         with reading_conversation(table, column, row):
-            for own, side in zip(joined, sides, strict=True):
-                own.append(_as_conversation(prompt, side[row]))
+            for conversations, side in zip(joined, sides, strict=True):
+                conversations.append(_as_conversation(prompt, side[row]))
     return joined
 
 
+def _all_repeat_prompts(answers: list[object], prompts: list[_Prompt]) -> bool:
+    rows = zip(prompts, answers, strict=True)
+    return all(prompt.text.strip() in (as_text(answer) or "") for prompt, answer in rows)
+
+
 def _prompts(table: Table, column: str) -> list[_Prompt]:
-    """With LLaMA-Factory's further columns: system, history, and the input of an instruction."""
+    """Each row's prompt, with LLaMA-Factory's columns: system, history, an instruction's input."""
 
     def optional(name: str) -> list[object]:
         found = matching(table.columns, name)
@@ -166,20 +184,26 @@ def _prompts(table: Table, column: str) -> list[_Prompt]:
     for system, history, content in zip(
         optional("system"), optional("history"), contents, strict=True
     ):
-        turns = [
-            {"role": role, "content": text}
-            for exchange in (history if isinstance(history, list) else [])
-            for role, text in zip(("user", "assistant"), exchange, strict=False)
-        ]
-        prompts.append(_Prompt(as_text(system) or "", turns, content))
+        prompts.append(_Prompt(as_text(system) or "", _history_turns(history), content))
     return prompts
+
+
+def _history_turns(history: object) -> list[Message]:
+    """The messages of a history, which is a list of [user's text, assistant's text] pairs."""
+    if not isinstance(history, list):
+        return []
+    return [
+        {"role": role, "content": text}
+        for exchange in history
+        for role, text in zip(("user", "assistant"), exchange, strict=False)
+    ]
 
 
 def _as_one_text(prompt: _Prompt, cell: object) -> object:
     before = prompt.text
     answer = as_text(cell)
     if not before.strip():
-        return None  # So the pair is left out, as one without a text.
+        return None  # The pair is then left out, like any row without a text.
     if not answer or not answer.strip() or answer.startswith(before):
         return cell
     seam = before[-1] + answer[0]

@@ -1,4 +1,4 @@
-"""The account of a source's rows: each is used, or left out for a stated reason."""
+"""Accounts for every row of a source: each is used, or left out for a stated reason."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from cd_lightning.config.wording import counted
 from cd_lightning.data.examples import Example
 from cd_lightning.data.table import Table
 
-PLACES = 5
+PLACES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,18 @@ class LeftOut:
     first: list[str]
 
     def __str__(self) -> str:
-        places = ", ".join(self.first) + (", ..." if self.count > len(self.first) else "")
-        return f"{self.count:,} {self.reason}" + (f" ({places})" if self.first else "")
+        summary = f"{self.count:,} {self.reason}"
+        if not self.first:
+            return summary
+        places = ", ".join(self.first)
+        if self.count > len(self.first):
+            places += ", ..."
+        return f"{summary} ({places})"
 
 
 @dataclass(frozen=True)
 class RowReport:
-    """What became of a source's `n_rows`. `class_counts` go with the classes, if there are any."""
+    """What became of a source's rows. `class_counts` has the used rows of each class, if any."""
 
     n_rows: int
     n_used: int
@@ -41,7 +46,8 @@ class RowLog:
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self.notes, self.notices = list(table.notes), list(table.notices)
+        self.notes = list(table.notes)
+        self.notices = list(table.notices)
         self._numbers = defaultdict(list, {why: list(at) for why, at in table.skipped.items()})
         self._by_choice: set[str] = set()
         self._faults: list[str] = []
@@ -56,20 +62,23 @@ class RowLog:
                 self._faults.append(reason)
 
     def report(self, used: Sequence[Example], classes: int) -> RowReport:
-        left_out, counts = list(map(self._entry, self._numbers)), Counter(row.label for row in used)
+        left_out = [self._entry(reason) for reason in self._numbers]
         n_rows = len(self.table) + sum(map(len, self.table.skipped.values()))
         assert n_rows == len(used) + sum(each.count for each in left_out), "a row has vanished"
-        return RowReport(
-            n_rows, len(used), [counts[at] for at in range(classes)], left_out, self.notes
-        )
+        counts = Counter(row.label for row in used)
+        class_counts = [counts[label] for label in range(classes)]
+        return RowReport(n_rows, len(used), class_counts, left_out, self.notes)
 
     def all_notices(self) -> list[Notice]:
-        faults = list(map(self._entry, self._faults))
+        """The notices so far, and one about the rows that were left out for a fault."""
+        faults = [self._entry(reason) for reason in self._faults]
+        if not faults:
+            return list(self.notices)
         total = counted(sum(each.count for each in faults), "row")
         message = f"Left out {total} of {self.table.name}: {'; '.join(map(str, faults))}."
-        return self.notices + ([Notice("rows_left_out", message)] if faults else [])
+        return [*self.notices, Notice("rows_left_out", message)]
 
     def _entry(self, reason: str) -> LeftOut:
         numbers = self._numbers[reason]
-        first = [] if reason in self._by_choice else sorted(numbers)[:PLACES]
+        first = [] if reason in self._by_choice else sorted(numbers)[:PLACES_SHOWN]
         return LeftOut(reason, len(numbers), [f"{self.table.unit} {number}" for number in first])

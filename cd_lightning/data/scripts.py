@@ -1,4 +1,4 @@
-"""What tells one word from the next, in scripts that have spaces and in those that have none."""
+"""Word boundaries, in writing systems that put spaces between words and in those that do not."""
 
 import re
 import unicodedata
@@ -15,7 +15,7 @@ def has_no_spaces(character: str) -> bool:
 
 
 def is_word_character(character: str) -> bool:
-    """Whether it is a letter, a digit or an accent of a script with spaces. "" is none."""
+    """Whether a character is a letter, a digit or an accent of a script with spaces. "" is not."""
     if not character or has_no_spaces(character):
         return False
     return unicodedata.category(character)[0] in "LNM"
@@ -27,7 +27,7 @@ def is_inside_word(text: str, place: int) -> bool:
 
 
 def lacks_space(before: str, after: str) -> bool:
-    """Whether a space is missing if `after` follows `before` directly, as in "Answer:Yes"."""
+    """Whether joining two texts would leave out a space between words, as in "Answer:Yes"."""
     last = before[-1:]
     ends_word = is_word_character(last) or last in tuple(".,:;!?)")
     return ends_word and is_word_character(after[:1])

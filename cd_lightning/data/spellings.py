@@ -5,7 +5,10 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from functools import lru_cache
 
-DIGITS, TRUTH, SENTIMENT = "digits", "truth", "sentiment"
+DIGITS = "digits"
+TRUTH = "truth"
+SENTIMENT = "sentiment"
+# For each family of opposite labels, the words for the negative one and for the positive one.
 _POLES = {
     DIGITS: ("0 -1", "1"),
     TRUTH: (
@@ -20,9 +23,11 @@ POLAR = {
     for pole, words in enumerate(poles)
     for word in words.split()
 }
-"""A word's family, and 1 if it is the positive one."""
+"""For each such word, its family and its pole: 0 for negative, and 1 for positive."""
 
-TRAIN, VALIDATION, TEST = "train", "validation", "test"
+TRAIN = "train"
+VALIDATION = "validation"
+TEST = "test"
 SIDES = {
     **dict.fromkeys(("train", "training", "tr"), TRAIN),
     **dict.fromkeys(("validation", "valid", "val", "dev", "va"), VALIDATION),
@@ -30,7 +35,7 @@ SIDES = {
 }
 
 
-@lru_cache(maxsize=2**12)  # A long sentence is the group of each of its words.
+@lru_cache(maxsize=2**12)  # Where rows are words, each has its whole sentence as its group.
 def label_key(spelling: str) -> str:
     """A label as it is compared: the same for `Yes ` and `yes`, and for `1.0` and `1`."""
     key = " ".join(unicodedata.normalize("NFKC", spelling).casefold().split()).replace("−", "-")
@@ -46,7 +51,7 @@ def as_number(key: str) -> float | None:
 
 
 def positive_of(names: Sequence[str]) -> int | None:
-    """Of two labels, the place of the one whose meaning makes it the positive one."""
+    """The index of the positive one of two labels, if their meaning tells. Otherwise None."""
     keys = list(map(label_key, names))
     if len(keys) != 2:
         return None
@@ -59,17 +64,19 @@ def positive_of(names: Sequence[str]) -> int | None:
     return None
 
 
-def correspond(spellings: Collection[str], names: Sequence[str]) -> dict[str, int]:
-    """The place in `names` of each spelling that stands for one of them.
+def match_labels(spellings: Collection[str], names: Sequence[str]) -> dict[str, int]:
+    """Maps each spelling that stands for one of the `names` to that name's index.
 
-    Where no spelling is a name itself, `yes` may stand for `true`, and 1 for the positive of two.
+    A name that no spelling matches may be matched by meaning: `yes` may stand for `true`, and 1
+    for the positive one of two names.
     """
     by_key = {label_key(name): place for place, name in enumerate(names)}
-    found = {
-        spelling: names.index(spelling) if spelling in names else by_key[label_key(spelling)]
-        for spelling in spellings
-        if label_key(spelling) in by_key
-    }
+    found = {}
+    for spelling in spellings:
+        if spelling in names:
+            found[spelling] = names.index(spelling)
+        elif label_key(spelling) in by_key:
+            found[spelling] = by_key[label_key(spelling)]
     others = [spelling for spelling in spellings if spelling not in found]
     for place in sorted(set(range(len(names))) - set(found.values())):
         alike = [spelling for spelling in others if _means(spelling, names, place)]
@@ -79,10 +86,12 @@ def correspond(spellings: Collection[str], names: Sequence[str]) -> dict[str, in
 
 
 def _means(spelling: str, names: Sequence[str], place: int) -> bool:
+    """Whether a spelling has the meaning of `names[place]`, as `yes` has that of `true`."""
     family, pole = POLAR.get(label_key(spelling), (None, None))
-    its_family, its_pole = POLAR.get(label_key(names[place]), (None, None))
+    name_family, name_pole = POLAR.get(label_key(names[place]), (None, None))
     if family is None:
         return False
-    if (positive := positive_of(names)) is not None and DIGITS in (family, its_family):
+    positive = positive_of(names)
+    if positive is not None and DIGITS in (family, name_family):
         return pole == int(place == positive)
-    return family != DIGITS and (family, pole) == (its_family, its_pole)
+    return family != DIGITS and (family, pole) == (name_family, name_pole)

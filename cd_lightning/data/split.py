@@ -16,15 +16,16 @@ from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import SIDES, TEST, TRAIN, VALIDATION, label_key
 
 PromptsById = Mapping[int, Hashable]
-"""By a row's id, what the LLM is given. Texts that differ may still have the same tokens."""
+"""What the LLM is given for each row, by its id. Different texts may have the same tokens."""
 
 
 @dataclass(frozen=True)
 class Split:
     """The training and the test rows.
 
-    In cross-validation both sides have all rows, and `folds` has each one's fold by its id.
-    `repeats` has the test rows of further splits of the same rows.
+    Attributes:
+        folds: In cross-validation, each row's fold by its id. Both sides then have all rows.
+        repeats: The test rows of each further split of the same rows.
     """
 
     train: list[Example]
@@ -38,16 +39,23 @@ class Split:
         return [*self.train, *self.test] if self.repeats else self.train
 
     def test_parts(self) -> list[list[Example]]:
-        """The test rows by fold, or all as one."""
+        """The test rows of each fold. Without folds, all test rows are one part."""
         folds = sorted(set(self.folds.values())) or [0]
         return [[row for row in self.test if self.folds.get(row.id, 0) == k] for k in folds]
 
 
-def sample(rows: Sequence[Example], size: int, seed: int) -> list[Example]:
-    """`size` rows with the labels' shares kept, in their first order."""
+def sample(
+    rows: Sequence[Example], size: int, seed: int, whole_groups: bool = False
+) -> list[Example]:
+    """A stratified sample of `size` rows, in their original order.
+
+    With `whole_groups` it has about that many, unless no group is small enough to be taken.
+    """
     if size >= len(rows):
         return list(rows)
-    chosen = draw([[row] for row in rows], stratum_quotas(rows, size), seed)
+    quotas = stratum_quotas(rows, size)
+    chosen = draw_units(linked_rows(rows), quotas, seed) if whole_groups else set()
+    chosen = chosen or draw_units([[row] for row in rows], quotas, seed)
     return [row for row in rows if row.id in chosen]
 
 
@@ -58,11 +66,14 @@ def split(
     prompts: PromptsById | None = None,
     classes: Sequence[str] = (),
 ) -> Split:
-    """A random split, stratified as far as whole groups allow. One prompt is one group too."""
+    """A random split, stratified as far as groups allow.
+
+    Rows that share a group or a prompt stay on one side.
+    """
     # Rounded first, since 0.07 * 100 is a little over 7.
     wanted = stratum_quotas(rows, math.ceil(round(test_size * len(rows), 6)))
     units = linked_rows(rows, prompts)
-    chosen = draw(units, wanted, seed)
+    chosen = draw_units(units, wanted, seed)
     result = Split(
         train=[row for row in rows if row.id not in chosen],
         test=[row for row in rows if row.id in chosen],
@@ -75,37 +86,43 @@ def split(
     return result
 
 
-def user_sides(row_log: RowLog, rows: Sequence[Example], column: str) -> list[Example]:
-    """The rows with the sides that a column gives them.
+def with_user_sides(row_log: RowLog, rows: Sequence[Example], column: str) -> list[Example]:
+    """The rows, each with the side that the user's split column gives it.
 
-    Validation rows are the test rows if there are no others, and else are left out.
+    Validation rows become the test rows if there are no test rows, and are left out otherwise.
     """
     table = row_log.table
     cells = table.texts(column)
     sides = {row.id: SIDES.get(label_key(cells[row.id])) for row in rows if cells[row.id].strip()}
-    if (odd := next((row for row, side in sides.items() if side is None), None)) is not None:
+    unknown = [row for row, side in sides.items() if side is None]
+    if unknown:
+        at = unknown[0]
         raise InputError(
-            f'"{shown(column)}" is "{shown(cells[odd])}" in {table.place(odd)} of {table.name}. '
+            f'"{shown(column)}" is "{shown(cells[at])}" in {table.place(at)} of {table.name}. '
             "--data.split_column takes a column of train, test and validation."
         )
     if TEST not in sides.values() and VALIDATION in sides.values():
         sides = {row: TRAIN if side == TRAIN else TEST for row, side in sides.items()}
         row_log.notes.append("The validation rows are the test rows, since there are no others.")
     row_log.leave_out("in neither train nor test", (row.id for row in rows if row.id not in sides))
-    row_log.leave_out("for validation", (at for at in sides if sides[at] == VALIDATION), True)
+    validation = [row for row, side in sides.items() if side == VALIDATION]
+    row_log.leave_out("for validation", validation, by_choice=True)
     return [replace(row, side=sides[row.id]) for row in rows if sides.get(row.id) in (TRAIN, TEST)]
 
 
 def user_split(
     row_log: RowLog, rows: Sequence[Example], prompts: PromptsById, classes: Sequence[str]
 ) -> Split:
-    """By the rows' own sides, less the test rows whose prompt is among the training rows."""
-    train, test = ([row for row in rows if row.side == side] for side in (TRAIN, TEST))
+    """The split that the rows' sides give. Test rows with a training row's prompt are left out."""
+    train = [row for row in rows if row.side == TRAIN]
+    test = [row for row in rows if row.side == TEST]
     groups = {label_key(row.group) for row in train if row.group}
-    if torn := next((row for row in test if row.group and label_key(row.group) in groups), None):
+    straddling = [row for row in test if row.group and label_key(row.group) in groups]
+    if straddling:
+        place = row_log.table.place(straddling[0].id)
         raise InputError(
-            f"The group of {row_log.table.place(torn.id)} of {row_log.table.name} is on both sides "
-            "of --data.split_column. Mend the split, or leave out --data.group_column."
+            f"The group of {place} of {row_log.table.name} is on both sides of "
+            "--data.split_column. Mend the split, or leave out --data.group_column."
         )
     seen = {prompts[row.id] for row in train}
     repeats = (row.id for row in test if prompts[row.id] in seen)
@@ -117,9 +134,11 @@ def user_split(
 
 
 def only_test_rows(row_log: RowLog, rows: Sequence[Example]) -> list[Example]:
-    """Of rows with their sides, those that trained probes are to be scored on."""
-    row_log.leave_out("for training", (row.id for row in rows if row.side == TRAIN), True)
-    if not (test := [row for row in rows if row.side == TEST]):
+    """The rows on the test side of the user's split, on which trained probes are scored."""
+    training = [row.id for row in rows if row.side == TRAIN]
+    row_log.leave_out("for training", training, by_choice=True)
+    test = [row for row in rows if row.side == TEST]
+    if not test:
         raise InputError(
             f"{row_log.table.name} has no test rows by --data.split_column. Leave that out to "
             "score all rows."
@@ -128,26 +147,34 @@ def only_test_rows(row_log: RowLog, rows: Sequence[Example]) -> list[Example]:
 
 
 def _side_without_labels(parts: Split, classes: Sequence[str]) -> str | None:
+    """A phrase such as "test set without both labels" if a side lacks labels that it needs."""
     if any(isinstance(row.label, tuple) for row in parts.train[:1] + parts.test[:1]):
-        sides = {"training": parts.train, "test": parts.test}
-        flat = (name for name, rows in sides.items() if len({row.label for row in rows}) < 2)
-        return next((f"{name} set without two different numbers" for name in flat), None)
-    train, test = ({row.stratum for row in part} for part in (parts.train, parts.test))
-    if len(train) < 2 or len(test) < 2:
-        both = "both labels" if len(train | test) <= 2 else "two labels"
-        side, lost = ("training", test - train) if len(train) < 2 else ("test", train - test)
-        return f"{side} set without {both}{_named(lost, classes)}"
-    lost = test - train
-    return f"training set without one of the labels{_named(lost, classes)}" if lost else None
+        for side, rows in (("training", parts.train), ("test", parts.test)):
+            if len({row.label for row in rows}) < 2:
+                return f"{side} set without two different numbers"
+        return None
+    train = {row.stratum for row in parts.train}
+    test = {row.stratum for row in parts.test}
+    both = "both labels" if len(train | test) <= 2 else "two labels"
+    if len(train) < 2:
+        return f"training set without {both}{_lacking_classes(test - train, classes)}"
+    if len(test) < 2:
+        return f"test set without {both}{_lacking_classes(train - test, classes)}"
+    if test - train:
+        return f"training set without one of the labels{_lacking_classes(test - train, classes)}"
+    return None
 
 
-def _named(strata: set[int], classes: Sequence[str]) -> str:
-    names = [f'"{classes[number]}"' for number in sorted(strata) if classes]
-    return f" (it lacks {listed(names, 5)})" if names else ""
+def _lacking_classes(strata: set[int], classes: Sequence[str]) -> str:
+    """A parenthesis for a message, which names the missing classes. Empty if there are none."""
+    if not strata or not classes:
+        return ""
+    names = [f'"{classes[number]}"' for number in sorted(strata)]
+    return f" (it lacks {listed(names, 5)})"
 
 
 def stratum_quotas(rows: Sequence[Example], size: int) -> Counter[int]:
-    """Each stratum's part of `size`, by largest remainder."""
+    """How many of `size` rows each stratum gets, rounded by the largest remainder method."""
     counts = Counter(row.stratum for row in rows)
     shares = Counter({label: count * size // len(rows) for label, count in counts.items()})
     by_remainder = sorted(counts, key=lambda label: (-(counts[label] * size % len(rows)), label))
@@ -156,7 +183,7 @@ def stratum_quotas(rows: Sequence[Example], size: int) -> Counter[int]:
 
 
 def linked_rows(rows: Sequence[Example], prompts: PromptsById | None = None) -> list[list[Example]]:
-    """The smallest sets of rows that share no prompt and no group with another."""
+    """Partitions the rows into units: the smallest sets that share no prompt and no group."""
     from scipy.cluster.hierarchy import DisjointSet  # Slow to import.
 
     linked = DisjointSet(range(len(rows)))
@@ -173,7 +200,7 @@ def linked_rows(rows: Sequence[Example], prompts: PromptsById | None = None) -> 
 
 
 def unit_numbers(rows: Sequence[Example], prompts: PromptsById) -> dict[int, int]:
-    """By each row's id, the number of its set of `linked_rows`."""
+    """The number of each row's unit of `linked_rows`, by the row's id."""
     return {row.id: at for at, unit in enumerate(linked_rows(rows, prompts)) for row in unit}
 
 
@@ -184,9 +211,13 @@ def group_numbers(rows: Sequence[Example]) -> list[int]:
     return [numbers.setdefault(name, len(numbers)) for name in names]
 
 
-def draw(units: Sequence[Sequence[Example]], wanted: Counter[int], seed: int) -> set[int]:
-    """The ids in units drawn at random: first those that fit, then any that get nearer."""
-    # RandomState, since its stream alone is promised to stay the same in every numpy.
+def draw_units(units: Sequence[Sequence[Example]], wanted: Counter[int], seed: int) -> set[int]:
+    """Draws whole units at random to fill each stratum's quota, and returns their rows' ids.
+
+    A first pass takes the units that fit into the quotas. A second takes any unit that brings the
+    counts nearer to them.
+    """
+    # Only RandomState promises the same stream in every version of NumPy.
     order = np.random.RandomState(seed).permutation(len(units))
     room = Counter(wanted)
     chosen: set[int] = set()
@@ -195,7 +226,8 @@ def draw(units: Sequence[Sequence[Example]], wanted: Counter[int], seed: int) ->
             labels = Counter(row.stratum for row in unit)
             fits = all(count <= room[label] for label, count in labels.items())
             gain = sum(abs(room[label]) - abs(room[label] - n) for label, n in labels.items())
-            if unit[0].id not in chosen and (fits if must_fit else gain > 0):
+            is_useful = fits if must_fit else gain > 0
+            if is_useful and unit[0].id not in chosen:
                 room.subtract(labels)
                 chosen.update(row.id for row in unit)
     return chosen
@@ -209,20 +241,20 @@ def fold_numbers(
     flag: str,
     classes: Sequence[str] = (),
 ) -> dict[int, int]:
-    """Each row's fold by its id, stratified as far as groups allow. `flag` asked for the folds."""
-    units = left = linked_rows(rows, prompts)
+    """Each row's fold by its id, stratified as far as groups allow.
+
+    `flag` is the setting that asked for the folds, which an error names.
+    """
+    units = linked_rows(rows, prompts)
+    strata = {row.stratum for row in rows}
+    # With more folds than units, the first fold is made to fail, and not only the last.
+    left = units if count <= len(units) else []
     folds: dict[int, int] = {}
-    if count > len(units):
-        left = []  # The first fold then fails, and not the last.
     for fold in range(count):
-        rest = [row for unit in left for row in unit]
-        chosen = (
-            draw(left, stratum_quotas(rest, len(rest) // (count - fold)), seed) if rest else set()
-        )
-        chosen = chosen or {row.id for unit in sorted(left, key=len)[:1] for row in unit}
+        chosen = _draw_fold(left, count - fold, seed)
         trained_on = {row.stratum for row in rows if row.id not in chosen}
-        if not chosen or trained_on != {row.stratum for row in rows}:
-            lost = _named({row.stratum for row in rows} - trained_on, classes)
+        if not chosen or trained_on != strata:
+            lost = _lacking_classes(strata - trained_on, classes)
             raise InputError(
                 f"{len(rows)} rows in {len(units)} groups cannot make {count} folds that each "
                 f"leave every label to train on{lost}. Add rows, or change {flag} or "
@@ -233,15 +265,32 @@ def fold_numbers(
     return folds
 
 
+def _draw_fold(units: Sequence[Sequence[Example]], folds_left: int, seed: int) -> set[int]:
+    """The ids of one fold's share of the units, or of the smallest unit if none fits that share."""
+    if not units:
+        return set()
+    rows = [row for unit in units for row in unit]
+    quotas = stratum_quotas(rows, len(rows) // folds_left)
+    return draw_units(units, quotas, seed) or {row.id for row in min(units, key=len)}
+
+
 def with_word_controls(rows: Sequence[Example], seed: int) -> list[Example]:
-    """Hewitt and Liang's control task: a label for each word type, drawn from the real ones."""
+    """The rows with Hewitt and Liang's control labels: a random real label for each word type."""
     labels = sorted(row.label for row in rows)
-    hashes = (xxhash.xxh3_64_intdigest(str(row.word).encode(), seed) for row in rows)
-    return [replace(r, control=labels[h % len(labels)]) for r, h in zip(rows, hashes, strict=True)]
+
+    def control_of(row: Example) -> Any:
+        word_hash = xxhash.xxh3_64_intdigest(str(row.word).encode(), seed)
+        return labels[word_hash % len(labels)]
+
+    return [replace(row, control=control_of(row)) for row in rows]
 
 
 def shuffled_labels(parts: Iterable[Sequence[Example]], seed: int) -> dict[int, Any]:
-    """The control's labels by id. They move only within a part, and so say nothing of another's."""
+    """The control task's label for each row, by its id.
+
+    Labels are shuffled only within each part, so they reveal nothing of another part's. Rows that
+    are words get their word type's `control` label instead.
+    """
     labels: dict[int, Any] = {}
     for rows in parts:
         if rows[0].word is not None:

@@ -1,4 +1,4 @@
-"""Texts that are templates themselves, with {} for a subject, as in CounterFact."""
+"""Fills in texts that are templates themselves, with {} for a subject, as in CounterFact."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,13 +17,14 @@ GAP = "{}"
 def with_subjects(
     row_log: RowLog, rows: list[Example], fields: Sequence[str], settings: DataSettings
 ) -> list[Example]:
-    """The rows with the gaps in their texts filled. `fields` are the texts' columns."""
+    """The rows with the {} in their texts filled. `fields` are the columns of the rows' texts."""
     table = row_log.table
     if settings.subject_column in NONE or table.words is not None or not rows:
         return rows
     for field, name in enumerate(fields):
         share = sum(row.texts[field].count(GAP) == 1 for row in rows) / len(rows)
-        if (column := _subject_column(table, name, share, settings.subject_column)) is None:
+        column = _subject_column(table, name, share, settings.subject_column)
+        if column is None:
             continue
         subjects = table.texts(column)
         is_span = bool(matching([column], settings.span))
@@ -33,7 +34,10 @@ def with_subjects(
 
 
 def _subject_column(table: Table, field: str, share: float, given: str | None) -> str | None:
-    """The column that fills a field, of whose texts this `share` has one gap."""
+    """The column whose values fill the {} in a field, if there is one.
+
+    `share` is the fraction of the field's texts that have exactly one {}.
+    """
     if given is not None:
         column = named_column(table, given, "Pass one as --data.subject_column, or none")
         return column if share and column != field else None

@@ -1,6 +1,7 @@
-"""Named columns, whatever they were read from, and their cells as text."""
+"""`Table`, the named columns that every reader gives, and the conversion of cells to text."""
 
 import datetime
+import math
 import numbers
 import re
 import unicodedata
@@ -25,17 +26,17 @@ class JsonNumber(str):
 
 
 class JsonObject(dict[str, Any]):
-    """An object that was read from JSON. Its nulls are meant, where Arrow's may be fillers."""
+    """An object read from JSON. Its nulls are the author's, whereas Arrow's may only fill gaps."""
 
 
 @dataclass(frozen=True)
 class ReaderHints:
-    """What a reader is told beside its source.
+    """What a reader is told besides the source to read.
 
     Attributes:
-        names: The columns that a header is known by.
-        classes: For `predict`, the labels that may begin the lines of a plain text file.
-        label_column: The label's name or place, if it was given.
+        names: The column names by which a header is recognized.
+        classes: For `predict`, the labels that the lines of a plain text file may have.
+        label_column: The label column's name or position, if the user gave one.
     """
 
     names: Collection[str] = ()
@@ -47,7 +48,10 @@ class ReaderHints:
 
 @dataclass(frozen=True)
 class Column:
-    """A column that is built only if it is used, since many sparse ones would fill a square."""
+    """A column whose cells are computed from the rows only when it is read.
+
+    Building many sparse columns at once would take memory for rows × columns cells.
+    """
 
     rows: Sequence[Any]
     cell_of: Callable[[Any], object]
@@ -58,17 +62,19 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """The rows of a source.
+    """The rows of a source, stored by column.
 
     Attributes:
-        cells: By column, a list, a `Column` or an Arrow array.
-        numbers: Each row's number as the user's editor shows it, in `unit`s.
-        padded: Whether the format is one in which spaces around a cell are an accident.
-        has_header: Without one, columns are named by their roles or places.
-        skipped: By reason, the numbers of what held no row.
-        orders: For a column whose labels the source itself numbers, their names in that order.
-        words: Where a row is a word, the characters that it has in its sentence.
-        group_column: Where a source's row became several, the column that ties them together.
+        cells: Each column's cells, as a list, a `Column` or an Arrow array.
+        numbers: Each row's number as the user's editor shows it.
+        unit: What those numbers count: "row" or "line".
+        padded: Whether spaces around a cell are an accident in this format, as in CSV.
+        has_header: Without a header, columns are named by their roles or positions.
+        skipped: The numbers of the lines or rows that held no data, by reason.
+        orders: For each column whose labels the source itself numbers, their names in that order.
+        words: If each row is a word, its character range in its sentence.
+        group_column: If a source's row became several, the column that ties them together.
+        answers: If the source brings each row's answers, by label a template that names them.
     """
 
     name: str
@@ -82,6 +88,7 @@ class Table:
     orders: Mapping[str, Sequence[str]] = field(default_factory=dict)
     words: Sequence[tuple[int, int]] | None = None
     group_column: str | None = None
+    answers: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
     notices: Sequence[Notice] = ()
 
@@ -89,6 +96,7 @@ class Table:
         return len(self.numbers)
 
     def place(self, row: int) -> str:
+        """Where a row is in the source, such as "line 5"."""
         return f"{self.unit} {self.numbers[row]}"
 
     def values(self, column: int) -> list[object]:
@@ -102,14 +110,17 @@ class Table:
     def expanded(
         self, made: dict[str, Any], others: dict[str, Any], rows: Sequence[int], note: str
     ) -> "Table":
-        """A table with several rows for each of this one's. `rows` has each new row's old one.
+        """A table with several rows for each row of this one.
 
-        Of its columns, those that were `made` displace `others` of the same name.
+        Args:
+            made: New columns, which replace any of the `others` with the same name.
+            others: The old columns, with a cell for each new row.
+            rows: For each new row, the index of the row that it came from.
+            note: Tells the user what was done.
         """
         taken = set(map(name_key, made))
-        columns = made | {
-            name: each for name, each in others.items() if name_key(name) not in taken
-        }
+        kept = {name: each for name, each in others.items() if name_key(name) not in taken}
+        columns = made | kept
         return replace(
             self,
             columns=list(columns),
@@ -125,7 +136,7 @@ class Table:
             text = as_text(value)
             # A sentence is repeated for each of its words, and is checked only once.
             is_repeat = bool(texts) and text is texts[-1]
-            if text is not None and (is_repeat or _is_sound(text)):
+            if text is not None and (is_repeat or _is_valid_text(text)):
                 texts.append(text)
                 continue
             where = f'"{shown(column)}" in {self.place(row)} of {self.name}'
@@ -140,7 +151,7 @@ class Table:
         return texts
 
 
-def _is_sound(text: str) -> bool:
+def _is_valid_text(text: str) -> bool:
     return len(text) <= CELL_LIMIT and not _SURROGATE.search(text)
 
 
@@ -164,15 +175,17 @@ def too_deep(name: str) -> InputError:
 
 
 def as_text(value: object) -> str | None:
-    """A cell as its author sees it. None if it is no single value, such as a list or an image."""
+    """A cell's text as its author sees it. None if it is not one value, such as a list or image."""
     if isinstance(value, str):
         return str(value)
-    if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):  # Of numpy or torch.
+    if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):  # A NumPy or torch scalar.
         value = value.item()
     if value is None or type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values.
         return ""
     if isinstance(value, float):
-        return "" if value != value else str(int(value) if value.is_integer() else value)
+        if math.isnan(value):
+            return ""
+        return str(int(value) if value.is_integer() else value)
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
     if isinstance(value, bytes):
@@ -191,5 +204,5 @@ def name_key(name: str) -> str:
 
 
 def is_place(name: str) -> bool:
-    """Whether a column's name may be its place in a file without a header, counted from 1."""
+    """Whether a name may be a column's position, counted from 1, in a file without a header."""
     return re.fullmatch("[0-9]{1,2}", name) is not None

@@ -1,4 +1,4 @@
-"""The prompt around a row's texts."""
+"""Templates, which put a row's texts into a prompt."""
 
 import re
 from collections.abc import Sequence
@@ -23,10 +23,11 @@ _BRACES = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{([^{{}}]+)\}}")
 class Template:
     """A prompt with fields for a row's texts.
 
-    `parts` are the literal stretches, and between them stand the `fields` that `slots` number.
-
-    A field is a column's name, or `text` for the text column. In a template that
-    `is_conversation`, that text is a list of messages in JSON.
+    Attributes:
+        parts: The literal text before, between and after the slots.
+        slots: For each pair of braces, the index of its field. A field may fill several slots.
+        fields: The distinct names in braces: a column's name, or `text` for the text column.
+        is_conversation: Whether the text is a list of messages in JSON.
     """
 
     parts: tuple[str, ...]
@@ -36,11 +37,11 @@ class Template:
 
     @property
     def main_field(self) -> int:
-        """The number of `{text}` among the fields, or without one of the first."""
+        """The index of `{text}` among the fields, or 0 if the template has no `{text}`."""
         return self.fields.index(TEXT) if TEXT in self.fields else 0
 
     def places(self, texts: Sequence[str]) -> list[tuple[int, int]]:
-        """The characters of each slot in the prompt."""
+        """The character range of each slot in the rendered prompt."""
         places = []
         at = len(self.parts[0])
         for slot, part in zip(self.slots, self.parts[1:], strict=True):
@@ -55,12 +56,12 @@ class Template:
 
 
 def braced(template: str) -> list[str]:
-    """All that may turn out to be a field, once the columns are known."""
+    """The names in a template's braces. Which of them are fields depends on the columns."""
     return [match[2] for match in _BRACES.finditer(template) if match[2]]
 
 
 def parse_template(template: str, columns: Sequence[str] = ()) -> Template:
-    """A prompt's template, given the columns that it may name. It must name one."""
+    """Parses --data.template, which must name `{text}` or one of the `columns`."""
     parsed = parse_fields(template, columns, "--data.template")
     if not parsed.fields:
         raise template_without_field(template)
@@ -68,11 +69,13 @@ def parse_template(template: str, columns: Sequence[str] = ()) -> Template:
 
 
 def parse_fields(template: str, columns: Sequence[str], flag: str) -> Template:
-    """The text of a `flag` as a template, which may have no field.
+    """Parses the value of a `flag` as a template, which need not have any field.
 
     `{{name}}` is a literal `{name}`, and braces around anything but a name stay as typed.
     """
-    parts, names, end = [""], [], 0
+    parts = [""]
+    names = []
+    end = 0
     for match in _BRACES.finditer(template):
         escaped, name = match.groups()
         parts[-1] += template[end : match.start()]
@@ -94,9 +97,10 @@ def parse_fields(template: str, columns: Sequence[str], flag: str) -> Template:
 
 
 def with_noise(row: Example, template: Template, seed: int) -> tuple[str, ...]:
-    """The paper's ablation (appendix A.3): a meaningless word before `{text}` or the first field.
+    """A row's texts with a meaningless word before the main field: the paper's appendix A.3.
 
-    The coin is a hash of the texts, so copies of a row stay copies, and the split stays the same.
+    A hash of the texts chooses the word, so copies of a row stay copies, and the split stays the
+    same.
     """
     noise = NOISES[xxhash.xxh3_64_intdigest(row.text.casefold().encode(), seed) % 2]
     noisy = template.main_field
@@ -104,6 +108,7 @@ def with_noise(row: Example, template: Template, seed: int) -> tuple[str, ...]:
 
 
 def mark_after_noise(mark: Mark | None, template: Template) -> Mark | None:
+    """A mark, shifted past the word that `with_noise` adds."""
     if mark is None or mark.field != template.main_field:
         return mark
     return replace(mark, start=mark.start + len(NOISES[0]), stop=mark.stop + len(NOISES[0]))

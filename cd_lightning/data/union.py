@@ -1,5 +1,6 @@
-"""Several datasets as one table. Each keeps its columns, its spellings, and its template."""
+"""Joins several datasets into one table. Each may have its own columns, labels and template."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,14 +11,14 @@ from cd_lightning.data.examples import Example
 from cd_lightning.data.labels import find_classes
 from cd_lightning.data.numbers import read_targets
 from cd_lightning.data.row_log import RowLog
-from cd_lightning.data.spellings import as_number, correspond, label_key
+from cd_lightning.data.spellings import as_number, label_key, match_labels
 from cd_lightning.data.table import Table
 from cd_lightning.data.template import PLAIN, TEXT, Template
 
 
 @dataclass(frozen=True)
 class Member:
-    """One dataset, the rows of it that count, and the column of each of its template's fields."""
+    """One dataset of a union, with the ids of its rows to use and each template field's column."""
 
     table: Table
     ids: list[int]
@@ -26,36 +27,35 @@ class Member:
     fields: list[str]
 
 
-def united(
-    members: Sequence[Member], given: DataSettings, trained_on: Sequence[str] | None = None
+def join_datasets(
+    members: Sequence[Member], given: DataSettings, labels: "LabelMatcher"
 ) -> tuple[RowLog, DataSettings]:
-    """The one table, and the settings that name its columns."""
+    """A log that holds the joined table, and the settings that name that table's columns."""
     if any(each.table.words is not None for each in members):
         raise InputError("A union cannot have a label on every word. Join the files themselves.")
-    is_alike = len({each.settings.template for each in members}) == 1
+    same_template = len({each.settings.template for each in members}) == 1
     groups = {each.settings.group_column for each in members} - {None}
     group = str(next(iter(groups))) if len(groups) == 1 else "group"
-    targets = members[0].settings.label_columns if given.is_regression else ["label"]
-    rows = list[dict[str, object]]()
+    targets = labels.names_in_union(members[0])
+    rows: list[dict[str, object]] = []
     notes = []
-    labels = _Labels(given, trained_on or ())
     for each in members:
-        table, own = each.table, each.settings
+        table = each.table
         columns = {name: table.values(at) for at, name in enumerate(table.columns)}
-        columns |= labels.settled(each)
-        texts = [table.texts(name) for name in each.fields] if not is_alike else []
-        renamed = {TEXT: own.text_column, group: own.group_column}
-        renamed |= dict(zip(targets, own.label_columns, strict=False))
+        columns |= labels.label_columns(each)
+        texts = [] if same_template else [table.texts(name) for name in each.fields]
+        renamed = {TEXT: each.settings.text_column, group: each.settings.group_column}
+        renamed |= dict(zip(targets, each.settings.label_columns, strict=False))
         columns |= {new: columns[old] for new, old in renamed.items() if old}
         notes.append(
             f"Rows {len(rows) + 1:,} to {len(rows) + len(each.ids):,} are of {table.name}."
         )
         for at in each.ids:
             rows.append({name: values[at] for name, values in columns.items()})
-            if not is_alike:
+            if not same_template:
                 filled = [column[at].strip() for column in texts]
                 rows[-1][TEXT] = each.template.render(filled) if any(filled) else ""
-    if not is_alike:
+    if not same_template:
         notes.append("Their templates differ, so each row's prompt is its text.")
     names = list(dict.fromkeys(name for row in rows for name in row))
     table = Table(
@@ -64,41 +64,59 @@ def united(
         [[row.get(name) for row in rows] for name in names],
         range(1, len(rows) + 1),
         padded=any(each.table.padded for each in members),
-        orders={"label": _order(members[0])},
+        orders={"label": _label_order(members[0])},
         notes=notes + labels.notes + [note for each in members for note in each.table.notes],
         notices=[notice for each in members for notice in each.table.notices],
     )
-    has_text = not is_alike or TEXT in members[0].template.fields
+    has_text = not same_template or TEXT in members[0].template.fields
+    occurrences = [each.settings.occurrence for each in members if each.settings.occurrence]
     settings = replace(
         given,
-        template=members[0].settings.template if is_alike else PLAIN,
+        template=members[0].settings.template if same_template else PLAIN,
         text_column=TEXT if has_text else None,
         label_column=targets if members[0].settings.label_column else None,
         group_column=group if groups else None,
-        occurrence=next(filter(None, (each.settings.occurrence for each in members)), None),
+        occurrence=occurrences[0] if occurrences else None,
     )
     return RowLog(table), settings
 
 
-def _order(member: Member) -> Sequence[str]:
+def _label_order(member: Member) -> Sequence[str]:
     return member.table.orders.get(str(member.settings.label_column), ())
 
 
-class _Labels:
-    """Reads each dataset's labels alone, and then spells them as the datasets before it did."""
+class LabelMatcher(ABC):
+    """Reads each dataset's labels alone, and then writes them as the datasets before it did."""
 
     def __init__(self, given: DataSettings, trained_on: Sequence[str]) -> None:
-        self._given, self._trained_on = given, trained_on
-        self._names: list[str] = []
+        self._given = given
+        self._trained_on = trained_on
         self.notes: list[str] = []
 
-    def settled(self, member: Member) -> dict[str, list[object]]:
-        """A dataset's columns of labels, in which nothing is left to guess."""
+    def label_columns(self, member: Member) -> dict[str, list[object]]:
+        """A dataset's label columns, with every label parsed and spelled as in the union.
+
+        Empty if the dataset has no labels, or if --data.classes says how to read them.
+        """
         if not member.settings.label_columns or self._given.classes:
             return {}
-        return self._targets(member) if self._given.is_regression else self._classes(member)
+        return self._parsed(member)
 
-    def _targets(self, member: Member) -> dict[str, list[object]]:
+    @abstractmethod
+    def names_in_union(self, first: Member) -> list[str]:
+        """The names of the joined table's label columns, given its first dataset."""
+
+    @abstractmethod
+    def _parsed(self, member: Member) -> dict[str, list[object]]: ...
+
+
+class TargetMatcher(LabelMatcher):
+    """Parses each dataset's numbers by its own decimal mark."""
+
+    def names_in_union(self, first: Member) -> list[str]:
+        return first.settings.label_columns
+
+    def _parsed(self, member: Member) -> dict[str, list[object]]:
         row_log = RowLog(member.table)
         rows = [Example(row, (), 0) for row in member.ids]
         read, _ = read_targets(row_log, rows, member.settings, trained_on=())
@@ -109,22 +127,37 @@ class _Labels:
             for at, name in enumerate(member.settings.label_columns)
         }
 
-    def _classes(self, member: Member) -> dict[str, list[object]]:
-        table, column = member.table, member.settings.label_columns[0]
+
+class ClassMatcher(LabelMatcher):
+    """Spells each dataset's classes as the datasets before it did."""
+
+    def __init__(self, given: DataSettings, trained_on: Sequence[str]) -> None:
+        super().__init__(given, trained_on)
+        self._names: list[str] = []
+
+    def names_in_union(self, first: Member) -> list[str]:
+        return ["label"]
+
+    def _parsed(self, member: Member) -> dict[str, list[object]]:
+        table = member.table
+        column = member.settings.label_columns[0]
         cells = table.texts(column)
         where = f'The column "{shown(column)}" of {table.name}'
         spellings = [cells[row] for row in member.ids]
-        found = find_classes(spellings, where, None, _order(member), self._trained_on)
+        found = find_classes(spellings, where, None, _label_order(member), self._trained_on)
         names = self._matched(found.names, table.name)
         self.notes += found.notes
-        return {column: [names[found.numbers[c]] if c in found.numbers else None for c in cells]}
+        name_of = {spelling: names[number] for spelling, number in found.numbers.items()}
+        return {column: [name_of.get(cell) for cell in cells]}
 
     def _matched(self, names: list[str], dataset: str) -> list[str]:
         """Each label's name in the union. Labels that may or may not be the same are refused."""
         known = self._names
-        places = correspond(names, known)
-        if len(places) < len(names) == len(known) == 2:  # They may be what 0 and 1 stand for.
-            places = {names[at]: known.index(k) for k, at in correspond(known, names).items()}
+        places = match_labels(names, known)
+        # The earlier labels may be 0 and 1, and stand for this dataset's two words.
+        if len(places) < len(names) == len(known) == 2:
+            back = match_labels(known, names)
+            places = {names[at]: known.index(name) for name, at in back.items()}
         new = [name for name in names if name not in places]
         has_others = len(set(places.values())) < len(known)
         are_codes = any(as_number(label_key(name)) is not None for name in [*known, *names])

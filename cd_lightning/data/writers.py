@@ -1,4 +1,4 @@
-"""Columns as a file of the format that its suffix names. Text stays text in a spreadsheet."""
+"""Writes columns as CSV, TSV, JSON Lines, Parquet or xlsx. No text becomes a formula."""
 
 import csv
 import io
@@ -11,7 +11,8 @@ from cd_lightning.config.errors import InputError
 
 Cell = str | int | float | bool | None
 Columns = Mapping[str, Sequence[Cell]]
-XLSX_CELL, XLSX_ROWS = 32_767, 1_048_575
+XLSX_CELL_LIMIT = 32_767  # Characters.
+XLSX_ROW_LIMIT = 1_048_575  # Besides the header.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")  # noqa: RUF001
 _NUMBER = re.compile(r"[+-]?[0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?")
 
@@ -20,10 +21,11 @@ def as_csv(columns: Columns, delimiter: str = ",") -> bytes:
     """The columns as CSV, with a BOM where Excel needs one to read UTF-8."""
     buffer = io.StringIO()
     rows = [columns, *zip(*columns.values(), strict=True)]
-    # Every text is quoted, since a spreadsheet that splits at ";" would find formulas inside it.
+    # If any text holds a separator, all are quoted: a spreadsheet that splits at ";" would
+    # otherwise find formulas inside them.
     quoting = csv.QUOTE_NONNUMERIC if any(map(_has_separator, rows)) else csv.QUOTE_MINIMAL
     writer = csv.writer(buffer, delimiter=delimiter, lineterminator="\n", quoting=quoting)  # type: ignore[arg-type]
-    writer.writerows(map(_defused, row) for row in rows)
+    writer.writerows(map(_escape_formula, row) for row in rows)
     text = buffer.getvalue()
     return text.encode("utf-8" if text.isascii() else "utf-8-sig", "replace")
 
@@ -46,29 +48,31 @@ def as_xlsx(columns: Columns) -> bytes:
     from openpyxl.cell import WriteOnlyCell
 
     check_fits_xlsx(columns)
-    book, content = Workbook(write_only=True), io.BytesIO()
+    book = Workbook(write_only=True)
     sheet = book.create_sheet()
 
     def cell(value: Cell) -> object:
         if not isinstance(value, str):
             return value
         made = WriteOnlyCell(sheet, _for_xml(value))
-        made.data_type = "s"  # Else one that begins with "=" is stored as a formula.
+        made.data_type = "s"  # Otherwise a text that begins with "=" is stored as a formula.
         return made
 
     for row in (columns, *zip(*columns.values(), strict=True)):
         sheet.append(list(map(cell, row)))
+    content = io.BytesIO()
     book.save(content)
     return content.getvalue()
 
 
 def check_fits_xlsx(columns: Columns) -> None:
     for name, cells in columns.items():
-        long = any(len(_for_xml(cell)) > XLSX_CELL for cell in cells if isinstance(cell, str))
-        if long or len(cells) > XLSX_ROWS:
+        texts = (_for_xml(cell) for cell in cells if isinstance(cell, str))
+        has_long_text = any(len(text) > XLSX_CELL_LIMIT for text in texts)
+        if has_long_text or len(cells) > XLSX_ROW_LIMIT:
             raise InputError(
-                f'The column "{name}" does not fit into xlsx, which holds {XLSX_ROWS:,} rows and '
-                f"{XLSX_CELL:,} characters a cell. Choose an --output that ends in .csv."
+                f'The column "{name}" does not fit into xlsx, which holds {XLSX_ROW_LIMIT:,} rows '
+                f"and {XLSX_CELL_LIMIT:,} characters a cell. Choose an --output that ends in .csv."
             )
 
 
@@ -81,9 +85,15 @@ WRITERS: dict[str, Callable[[Columns], bytes]] = {
 }
 
 
-def _defused(cell: Cell) -> Cell:
-    runs = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
-    return f"'{cell}" if runs else cell
+def unescaped(text: str) -> str:
+    """A cell of our CSV without the apostrophe that kept it from being run as a formula."""
+    return text[1:] if _escape_formula(text[1:]) == text else text
+
+
+def _escape_formula(cell: Cell) -> Cell:
+    """A cell with an apostrophe before it, if a spreadsheet would run it as a formula."""
+    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
 
 
 def _has_separator(row: Iterable[Cell]) -> bool:
@@ -91,5 +101,5 @@ def _has_separator(row: Iterable[Cell]) -> bool:
 
 
 def _for_xml(text: str) -> str:
-    """XML has no place for control characters, so Excel spells them out."""
+    """A text with its control characters spelled out as Excel does, since XML cannot hold them."""
     return re.sub("[\x00-\x08\x0b-\x1f\ufffe\uffff]", lambda odd: f"_x{ord(odd[0]):04X}_", text)

@@ -12,17 +12,17 @@ import yaml
 from cd_lightning.config import checks
 from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError, described
-from cd_lightning.config.fields import Tag, tagged
+from cd_lightning.config.fields import Tag, names, tagged
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import listed
 from cd_lightning.runs.cell_names import CellNames
 
 Flags = dict[str, Any]
-"""Those of `fit`, by their dotted names."""
+"""Flags of `fit`, by their dotted names."""
 
 _KEYS = ("flags", "models", "anchors", "datasets", "variants")
 ANCHOR = "anchor"
-READ = ("site", "span", "pooling")
+READ = names(DataSettings, Tag.READ)
 _GROUPS = ("data", "model", "trainer")
 
 
@@ -42,17 +42,19 @@ class Cell:
         return f"{self.model}/{self.dataset}/{self.variant}"
 
     @property
-    def read(self) -> Flags:
-        """Where in the prompts it reads, as far as its flags say."""
+    def read_flags(self) -> Flags:
+        """The cell's flags that say where a prompt is read, such as its site or span."""
         return {name: self.flags[f"data.{name}"] for name in READ if f"data.{name}" in self.flags}
 
     @property
-    def prompts(self) -> str:
-        """The same for cells that send the same prompts through the same LLM."""
-        own = {k: v for k, v in self.flags.items() if k.removeprefix("data.") not in READ}
-        return repr(
-            [self.is_anchor, sorted(each for each in own.items() if each[0][:6] != "model.")]
-        )
+    def prompts_key(self) -> str:
+        """A key that is equal for cells that send the same prompts through the same LLM."""
+        flags = [
+            (name, value)
+            for name, value in self.flags.items()
+            if name.removeprefix("data.") not in READ and not name.startswith("model.")
+        ]
+        return repr([self.is_anchor, sorted(flags)])
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def read_cells(path: Path) -> list[Cell]:
         grids = [_mapping(each, "A grid", _KEYS) for each in _list(top.get("grids", [{}]), "grids")]
         cells: dict[str, Cell] = {}
         for cell in (cell for grid in grids for cell in _cells(top, grid)):
-            # Without regard to case, as some file systems have it.
+            # Some file systems ignore case, so the folders' names must differ in more than that.
             if cells.setdefault(cell.name.casefold(), cell) != cell:
                 raise InputError(f"Two cells would both be {cell.name}. Give one another name.")
     except InputError as error:
@@ -89,14 +91,16 @@ def read_cells(path: Path) -> list[Cell]:
 def sliced(cells: list[Cell], part: str) -> list[Cell]:
     """Part I/N of the cells, with I from 0. Neighbours stay together, since they share an LLM."""
     match = re.fullmatch(r"([0-9]+)/([0-9]+)", part)
-    if match is None or not (index := int(match[1])) < (count := int(match[2])):
+    index, count = map(int, match.groups()) if match else (0, 0)
+    if index >= count:
         raise InputError(f"--slice is {part}. Pass I/N with I from 0 to N - 1, such as 0/4.")
     return cells[index * len(cells) // count : (index + 1) * len(cells) // count]
 
 
 def _cells(top: Mapping[str, Any], grid: Mapping[str, Any]) -> Iterator[Cell]:
-    """A grid takes from the top whatever it lacks, and the top's flags in any case."""
-    whole, common = {**top, **grid}, _flags(top.get("flags")) | _flags(grid.get("flags"))
+    """Yields a grid's cells. Missing keys come from the file's top level, as do common flags."""
+    whole = {**top, **grid}
+    common = _flags(top.get("flags")) | _flags(grid.get("flags"))
     datasets = _entries(whole, "datasets", "data.dataset")
     if "models" in whole or "anchors" not in whole:
         named = _mapping(whole.get("variants") or {"default": None}, "variants")
@@ -115,7 +119,7 @@ def _cell(common: Flags, model: _Entry, dataset: _Entry, variant: _Entry) -> Cel
 
 
 def _entries(grid: Mapping[str, Any], key: str, flag: str) -> list[_Entry]:
-    """Models or datasets: each its name alone, or flags with an optional `name`."""
+    """Parses a list of models or datasets. Each is a name, or flags with an optional `name`."""
     entries = []
     for given in _list(grid.get(key), key):
         flags: Flags = {flag: given} if isinstance(given, str | list) else _flags(given)

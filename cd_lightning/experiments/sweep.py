@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,14 @@ import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from cd_lightning.analysis.points import highest
+from cd_lightning.analysis.metrics import METRICS
+from cd_lightning.assessment.twins import check_twins
 from cd_lightning.base.files import writing_to
 from cd_lightning.base.process_group import ProcessGroup
-from cd_lightning.base.records import METRIC_WORDS
-from cd_lightning.callbacks import SilentDepth
+from cd_lightning.callbacks.concept_depth import SilentDepth
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, differences, values
-from cd_lightning.config.settings import DataSettings, ProbeSettings
+from cd_lightning.config.settings import DataSettings, InMemory, ProbeSettings
 from cd_lightning.config.wording import counted
 from cd_lightning.data.imbalance import is_imbalanced
 from cd_lightning.datamodule import HiddenStateDataModule
@@ -28,27 +28,28 @@ from cd_lightning.experiments.grid import Cell
 from cd_lightning.experiments.trainer_defaults import rank
 from cd_lightning.forward.tree import build_tree
 from cd_lightning.module import LayerProbes
+from cd_lightning.planning.pending import PendingPlan, PlanDraft, finished_from_store
+from cd_lightning.planning.plan import Plan
+from cd_lightning.planning.planner import draft_fit
 from cd_lightning.runs.anchors import write_anchor
 from cd_lightning.runs.cell_names import CellNames
-from cd_lightning.runs.configs import EARLIER_DEFAULTS, is_earlier, rows_as_they_were
+from cd_lightning.runs.configs import EARLIER_DEFAULTS, by_earlier_rules, is_earlier
 from cd_lightning.runs.files import CONFIG, read_run
-from cd_lightning.runs.headline import stored_scores
-from cd_lightning.runs.plan import Plan, plan_fit
 from cd_lightning.runs.record import RunRecord, facts
-from cd_lightning.runs.twins import check_twins
+from cd_lightning.runs.scores import stored_scores
 
 _UNREADABLE = (InputError, OSError, KeyError, TypeError, yaml.YAMLError)
 
 
 @dataclass(frozen=True)
 class Preview:
-    """What a cell would compute. `size` is in bytes. Cells with the same `work` compute it once."""
+    """What a cell would compute. `size` is in bytes. Cells with one `work_key` share the work."""
 
     prompts: int
     tokens: int
     size: int
     is_done: bool
-    work: object
+    work_key: object
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class FitCell:
     under_earlier_defaults: Callable[[], ProbeSettings]
 
     def run(self) -> tuple[str | None, bool]:
-        """The gist, on rank 0, and whether the run is new."""
+        """Fits the cell unless it is done. Returns a summary (on rank 0), and whether it ran."""
         group = self._start_ranks()
         is_new = not group.gather(lambda: group.rank == 0 and self._is_done())[0]
         if is_new:
@@ -78,45 +79,61 @@ class FitCell:
             return None, is_new
         if CellNames.read(self.folder) != self.cell.typed:
             self.cell.typed.write(self.folder)
-        return _gist(read_run(self.folder, RunRecord)), is_new
+        return _summary(read_run(self.folder, RunRecord)), is_new
 
     def preview(self) -> Preview:
         """Plans the cell without the weights, which are neither downloaded nor hashed."""
-        plan = self._plan(dry_run=True)
+        plan = self._draft(dry_run=True)
+        if isinstance(plan, PendingPlan):
+            return self._preview_before_responses(plan)
         tree = build_tree(list(plan.prompts.values()))
         count = len(set(plan.keys.values()))
-        size = count * plan.cache.spec.bytes_per_prompt(plan.extractor.width)
-        work = repr(
-            [values(plan.settings, Tag.LOADING), plan.cache.folder, plan.fingerprints.prompts]
+        size = count * plan.extractor.cache.spec.bytes_per_prompt(plan.extractor.width)
+        work_key = repr(
+            [
+                values(plan.settings, Tag.LOADING),
+                plan.extractor.cache.folder,
+                plan.fingerprints.prompts,
+            ]
         )
         is_done = self._is_done(plan)
         if not is_done:
             check_twins(plan)
-        return Preview(count, len(tree), size, is_done, work)
+        return Preview(count, len(tree), size, is_done, work_key)
 
-    def earlier_flags(self) -> list[str]:
+    def _preview_before_responses(self, draft: PendingPlan) -> Preview:
+        """Counts the prompts alone, since the responses' lengths are not known beforehand."""
+        extractor = draft.extractor
+        count = len(set(draft.prompts))
+        size = count * extractor.cache.spec.bytes_per_prompt(extractor.width)
+        is_done = False
+        with suppress(*_UNREADABLE):
+            weights = read_run(self.folder, RunRecord).provenance.fingerprints.weights
+            plan = finished_from_store(draft, weights)
+            is_done = plan is not None and self._is_done(plan)
+        settings = extractor.llm.settings
+        work_key = repr([values(settings, Tag.STATES), draft.facts])
+        return Preview(count, len(build_tree(draft.prompts)), size, is_done, work_key)
+
+    def flags_from_earlier_defaults(self) -> list[str]:
         """The flags in which the finished cell differs from what today's defaults would give."""
         stored = read_run(self.folder, RunRecord)
         are_imbalanced = is_imbalanced(stored.data.class_counts)
-        today = self.probes.settings.for_task(stored.settings).for_labels(are_imbalanced)
+        today = stored.task.with_defaults(self.probes.settings).for_labels(are_imbalanced)
         then = {name: getattr(stored.settings, name) for name in EARLIER_DEFAULTS}
         changed = [name for name in differences(then, vars(today)) if not then[name]]
         return [f"--model.{name} {json.dumps(then[name])}" for name in changed]
 
-    def _plan(self, dry_run: bool = False) -> Plan:
-        """The plan to hold against the folder. If that is an earlier release's, by its rules."""
+    def _draft(self, dry_run: bool = False) -> PlanDraft:
+        """The plan to compare with the stored run, made by the rules of the release that ran it."""
         settings = self.data.settings
         with suppress(*_UNREADABLE):
             if is_earlier(yaml.safe_load((self.folder / CONFIG).read_bytes())):
-                settled = rows_as_they_were(read_run(self.folder, RunRecord))
-                settled |= {"task": "classification", "occurrence": "last"}
-                settled["trust_remote_code"] = False
-                left_open = {k: each for k, each in settled.items() if not getattr(settings, k)}
-                settings = replace(settings, **left_open)
-        return plan_fit(settings, self.trainer.strategy.root_device, dry_run=dry_run)
+                settings = by_earlier_rules(settings, read_run(self.folder, RunRecord))
+        return draft_fit(settings, self.trainer.strategy.root_device, InMemory(), dry_run)
 
     def _start_ranks(self) -> ProcessGroup:
-        """Starts them ahead of `fit`, since all must hear whether there is to be one."""
+        """Starts the ranks before `fit`, since all must learn whether the cell is done."""
         strategy = self.trainer.strategy
         if strategy.launcher is not None:
             strategy.launcher.launch(strategy.setup_environment, trainer=self.trainer)
@@ -127,19 +144,21 @@ class FitCell:
         with suppress(*_UNREADABLE):
             stored = read_run(self.folder, RunRecord)
             saved = yaml.safe_load((self.folder / CONFIG).read_bytes())
-            plan = plan or self._plan()
+            plan = plan or _if_answered(self._draft())
+            if plan is None:
+                return False
             then = facts(stored.settings, stored.provenance.fingerprints)
             now = plan.facts | vars(plan.resolved(self.probes.settings))
             now["weights"] = now["weights"] or then["weights"]  # A preview has not hashed them.
             if is_earlier(saved) and differences(now, then):
                 # A changed default is no reason to make a cell again.
                 now |= vars(plan.resolved(self.under_earlier_defaults()))
-            if differences(now, then) or _unrecorded(saved) != _unrecorded(self.config):
+            if differences(now, then) or _unrecorded_flags(saved) != _unrecorded_flags(self.config):
                 return False
-            return _has_same_places(stored, plan)
+            return _has_same_row_ids(stored, plan)
         return False
 
-    def _fit(self, leads: bool) -> None:
+    def _fit(self, is_rank_zero: bool) -> None:
         """Runs in a hidden folder, so that an old run stays until the new one is whole."""
         hidden = self.folder.with_name(f".{self.folder.name}.partial")
         ours = TensorBoardLogger(hidden.parent, "", hidden.name, default_hp_metric=False)
@@ -147,21 +166,21 @@ class FitCell:
         self.trainer.loggers = [ours, *(self.trainer.loggers if chosen else [])]
         self.trainer.callbacks.append(SilentDepth())  # type: ignore[attr-defined]
         try:
-            if leads:
+            if is_rank_zero:
                 shutil.rmtree(hidden, ignore_errors=True)
             self.trainer.fit(self.probes, datamodule=self.data)
-            if leads:
+            if is_rank_zero:
                 with writing_to(self.folder):
                     shutil.rmtree(self.folder, ignore_errors=True)
                     hidden.rename(self.folder)
         finally:
-            if leads:
+            if is_rank_zero:
                 shutil.rmtree(hidden, ignore_errors=True)
 
 
 @dataclass(frozen=True)
 class AnchorCell:
-    """An anchor, ready to run. Rank 0 asks, and alone."""
+    """An anchor, ready to run. Only rank 0 asks the LLM."""
 
     cell: Cell
     folder: Path
@@ -170,18 +189,18 @@ class AnchorCell:
     settings: AnchorSettings
 
     def run(self) -> tuple[str | None, bool]:
-        """The gist, on rank 0, and whether anything was asked."""
+        """Runs the anchor. Returns a summary (on rank 0), and whether anything was asked."""
         if rank() != 0:
             return None, False
         anchor, answers = self._evaluation().run(self.trainer.progress_bar_callback is not None)
         write_anchor(self.folder, anchor, answers)
         self.cell.typed.write(self.folder)
-        gist = f"accuracy {anchor.accuracy:.3f} on {counted(anchor.n_rows, 'row')}"
-        return gist + _codes(anchor.warnings), anchor.n_asked > 0
+        summary = f"accuracy {anchor.accuracy:.3f} on {counted(anchor.n_rows, 'row')}"
+        return summary + _warning_codes(anchor.warnings), anchor.n_asked > 0
 
     def preview(self) -> Preview:
         """A hosted LLM's tokens are unknown, as are a local one's answers without its weights."""
-        left = self._evaluation(dry_run=True).left
+        left = self._evaluation(dry_run=True).unanswered
         tokens = 0 if self.settings.endpoint else len(build_tree(left))
         return Preview(len(left), tokens, 0, not left, self.folder)
 
@@ -191,31 +210,40 @@ class AnchorCell:
         )
 
 
-def _has_same_places(stored: RunRecord, plan: Plan) -> bool:
-    """Whether a run's files still name the right rows: one that is left out moves the others."""
+def _if_answered(draft: PlanDraft) -> Plan | None:
+    """The plan, unless it waits for responses that have yet to be generated."""
+    return draft if isinstance(draft, Plan) else finished_from_store(draft)
+
+
+def _has_same_row_ids(stored: RunRecord, plan: Plan) -> bool:
+    """Whether a stored run's row ids still hold. Removing a row shifts the ids after it."""
     ids = sorted(row.id for row in plan.split.test)
     return stored.data.n_rows == plan.rows.n_rows and stored_scores(stored).ids == ids
 
 
-def _gist(result: RunRecord) -> str:
+def _summary(result: RunRecord) -> str:
     point = result.concept_depth
-    layer = highest(result.metric_curve)
-    parts = [
-        f"concept depth at layer {point.layer} of {result.n_layers}"
-        if point
-        else "no concept depth"
-    ]
+    layer = result.headline.peak
+    if point:
+        parts = [f"concept depth at layer {point.layer} of {result.n_layers}"]
+    else:
+        parts = ["no concept depth"]
+    if responses := result.responses:
+        parts.insert(0, f"{responses.share_right:.0%} right")
     if layer is not None:
-        parts.append(f"peak {METRIC_WORDS[result.metric]} {result.metric_curve[layer]:.3f}")
-    parts += [result.verdict.type] if result.verdict else []
-    return ", ".join(parts) + _codes(result.warnings)
+        parts.append(f"peak {METRICS[result.metric].words} {result.headline.values[layer]:.3f}")
+    if (confidence := result.baselines.confidence) is not None:
+        parts.append(f"confidence AUC {confidence:.3f}")
+    if verdict := result.significance.verdict:
+        parts.append(verdict.type)
+    return ", ".join(parts) + _warning_codes(result.warnings)
 
 
-def _codes(warnings: list[Notice]) -> str:
+def _warning_codes(warnings: list[Notice]) -> str:
     return f", warnings: {' '.join(each.code for each in warnings)}" if warnings else ""
 
 
-def _unrecorded(config: dict[str, Any]) -> list[object]:
-    """The flags that change a run, but are not among its settings: an optimizer's arguments too."""
+def _unrecorded_flags(config: dict[str, Any]) -> list[object]:
+    """The flags that affect a run but are not in its settings: optimizer and step limits."""
     trainer = config["trainer"]
     return [config["model"]["optimizer"], trainer["max_epochs"], trainer["max_steps"]]

@@ -68,7 +68,7 @@ def set_up_logging() -> None:
     ours.handlers = [logging.StreamHandler()]
     for name in LIGHTNING_LOGGERS:
         logging.getLogger(name).setLevel(logging.WARNING)
-    # It kills all ranks when one has died, and says so only at this level.
+    # This launcher kills all ranks when one has died, and says so only at the level INFO.
     logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script").setLevel("INFO")
     for message in STRAY_WARNINGS:
         warnings.filterwarnings("ignore", message=message)

@@ -3,16 +3,16 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-import yaml
 from torch.nn.functional import cosine_similarity
 
+from cd_lightning.analysis.metrics import measure
+from cd_lightning.assessment.scoring import gathered_scores
 from cd_lightning.base.devices import find_device
 from cd_lightning.base.files import write_together
 from cd_lightning.base.process_group import ProcessGroup
@@ -21,20 +21,20 @@ from cd_lightning.config.fields import Tag, differences, tagged, values
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.config.wording import counted, listed
 from cd_lightning.data.overlap import overlap
-from cd_lightning.data.spellings import correspond, positive_of
+from cd_lightning.data.spellings import match_labels, positive_of
 from cd_lightning.data.table import IN_MEMORY
 from cd_lightning.data.writers import as_csv
 from cd_lightning.llm.saved import reusing_llms
 from cd_lightning.module import LayerProbes
-from cd_lightning.probes.tasks import task_for
+from cd_lightning.planning.loader import StateLoader
+from cd_lightning.planning.pending import finished
+from cd_lightning.planning.trained import draft_test
 from cd_lightning.reporting.study.naming import disambiguated
 from cd_lightning.reporting.transfer_plot import Pair, transfer_pictures
 from cd_lightning.runs.cell_names import CellNames
-from cd_lightning.runs.files import CONFIG, read_run
-from cd_lightning.runs.loader import StateLoader
+from cd_lightning.runs.configs import folder_flags
+from cd_lightning.runs.files import read_run
 from cd_lightning.runs.record import RunRecord, short
-from cd_lightning.runs.reuse import plan_test
-from cd_lightning.runs.scores import gathered_scores
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -89,19 +89,19 @@ def transfer_pairs(
 ) -> list[Pair]:
     if unknown := options.keys() - {each.name for each in tagged(DataSettings, Tag.MACHINE)}:
         raise InputError(f"transfer has no option {min(unknown)}: the runs settle their states.")
-    runs = _opened(given)
+    runs = _open_runs(given)
     pairs = dict[tuple[str, str], Pair]()
     if not match_positive:
         for tested, trained in permutations(runs, 2):
             _check_labels_match(tested, trained)
     with reusing_llms():
         for tested in runs:
-            flags = tested.probes.trained.flags_for() | _machine_flags(tested.record) | options
-            plan = plan_test(
-                DataSettings(**flags), device, _rows_of(tested.record), tested.probes.trained
-            )
+            flags = tested.probes.trained.flags_for() | folder_flags(tested.record) | options
+            settings = DataSettings(**flags)
+            draft = draft_test(settings, device, _rows_of(tested.record), tested.probes.trained)
+            plan = finished(draft, progress)
             loader = StateLoader(plan, ProcessGroup(), progress)
-            pairs |= {(each.name, tested.name): _pair(each, tested, loader) for each in runs}
+            pairs |= {(each.name, tested.name): _score_pair(each, tested, loader) for each in runs}
     return [pairs[trained.name, tested.name] for trained in runs for tested in runs]
 
 
@@ -109,7 +109,7 @@ def write_transfer(folder: Path, pairs: Sequence[Pair]) -> None:
     write_together(folder, transfer_pictures(pairs) | {"transfer.csv": as_csv(_columns(pairs))})
 
 
-def _opened(given: Sequence[RunRecord | str | os.PathLike[str]]) -> list[_Run]:
+def _open_runs(given: Sequence[RunRecord | str | os.PathLike[str]]) -> list[_Run]:
     if isinstance(given, str | os.PathLike | RunRecord) or len(given) < 2:
         raise InputError("A transfer needs two or more runs. Pass a list of their folders.")
     records = [each if isinstance(each, RunRecord) else read_run(each, RunRecord) for each in given]
@@ -117,9 +117,10 @@ def _opened(given: Sequence[RunRecord | str | os.PathLike[str]]) -> list[_Run]:
     for record in records:
         if record.folder is None:
             raise InputError("A transfer needs the runs' checkpoints. Pass root_dir to probe.")
-        if record.settings.is_regression:
-            raise InputError(f"{record.folder} is a regression. Score it with `test` instead.")
-        if other := next(iter(differences(_binding(record), _binding(first))), None):
+        record.task.require_classes(
+            f"{record.folder} is a regression. Score it with `test` instead."
+        )
+        if other := next(iter(differences(_state_space(record), _state_space(first))), None):
             raise InputError(
                 f"{record.folder} has another {other} than {first.folder}, so their probes read "
                 f"other states. Pass runs with the same {other}."
@@ -149,8 +150,8 @@ def _rows_of(record: RunRecord) -> InMemory:
 
 
 def _check_labels_match(tested: _Run, trained: _Run) -> None:
-    """Refuses to pair two labels with two others by their order, if that is only the alphabet's."""
-    if correspond(tested.record.classes, trained.record.classes):
+    """Refuses to match two runs' unlike labels by their order, if that is only alphabetical."""
+    if match_labels(tested.record.classes, trained.record.classes):
         return
     for run in (tested, trained):
         chosen = run.probes.trained.row_flags.get("positive_label")
@@ -163,17 +164,13 @@ def _check_labels_match(tested: _Run, trained: _Run) -> None:
             )
 
 
-def _binding(record: RunRecord) -> dict[str, object]:
+def _state_space(record: RunRecord) -> dict[str, object]:
     """What runs must have in common for their probes to read each other's states."""
-    return {
-        "LLM": record.provenance.fingerprints.weights,
-        "site": record.settings.site,
-        "quantization": record.settings.quantization,
-    }
+    return {"LLM": record.provenance.fingerprints.weights, **values(record.settings, Tag.SPACE)}
 
 
 def _warn_of_other_states(records: Sequence[RunRecord]) -> None:
-    """Each run's rows are read its own way, and a probe can fail on another way alone."""
+    """Warns if the runs extract states differently, which alone can make a probe fail."""
     first = values(records[0].settings, Tag.STATES, but=Tag.NAME)
     changed = {name for record in records for name in differences(first, vars(record.settings))}
     if flags := [f"--data.{name}" for name in first if name in changed]:
@@ -184,44 +181,30 @@ def _warn_of_other_states(records: Sequence[RunRecord]) -> None:
         )
 
 
-def _machine_flags(record: RunRecord) -> dict[str, Any]:
-    """The folders that the run was given. Consent to remote code is never passed on."""
-    with suppress(OSError, KeyError, TypeError, yaml.YAMLError):
-        saved = yaml.safe_load(Path(str(record.folder), CONFIG).read_bytes())["data"]
-        return {
-            k: saved[k] for k in ("cache_dir", "data_dir") if saved[k] and os.path.isdir(saved[k])
-        }
-    return {}
-
-
 def _class_places(tested: RunRecord, trained: RunRecord) -> list[int]:
-    """Each tested class's place among the trained ones. Two unlike pairs go by their order."""
-    places = correspond(tested.classes, trained.classes)
+    """Each tested class's index among the trained classes. Two unlike pairs match in order."""
+    places = match_labels(tested.classes, trained.classes)
     if len(set(places.values())) == len(tested.classes) == len(trained.classes):
         return [places[name] for name in tested.classes]
     if len(tested.classes) == len(trained.classes) == 2:
-        return (
-            [1, 0]
-            if any(tested.classes[place] != name for name, place in places.items())
-            else [0, 1]
-        )
+        is_swapped = any(tested.classes[place] != name for name, place in places.items())
+        return [1, 0] if is_swapped else [0, 1]
     raise InputError(
         f"{tested.folder} has the labels {listed(tested.classes)}, and {trained.folder} has "
         f"{listed(trained.classes)}. Pass runs with the same labels."
     )
 
 
-def _pair(trained: _Run, tested: _Run, loader: StateLoader) -> Pair:
+def _score_pair(trained: _Run, tested: _Run, loader: StateLoader) -> Pair:
     plan = loader.plan
     info = trained.probes.trained
     batch = loader.test_batch()
     places = torch.tensor(_class_places(tested.record, trained.record))
-    task = task_for(info.settings)
     unseen = frozenset(batch.ids)
     if trained is not tested:  # A run's own folds know which probes have not seen a row.
         batch.parts = torch.zeros_like(batch.parts)
         unseen = overlap(info.seen, plan.split.test, plan.prompts).unseen
-    if len(correspond(tested.record.classes, trained.record.classes)) < len(places):
+    if len(match_labels(tested.record.classes, trained.record.classes)) < len(places):
         own = (trained.record.classes[at] for at in places)
         log.warning(
             "Warning: %s of %s were read as %s of %s.",
@@ -231,22 +214,27 @@ def _pair(trained: _Run, tested: _Run, loader: StateLoader) -> Pair:
             trained.name,
         )
     if seen := len(batch.ids) - len(unseen):
-        words = counted(seen, "test row"), tested.name, trained.name
         log.warning(
             "Warning: %s of %s share a prompt or a group with the training rows of %s, and are "
             "not scored.",
-            *words,
+            counted(seen, "test row"),
+            tested.name,
+            trained.name,
         )
     nothing: list[float | None] = [None] * trained.record.n_layers
     accuracy = auc = cosine = nothing
     if unseen:
-        scores = gathered_scores(trained.probes.stack, task, batch, loader.group).only(unseen)
-        curves = task.curves(scores.logits, places[scores.labels])
-        accuracy, auc = curves.accuracy, curves.auc
+        scores = gathered_scores(trained.probes.stack, batch, loader.group).only(unseen)
+        curves = measure(replace(scores, labels=places.numpy()[scores.labels]), ["accuracy", "auc"])
+        accuracy = curves["accuracy"].values
+        auc = curves["auc"].values
     if "mlp" not in (trained.record.settings.probe, tested.record.settings.probe):
         ours = trained.record.weight.double()
         theirs = tested.record.weight.double()
-        ours = ours[:, places] if len(places) > 2 else ours * (1 if places[1] else -1)
+        if len(places) > 2:
+            ours = ours[:, places]
+        elif places[1] == 0:  # A binary probe has one output, whose sign flips with the labels.
+            ours = -ours
         cosine = cosine_similarity(ours.flatten(1), theirs.flatten(1), eps=1e-30).tolist()
     layer = trained.record.headline_layer
     return Pair(trained.name, tested.name, layer, len(unseen), accuracy, auc, cosine)

@@ -9,38 +9,62 @@ from cd_lightning.llm.architecture import input_device
 CPU_BATCH_TOKENS = 1024
 GPU_BATCH_TOKENS = 8192
 # A killed run loses the batch that it was in. So a batch that takes longer than this is made
-# smaller, though not so small that the time goes to fetching weights.
+# smaller, but only down to EFFICIENT_TOKENS, below which the time goes to fetching weights.
 BATCH_SECONDS = 5.0
 EFFICIENT_TOKENS = 64
-THREAD_FLOP = 2e11  # What a slow CPU's thread does in that time. It sizes only the first batch.
-FEWEST_TOKENS = 8
+# The operations that one thread of a slow CPU does in BATCH_SECONDS. It sizes only the first batch.
+THREAD_FLOP = 2e11
+MIN_BATCH_TOKENS = 8
+# However few its tokens, a pass fetches all weights and starts all kernels. That takes about as
+# long as this share of a full batch.
+LEAST_PASS_SHARE = 1 / 8
 
 
 class BatchSize:
-    """The tokens of the next batch, as an `int`."""
+    """A batch size in tokens that adapts as batches run. `int(size)` gives the current one."""
 
     def __init__(self, llm: Any) -> None:
         is_cpu = input_device(llm).type == "cpu"
-        self._tokens = self._most = CPU_BATCH_TOKENS if is_cpu else GPU_BATCH_TOKENS
+        self._max_tokens = CPU_BATCH_TOKENS if is_cpu else GPU_BATCH_TOKENS
+        self._tokens = self._max_tokens
         # Offloaded weights are fetched once per batch, however small it is.
-        self._is_paced = not any(each.is_meta for each in llm.parameters())
+        self._shrinks_when_slow = not is_offloaded(llm)
         if is_cpu:
             flop = 2 * llm.num_parameters(exclude_embeddings=True) * self._tokens
-            self.pace(self._tokens, BATCH_SECONDS * flop / THREAD_FLOP / torch.get_num_threads())
+            expected_seconds = BATCH_SECONDS * flop / THREAD_FLOP / torch.get_num_threads()
+            self.pace(self._tokens, expected_seconds)
 
     def __int__(self) -> int:
         return self._tokens
 
+    def cost_of_pass(self, tokens: int) -> float:
+        """What a pass of so few tokens costs, in tokens of a full batch."""
+        share = LEAST_PASS_SHARE if self._shrinks_when_slow else 1
+        return max(tokens, share * self._max_tokens)
+
     def pace(self, tokens: int, seconds: float) -> None:
-        """Shrinks after a slow batch, and grows after one whose rate leaves ample time for that."""
+        """Adapts the size to the time that a batch of `tokens` took.
+
+        The size doubles if, at that rate, a full batch takes under a quarter of `BATCH_SECONDS`.
+        After a batch that took longer than `BATCH_SECONDS`, it is halved until one would not.
+        """
         if 4 * seconds * self._tokens < BATCH_SECONDS * tokens:
-            self._tokens = min(2 * self._tokens, self._most)
-        while self._is_paced and seconds > BATCH_SECONDS and self._tokens > EFFICIENT_TOKENS:
-            self._tokens, seconds = self._tokens // 2, seconds / 2
+            self._tokens = min(2 * self._tokens, self._max_tokens)
+        if not self._shrinks_when_slow:
+            return
+        while seconds > BATCH_SECONDS and self._tokens > EFFICIENT_TOKENS:
+            self._tokens //= 2
+            seconds /= 2
 
     def halve(self) -> bool:
-        """For good, since memory has run out. False if the batches are as small as they get."""
-        if self._tokens <= FEWEST_TOKENS:
+        """Halves the batch size, and never lets it grow back. False if it is at its minimum."""
+        if self._tokens <= MIN_BATCH_TOKENS:
             return False
-        self._tokens = self._most = self._tokens // 2
+        self._tokens //= 2
+        self._max_tokens = self._tokens
         return True
+
+
+def is_offloaded(llm: Any) -> bool:
+    """Whether a device map keeps some weights off their device, and fetches them for each pass."""
+    return any(each.is_meta for each in llm.parameters())

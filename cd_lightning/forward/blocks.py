@@ -1,8 +1,8 @@
-"""Cuts a batch's queries into blocks, and shows each block only the keys that it may see.
+"""Masked attention in blocks of queries, where each block gets only the keys that it may see.
 
-Blocks with about as many keys are stacked into one call of attention. So there are few calls, and
-few shapes, which a GPU needs. Every block has an even number of queries and of keys: see
-`is_misread_length`.
+Blocks with about the same number of keys are stacked into one call of attention. So there are few
+calls and few distinct shapes, which a GPU needs. Every block has an even number of queries and of
+keys: see `is_misread_length`.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,19 +14,30 @@ from torch.nn.functional import pad
 
 from cd_lightning.base.devices import to_device
 
-# Queries to a block. Small blocks waste few products on masked keys, and large ones copy few keys.
+# Queries per block. Small blocks waste few products on masked keys, and large ones copy few keys.
 CPU_BLOCK = 32
 GPU_BLOCK = 128
-DEEP = 4  # Blocks are twice as large where the mean query is that many blocks into its prompt.
-CPU_KEYS, GPU_KEYS = 2**12, 2**16  # In one call, unless a single block has more.
+# Blocks are twice as large if the mean query lies more than this many blocks into its prompt.
+LONG_PROMPT_BLOCKS = 4
+# The most keys in one call of attention, unless a single block has more.
+CPU_KEYS = 2**12
+GPU_KEYS = 2**16
 
 Attention = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-"""Of query, key and value, [blocks, heads, tokens, width], and a mask. It gives tokens first."""
+"""Takes query, key and value, each [blocks, heads, tokens, head width], and an additive mask.
+
+It returns [blocks, queries, heads, head width].
+"""
 
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """A model's own rule for which earlier positions a layer sees, and how far back it reaches."""
+    """A layer's sliding window or chunk, as the model itself defines it.
+
+    Attributes:
+        allows: transformers' mask function of (row, head, query position, key position).
+        reach: How many positions back a query can see, if that is limited.
+    """
 
     allows: Callable[..., Tensor]
     reach: int | None
@@ -34,7 +45,11 @@ class Window:
 
 @dataclass(frozen=True)
 class Keys:
-    """For each key, its depth in its prompt, and the queries that see it: `firsts` to `stops`."""
+    """Which queries of a batch may see each key. All tensors are [keys].
+
+    Key `k` is at position `depths[k]` of its prompt, and is seen by the queries in
+    `range(firsts[k], stops[k])`.
+    """
 
     firsts: Tensor
     stops: Tensor
@@ -43,7 +58,14 @@ class Keys:
 
 @dataclass(frozen=True)
 class _Stack:
-    """blocks: [blocks]; queries and keys: [blocks, tokens]; mask: [blocks, 1, queries, keys]."""
+    """Blocks with the same number of keys, which share one call of attention.
+
+    Attributes:
+        blocks: [blocks], their indices among the batch's blocks.
+        queries: [blocks, queries], indices into the batch's queries.
+        keys: [blocks, keys], indices into the batch's keys.
+        mask: [blocks, 1, queries, keys], additive.
+    """
 
     blocks: Tensor
     queries: Tensor
@@ -52,60 +74,102 @@ class _Stack:
 
 
 class Blocks:
-    """The attention of one batch, whose queries lie at these `depths` in their prompts."""
+    """The attention of one batch. depths: [queries], each query's position in its prompt."""
 
     def __init__(self, keys: Keys, depths: Tensor) -> None:
-        self._keys, self._depths = keys, depths
+        self._keys = keys
+        self._depths = depths
         self._stacks: dict[object, list[_Stack]] = {}
 
     def attend(
         self, attention: Attention, window: Window | None, query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
-        """query, key, value, and the result: [tokens, heads, head width]."""
-        if (name := (window, query.device, query.dtype)) not in self._stacks:
-            self._stacks[name] = list(self._stacked(*name))
-        stacks = self._stacks[name]
-        shape = sum(len(each.blocks) for each in stacks), stacks[0].queries.shape[1]
-        outputs = query.new_empty(*shape, query.shape[1], value.shape[2])
-        for each in stacks:
-            parts = _taken(query, each.queries), _taken(key, each.keys), _taken(value, each.keys)
-            outputs.index_copy_(0, each.blocks, attention(*parts, each.mask))
+        """Runs `attention` block by block. All tensors are [tokens, heads, head width]."""
+        layer_kind = (window, query.device, query.dtype)
+        if layer_kind not in self._stacks:
+            self._stacks[layer_kind] = list(self._build_stacks(*layer_kind))
+        stacks = self._stacks[layer_kind]
+        n_blocks = sum(len(stack.blocks) for stack in stacks)
+        block_size = stacks[0].queries.shape[1]
+        outputs = query.new_empty(n_blocks, block_size, query.shape[1], value.shape[2])
+        for stack in stacks:
+            output = attention(
+                _gather(query, stack.queries),
+                _gather(key, stack.keys),
+                _gather(value, stack.keys),
+                stack.mask,
+            )
+            outputs.index_copy_(0, stack.blocks, output)
         return outputs.flatten(0, 1)[: len(query)]
 
-    def _stacked(
+    def _build_stacks(
         self, window: Window | None, device: torch.device, dtype: torch.dtype
     ) -> Iterator[_Stack]:
-        keys = self._keys
-        depths = self._depths
+        queries = self._queries_by_block(device)
+        key_order, key_counts = self._keys_by_block(queries, window)
+        max_keys = CPU_KEYS if device.type == "cpu" else GPU_KEYS
+        for count in key_counts.unique().tolist():
+            same_count = (key_counts == count).nonzero()[:, 0]
+            for blocks in same_count.split(max(1, max_keys // count)):
+                keys = key_order[blocks, :count]
+                yield self._stack(blocks, queries[blocks], keys, window, device, dtype)
+
+    def _queries_by_block(self, device: torch.device) -> Tensor:
+        """The queries' indices, [blocks, block size]. The last is repeated to fill its block."""
         count = len(self._depths)
-        least, most = (CPU_BLOCK, CPU_KEYS) if device.type == "cpu" else (GPU_BLOCK, GPU_KEYS)
-        size = min(count + count % 2, least * (2 if depths.float().mean() > DEEP * least else 1))
-        # The last block is filled up with its last query, and a block's keys with unseen ones.
-        queries = torch.arange(count + -count % size).clamp(max=count - 1).view(-1, size)
-        shown = (keys.firsts <= queries[:, -1:]) & (queries[:, :1] < keys.stops)
+        size = CPU_BLOCK if device.type == "cpu" else GPU_BLOCK
+        if self._depths.float().mean() > LONG_PROMPT_BLOCKS * size:
+            size *= 2
+        size = min(size, count + count % 2)
+        padded_count = count + -count % size
+        return torch.arange(padded_count).clamp(max=count - 1).view(-1, size)
+
+    def _keys_by_block(self, queries: Tensor, window: Window | None) -> tuple[Tensor, Tensor]:
+        """Orders the keys for each block of `queries`, [blocks, block size], visible ones first.
+
+        Returns the keys' indices, [blocks, keys + 1], and how many of them each block takes,
+        [blocks]. That number is rounded up with keys that the block does not see.
+        """
+        keys = self._keys
+        visible = (keys.firsts <= queries[:, -1:]) & (queries[:, :1] < keys.stops)
         if window and window.reach:
-            shown &= keys.depths > depths[queries].amin(1, keepdim=True) - window.reach
-        lengths = shown.sum(1)
-        shown_first = (~shown).argsort(dim=1, stable=True)
-        lengths += -lengths % (size // 2)
-        known = len(keys.depths)
-        lengths.clamp_(max=known)
-        lengths += lengths % 2
-        shown_first = pad(shown_first, (0, 1))  # A filler, for a block that takes every key.
-        for length in lengths.unique().tolist():
-            for blocks in (lengths == length).nonzero()[:, 0].split(max(1, most // length)):
-                # Only numbers travel, and the mask is made where it is used.
-                own, seen = queries[blocks], shown_first[blocks, :length]
-                of_keys = [seen, keys.firsts[seen], keys.stops[seen], keys.depths[seen]]
-                of_keys[2][:, known:] = 0  # No query comes before the filler's stop.
-                own, own_depths = to_device(torch.stack([own, depths[own]]), device)[..., None]
-                seen, firsts, stops, at = to_device(torch.stack(of_keys), device)[:, :, None]
-                sees = (firsts <= own) & (own < stops)
-                if window:
-                    first = own.new_zeros(1)  # Of the batch's rows, and of the heads.
-                    sees &= window.allows(first, first, own_depths, at)
-                mask = _additive(sees, dtype)[:, None]
-                yield _Stack(to_device(blocks, device), own[..., 0], seen[:, 0], mask)
+            visible &= keys.depths > self._depths[queries].amin(1, keepdim=True) - window.reach
+        counts = visible.sum(1)
+        half_block = queries.shape[1] // 2
+        counts += -counts % half_block
+        counts.clamp_(max=len(keys.depths))
+        counts += counts % 2
+        order = (~visible).argsort(dim=1, stable=True)
+        # A block that takes all of an odd number of keys needs one more, as a filler.
+        return pad(order, (0, 1)), counts
+
+    def _stack(
+        self,
+        blocks: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        window: Window | None,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> _Stack:
+        """Moves some blocks' indices to the device, and builds their far larger mask there.
+
+        blocks: [blocks]; queries: [blocks, queries]; keys: [blocks, keys].
+        """
+        stops = self._keys.stops[keys]
+        stops[:, len(self._keys.depths) :] = 0  # So that no query sees the filler key.
+        per_query = torch.stack([queries, self._depths[queries]])
+        per_key = torch.stack([keys, self._keys.firsts[keys], stops, self._keys.depths[keys]])
+        queries, query_depths = to_device(per_query, device)[..., None]  # [blocks, queries, 1]
+        keys, firsts, stops, key_depths = to_device(per_key, device)[
+            :, :, None
+        ]  # [blocks, 1, keys]
+        sees = (firsts <= queries) & (queries < stops)
+        if window:
+            zero = queries.new_zeros(1)  # The index of the row, and of the head.
+            sees &= window.allows(zero, zero, query_depths, key_depths)
+        mask = _additive_mask(sees, dtype)[:, None]
+        return _Stack(to_device(blocks, device), queries[..., 0], keys[:, 0], mask)
 
 
 def is_misread_length(tokens: int) -> bool:
@@ -117,12 +181,12 @@ def is_misread_length(tokens: int) -> bool:
     return tokens % 32 == 1
 
 
-def _taken(values: Tensor, places: Tensor) -> Tensor:
-    """[tokens, heads, width] at places, [blocks, some] -> [blocks, heads, some, width]."""
-    rows = values.index_select(0, places.flatten())
-    return rows.view(*places.shape, *values.shape[1:]).transpose(1, 2)
+def _gather(values: Tensor, indices: Tensor) -> Tensor:
+    """values: [tokens, heads, width]; indices: [blocks, n] -> [blocks, heads, n, width]."""
+    rows = values.index_select(0, indices.flatten())
+    return rows.view(*indices.shape, *values.shape[1:]).transpose(1, 2)
 
 
-def _additive(sees: Tensor, dtype: torch.dtype) -> Tensor:
-    """A boolean mask is silently misread by eager attention."""
+def _additive_mask(sees: Tensor, dtype: torch.dtype) -> Tensor:
+    # A boolean mask is silently misread by eager attention.
     return torch.zeros_like(sees, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from cd_lightning.base.products import fastest_linear, has_onednn, product_dtype
 
-FEWEST_WEIGHTS = 2**15  # Smaller products spend their time in setting up.
+MIN_WEIGHTS = 2**15  # Smaller products spend their time in setting up.
 
 
-def speedable(llm: nn.Module) -> list[nn.Module]:
-    """Plain linear layers on a CPU. Subclasses, quantized and offloaded ones are left alone.
+def layers_to_speed_up(llm: nn.Module) -> list[nn.Module]:
+    """The linear layers that can use the faster kernel: ordinary `nn.Linear` layers on a CPU.
 
-    So is GPT-2's Conv1D, since transposing its weights costs more than is gained.
+    Subclasses, quantized layers and offloaded layers are left alone. So is GPT-2's Conv1D, since
+    transposing its weights costs more than is gained.
     """
     return [
         module
@@ -25,7 +26,7 @@ def speedable(llm: nn.Module) -> list[nn.Module]:
         and "forward" not in vars(module)
         and type(module.weight) is nn.Parameter
         and module.weight.device.type == "cpu"
-        and module.weight.numel() >= FEWEST_WEIGHTS
+        and module.weight.numel() >= MIN_WEIGHTS
         and has_onednn()
         and product_dtype(module.weight) == torch.float32
     ]

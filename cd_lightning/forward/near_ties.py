@@ -1,8 +1,9 @@
-"""Has two passes of a mixture of experts settle their routers' near ties alike.
+"""Makes two passes of a mixture of experts break their routers' near ties in the same way.
 
 A router sends each token to the experts with the highest scores. Where two scores are nearly equal,
-rounding decides, and the token's later states differ by far more than rounding. That is no fault of
-a pass, so the self-check takes it out, and keeps its tolerance for what is one.
+rounding decides, and the token's later states differ by far more than rounding. That is not a fault
+of either pass. So the self-check removes this effect, and can keep a tight tolerance.
+The spot check, whose batch has already run, measures the effect instead.
 """
 
 from collections import defaultdict
@@ -19,51 +20,107 @@ ROWS_AT_ONCE = 1024
 
 
 class NearTies(TorchFunctionMode):
-    """Watches `topk` in these layers. Scores within `tolerance` of the largest's size are tied."""
+    """Intercepts `topk` in the given layers, and breaks near ties as a recorded pass did.
+
+    Two scores of a token are tied if they differ by at most `tolerance` times its largest
+    absolute score.
+    """
 
     def __init__(self, layers: Sequence[nn.Module], tolerance: float) -> None:
         super().__init__()
-        self._layers, self._tolerance = layers, tolerance
-        self._seen: defaultdict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
-        self._layer, self._turn, self._records = 0, 0, True
+        self._layers = layers
+        self._tolerance = tolerance
+        # For each router, the scores and the chosen experts of each recorded call.
+        self._recorded: defaultdict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._is_recording = True
+        self._layer = 0
+        self._calls_in_layer = 0
 
     @contextmanager
     def watching(self, records: bool) -> Iterator[None]:
-        """The pass that `records` decides the ties, and the others follow it."""
-        self._records = records
+        """A context for forward passes. One that `records` decides the ties for later ones."""
+        self._is_recording = records
         with ExitStack() as hooks, self:
             for number, layer in enumerate(self._layers):
                 hooks.enter_context(layer.register_forward_pre_hook(partial(self._enter, number)))
             yield
 
     def _enter(self, layer: int, *_: object) -> None:
-        self._layer, self._turn = layer, 0
+        self._layer = layer
+        self._calls_in_layer = 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func not in (torch.topk, Tensor.topk) or not args:
+        if not _is_routing(func, args, result):
             return result
-        scores, picked = args[0], result.indices
-        if scores.shape[:-1] != picked.shape[:-1] or scores.shape == picked.shape:
-            return result  # It chose along another dimension, or left nothing out.
-        self._turn += 1
-        seen = self._seen[self._layer, self._turn, scores.shape[-1], picked.shape[-1]]
+        scores = args[0]
+        indices = result.indices
+        self._calls_in_layer += 1
+        router = self._layer, self._calls_in_layer, scores.shape[-1], indices.shape[-1]
+        recorded = self._recorded[router]
         rows = scores.reshape(-1, scores.shape[-1]).float().nan_to_num(0, 0, 0)
-        own = picked.reshape(len(rows), -1)
-        if seen:
-            own = self._settled(rows, own, *map(torch.cat, zip(*seen, strict=True)))
-        if self._records:
-            seen.append((rows.clone(), own.clone()))
-        picked = own.reshape_as(picked)
-        return type(result)((scores.gather(-1, picked), picked))
+        experts = indices.reshape(len(rows), -1)
+        if recorded:
+            experts = self._break_ties(rows, experts, recorded)
+        if self._is_recording:
+            recorded.append((rows.clone(), experts.clone()))
+        indices = experts.reshape_as(indices)
+        return type(result)((scores.gather(-1, indices), indices))
 
-    def _settled(self, scores: Tensor, picked: Tensor, known: Tensor, theirs: Tensor) -> Tensor:
-        """The recorded choices where they are tied with these. A token is known by its scores."""
-        twins = torch.cat([torch.cdist(s, known).argmin(1) for s in scores.split(ROWS_AT_ONCE)])
-        theirs, margin = theirs[twins], self._tolerance * scores.abs().amax(1)
-        is_tied = scores.gather(1, picked).amin(1) - scores.gather(1, theirs).amin(1) <= margin
-        if self._records:  # Most of its tokens are new, but a shared prefix must be routed one way.
-            is_tied &= (scores - known[twins]).abs().amax(1) <= margin
-        return theirs.where(is_tied[:, None], picked)
+    def _break_ties(
+        self, scores: Tensor, experts: Tensor, recorded: list[tuple[Tensor, Tensor]]
+    ) -> Tensor:
+        """Replaces each token's chosen experts with the recorded ones, where the two are tied.
+
+        scores: [tokens, all experts]; experts and the result: [tokens, chosen experts].
+        A token is matched to the recorded token whose scores are nearest.
+        """
+        recorded_scores, recorded_experts = map(torch.cat, zip(*recorded, strict=True))
+        nearest = torch.cat(
+            [torch.cdist(rows, recorded_scores).argmin(1) for rows in scores.split(ROWS_AT_ONCE)]
+        )
+        earlier_experts = recorded_experts[nearest]
+        margin = self._tolerance * scores.abs().amax(1)
+        lowest_chosen = scores.gather(1, experts).amin(1)
+        lowest_earlier = scores.gather(1, earlier_experts).amin(1)
+        is_tied = lowest_chosen - lowest_earlier <= margin
+        if self._is_recording:
+            # Most tokens have no true match yet, but a repeated prefix must be routed as before.
+            is_tied &= (scores - recorded_scores[nearest]).abs().amax(1) <= margin
+        return earlier_experts.where(is_tied[:, None], experts)
+
+
+class OppositeTies(TorchFunctionMode):
+    """Intercepts `topk`, and takes the best expert left out wherever it ties with the last chosen.
+
+    `tolerance` is as in `NearTies`.
+    """
+
+    def __init__(self, tolerance: float) -> None:
+        super().__init__()
+        self._tolerance = tolerance
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not _is_routing(func, args, result):
+            return result
+        scores = args[0]
+        ranked = scores.float().topk(result.indices.shape[-1] + 1)
+        margin = self._tolerance * scores.float().nan_to_num(0, 0, 0).abs().amax(-1)
+        is_tied = ranked.values[..., -2] - ranked.values[..., -1] <= margin
+        indices = ranked.indices[..., :-1].clone()
+        indices[..., -1] = ranked.indices[..., -1].where(is_tied, indices[..., -1])
+        return type(result)((scores.gather(-1, indices), indices))
+
+
+def _is_routing(func: Callable[..., Any], args: Any, result: Any) -> bool:
+    """Whether a call is a `topk` along the last dimension, which leaves something out."""
+    if func not in (torch.topk, Tensor.topk) or not args:
+        return False
+    given = args[0].shape
+    chosen = result.indices.shape
+    return bool(given[:-1] == chosen[:-1] and given != chosen)

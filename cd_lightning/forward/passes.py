@@ -1,6 +1,11 @@
-"""Four ways to send requests through the LLM, from the fastest to the plainest.
+"""Four strategies for sending requests through the LLM, from the fastest to the simplest.
 
-A prompt goes in as symbols. A symbol is a token's id, plus a number for the edits at that token.
+- forked: as tree, and an edited prompt starts at its edit's layer.
+- tree: prompts are merged into a prefix tree, so that a shared prefix is computed once.
+- padded: ordinary batches, padded on the right.
+- plain: one prompt at a time.
+
+Prompts are handled as symbols. A symbol encodes a token's id together with the edits at that token.
 So an edited token is just another token, and prompts share a prefix exactly as far as they may.
 """
 
@@ -25,12 +30,13 @@ from cd_lightning.base.devices import (
     without_cudnn_attention,
 )
 from cd_lightning.forward.blocks import is_misread_length
-from cd_lightning.forward.forks import Forks, Trunk, is_forked, up_to_read
-from cd_lightning.forward.linear_kernels import fast_products, speedable
+from cd_lightning.forward.changes import Changes
+from cd_lightning.forward.forks import Forks, Trunk, last_shared_layer, needs_fork, up_to_read
+from cd_lightning.forward.linear_kernels import fast_products, layers_to_speed_up
 from cd_lightning.forward.pooling import Places, pools_by_site
 from cd_lightning.forward.requests import Edit, Request, sites_of
 from cd_lightning.forward.tree import build_tree
-from cd_lightning.forward.tree_attention import Attending, tree_attention
+from cd_lightning.forward.tree_attention import AttendingBatch, tree_attention
 from cd_lightning.forward.tree_batch import TreeBatch
 from cd_lightning.llm.architecture import (
     HEAD,
@@ -40,16 +46,18 @@ from cd_lightning.llm.architecture import (
     text_config,
 )
 from cd_lightning.llm.hooks import SiteHooks
-from cd_lightning.llm.layout import LoadedLlm, not_one_vector
+from cd_lightning.llm.layout import LoadedLlm, not_one_vector_error
 from cd_lightning.llm.token_ids import TokenIds, shared_length
 
 Item = TypeVar("Item")
-_TOKENS = 2**32  # A symbol is the token's id, plus this times the number of its edits.
+StrategyName = Literal["forked", "tree", "padded", "plain"]
+# symbol = token id + _EDIT_STRIDE * the number that stands for the token's edits, 0 for none.
+_EDIT_STRIDE = 2**32
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass, which a GPU may still be working on. Only `states` waits for that."""
+    """The result of one forward pass. A GPU may still be working on it: `states` waits for that."""
 
     _states: dict[Request, Tensor]
     _waits: list[Callable[[], None]]
@@ -58,183 +66,222 @@ class Batch:
 
     @property
     def requests(self) -> Iterable[Request]:
-        """Those that it finishes."""
+        """The requests that this batch finishes."""
         return self._states.keys()
 
     @property
     def states(self) -> dict[Request, Tensor]:
-        """Each request's, [layers, width], on the CPU."""
+        """Each finished request's states, [layers, width], on the CPU."""
         for wait in self._waits:
             wait()
         return self._states
 
 
 @dataclass(frozen=True)
-class Way:
-    """A method of `Passes`, and whether it may use the faster products."""
+class BatchingStrategy:
+    """A way to batch requests. `name` is a method of `Passes`."""
 
-    name: Literal["forked", "tree", "padded", "plain"]
-    sped_up: bool = False
+    name: StrategyName
+    fast_products: bool = False
 
 
-PLAIN = Way("plain")
+PLAIN = BatchingStrategy("plain")
 
 
 class Passes:
-    """The ways through one LLM. Each yields the states of distinct requests, in its own order.
+    """Runs forward passes of one LLM, with a method for each batching strategy.
 
-    No batch finishes more than `most_prompts`, which bounds the memory that its states take. The
-    plain way goes through the LLM's wrapper, if it has one, so that the self-check sees what that
-    adds. `batch_tokens` is read anew for each batch, so it may change as they go.
+    Each strategy takes distinct requests, and yields their states in an order of its own. It reads
+    `batch_tokens` anew for each batch, so the caller may change the size as it goes.
+
+    Args:
+        layers: How many layers to read, from the first. By default all.
+        max_prompts: The most prompts that a batch finishes, which bounds its states' memory.
+            `forked` ignores it.
     """
 
-    def __init__(
-        self, llm: LoadedLlm, layers: int | None = None, most_prompts: int = 2**31
-    ) -> None:
-        self.loaded, self.llm, self._most_prompts = llm, llm.tower, most_prompts
-        self._hooks, self._device = SiteHooks(llm, layers), input_device(self.llm)
-        self._edit_numbers: dict[tuple[Edit, ...], int] = {(): 0}
-        self.layers, self._window = layers, narrowest_window(text_config(self.llm.config))
-        self._horizon = longest_batchable(text_config(self.llm.config))
-        self.speedable = speedable(self.llm)
+    def __init__(self, llm: LoadedLlm, layers: int | None = None, max_prompts: int = 2**31) -> None:
+        self.loaded = llm
+        self.llm = llm.tower
+        self.layers = layers
+        self.layers_to_speed_up = layers_to_speed_up(self.llm)
+        self._most_prompts = max_prompts
+        self._hooks = SiteHooks(llm, layers)
+        self._device = input_device(self.llm)
+        # The number in a symbol, by the token's position and its edits.
+        self._edit_numbers: dict[tuple[int, tuple[Edit, ...]], int] = {}
+        config = text_config(self.llm.config)
+        self._window = narrowest_window(config)
+        self._longest_batchable = longest_batchable(config)
 
     def run(
-        self, way: Way, requests: Sequence[Request], batch_tokens: SupportsInt
+        self, strategy: BatchingStrategy, requests: Sequence[Request], batch_tokens: SupportsInt
     ) -> Iterator[Batch]:
-        self._hooks.prepare(sites_of(requests))  # Now, while the model is as it came.
+        # Finding a site may take a trial pass, which must see the model before it is patched.
+        self._hooks.prepare(sites_of(requests))
         reuse_freed_memory()
-        batches = getattr(self, way.name)(requests, batch_tokens)
+        self._edit_numbers = {}
+        batches = getattr(self, strategy.name)(requests, batch_tokens)
         while True:
-            with fast_products(self.speedable if way.sped_up else []):
+            # Patched for one batch at a time, so that the caller never sees a patched model.
+            with fast_products(self.layers_to_speed_up if strategy.fast_products else []):
                 batch = next(batches, None)
             if batch is None:
                 return
             yield batch
 
     def forked(self, requests: Sequence[Request], batch_tokens: SupportsInt) -> Iterator[Batch]:
-        """As `tree`, and an edited prompt starts at its edit's layer. All must be `can_fork`."""
+        """As `tree`, and an edited prompt starts at its edit's layer. All must pass `can_fork`."""
         by_prompt = defaultdict(list)
         for request in requests:
             by_prompt[up_to_read(request)].append(request)
         ordered = sorted(by_prompt)
-        costs = (len(now) - shared_length(last, now) for last, now in pairwise([(), *ordered]))
-        for prompts in _stretches(ordered, costs, batch_tokens):
+        new_tokens = (
+            len(prompt) - shared_length(previous, prompt)
+            for previous, prompt in pairwise([(), *ordered])
+        )
+        layers = self.loaded.layers
+        for prompts in _split_by_cost(ordered, new_tokens, batch_tokens):
             trunk = Trunk(prompts, self._device)
-            plain: Places = {}
+            unedited: Places = {}
             by_layer = defaultdict(list)
-            for each in (each for prompt in prompts for each in by_prompt[prompt]):
-                if is_forked(each):
-                    by_layer[each.edits[0].layer].append(each)
-                else:
-                    plain[each] = trunk.paths[up_to_read(each)][-1:]
-            layers = self.loaded.layers
-            yield self._of_nodes(trunk, trunk, trunk.nodes, plain, trunk.recording(layers))
+            for prompt in prompts:
+                for request in by_prompt[prompt]:
+                    if needs_fork(request):
+                        by_layer[last_shared_layer(request.edits[0])].append(request)
+                    else:
+                        unedited[request] = trunk.paths[prompt][-1:]
+            yield self._run_nodes(trunk, trunk, trunk.nodes, unedited, trunk.recording(layers))
             for edited in by_layer.values():
-                lengths = (len(up_to_read(r)) - r.edits[0].positions[0] for r in edited)
-                for some in _stretches(edited, lengths, batch_tokens):
-                    forks = Forks(trunk, some)
-                    yield self._of_nodes(
-                        trunk, forks, forks.nodes, forks.places, forks.resuming(layers)
-                    )
+                lengths = (len(up_to_read(each)) - each.edits[0].positions[0] for each in edited)
+                for group in _split_by_cost(edited, lengths, batch_tokens):
+                    forks = Forks(trunk, group)
+                    resuming = forks.resuming(self.loaded)
+                    yield self._run_nodes(trunk, forks, forks.nodes, forks.places, resuming)
 
-    def _of_nodes(
+    def _run_nodes(
         self,
         trunk: Trunk,
-        batch: Attending,
+        batch: AttendingBatch,
         nodes: Tensor,
         places: Places,
         context: AbstractContextManager[None],
     ) -> Batch:
+        """One pass of the trunk or of its forks, inside `context`. nodes: [tokens]."""
         tree = trunk.tree
         is_windowed = max(map(len, tree.prompts)) > self._window
-        with context, tree_attention(self.llm, batch, tree.depths[None, nodes], is_windowed) as own:
-            return self._forward(self.llm, tree.tokens[None, nodes], own, [HEAD], places)
+        symbols = tree.tokens[None, nodes]
+        depths = tree.depths[None, nodes]
+        with context, tree_attention(self.llm, batch, depths, is_windowed) as arguments:
+            return self._forward(self.llm, symbols, arguments, [HEAD], places)
 
     def tree(self, requests: Sequence[Request], batch_tokens: SupportsInt) -> Iterator[Batch]:
         """Every node of the prefix tree goes through the LLM once, and there is no padding."""
-        prompts = self._by_prompt(requests, cut=True)
-        tree = build_tree(list(prompts))
+        by_prompt = self._by_prompt(requests, cut=True)
+        tree = build_tree(list(by_prompt))
         by_node = defaultdict(list)  # A request is finished at the node of its last token read.
         for prompt, path in zip(tree.prompts, tree.paths(), strict=True):
-            for each in prompts[prompt]:
-                by_node[path[each.last_read]].append(each)
+            for request in by_prompt[prompt]:
+                by_node[path[request.last_read]].append(request)
         read_nodes = sorted(by_node)
-        batch = None
-        stop = 0
-        done = slice(0, 0)
         # Reads of several tokens need the values of tokens that earlier batches computed.
-        pooled = {r.read.site for r in requests if r.read.pooling not in ("last", "first")}
+        pooled_sites = {
+            each.read.site for each in requests if each.read.pooling not in ("last", "first")
+        }
         sites = sites_of(requests)
-        is_windowed = max(map(len, prompts)) > self._window
-        while (start := stop) < len(tree):
-            last = min(done.stop + self._most_prompts, len(read_nodes)) - 1
-            stop = min(start + int(batch_tokens), read_nodes[last] + 1)
-            batch = TreeBatch(tree, start, stop, batch, self._device, pooled)
-            done = slice(done.stop, bisect_left(read_nodes, stop))
-            places: Places = {
-                each: batch.places(node, each.read.site, each.read.tokens(len(each.ids)))
-                for node in read_nodes[done]
-                for each in by_node[node]
-            }
-            symbols, depths = tree.tokens[None, start:stop], tree.depths[None, start:stop]
+        is_windowed = max(map(len, by_prompt)) > self._window
+        batch = None
+        start = 0
+        first_read = 0  # The index of the first of `read_nodes` that no batch has reached.
+        while start < len(tree):
+            last_allowed_read = min(first_read + self._most_prompts, len(read_nodes)) - 1
+            stop = min(start + int(batch_tokens), read_nodes[last_allowed_read] + 1)
+            batch = TreeBatch(tree, start, stop, batch, self._device, pooled_sites)
+            next_read = bisect_left(read_nodes, stop)
+            places: Places = {}
+            for node in read_nodes[first_read:next_read]:
+                for request in by_node[node]:
+                    positions = request.read.tokens(len(request.ids))
+                    places[request] = batch.places(node, request.read.site, positions)
+            symbols = tree.tokens[None, start:stop]
+            depths = tree.depths[None, start:stop]
             with tree_attention(self.llm, batch, depths, is_windowed) as arguments:
                 finished = self._forward(self.llm, symbols, arguments, sites, places, batch)
             yield finished
+            start = stop
+            first_read = next_read
 
     def padded(self, requests: Sequence[Request], batch_tokens: SupportsInt) -> Iterator[Batch]:
-        """Prompts of like length, padded on the right, which leaves every position as it was."""
-        prompts = self._by_prompt(requests)
+        """Batches prompts of similar length. Padding on the right leaves positions as they are."""
+        by_prompt = self._by_prompt(requests)
         rows: dict[TokenIds, list[Request]] = {}
         # Shortest first, which also suits dynamic RoPE: it remembers the longest prompt so far.
-        for prompt in sorted(prompts, key=len):
+        for prompt in sorted(by_prompt, key=len):
             if rows and len(rows) >= min(self._most_prompts, int(batch_tokens) // len(prompt)):
                 yield self._padded_batch(self.llm, rows, is_masked=True)
                 rows = {}
-            rows[prompt] = prompts[prompt]
+            rows[prompt] = by_prompt[prompt]
         yield self._padded_batch(self.llm, rows, is_masked=True)
 
     def plain(self, requests: Sequence[Request], batch_tokens: SupportsInt = 0) -> Iterator[Batch]:
-        """One prompt at a time, whatever `batch_tokens` is."""
-        prompts = self._by_prompt(requests)
+        """Runs one prompt at a time, whatever `batch_tokens` is.
+
+        Only this strategy goes through the LLM's PEFT wrapper, if it has one. So the self-check
+        sees whatever the wrapper adds.
+        """
+        by_prompt = self._by_prompt(requests)
         model = self.llm if self.loaded.wrapper is None else self.loaded.wrapper
-        for prompt in sorted(prompts, key=len):
-            # A lone prompt gets a mask only from a window. Past the horizon, a pad would move RoPE.
-            is_masked = self._window <= len(prompt) < self._horizon
-            yield self._padded_batch(model, {prompt: prompts[prompt]}, is_masked)
+        for prompt in sorted(by_prompt, key=len):
+            # A single prompt gets a mask only from a sliding window. The longest must not be
+            # padded even then, since one more token would rescale their RoPE.
+            is_masked = self._window <= len(prompt) < self._longest_batchable
+            yield self._padded_batch(model, {prompt: by_prompt[prompt]}, is_masked)
 
     def _by_prompt(
         self, requests: Sequence[Request], cut: bool = False
     ) -> dict[TokenIds, list[Request]]:
-        """The requests by their prompts' symbols. A decoder needs none past the last one read."""
-        alike = defaultdict(list)
+        """Groups the requests by their prompts' symbols.
+
+        `cut` drops the tokens after the last one that is read, which a decoder does not need.
+        """
+        groups = defaultdict(list)
         for request in requests:
-            alike[request.ids, request.edits].append(request)
-        prompts: defaultdict[TokenIds, list[Request]] = defaultdict(list)
-        numbers = self._edit_numbers
-        for (ids, edits), own in alike.items():
-            symbols = list(ids[: max(each.last_read for each in own) + 1] if cut else ids)
-            for at in {at for edit in edits for at in edit.positions if at < len(symbols)}:
-                here = tuple(edit for edit in edits if at in edit.positions)
-                symbols[at] += _TOKENS * numbers.setdefault(here, len(numbers))
-            prompts[tuple(symbols)] += own
-        return prompts
+            groups[request.ids, request.edits].append(request)
+        by_prompt: defaultdict[TokenIds, list[Request]] = defaultdict(list)
+        for (ids, edits), group in groups.items():
+            length = max(each.last_read for each in group) + 1 if cut else len(ids)
+            by_prompt[self._symbols(ids[:length], edits)] += group
+        return by_prompt
+
+    def _symbols(self, ids: TokenIds, edits: tuple[Edit, ...]) -> TokenIds:
+        """Encodes each token's id together with the edits at its position."""
+        symbols = list(ids)
+        edited = {at for edit in edits for at in edit.positions if at < len(ids)}
+        for position in edited:
+            edits_here = tuple(edit for edit in edits if position in edit.positions)
+            number = self._edit_numbers.setdefault(
+                (position, edits_here), len(self._edit_numbers) + 1
+            )
+            symbols[position] += _EDIT_STRIDE * number
+        return tuple(symbols)
 
     def _padded_batch(
         self, model: Any, rows: dict[TokenIds, list[Request]], is_masked: bool
     ) -> Batch:
+        """One pass with a row per prompt. `is_masked` says whether attention will get a mask."""
         symbols = pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
         if is_masked and is_misread_length(symbols.shape[1]):
             symbols = pad(symbols, (0, 1))
         length = symbols.shape[1]
-        real = torch.arange(length) < torch.tensor(list(map(len, rows)))[:, None]
-        places: Places = {
-            each: [row * length + at for at in each.read.tokens(len(each.ids))]
-            for row, requests in enumerate(rows.values())
-            for each in requests
-        }
-        return self._forward(
-            model, symbols, {"attention_mask": real.long()}, sites_of(places), places
-        )
+        row_lengths = torch.tensor(list(map(len, rows)))
+        is_token = torch.arange(length) < row_lengths[:, None]
+        places: Places = {}
+        for row, requests in enumerate(rows.values()):
+            for request in requests:
+                positions = request.read.tokens(len(request.ids))
+                places[request] = [row * length + position for position in positions]
+        arguments = {"attention_mask": is_token.long()}
+        return self._forward(model, symbols, arguments, sites_of(places), places)
 
     def _forward(
         self,
@@ -245,59 +292,63 @@ class Passes:
         places: Places,
         tree: TreeBatch | None = None,
     ) -> Batch:
-        """One call of the model. Under a device map, each layer has a device of its own."""
+        """Calls the model once, with hooks that edit and read. symbols: [rows, length]."""
         started = time.monotonic()
         device = self._device
-        count = symbols.numel()
-        reads = pools_by_site(places, device)
-        edits = self._edits_in(symbols.flatten())
+        pools = pools_by_site(places, device)
+        changes = self._changes_in(symbols.flatten())
         widths: dict[str, int] = {}
 
         def visit(site: str, layer: int, values: Tensor) -> Tensor:
             if widths.setdefault(site, values.shape[1]) != values.shape[1]:
-                raise not_one_vector()
-            for at, vector in edits.get((site, layer), ()):
-                at, vector = (to_device(e, values.device) for e in (at, vector.to(values.dtype)))
-                values = values.index_put((at,), vector, accumulate=True)
-            own = values if tree is None else tree.readable(site, layer, values)
-            for pool in reads.get(site, ()):
-                pool.add_layer(own, device, self.llm.dtype)
+                raise not_one_vector_error()
+            if (site, layer) in changes:
+                values = changes[site, layer].applied_to(values)
+            readable = values if tree is None else tree.readable(site, layer, values)
+            for pool in pools.get(site, ()):
+                pool.add_layer(readable, device, self.llm.dtype)
             return values
 
         arguments = {
             name: to_device(value, device) if isinstance(value, Tensor) else value
-            for name, value in {"input_ids": symbols % _TOKENS, **arguments}.items()
+            for name, value in {"input_ids": symbols % _EDIT_STRIDE, **arguments}.items()
         }
         hooks = self._hooks.visiting(sites, visit, symbols.shape, model is self.loaded.wrapper)
         with exact_inference(device), without_cudnn_attention(), hooks:
             model(use_cache=False, **arguments)
-        copies = [each.states() for pools in reads.values() for each in pools]
-        states = {request: own for some, _ in copies for request, own in some.items()}
-        return Batch(states, [wait for _, wait in copies], count, time.monotonic() - started)
+        states: dict[Request, Tensor] = {}
+        waits = []
+        for site_pools in pools.values():
+            for pool in site_pools:
+                pooled, wait = pool.states()
+                states |= pooled
+                waits.append(wait)
+        return Batch(states, waits, symbols.numel(), time.monotonic() - started)
 
-    def _edits_in(self, symbols: Tensor) -> dict[tuple[str, int], list[tuple[Tensor, Tensor]]]:
-        """By site and layer, each edit's places in the batch and its vector."""
-        found = defaultdict(list)
-        numbers = symbols // _TOKENS
-        known = list(self._edit_numbers)
-        for number in numbers.unique().tolist():
-            for edit in known[number]:
-                found[edit.site, edit.layer].append(
-                    ((numbers == number).nonzero()[:, 0], edit.vector)
-                )
+    def _changes_in(self, symbols: Tensor) -> dict[tuple[str, int], Changes]:
+        """Decodes the edits in symbols, [tokens], by site and layer."""
+        found: defaultdict[tuple[str, int], Changes] = defaultdict(Changes)
+        numbers = symbols // _EDIT_STRIDE
+        by_number = list(self._edit_numbers)
+        for number in numbers[numbers > 0].unique().tolist():
+            position, edits = by_number[number - 1]
+            tokens = (numbers == number).nonzero()[:, 0].tolist()
+            for edit in edits:
+                found[edit.site, edit.layer].add(tokens, edit, position)
         return found
 
 
-def _stretches(
-    items: Sequence[Item], costs: Iterable[int], most: SupportsInt
+def _split_by_cost(
+    items: Sequence[Item], costs: Iterable[int], limit: SupportsInt
 ) -> Iterator[list[Item]]:
-    """Runs of items that cost at most that much, unless one alone does."""
-    stretch: list[Item] = []
+    """Splits items into consecutive groups that cost at most `limit`, or hold a single item."""
+    group: list[Item] = []
     total = 0
     for item, cost in zip(items, costs, strict=True):
-        if stretch and total + cost > int(most):
-            yield stretch
-            stretch, total = [], 0
-        stretch.append(item)
+        if group and total + cost > int(limit):
+            yield group
+            group = []
+            total = 0
+        group.append(item)
         total += cost
-    yield stretch
+    yield group

@@ -1,5 +1,6 @@
-"""What a forward pass is asked for: reads and edits, which say nothing of labels or batches."""
+"""What a forward pass is asked for: reads and edits. They know nothing of labels or batches."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -24,22 +25,37 @@ class Read:
     positions: tuple[int, ...] | None = None
 
     def tokens(self, length: int) -> Sequence[int]:
-        """The positions that the state is made of, in a prompt of that length."""
+        """The positions that the state is made of, in a prompt of `length` tokens."""
         positions = range(length) if self.positions is None else self.positions
-        return {"last": positions[-1:], "first": positions[:1]}.get(self.pooling, positions)
+        if self.pooling == "last":
+            return positions[-1:]
+        if self.pooling == "first":
+            return positions[:1]
+        return positions
 
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """Adds `vector`, [width], to one layer's site at some positions, before that site is read.
+    """Changes one layer's site at some positions, before that site is read.
 
     Prompts share their computation past an edit only if they have the very same `Edit` object.
+
+    Attributes:
+        vector: What is added at every position: [width]. With `replaces`, each position's new
+            values: [positions, channels].
+        replaces: For a patch, the channels that `vector` takes the place of.
     """
 
     layer: int
     positions: tuple[int, ...]
     vector: Tensor
     site: str = "residual"
+    replaces: slice | None = None
+
+    def vector_at(self, position: int) -> Tensor:
+        if self.replaces is None:
+            return self.vector
+        return self.vector[bisect_left(self.positions, position)]
 
 
 class Request(NamedTuple):
@@ -55,15 +71,25 @@ class Request(NamedTuple):
         return self.read.tokens(len(self.ids))[-1]
 
     def check(self, layers: int) -> None:
-        """Refuses places that do not exist, which would be skipped or read in a neighbour."""
+        """Refuses positions and layers that do not exist.
+
+        They would be skipped silently, or read from a neighbouring prompt of the batch.
+        """
         for positions in (self.read.positions, *(edit.positions for edit in self.edits)):
-            if positions is not None and not (
-                positions and all(a < b for a, b in pairwise([-1, *positions, len(self.ids)]))
-            ):
+            if positions is None:
+                continue
+            is_rising = all(a < b for a, b in pairwise([-1, *positions, len(self.ids)]))
+            if not positions or not is_rising:
                 raise ValueError(f"{positions} are no rising positions in {len(self.ids)} tokens.")
         if not all(0 <= edit.layer < layers for edit in self.edits):
             raise ValueError(f"An edit lies outside the model's {layers} layers.")
 
 
 def sites_of(requests: Iterable[Request]) -> set[str]:
-    return {site for _, read, edits in requests for site in (read.site, *(e.site for e in edits))}
+    """All sites that the requests read or edit."""
+    sites = set()
+    for request in requests:
+        sites.add(request.read.site)
+        for edit in request.edits:
+            sites.add(edit.site)
+    return sites

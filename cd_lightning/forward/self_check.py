@@ -1,4 +1,7 @@
-"""Picks the fastest pass that agrees with the plain one, since no list of models can be trusted."""
+"""Picks the fastest batching strategy whose states agree with the plain forward pass.
+
+It is tried on the model at hand, since no list of models that support a strategy can be trusted.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -12,108 +15,165 @@ from cd_lightning.base.devices import is_out_of_memory
 from cd_lightning.config.errors import Notice
 from cd_lightning.forward.forks import can_fork
 from cd_lightning.forward.near_ties import NearTies
-from cd_lightning.forward.passes import PLAIN, Passes, Way
+from cd_lightning.forward.passes import PLAIN, BatchingStrategy, Passes, StrategyName
 from cd_lightning.forward.requests import Read, Request
 from cd_lightning.forward.tree import build_tree
 from cd_lightning.llm.architecture import has_experts, text_config
 
-PROMPTS = 3
+MAX_UNCHECKED_PROMPTS = 3  # Up to this many prompts cost less one at a time than a self-check.
+# Of longer prompts, the sample has only the longest. `SpotCheck` compares some of the others.
+SHORT_PROMPT = 32
 TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-SHALLOW = 12  # Past that many layers, 16 bits' tolerance grows as their root, as rounding does.
+# Past this many layers, the tolerance in 16 bits grows with the depth's root, as rounding does.
+SHALLOW_LAYERS = 12
+# For the user's notice: what each strategy is called when it fails, and what is said when it is
+# used in place of a faster one.
+_WORDING = {
+    "forked": ("starting at the edited layer", ""),
+    "tree": ("prefix sharing", "All layers were computed"),
+    "padded": ("padding", "Slower padded batches were used"),
+}
 
 
 @dataclass(frozen=True)
-class Choice:
-    """The way to use for prompts of up to `longest` tokens, and why it is not the fastest."""
+class StrategyChoice:
+    """The strategy for prompts of up to `longest` tokens. `notices` say why no faster one is."""
 
-    way: Way
+    strategy: BatchingStrategy
     longest: int
     notices: tuple[Notice, ...] = ()
 
 
 class SelfCheck:
-    """Compares the ways on some of the requests. `tokens` counts what that has taken."""
+    """Compares the strategies on a sample of the requests. `tokens` counts the tokens it ran."""
 
     def __init__(self, passes: Passes, requests: Sequence[Request]) -> None:
-        self._passes, self._requests, self._trial = passes, requests, _trial(requests)
-        self._tolerance, self.tokens = TOLERANCE[passes.llm.dtype], 0
-        depths = torch.arange(1, 1 + (passes.layers or len(passes.loaded.layers)))
-        growth = (depths / SHALLOW).clamp(min=1).sqrt() ** (passes.llm.dtype.itemsize == 2)
-        self._allowed = self._tolerance * growth  # By layer. The head's input counts as the last.
+        self.tokens = 0
+        self._passes = passes
+        self._requests = requests
+        self._sample = _sample(requests)
+        dtype = passes.llm.dtype
+        self._tolerances = tolerance_by_layer(dtype, passes.layers or len(passes.loaded.layers))
         is_mixture = has_experts(text_config(passes.llm.config))
-        self._ties = NearTies(passes.loaded.layers, self._tolerance) if is_mixture else None
+        self._ties = NearTies(passes.loaded.layers, TOLERANCE[dtype]) if is_mixture else None
         self._expected = self._states(PLAIN, 0)
 
-    def choose(self, batch_tokens: int, causal: bool) -> Choice:
-        """The fastest way that agrees with the plain one. Only a `causal` model shares prefixes."""
-        prompts, requests = list({each.ids for each in self._trial}), self._requests
-        longest, faults = max(map(len, prompts)), list[str]()
-        # The tree gets at least two batches, so that the keys that it hands on are tried too.
-        cut = min(batch_tokens, len(build_tree(prompts)) * 2 // 3)
-        forks = causal and any(each.edits for each in requests) and all(map(can_fork, requests))
-        ways = [
-            *[("forked", batch_tokens, "starting at the edited layer", "")] * forks,
-            *[("tree", cut, "prefix sharing", "All layers were computed")] * causal,
-            ("padded", len(self._trial) * longest, "padding", "Slower padded batches were used"),
-        ]
-        for name, size, what, instead in ways:
-            for sped_up in (True, False) if self._passes.speedable else (False,):
-                way = Way(name, sped_up)  # type: ignore[arg-type]
-                if (fault := self._fault(way, size, size <= batch_tokens)) is None:
-                    return Choice(way, longest, _notices(faults, instead))
-            faults.append(f"{what} {fault}")
-        return Choice(PLAIN, longest, _notices(faults, "Prompts went one at a time"))
+    def choose(self, batch_tokens: int, causal: bool) -> StrategyChoice:
+        """Tries the strategies from the fastest on, until one agrees with the plain pass."""
+        longest = max(len(each.ids) for each in self._sample)
+        on_real_batches = self._passes.loaded.check_results.faults
+        may_speed_up = self._passes.layers_to_speed_up and not on_real_batches
+        fast_products_options = (True, False) if may_speed_up else (False,)
+        faults: list[str] = []
+        for name, size in self._candidates(batch_tokens, causal, longest).items():
+            description, instead = _WORDING[name]
+            if known := known_fault(name, on_real_batches):
+                faults.append(f"{description} {known}")
+                continue
+            for fast_products in fast_products_options:
+                strategy = BatchingStrategy(name, fast_products)
+                fault = self._fault(strategy, size, should_fit=size <= batch_tokens)
+                if fault is None:
+                    notices = _notices(faults, instead, bool(on_real_batches))
+                    return StrategyChoice(strategy, longest, notices)
+            faults.append(f"{description} {fault}")
+        notices = _notices(faults, "Prompts went one at a time", bool(on_real_batches))
+        return StrategyChoice(PLAIN, longest, notices)
 
-    def _fault(self, way: Way, size: int, should_fit: bool) -> str | None:
+    def _candidates(self, batch_tokens: int, causal: bool, longest: int) -> dict[StrategyName, int]:
+        """The strategies to try, fastest first, each with the batch size to try it at."""
+        sizes: dict[StrategyName, int] = {}
+        if causal:  # Otherwise a prefix's states depend on what follows, and cannot be shared.
+            has_edits = any(each.edits for each in self._requests)
+            if has_edits and all(map(can_fork, self._requests)):
+                sizes["forked"] = batch_tokens
+            # The tree gets at least two batches, so that the keys that it hands on are tried too.
+            n_nodes = len(build_tree([each.ids for each in self._sample]))
+            sizes["tree"] = min(batch_tokens, n_nodes * 2 // 3)
+        sizes["padded"] = len(self._sample) * longest
+        return sizes
+
+    def _fault(self, strategy: BatchingStrategy, size: int, should_fit: bool) -> str | None:
+        """What goes wrong with a strategy, in words, or None if it agrees with the plain pass."""
         try:
-            found = self._states(way, size)
+            found = self._states(strategy, size)
         except Exception as error:  # Models reject what they cannot do in every possible way.
             if is_out_of_memory(error) and should_fit:
-                raise  # No fault of the pass: the caller tries smaller batches.
+                raise  # Not the strategy's fault: the caller tries smaller batches.
             return f"raised {type(error).__name__}"
-        errors = [_errors(found[each], self._expected[each]) for each in self._trial]
-        if all((each <= self._allowed[-len(each) :]).all() for each in errors):
+        errors = [relative_errors(found[each], self._expected[each]) for each in self._sample]
+        # A read at the head has a single state, which gets the last layer's tolerance.
+        if all((each <= self._tolerances[-len(each) :]).all() for each in errors):
             return None
         return f"was off by {float(torch.cat(errors).max()):.1e}"
 
-    def _states(self, way: Way, size: int) -> dict[Request, Tensor]:
+    def _states(self, strategy: BatchingStrategy, size: int) -> dict[Request, Tensor]:
         found: dict[Request, Tensor] = {}
-        with self._ties.watching(records=way == PLAIN) if self._ties else nullcontext():
-            for batch in self._passes.run(way, self._trial, size):
+        with self._ties.watching(records=strategy == PLAIN) if self._ties else nullcontext():
+            for batch in self._passes.run(strategy, self._sample, size):
                 self.tokens += batch.tokens
                 found |= batch.states
         return found
 
 
+def known_fault(name: StrategyName, faults: dict[str, str]) -> str | None:
+    """What a real batch has shown to be wrong with a strategy. Forks are built on the tree."""
+    return faults.get(name) or (faults.get("tree") if name == "forked" else None)
+
+
 def kind_of(request: Request) -> Hashable:
-    """Requests of one kind take the same path through a pass."""
+    """A key that is equal for requests that take the same code path through a pass."""
     _, read, edits = request
-    where = frozenset((edit.site, min(edit.layer, 2)) for edit in edits)
+    where = frozenset((edit.site, min(edit.layer, 2), edit.replaces is None) for edit in edits)
     return read.site, read.pooling, read.positions is None, can_fork(request), where
 
 
-def _notices(faults: list[str], instead: str) -> tuple[Notice, ...]:
+def tolerance_by_layer(dtype: torch.dtype, n_layers: int) -> Tensor:
+    """The relative error that is allowed in each layer: [layers]."""
+    growth = torch.ones(n_layers)
+    if dtype.itemsize == 2:
+        depths = torch.arange(1, n_layers + 1)
+        growth = (depths / SHALLOW_LAYERS).clamp(min=1).sqrt()
+    return TOLERANCE[dtype] * growth
+
+
+def _notices(faults: list[str], instead: str, doubts_cache: bool) -> tuple[Notice, ...]:
+    if not faults:
+        return ()
     message = f"Checked against the plain forward pass, {', and '.join(faults)}. {instead} instead."
-    return (Notice("slow_path", message),) if faults else ()
+    if doubts_cache:
+        message += (
+            " What the step had stored was computed again. If earlier runs on this device stored "
+            "states of this LLM, remove them with `cd-lightning cache`."
+        )
+    return (Notice("slow_path", message),)
 
 
-def _trial(requests: Sequence[Request]) -> list[Request]:
-    """The shortest, a middling and the longest request, and some of each kind of read and edit."""
+def _sample(requests: Sequence[Request]) -> list[Request]:
+    """The requests to check: two twins, the longest of each kind, and more if they are short."""
     by_length = sorted(requests, key=lambda each: len(each.ids))
-    kinds = defaultdict(list)
-    for each in by_length:
-        kinds[kind_of(each)].append(each)
-    # Two with edits of one kind, since one must not reach the other.
-    others = [each for own in kinds.values() for each in (own[-1], *own[: bool(own[0].edits)])]
-    # A twin that forks at the very token that is read, where a leak between branches shows most.
-    ids, read, edits = by_length[0]
-    twin = Request((*ids[:-1], abs(ids[-1] - 1)), Read(read.site), edits)
-    chosen = (by_length[at] for at in (0, len(requests) // 2, -1))
-    return list(dict.fromkeys([twin, by_length[0]._replace(read=twin.read), *chosen, *others]))
+    shortest = by_length[0]
+    # Two prompts that differ only in the token that is read, where a leak between branches
+    # shows most.
+    ids = shortest.ids if shortest.edits else shortest.ids[:SHORT_PROMPT]
+    last_token = Read(shortest.read.site)
+    other_ids = (*ids[:-1], abs(ids[-1] - 1))
+    sample = [Request(each, last_token, shortest.edits) for each in (other_ids, ids)]
+    for request in (shortest, by_length[len(requests) // 2]):
+        if len(request.ids) <= SHORT_PROMPT:
+            sample.append(request)
+    by_kind = defaultdict(list)
+    for request in by_length:
+        by_kind[kind_of(request)].append(request)
+    for group in by_kind.values():
+        sample.append(group[-1])
+        if group[0].edits:  # A second one shows whether an edit leaks into another request.
+            sample.append(group[0])
+    return list(dict.fromkeys(sample))
 
 
-def _errors(found: Tensor, expected: Tensor) -> Tensor:
-    """Each layer's relative error. Both are [layers, width]."""
+def relative_errors(found: Tensor, expected: Tensor) -> Tensor:
+    """found, expected: [layers, width] -> each layer's relative error: [layers]."""
     errors: Tensor = (found.float() - expected).norm(dim=-1)
     sizes: Tensor = expected.float().norm(dim=-1)
     return errors / sizes.clamp(min=1e-30)

@@ -1,7 +1,8 @@
 """Prompts merged into a prefix tree, whose nodes are listed depth first.
 
-In that order a node's descendants follow it in one run, up to its `end`. So any stretch of nodes
-sees only itself and the ancestors of its first node, and those are all that a batch must inherit.
+In that order a node's descendants follow it without a gap, up to its `end`. So a range of nodes
+attends only to itself and to the ancestors of its first node. Those ancestors are all that a batch
+must inherit from the batch before.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,9 +17,13 @@ from cd_lightning.llm.token_ids import TokenIds, shared_length
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """Distinct prompts as a tree.
+    """Distinct prompts as a tree with one node per token.
 
-    tokens, depths, ends: [nodes]. `last_nodes[i]` is the last token of `prompts[i]`.
+    Attributes:
+        tokens: [nodes], each node's token.
+        depths: [nodes], each node's position in its prompts.
+        ends: [nodes], the index just past each node's last descendant.
+        last_nodes: [prompts], the node of each prompt's last token.
     """
 
     prompts: list[TokenIds]
@@ -31,19 +36,22 @@ class PrefixTree:
         return len(self.tokens)
 
     def paths(self) -> Iterator[list[int]]:
-        """Each prompt's nodes by position. It is one list, which is changed for the next prompt."""
+        """Yields each prompt's nodes, by position. The same list is reused for every prompt."""
         path: list[int] = []
         first = 0
         for prompt, last in zip(self.prompts, self.last_nodes.tolist(), strict=True):
-            own = range(first, last + 1)
-            path[len(prompt) - len(own) :] = own
+            new_nodes = range(first, last + 1)
+            path[len(prompt) - len(new_nodes) :] = new_nodes
             first = last + 1
             yield path
 
 
-def is_ancestor(nodes: Tensor, candidates: Tensor, their_ends: Tensor) -> Tensor:
-    """[nodes, candidates]: whether the candidate is that node or one of its ancestors."""
-    return (candidates <= nodes[:, None]) & (nodes[:, None] < their_ends)
+def is_ancestor(nodes: Tensor, candidates: Tensor, candidate_ends: Tensor) -> Tensor:
+    """Whether each candidate is a node itself or one of its ancestors: [nodes, candidates].
+
+    nodes: [nodes]; candidates, candidate_ends: [candidates].
+    """
+    return (candidates <= nodes[:, None]) & (nodes[:, None] < candidate_ends)
 
 
 def build_tree(prompts: Sequence[TokenIds]) -> PrefixTree:

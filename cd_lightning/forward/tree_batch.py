@@ -1,4 +1,4 @@
-"""A stretch of a prefix tree that goes through the LLM as one row."""
+"""A range of a prefix tree's nodes that goes through the LLM as one row."""
 
 from collections.abc import Collection, Hashable, Sequence
 
@@ -11,10 +11,13 @@ from cd_lightning.forward.tree import PrefixTree
 
 
 class TreeBatch:
-    """The nodes `start` to `stop` of a tree.
+    """One batch: the nodes `start` to `stop` of a prefix tree.
 
-    `nodes` are the ancestors inherited from the batch before, and then the batch's own. At the
-    `pooled` sites, reads may reach back to those ancestors.
+    It inherits its ancestors' keys and values from the `previous` batch. At the `pooled_sites` it
+    inherits the site's values too, since a read of several tokens may include those ancestors.
+
+    Attributes:
+        nodes: The inherited ancestors, and then the batch's own nodes.
     """
 
     def __init__(
@@ -22,36 +25,43 @@ class TreeBatch:
         tree: PrefixTree,
         start: int,
         stop: int,
-        before: "TreeBatch | None",
+        previous: "TreeBatch | None",
         device: torch.device,
-        pooled: Collection[str] = (),
+        pooled_sites: Collection[str] = (),
     ) -> None:
-        self._pooled, self._start = pooled, start
-        own = torch.arange(start, stop)
-        self.nodes: Tensor = own if before is None else torch.cat([before._open_nodes, own])
+        self._pooled_sites = pooled_sites
+        self._start = start
+        self.nodes: Tensor = torch.arange(start, stop)
+        self._inherited: dict[Hashable, Tensor] = {}
+        if previous is not None:
+            self.nodes = torch.cat([previous._open_nodes, self.nodes])
+            self._inherited = previous._for_next_batch
         self._ends = tree.ends[self.nodes]
-        still_open = (self._ends > stop).nonzero()[:, 0]
-        self._open_nodes: Tensor = self.nodes[still_open]
-        self._open = to_device(still_open, device)
-        self._inherited: dict[Hashable, Tensor] = {} if before is None else before._for_next_batch
+        # A node is open if it has descendants in a later batch.
+        open_indices = (self._ends > stop).nonzero()[:, 0]
+        self._open_nodes: Tensor = self.nodes[open_indices]
+        self._open_indices = to_device(open_indices, device)
         self._for_next_batch: dict[Hashable, Tensor] = {}
         keys = Keys(self.nodes - start, self._ends - start, tree.depths[self.nodes])
         self.blocks = Blocks(keys, tree.depths[start:stop])
 
     def places(self, last_node: int, site: str, positions: Sequence[int]) -> Sequence[int]:
-        """Where some positions of the prompt that ends in `last_node` lie in `readable`."""
-        if site not in self._pooled:
+        """The rows of `readable` that hold `positions` of the prompt that ends in `last_node`."""
+        if site not in self._pooled_sites:
             return [last_node - self._start]
         path = ((self.nodes <= last_node) & (last_node < self._ends)).nonzero()[:, 0]
         return path[list(positions)].tolist()
 
     def readable(self, site: str, layer: int, values: Tensor) -> Tensor:
-        """The values of the batch's own nodes, at a pooled site after its ancestors'."""
-        return self.with_earlier((site, layer), values) if site in self._pooled else values
+        """The values that reads pool from: `values`, [own nodes, width], after inherited ones."""
+        return self.with_earlier((site, layer), values) if site in self._pooled_sites else values
 
     def with_earlier(self, name: Hashable, values: Tensor) -> Tensor:
-        """[own nodes, ...] -> [nodes, ...]. Keeps what the next batch will need."""
+        """Prepends the ancestors' values, and keeps the ones that the next batch will need.
+
+        values: [own nodes, ...] -> [nodes, ...].
+        """
         if len(self.nodes) > len(values):
             values = torch.cat([self._inherited.pop(name), values])
-        self._for_next_batch[name] = values.index_select(0, self._open.to(values.device))
+        self._for_next_batch[name] = values.index_select(0, self._open_indices.to(values.device))
         return values

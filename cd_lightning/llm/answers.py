@@ -1,4 +1,4 @@
-"""Scores the answers that an LLM could go on with, from the states at its head."""
+"""Scores candidate answers to a prompt, from the states that enter the LLM's head."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,33 +11,37 @@ from cd_lightning.llm.architecture import input_device
 from cd_lightning.llm.hooks import replaced_forward
 from cd_lightning.llm.token_ids import TokenIds
 
-ROWS_AT_ONCE = 128  # Each has a logit for the whole vocabulary.
+ROWS_AT_ONCE = 128  # Few, since each row has a logit for every token of the vocabulary.
 
 
 def logits_of(llm: Any, states: Tensor, tokens: Sequence[int] | None = None) -> Tensor:
-    """The head's input, [rows, width] -> float64 logits: [rows, vocabulary or those `tokens`].
+    """Applies the LM head: states, [rows, width] -> float64 logits, [rows, vocabulary or `tokens`].
 
-    The states take one token's place at the head, so that the model's own caps and scales follow.
+    The model runs on one dummy token, and `states` replace that token's input to the head. So any
+    cap or scale that the model applies to its logits is applied here too.
     """
     head = llm.get_output_embeddings()
     device = input_device(llm)
     forward = head.forward
 
-    def instead(given: Tensor) -> Tensor:
-        own = states[None].to(given)
+    def head_on_states(dummy_states: Tensor) -> Tensor:
+        inputs = states[None].to(dummy_states)
         if tokens is None:
-            return forward(own)  # type: ignore[no-any-return]
+            return forward(inputs)  # type: ignore[no-any-return]
         bias = None if head.bias is None else head.bias[list(tokens)]
-        return nn.functional.linear(own, head.weight[list(tokens)], bias)
+        return nn.functional.linear(inputs, head.weight[list(tokens)], bias)
 
     token = torch.zeros(1, 1, dtype=torch.long, device=device)
-    with exact_inference(device), replaced_forward(head, instead):
+    with exact_inference(device), replaced_forward(head, head_on_states):
         logits: Tensor = llm(input_ids=token, use_cache=False).logits[0]
     return logits.cpu().double()
 
 
-def stems_of(answers: Sequence[TokenIds]) -> list[TokenIds]:
-    """What follows the prompt at each place that is read: the answers' proper beginnings."""
+def answer_prefixes(answers: Sequence[TokenIds]) -> list[TokenIds]:
+    """All proper prefixes of the answers, including the empty one.
+
+    To score the answers, the head is read once after the prompt plus each of these stems.
+    """
     return sorted({each[:end] for each in answers for end in range(len(each))})
 
 
@@ -46,42 +50,65 @@ class AnswerScorer:
 
     def __init__(self, llm: Any) -> None:
         self._llm = llm
-        self._can_pick: bool | None = None
+        self._can_slice_head: bool | None = None
 
     def scores(self, states: Tensor, answers: Sequence[TokenIds]) -> Tensor:
-        """states: [rows, the answers' `stems_of`, width] -> [rows, answers]."""
-        stems = stems_of(answers)
-        if len(stems) == 1:  # All answers share the softmax's divisor, so it is not needed.
-            firsts = [each[0] for each in answers]
-            if self._can_pick is None:
-                self._can_pick = self._picks_rightly(states[:4, 0], firsts)
-            if self._can_pick:
-                return logits_of(self._llm, states[:, 0], firsts)
+        """states: [rows, the `answer_prefixes`, width] -> [rows, answers]."""
+        stems = answer_prefixes(answers)
+        # Answers of one token share the softmax's divisor, so only their own logits are needed.
+        if len(stems) == 1:
+            first_tokens = [each[0] for each in answers]
+            if self._can_slice_head is None:
+                self._can_slice_head = self._sliced_head_agrees(states[:4, 0], first_tokens)
+            if self._can_slice_head:
+                return logits_of(self._llm, states[:, 0], first_tokens)
         scores = []
-        for some in states.split(max(1, ROWS_AT_ONCE // len(stems))):
-            logs = (
-                logits_of(self._llm, some.flatten(0, 1))
-                .log_softmax(-1)
-                .unflatten(0, some.shape[:2])
-            )
-            sums = [
-                sum(logs[:, stems.index(each[:at]), token] for at, token in enumerate(each))
-                for each in answers
-            ]
-            scores.append(torch.stack(sums, dim=1))  # type: ignore[arg-type]
+        for rows in states.split(max(1, ROWS_AT_ONCE // len(stems))):
+            log_probs = logits_of(self._llm, rows.flatten(0, 1)).log_softmax(-1)
+            log_probs = log_probs.unflatten(0, rows.shape[:2])  # [rows, stems, vocabulary]
+            by_answer = []
+            for answer in answers:
+                total = log_probs.new_zeros(len(rows))
+                for position, token in enumerate(answer):
+                    total += log_probs[:, stems.index(answer[:position]), token]
+                by_answer.append(total)
+            scores.append(torch.stack(by_answer, dim=1))
         return torch.cat(scores)
 
-    def _picks_rightly(self, states: Tensor, tokens: list[int]) -> bool:
-        """Whether a few rows of the head's weights give the logits that all of them do."""
+    def scores_of_prompts(
+        self, states: Sequence[Tensor], answers: Sequence[Sequence[TokenIds]]
+    ) -> list[Tensor]:
+        """As `scores`, for several prompts that each have their own states and answers.
+
+        Each use of the head costs a pass of the model, so all answers of one token share one.
+        """
+        short = [at for at, own in enumerate(answers) if all(len(each) == 1 for each in own)]
+        found = {}
+        if short:
+            tokens = sorted({answer for at in short for answer in answers[at]})
+            together = self.scores(torch.cat([states[at] for at in short]), tokens)
+            parts = together.split([len(states[at]) for at in short])
+            for at, part in zip(short, parts, strict=True):
+                found[at] = part[:, [tokens.index(answer) for answer in answers[at]]]
+        return [
+            found[at] if at in found else self.scores(states[at], answers[at])
+            for at in range(len(answers))
+        ]
+
+    def _sliced_head_agrees(self, states: Tensor, tokens: list[int]) -> bool:
+        """Whether the head's rows for `tokens` alone give the same logits as the whole head.
+
+        states: [rows, width].
+        """
         head = self._llm.get_output_embeddings()
         if type(head) is not nn.Linear or "forward" in vars(head):
             return False
         whole = logits_of(self._llm, states)[:, tokens]
         tolerance = 8 * torch.finfo(states.dtype).eps
         try:
-            picked = logits_of(self._llm, states, tokens)
+            sliced = logits_of(self._llm, states, tokens)
         except (RuntimeError, IndexError):  # What follows the head may need the whole vocabulary.
             return False
-        return picked.shape == whole.shape and picked.allclose(
-            whole, tolerance, max(tolerance, 1e-4)
-        )
+        if sliced.shape != whole.shape:
+            return False
+        return sliced.allclose(whole, rtol=tolerance, atol=max(tolerance, 1e-4))

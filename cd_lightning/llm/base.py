@@ -1,59 +1,76 @@
-"""What every LLM offers a run, whether it lies in files or is in memory."""
+"""The interface that a run needs of an LLM, whether it is saved in files or already in memory."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 
+from cd_lightning.base.devices import release_memory
 from cd_lightning.config.errors import InputError, Notice
-from cd_lightning.config.fields import picked
+from cd_lightning.config.fields import settings_from
 from cd_lightning.config.settings import DataSettings, RecordedSettings
 from cd_lightning.config.wording import shown
 from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, is_encoder, text_config
+from cd_lightning.llm.chat import ChatTemplate
 from cd_lightning.llm.drafts import Texts
+from cd_lightning.llm.endings import Ending
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.prompts import Prompts, PromptTokenizer, tokens_fingerprint
 from cd_lightning.llm.token_ids import TokenIds
 
-# Its tokens tell tokenizers apart, in a fraction of the time that their vocabularies would take.
+# This text's tokens tell tokenizers apart, far faster than a hash of the vocabulary would.
 _TOKENIZER_TRIAL = "The City of Köln isn't in 日本: 1,234.5% true?\n  Yes."
 
 
 class Llm(ABC):
-    """An LLM with its tokenizer, of which much can be asked before any weights are loaded.
+    """An LLM with its tokenizer. Only `loaded` loads weights, so a run can be planned without them.
 
     Attributes:
-        settings: With the name, revision, dtype, pooling and length limit as they will be used.
-        config: That of the whole model.
-        owns_weights: Whether they are loaded for the run, and so can be freed after it.
+        settings: The settings as they will be used, with the name, revision, dtype, pooling and
+            length limit resolved. Subclasses pass the ones that they resolve as keywords.
+        config: The configuration of the whole model, and not only of its text tower.
+        owns_weights: Whether the weights are loaded for the run, and so can be freed after it.
+        faults: The batching strategies that proved wrong on any rank, for any load of the weights.
     """
 
     owns_weights = True
 
     def __init__(
-        self, settings: DataSettings, config: Any, tokenizer: Any, device: torch.device, **own: Any
+        self,
+        settings: DataSettings,
+        config: Any,
+        tokenizer: Any,
+        device: torch.device,
+        **resolved: Any,
     ) -> None:
-        self.config, self.tokenizer, self.device = config, tokenizer, device
+        self.config = config
+        self.tokenizer = tokenizer
+        self.device = device
         self.is_causal = not is_encoder(config)
-        self._text = text_config(config)
-        if settings.answers and not self.is_causal:
+        self._text_config = text_config(config)
+        if settings.needs_head and not self.is_causal:
+            name = resolved.get("llm", settings.llm)
+            flag = "answers" if settings.answers else "reference_column"
             raise InputError(
-                f"{own.get('llm', settings.llm)} is an encoder, which gives no next token. Leave "
-                "out --data.answers, or pass a decoder as --data.llm."
+                f"{name} is an encoder, which gives no next token to score answers by. Pass a "
+                f"decoder as --data.llm, or use `fit` without --data.{flag}."
             )
-        self.n_layers: int = self._text.num_hidden_layers
+        self.n_layers: int = self._text_config.num_hidden_layers
         self.notices: list[Notice] = []
-        self.settings = picked(
+        self.faults: dict[str, str] = {}
+        self._kept: LoadedLlm | None = None
+        self._keeping = ExitStack()
+        self.settings = settings_from(
             RecordedSettings,
             settings,
             pooling=settings.pooling or ("last" if self.is_causal else "mean"),
             special_tokens=settings.special_tokens or "standard",
-            max_tokens=settings.max_tokens or context_length(self._text, tokenizer),
-            **own,
+            max_tokens=settings.max_tokens or context_length(self._text_config, tokenizer),
+            **resolved,
         )
 
     def tokenize(
@@ -63,19 +80,63 @@ class Llm(ABC):
         marks: Sequence[Mark | None] | None = None,
         answers: Sequence[Texts] | None = None,
     ) -> Prompts:
-        arguments = (self.tokenizer, self._text, template, self.settings, self.is_causal)
-        return PromptTokenizer(*arguments, has_answers=answers is not None)(texts, marks, answers)
+        return self._prompt_tokenizer(template, answers is not None)(texts, marks, answers)
 
-    def marked(self, ids: TokenIds, read: Sequence[int]) -> str:
+    def slot_tokens(
+        self, template: Template, texts: Sequence[Texts], answers: Sequence[Texts]
+    ) -> list[list[range]]:
+        """For each row, the tokens of each of the template's slots."""
+        return self._prompt_tokenizer(template, has_answers=True).slot_tokens(texts, answers)
+
+    def _prompt_tokenizer(self, template: Template, has_answers: bool) -> PromptTokenizer:
+        return PromptTokenizer(
+            self.tokenizer, self._text_config, template, self.settings, self.is_causal, has_answers
+        )
+
+    def prompt_preview(self, ids: TokenIds, read: Sequence[int]) -> str:
         """A prompt on one line, with brackets around the tokens that are read."""
-        parts = (ids[: read[0]], ids[read[0] : read[-1] + 1], ids[read[-1] + 1 :])
-        before, inside, after = (self.tokenizer.decode(each) for each in parts)
-        before = before if len(before) <= 40 else f"...{before[-37:]}"
-        inside = inside if len(inside) <= 40 else f"{inside[:18]}...{inside[-19:]}"
+        start = read[0]
+        stop = read[-1] + 1
+        before = self.tokenizer.decode(ids[:start])
+        inside = self.tokenizer.decode(ids[start:stop])
+        after = self.tokenizer.decode(ids[stop:])
+        if len(before) > 40:
+            before = f"...{before[-37:]}"
+        if len(inside) > 40:
+            inside = f"{inside[:18]}...{inside[-19:]}"
         return f"{shown(before)}[[{shown(inside)}]]{shown(after, 24)}"
 
     def tokenizer_fingerprint(self) -> str:
         return tokens_fingerprint([self.tokenizer(_TOKENIZER_TRIAL, verbose=False)["input_ids"]])
+
+    @property
+    def weights_device(self) -> torch.device | None:
+        """Where the LLM computes, or None if --data.device_map decides that."""
+        return self.device
+
+    def ending(self) -> Ending:
+        """The rule by which this LLM's responses end."""
+        is_chat = self.settings.chat_template
+        sources = (self.tokenizer, self._text_config, self.generation_config())
+        named = [getattr(each, "eos_token_id", None) for each in sources]
+        if is_chat:
+            named.append(ChatTemplate(self.tokenizer, for_conversations=False).end_of_turn())
+        lists = (each if isinstance(each, list | tuple) else [each] for each in named)
+        tokens = {token for own in lists for token in own if token is not None}
+        return Ending(self.tokenizer, tokens, at_line_end=not is_chat)
+
+    def loaded_until_released(self) -> AbstractContextManager[LoadedLlm]:
+        """Like `loaded`, but the weights then stay loaded for later uses, until `release`."""
+        if not self.owns_weights:
+            return self.loaded()
+        self._kept = self._keeping.enter_context(self.loaded())
+        return nullcontext(self._kept)
+
+    def release(self) -> None:
+        if self._kept is not None:
+            self._kept = None
+            self._keeping.close()
+            release_memory()
 
     def head_fingerprint(self) -> str:
         """A hash of whatever changes the answers' scores, and is not in `fingerprint`."""
@@ -87,13 +148,17 @@ class Llm(ABC):
         """A hash of the weights, and of whatever else in the model changes its states."""
 
     @abstractmethod
+    def generation_config(self) -> Any:
+        """The model's own settings for `generate`, or None. Only their end tokens are used."""
+
+    @abstractmethod
     def site_width(self) -> int:
-        """The width that the states are expected to have. A wrong site is refused."""
+        """The width that the states are expected to have. An unknown site is refused."""
 
     @abstractmethod
     def n_parameters(self) -> int | None:
-        """The text tower's, if they can be counted."""
+        """The number of parameters in the text tower, or None if they cannot be counted."""
 
     @abstractmethod
     def loaded(self) -> AbstractContextManager[LoadedLlm]:
-        """The model, ready to run while the context lasts. With answers, it has its head."""
+        """The model, ready to run while the context lasts. It has its head if the run needs it."""

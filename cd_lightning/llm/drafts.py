@@ -1,4 +1,4 @@
-"""A row on its way to a prompt: its texts, which may be cut, and the characters of its span."""
+"""A row before it is tokenized: its texts, which may still be cut, and where its span lies."""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -12,22 +12,27 @@ from cd_lightning.llm.chat import ChatTemplate
 Texts = tuple[str, ...]
 """A row's texts, one for each field of the template."""
 Place = tuple[int, int]
-MISSING, CUT_OFF = "whose span is empty or not in the prompt", "whose span was cut off"
+"""The start and stop of some characters in a prompt."""
+# Reasons to leave a row out. Each is shown after a count of rows.
+SPAN_MISSING = "whose span is empty or not in the prompt"
+SPAN_CUT_OFF = "whose span was cut off"
 
 
 @dataclass(frozen=True)
 class Draft:
-    """`texts` fill the template's fields, or are the contents of a conversation's `turns`.
+    """One row's prompt as text, in a form that can be shortened and rendered again.
 
     Attributes:
-        whole: The texts before any was cut.
+        turns: The messages, if the row is a conversation. Otherwise empty.
+        uncut: The texts before any was cut.
+        texts: The values of the template's fields, or the contents of the turns.
         dropped: The turns that were dropped to make room. Their texts are empty.
     """
 
     template: Template
     chat: ChatTemplate | None
     turns: list[Message]
-    whole: Texts
+    uncut: Texts
     texts: Texts
     dropped: range = range(0)
     _turn_places: dict[int, tuple[Place, int] | None] = field(default_factory=dict, init=False)
@@ -38,15 +43,18 @@ class Draft:
         texts = tuple(each["content"] for each in turns) or texts
         return cls(template, chat, turns, texts, texts)
 
-    def uses(self, field: int) -> int:
-        """How often a text stands in the prompt."""
+    def occurrences(self, field: int) -> int:
+        """How often a field's text occurs in the prompt."""
         return 1 if self.turns else self.template.slots.count(field)
 
     def cut_to(self, texts: Texts) -> Self:
         return replace(self, texts=texts)
 
-    def shorter_histories(self) -> list[range]:
-        """Ever more of the oldest turns: from after any system prompt up to a turn of the user."""
+    def droppable_turns(self) -> list[range]:
+        """The ranges of oldest turns that could be dropped, from the shortest to the longest.
+
+        Each starts after any system prompt, and stops before a turn of the user.
+        """
         roles = [each["role"] for each in self.turns]
         first = next((at for at, role in enumerate(roles) if role != "system"), 0)
         return [range(first, at) for at in range(first + 1, len(roles)) if roles[at] == "user"]
@@ -59,9 +67,9 @@ class Draft:
         """Whether a cut has taken the very end of the prompt, which an answer was to follow."""
         if self.chat is not None:
             is_open = bool(self.turns) and self.turns[-1]["role"] == "assistant"
-            return is_open and self.texts[-1] != self.whole[-1]
+            return is_open and self.texts[-1] != self.uncut[-1]
         last = self.template.slots[-1]
-        return not self.template.parts[-1].strip() and self.texts[last] != self.whole[last]
+        return not self.template.parts[-1].strip() and self.texts[last] != self.uncut[last]
 
     def text(self) -> str:
         return self.chat.text(self._messages()) if self.chat else self.template.render(self.texts)
@@ -69,24 +77,38 @@ class Draft:
     def place(self, span: str, mark: Mark | None, text: str) -> Place | str:
         """The span's characters in the prompt's `text`, or why it has none."""
         if mark is None and span in ROLES and (self.turns or span not in self.template.fields):
-            return self._of_role(span, text)
+            return self._role_place(span, text)
         if mark is None:
             number = self.template.fields.index(span)
-            mark = Mark(number, 0, len(self.whole[number]))
-        if not self.whole[mark.field][mark.start : mark.stop].strip():
-            return MISSING
+            mark = Mark(number, 0, len(self.uncut[number]))
+        if not self.uncut[mark.field][mark.start : mark.stop].strip():
+            return SPAN_MISSING
         if mark.stop > len(self.texts[mark.field]):
-            return CUT_OFF
-        shift = 0
+            return SPAN_CUT_OFF
+        field_start = 0
         if not self.turns:
             slots = zip(self.template.slots, self.template.places(self.texts), strict=True)
-            shift, _ = dict(slots)[mark.field]  # A field's last slot.
+            field_start, _ = dict(slots)[mark.field]  # Of a repeated field, the last occurrence.
+        start = field_start + mark.start
+        stop = field_start + mark.stop
         if self.chat is None:
-            return mark.start + shift, mark.stop + shift
-        if (found := self._turn_place(mark.field if self.turns else 0, text)) is None:
-            return MISSING
-        (first, last), start = found
-        return max(first, start + shift + mark.start), min(last, start + shift + mark.stop)
+            return start, stop
+        found = self._turn_place(mark.field if self.turns else 0, text)
+        if found is None:
+            return SPAN_MISSING
+        (turn_start, turn_stop), untrimmed_start = found
+        return max(turn_start, untrimmed_start + start), min(turn_stop, untrimmed_start + stop)
+
+    def slot_places(self, text: str) -> list[Place] | None:
+        """The characters in the prompt's `text` of each of the template's slots, if it has them."""
+        places = self.template.places(self.texts)
+        if self.chat is None:
+            return places
+        found = self._turn_place(0, text)
+        if found is None:
+            return None
+        (turn_start, turn_stop), shift = found
+        return [(max(turn_start, shift + a), min(turn_stop, shift + b)) for a, b in places]
 
     def _messages(self) -> list[Message]:
         if not self.turns:
@@ -97,32 +119,40 @@ class Draft:
             kept[0][TOOLS] = self.turns[0][TOOLS]
         return kept
 
-    def _among_kept(self, turn: int) -> int:
+    def _index_among_kept(self, turn: int) -> int:
         return turn - len(self.dropped) if turn >= self.dropped.stop else turn
 
     def _turn_place(self, turn: int, text: str) -> tuple[Place, int] | None:
         """A turn's characters in `text`, and where it would begin had it not been trimmed."""
         if turn not in self._turn_places:
-            assert self.chat is not None
-            messages = self._messages()
-            number = self._among_kept(turn)
-            content = messages[number]["content"]
-            self._turn_places[turn] = None
-            around = self.chat.place(messages, number, text)
-            if around is not None and (at := text.find(content.strip(), *around)) >= 0:
-                self._turn_places[turn] = around, at - (len(content) - len(content.lstrip()))
+            self._turn_places[turn] = self._find_turn(turn, text)
         return self._turn_places[turn]
 
-    def _of_role(self, role: str, text: str) -> Place | str:
+    def _find_turn(self, turn: int, text: str) -> tuple[Place, int] | None:
+        assert self.chat is not None
+        messages = self._messages()
+        number = self._index_among_kept(turn)
+        content = messages[number]["content"]
+        place = self.chat.place(messages, number, text)
+        if place is None:
+            return None
+        start = text.find(content.strip(), *place)
+        if start < 0:
+            return None
+        leading_spaces = len(content) - len(content.lstrip())
+        return place, start - leading_spaces
+
+    def _role_place(self, role: str, text: str) -> Place | str:
+        """The characters of a role's last turn in `text`, or why it has none."""
         roles = [each["role"] for each in self.turns] or ["user"]
         turn = max((at for at, each in enumerate(roles) if each == role), default=None)
         if turn is None or self.chat is None:
-            return MISSING
-        own = slice(turn, turn + 1) if self.turns else slice(None)
-        if self.texts[own] != self.whole[own]:
-            return CUT_OFF
+            return SPAN_MISSING
+        its_texts = slice(turn, turn + 1) if self.turns else slice(None)
+        if self.texts[its_texts] != self.uncut[its_texts]:
+            return SPAN_CUT_OFF
         messages = self._messages()
-        number = self._among_kept(turn)
+        number = self._index_among_kept(turn)
         if turn in self.dropped or not messages[number]["content"].strip():
-            return MISSING
-        return self.chat.place(messages, number, text) or MISSING
+            return SPAN_MISSING
+        return self.chat.place(messages, number, text) or SPAN_MISSING

@@ -1,4 +1,4 @@
-"""Names an LLM by its content, and remembers file hashes so that a warm run reads no weights."""
+"""Identifies an LLM by its content. File hashes are cached, so a warm run reads no weights."""
 
 import hashlib
 import json
@@ -24,16 +24,14 @@ def weights_fingerprint(
 ) -> str:
     """SHA-256 over the weights, the configuration and any code of the model's own that runs.
 
-    With a `seed`, the weights are random, and are known by it and by the libraries that draw them.
+    A `seed` means random weights, which are identified by it and by the libraries' versions.
     """
     if seed is None:
         with ThreadPoolExecutor() as pool:
             hashes = list(pool.map(lambda path: _hash(path, cache_root), source.weight_files()))
     else:
-        hashes = [
-            f"random {seed}",
-            *(version(name).split("+")[0] for name in ("torch", "transformers")),
-        ]
+        versions = [version(name).split("+")[0] for name in ("torch", "transformers")]
+        hashes = [f"random {seed}", *versions]
     if source.adapter is not None and seed is None:
         hashes += (_hash(path, cache_root) for path in source.adapter.files)
     hashes += map(file_sha256, loading.own_code(source, config))
@@ -56,15 +54,19 @@ def _remembered_hash(path: Path, cache_root: Path) -> str:
 
 
 def cached_on_disk(
-    root: Path, identity: Sequence[object], form: str, find: Callable[[], str]
+    root: Path, identity: Sequence[object], pattern: str, compute: Callable[[], str]
 ) -> str:
-    """What `find` gave for this identity before, if that still has the right form."""
-    name = hashlib.sha256(" ".join(map(ascii, map(str, identity))).encode()).hexdigest()
-    memo = root / "hashes" / name
+    """The result of `compute`, cached in a small file that is named after `identity`.
+
+    A cached value that does not match the regular expression `pattern` is computed again.
+    """
+    description = " ".join(ascii(str(each)) for each in identity)
+    path = root / "hashes" / hashlib.sha256(description.encode()).hexdigest()
     with suppress(OSError):
-        if re.fullmatch(form.encode(), known := memo.read_bytes()):
-            return known.decode()
-    found = find()
+        cached = path.read_bytes()
+        if re.fullmatch(pattern.encode(), cached):
+            return cached.decode()
+    value = compute()
     with suppress(InputError):  # A full or read-only cache still serves what it has.
-        write_whole(memo, found.encode())
-    return found
+        write_whole(path, value.encode())
+    return value

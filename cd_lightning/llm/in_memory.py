@@ -21,7 +21,7 @@ from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.llm.architecture import input_device, is_encoder, site_width, text_tower
 from cd_lightning.llm.base import Llm
 from cd_lightning.llm.hooks import first_tensor
-from cd_lightning.llm.layout import Findings, LoadedLlm
+from cd_lightning.llm.layout import LoadedLlm, SelfCheckResults
 from cd_lightning.llm.prompts import private_copy
 from cd_lightning.llm.special_tokens import TRIAL_TEXT
 from cd_lightning.llm.trial import StopPassError
@@ -29,8 +29,8 @@ from cd_lightning.llm.trial import StopPassError
 IN_MEMORY_WEIGHTS = "memory:"  # Begins the fingerprint of a model that has no files.
 _QUANTIZED = {"Linear8bitLt": "int8", "Linear4bit": "nf4"}
 HASHING_THREADS = 4
-# A model's findings serve later calls, as long as it is the same in all that could change them.
-_FINDINGS: WeakKeyDictionary[nn.Module, tuple[object, Findings]] = WeakKeyDictionary()
+# Each model's results are reused by later calls, while nothing that could affect them has changed.
+_CHECK_RESULTS: WeakKeyDictionary[nn.Module, tuple[object, SelfCheckResults]] = WeakKeyDictionary()
 
 
 class InMemoryLlm(Llm):
@@ -39,12 +39,11 @@ class InMemoryLlm(Llm):
     owns_weights = False
 
     def __init__(self, settings: DataSettings, device: torch.device, objects: InMemory) -> None:
-        self._model = getattr(objects.model, "_orig_mod", objects.model)  # Less torch.compile.
+        self._model = _uncompiled(objects.model)
         inner = unwrapped(self._model)
         self._tower = text_tower(inner, inner.config)
-        # PEFT adds virtual tokens, and switches some adapters on, only in its own forward.
         if (
-            settings.answers
+            settings.needs_head
             and not is_encoder(inner.config)
             and inner.get_output_embeddings() is None
         ):
@@ -52,61 +51,75 @@ class InMemoryLlm(Llm):
                 f"A {type(inner).__name__} has no head to give answers with. Load the model with "
                 "AutoModelForCausalLM."
             )
-        run = inner if settings.answers else self._tower
-        self._loaded = LoadedLlm(run, self._model if self._model is not inner else None)
+        # PEFT adds virtual tokens, and switches some adapters on, only in its wrapper's forward.
+        wrapper = None if self._model is inner else self._model
+        self._loaded = LoadedLlm(inner if settings.needs_head else self._tower, wrapper)
         if objects.tokenizer is None:
             raise InputError("A model in memory needs its tokenizer. Pass tokenizer=...")
         kinds = {type(module).__name__ for module in self._tower.modules()}
-        own = {
+        actual = {
             "llm": inner.name_or_path or type(inner).__name__,
             "dtype": str(self._tower.dtype).removeprefix("torch."),
             "quantization": next((_QUANTIZED[kind] for kind in _QUANTIZED if kind in kinds), None),
         }
         for name, value in non_default(settings, Tag.LOADING).items():
-            if value != own.get(name):
+            if value != actual.get(name):
                 raise InputError(
                     f"A model in memory runs as it is, so {name} cannot be chosen. "
                     "Leave it out, or pass the model's name as llm."
                 )
-        super().__init__(settings, inner.config, private_copy(objects.tokenizer), device, **own)
-        self.n_layers = len(self._loaded.layers)  # Some may have been cut off.
+        super().__init__(settings, inner.config, private_copy(objects.tokenizer), device, **actual)
+        self.n_layers = len(self._loaded.layers)  # The user may have cut layers off.
 
     @cached_property
     def fingerprint(self) -> str:
-        """Covers a prompt's states too, since adapters are scaled or switched off unseen."""
+        """A hash of the configuration, the weights and one prompt's states.
+
+        The states reveal an adapter that was scaled or switched off, which changes no weight.
+        """
         digest = hashlib.sha256(self.config.to_json_string().encode())
         tensors = chain(self._model.parameters(), self._model.buffers(), self._trial_states())
         with ThreadPoolExecutor(HASHING_THREADS) as pool:
             digest.update(b"".join(pool.map(_digest, tensors)))
         found = IN_MEMORY_WEIGHTS + digest.hexdigest()
         if can_be_cached(self._model):
-            self._recall_findings(found)
+            self._reuse_check_results(found)
         return found
 
+    @property
+    def weights_device(self) -> torch.device:
+        return input_device(self._tower)
+
     def head_fingerprint(self) -> str:
-        """One prompt's logits, since an adapter past the last layer changes no state."""
+        """A hash of one prompt's logits, since an adapter past the last layer changes no state."""
         model = self._loaded.tower
         ids = self._trial_ids()
         with self.loaded(), exact_inference(ids.device):
             output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
         return _digest(output.logits).hex()
 
+    def generation_config(self) -> Any:
+        return getattr(self._loaded.tower, "generation_config", None)
+
     def _trial_ids(self) -> Tensor:
         ids = self.tokenizer(TRIAL_TEXT)["input_ids"]
         return torch.tensor([ids], device=input_device(self._tower))
 
-    def _recall_findings(self, fingerprint: str) -> None:
+    def _reuse_check_results(self, fingerprint: str) -> None:
+        """Takes over an earlier call's results if the model is unchanged, and registers ours."""
         modules = [(name, type(each)) for name, each in self._loaded.tower.named_modules()]
         devices = [each.device for each in self._model.parameters()]
-        state = fingerprint, modules, devices, self._text._attn_implementation
-        then, findings = _FINDINGS.get(self._model, (None, self._loaded.findings))
-        if then == state:
-            self._loaded.findings = findings
-        _FINDINGS[self._model] = state, self._loaded.findings
+        state = fingerprint, modules, devices, self._text_config._attn_implementation
+        if self._model in _CHECK_RESULTS:
+            earlier_state, earlier_results = _CHECK_RESULTS[self._model]
+            if earlier_state == state:
+                self._loaded.check_results = earlier_results
+        _CHECK_RESULTS[self._model] = state, self._loaded.check_results
 
     def site_width(self) -> int:
-        if self._model in _FINDINGS:
-            _ = self.fingerprint  # It may show that the site has been tried.
+        if self._model in _CHECK_RESULTS:
+            # Hashing restores the earlier results, which may spare the site's trial pass.
+            _ = self.fingerprint
         with self.loaded() as llm:
             llm.modules(self.settings.site)
         return site_width(self._tower, self.settings.site)
@@ -116,7 +129,11 @@ class InMemoryLlm(Llm):
 
     @contextmanager
     def loaded(self) -> Iterator[LoadedLlm]:
-        """In evaluation mode by the flags alone, since some modules' `eval` merges adapters."""
+        """The model in evaluation mode, which is undone afterwards.
+
+        It sets the `training` flags directly, since some modules' `eval` merges adapters.
+        """
+        self._loaded.check_results.share_faults(self.faults)
         training = [module for module in self._model.modules() if module.training]
         try:
             for module in training:
@@ -127,15 +144,21 @@ class InMemoryLlm(Llm):
                 module.training = True
 
     def _trial_states(self) -> list[Tensor]:
-        """Every layer's mean output for one prompt. Caches are known by their very bits."""
+        """Every layer's mean output for one prompt, as one tensor: [1, layers * width].
+
+        The result is hashed, so any change to this arithmetic would orphan users' caches.
+        """
         ids = self._trial_ids()
         means = []
         device = ids.device
 
         def keep(_: nn.Module, __: Any, output: Any) -> None:
             values = first_tensor(output)
-            own = values.reshape(1, -1, values.shape[-1])[:, -ids.numel() :].float()
-            means.append((own.sum(1) / torch.tensor([[ids.numel()]], device=own.device)).cpu())
+            n_tokens = ids.numel()
+            # Any virtual tokens come first, and are left out.
+            tokens = values.reshape(1, -1, values.shape[-1])[:, -n_tokens:].float()
+            mean = tokens.sum(1) / torch.tensor([[n_tokens]], device=tokens.device)
+            means.append(mean.cpu())
             if len(means) == len(self._loaded.layers):
                 raise StopPassError
 
@@ -159,22 +182,33 @@ def can_be_cached(model: Any) -> bool:
 
     A hook or a patched forward may do anything, and offloaded weights cannot be hashed.
     """
-    hooks = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
-    model = getattr(model, "_orig_mod", model)
-    unwrapped(model)
+    model = _uncompiled(model)
+    unwrapped(model)  # Refuses anything but a model of transformers or PEFT.
+    hooks = [
+        *nn.modules.module._global_forward_hooks.values(),
+        *nn.modules.module._global_forward_pre_hooks.values(),
+    ]
     for module in model.modules():
-        hooks += [module._forward_hooks, module._forward_pre_hooks]
         if "forward" in vars(module):
             return False
-    homes = (getattr(hook, "__module__", None) or "" for each in hooks for hook in each.values())
-    # transformers leaves hooks of its own, once it has been asked for hidden states.
-    ours = all(home.startswith("transformers.") for home in homes)
-    return ours and not any(each.is_meta for each in model.parameters())
+        hooks += module._forward_hooks.values()
+        hooks += module._forward_pre_hooks.values()
+    for hook in hooks:
+        # transformers leaves harmless hooks of its own, once it has been asked for hidden states.
+        defined_in = getattr(hook, "__module__", None) or ""
+        if not defined_in.startswith("transformers."):
+            return False
+    return not any(each.is_meta for each in model.parameters())
+
+
+def _uncompiled(model: Any) -> Any:
+    """The model without the wrapper of torch.compile."""
+    return getattr(model, "_orig_mod", model)
 
 
 def unwrapped(model: Any) -> Any:
     """The model of transformers, without the wrappers of PEFT and torch.compile."""
-    model = getattr(model, "_orig_mod", model)
+    model = _uncompiled(model)
     modules = model.modules() if isinstance(model, nn.Module) else ()
     inner = next((each for each in modules if isinstance(each, transformers.PreTrainedModel)), None)
     if inner is None or not (inner is model or hasattr(model, "peft_config")):

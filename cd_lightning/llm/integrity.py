@@ -9,18 +9,19 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from cd_lightning.config.errors import InputError
 from cd_lightning.llm.architecture import text_config
 
-# Old checkpoints hold these, which a model now makes for itself.
+# Buffers that old checkpoints hold, and that a model computes for itself.
 _DERIVED = (
     *("inv_freq", "position_ids", "token_type_ids", "cos_cached", "sin_cached"),
     *(".masked_bias", "attn.bias", "attention.bias", "causal_mask", "_float_tensor"),
     "_extra_state",
 )
-# Layers that predict further tokens come after the model's own, and are not loaded.
+# Config entries that count layers for multi-token prediction. Such layers are saved after the
+# model's own, and are not loaded.
 _SPARE_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
 def check_quantization(name: str, config: Any) -> None:
-    """Refuses a method that transformers would skip, and whose weights it would read unscaled."""
+    """Refuses a quantization method that transformers would skip, reading the weights unscaled."""
     for part in (config, text_config(config)):
         saved = getattr(part, "quantization_config", None)
         if isinstance(saved, dict) and not AutoHfQuantizer.supports_quant_method(saved):
@@ -30,24 +31,30 @@ def check_quantization(name: str, config: Any) -> None:
             )
 
 
-def lacking_weights(model: Any, llm: Any, report: dict[str, Any]) -> list[str]:
-    """Those of `llm`, a part of `model`, that transformers has filled with random numbers."""
+def missing_weights(model: Any, llm: Any, report: dict[str, Any]) -> list[str]:
+    """The names of the weights that did not load, and that transformers filled at random.
+
+    Only those of `llm` count, the part of `model` that is used. `report` is the loading info of
+    `from_pretrained`.
+    """
     used = {id(each) for each in chain(llm.parameters(), llm.buffers())}
     tensors = model.state_dict(keep_vars=True)
     unusable = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
-    return sorted(
-        name
-        for name in unusable
-        # A pooler comes after every site.
-        if (name not in tensors or id(tensors[name]) in used) and "pooler" not in name.split(".")
-    )
+    missing = []
+    for name in unusable:
+        is_used = name not in tensors or id(tensors[name]) in used
+        is_pooler = "pooler" in name.split(".")  # A pooler comes after every site.
+        if is_used and not is_pooler:
+            missing.append(name)
+    return sorted(missing)
 
 
-def check_whole(name: str, model: Any, llm: Any, report: dict[str, Any]) -> None:
-    if random := lacking_weights(model, llm, report):
+def check_weights(name: str, model: Any, llm: Any, report: dict[str, Any]) -> None:
+    """Refuses a model that lacks weights, or that has saved weights which it did not load."""
+    if missing := missing_weights(model, llm, report):
         raise InputError(
-            f"The weights of {name} do not fit its config.json: {len(random)} are missing "
-            f"or of another shape, such as {random[0]}. Download or save the model again."
+            f"The weights of {name} do not fit its config.json: {len(missing)} are missing "
+            f"or of another shape, such as {missing[0]}. Download or save the model again."
         )
     if unread := _unread_weights(model, llm, report):
         raise InputError(
@@ -60,7 +67,8 @@ def check_whole(name: str, model: Any, llm: Any, report: dict[str, Any]) -> None
 def _unread_weights(model: Any, llm: Any, report: dict[str, Any]) -> list[str]:
     """The saved tensors that lie inside a module of `llm`, and were not loaded."""
     inside = {id(module) for module in llm.modules()} - {id(llm), id(llm.base_model)}
-    prefix, text = f"{model.base_model_prefix}.", text_config(model.config)
+    prefix = f"{model.base_model_prefix}."
+    text = text_config(model.config)
     paths = {name.removeprefix(prefix): module for name, module in model.named_modules()}
     has_spare_layers = any(getattr(text, name, 0) for name in _SPARE_LAYERS)
 

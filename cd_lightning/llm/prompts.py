@@ -18,11 +18,12 @@ from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, runs_past_context
 from cd_lightning.llm.chat import ChatTemplate
-from cd_lightning.llm.drafts import MISSING, Draft, Texts
+from cd_lightning.llm.drafts import SPAN_MISSING, Draft, Place, Texts
 from cd_lightning.llm.special_tokens import SpecialTokens
 from cd_lightning.llm.token_ids import SharedIds, TokenIds, shared_length
 
 TEXTS_AT_ONCE = 256  # The tokenizer keeps about 100 bytes per token while it works.
+# Reasons to leave a row out. Each is shown after a count of rows.
 NO_ROOM = "whose prompt was cut where its answer follows"
 SAME_ANSWERS = "whose answers are empty or have the same tokens"
 AnswerIds = tuple[TokenIds, ...]
@@ -31,11 +32,14 @@ AnswerIds = tuple[TokenIds, ...]
 
 @dataclass(frozen=True)
 class Prompts:
-    """Each row's prompt as token ids. `texts` are as they went in, and `cut` says where they were.
+    """A dataset's tokenized prompts. Each list but `notices` has one item per row.
 
     Attributes:
-        spans: Each row's tokens to read, or why it cannot be used. None is the whole prompt.
-        answers: Each row's, as they follow its prompt. Empty in a run without answers.
+        texts: The row's texts as they went into the prompt, after any cut.
+        ids: The prompt's token ids.
+        cut: Whether the row's texts were cut to fit.
+        spans: The positions to read, None for the whole prompt, or why the row cannot be used.
+        answers: The answers' tokens, as they follow the prompt. Empty in a run without answers.
     """
 
     texts: list[Texts]
@@ -50,29 +54,48 @@ class Prompts:
         return sum(self.cut)
 
     def only(self, rows: Sequence[int]) -> "Prompts":
-        lists = {name: getattr(self, name) for name in ("texts", "ids", "cut", "spans", "answers")}
-        kept: dict[str, Any] = {k: [own[at] for at in rows] for k, own in lists.items() if own}
-        return replace(self, **kept)
+        """The prompts of the given rows."""
+        return replace(
+            self,
+            texts=[self.texts[row] for row in rows],
+            ids=[self.ids[row] for row in rows],
+            cut=[self.cut[row] for row in rows],
+            spans=[self.spans[row] for row in rows],
+            answers=[self.answers[row] for row in rows] if self.answers else [],
+        )
 
 
 def private_copy(tokenizer: Any) -> Any:
-    """A user's tokenizer, or a copy if it has padding or truncation, which a call would reset."""
+    """Copies a user's tokenizer if it is set to pad or truncate, since a call would reset that."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     has_settings = backend is not None and (backend.padding or backend.truncation)
     return copy.deepcopy(tokenizer) if has_settings else tokenizer
 
 
 class _Encoded(NamedTuple):
-    """`offsets` are the characters of the text's own tokens, the first of which is at `moved`."""
+    """One tokenized prompt.
+
+    Attributes:
+        offsets: The start and stop in `text` of each of its tokens. Empty if no span is read.
+        shift: What to add to an index into `offsets` to get the token's position in `ids`, where
+            special tokens may have been added or removed.
+    """
 
     text: str
     ids: TokenIds
     offsets: list[tuple[int, int]]
-    moved: int
+    shift: int
+
+    def tokens_at(self, place: Place) -> range:
+        """The positions of the tokens that hold any of some characters."""
+        first_character, stop_character = place
+        first = bisect_right(self.offsets, first_character, key=lambda token: token[1])
+        stop = bisect_left(self.offsets, stop_character, key=lambda token: token[0])
+        return range(max(0, first + self.shift), min(stop + self.shift, len(self.ids)))
 
 
 class PromptTokenizer:
-    """Turns rows' texts into prompts of token ids. `config` is the text tower's."""
+    """Turns rows' texts into prompts of token ids. `config` is the text tower's configuration."""
 
     def __init__(
         self,
@@ -83,15 +106,22 @@ class PromptTokenizer:
         causal: bool = True,
         has_answers: bool = False,
     ) -> None:
-        self._tokenizer, self._config, self._template = tokenizer, config, template
+        self._tokenizer = tokenizer
+        self._config = config
+        self._template = template
         self._context = context_length(config, tokenizer)
         max_tokens = settings.max_tokens
-        self._limit, self._span = max_tokens or self._context, settings.span
-        self._shared: dict[int, int] = {}
-        is_chat, self._is_thinking = settings.chat_template, False
+        self._limit = max_tokens or self._context
+        self._generates = bool(settings.reference_column)
+        self._span = WHOLE_PROMPT if settings.reads_response else settings.span
+        self._needs_offsets = self._span != WHOLE_PROMPT
+        self._seen_ids: dict[int, int] = {}  # Maps each id to the one `int` object that is kept.
+        self._ends_inside_think = False
+        is_chat = settings.chat_template
         self._chat: ChatTemplate | None = None
         if is_chat:
-            self._chat = ChatTemplate(tokenizer, template.is_conversation, has_answers)
+            is_open = has_answers or self._generates
+            self._chat = ChatTemplate(tokenizer, template.is_conversation, is_open)
         self._special = SpecialTokens(
             tokenizer, settings.special_tokens or "standard", causal, is_chat
         )
@@ -105,6 +135,8 @@ class PromptTokenizer:
                 f"--data.max_tokens is {max_tokens}, but the LLM has only {self._context} "
                 "positions. Pass that many or fewer."
             )
+        if self._generates:
+            self._make_room_to_generate(settings.max_new_tokens)
 
     def __call__(
         self,
@@ -112,26 +144,35 @@ class PromptTokenizer:
         marks: Sequence[Mark | None] | None = None,
         answers: Sequence[Texts] | None = None,
     ) -> Prompts:
-        """Rows with the same texts, such as the words of a sentence, are tokenized once."""
+        """Tokenizes all rows. `marks` locate their spans, and `answers` follow their prompts.
+
+        Rows with the same texts, such as the words of one sentence, are tokenized once.
+        """
         marks = marks or [None] * len(texts)
-        rows = defaultdict(list)
-        for row, each in enumerate(texts):
-            rows[each, answers[row] if answers else ()].append(row)
+        rows_by_content = defaultdict(list)
+        for row, row_texts in enumerate(texts):
+            row_answers = answers[row] if answers else ()
+            rows_by_content[row_texts, row_answers].append(row)
         if answers:
-            self._make_room({each for own in answers for each in own})
+            self._make_room_for({answer for row_answers in answers for answer in row_answers})
         found: dict[int, tuple[Draft, TokenIds, range | str | None, AnswerIds]] = {}
-        distinct = list(rows)
+        distinct = list(rows_by_content)
         for start in range(0, len(distinct), TEXTS_AT_ONCE):
-            some = distinct[start : start + TEXTS_AT_ONCE]
-            whole = [Draft.of(own, self._template, self._chat) for own, _ in some]
-            for given, draft, prompt in zip(some, *self._fitted(whole), strict=True):
+            contents = distinct[start : start + TEXTS_AT_ONCE]
+            uncut = [Draft.of(row_texts, self._template, self._chat) for row_texts, _ in contents]
+            fitted, encoded = self._fit_to_limit(uncut)
+            for content, draft, prompt in zip(contents, fitted, encoded, strict=True):
+                _, row_answers = content
                 fault = None
                 answer_ids = AnswerIds()
                 if answers:
-                    prompt, answer_ids = self._answered(prompt, given[1])
-                    fault = self._fault_of_answers(draft, prompt, answer_ids, given[1])
-                for row in rows[given]:
-                    span = fault or self._tokens_of(draft, marks[row], prompt)
+                    prompt, answer_ids = self._split_off_answers(prompt, row_answers)
+                    fault = self._fault_of_answers(draft, prompt, answer_ids, row_answers)
+                elif self._generates:
+                    prompt = self._without_last_space(prompt)
+                    fault = NO_ROOM if draft.lost_its_end() else None
+                for row in rows_by_content[content]:
+                    span = fault or self._span_tokens(draft, marks[row], prompt)
                     found[row] = draft, prompt.ids, span, answer_ids
         in_order = (found[row] for row in range(len(texts)))
         drafts, ids, spans, answered = map(list, zip(*in_order, strict=True))
@@ -140,17 +181,37 @@ class PromptTokenizer:
                 f'The prompt "{shown(drafts[ids.index(())].text())}" has no tokens, '
                 "and so no state. Leave it out, or add words to --data.template."
             )
-        if max(self._shared) >= self._config.vocab_size:
+        if max(self._seen_ids) >= self._config.vocab_size:
             raise InputError(
                 "The tokenizer does not belong to the model: it gives ids past the model's "
                 "vocabulary. Save the model's own tokenizer beside its weights."
             )
         kept = [each.texts for each in drafts]
-        cut = [each.texts != each.whole for each in drafts]
-        notices = self._notices(ids, sum(cut)) + self._special.notices(kept, self._shared)
+        cut = [each.texts != each.uncut for each in drafts]
+        notices = self._notices(ids, sum(cut)) + self._special.notices(kept, self._seen_ids)
         return Prompts(kept, ids, cut, notices, spans, answered if answers else [])
 
-    def _make_room(self, answers: Iterable[str]) -> None:
+    def slot_tokens(self, texts: Sequence[Texts], answers: Sequence[Texts]) -> list[list[range]]:
+        """For each row, the tokens of each of the template's slots, in its prompt as it is cut.
+
+        An empty text has no tokens. Its range still says where it stands.
+        """
+        if not getattr(self._tokenizer, "is_fast", False):
+            raise InputError(
+                "The LLM's tokenizer does not say which characters its tokens hold, so no span can "
+                "be found. Pass a fast tokenizer."
+            )
+        self._needs_offsets = True
+        self._make_room_for({answer for row_answers in answers for answer in row_answers})
+        found = []
+        for start in range(0, len(texts), TEXTS_AT_ONCE):
+            some = texts[start : start + TEXTS_AT_ONCE]
+            uncut = [Draft.of(row_texts, self._template, self._chat) for row_texts in some]
+            for draft, prompt in zip(*self._fit_to_limit(uncut), strict=True):
+                found.append(_slot_tokens(draft, prompt))
+        return found
+
+    def _make_room_for(self, answers: Iterable[str]) -> None:
         """Lowers the limit, so that all but the last token of an answer fit into the context."""
         if self._context is None or self._beyond_context(self._limit or 0):
             return
@@ -158,66 +219,101 @@ class PromptTokenizer:
         room = self._context + 1 - max(map(len, encoded["input_ids"]))
         self._limit = max(1, min(self._limit or room, room))
 
-    def _answered(self, prompt: _Encoded, answers: Texts) -> tuple[_Encoded, AnswerIds]:
-        """The prompt as far as its tokens stay when an answer follows, and each answer's rest."""
-        texts = [prompt.text + each for each in answers]
+    def _make_room_to_generate(self, new_tokens: int) -> None:
+        """Lowers the limit, so that a whole response fits into the context."""
+        if self._context is None or self._beyond_context(self._limit or 0):
+            return
+        room = self._context - new_tokens
+        if room < 1:
+            raise InputError(
+                f"--data.max_new_tokens is {new_tokens:,}, but the LLM has only {self._context:,} "
+                "positions for the prompt and its response. Pass fewer."
+            )
+        self._limit = min(self._limit or room, room)
+
+    def _without_last_space(self, prompt: _Encoded) -> _Encoded:
+        """Drops a last token that is only a space, since a word's token brings its own space."""
+        if len(prompt.ids) < 2 or not prompt.text.endswith(" "):
+            return prompt
+        is_space = not self._tokenizer.decode(prompt.ids[-1:]).strip(" ")
+        return prompt._replace(ids=SharedIds(prompt.ids[:-1])) if is_space else prompt
+
+    def _split_off_answers(self, prompt: _Encoded, answers: Texts) -> tuple[_Encoded, AnswerIds]:
+        """Tokenizes the prompt with each answer appended, and splits the tokens into the two.
+
+        An answer may merge with the prompt's last token, such as a trailing space. So the prompt
+        keeps only the tokens that no answer changes, and the rest count as the answers'.
+        """
+        texts = [prompt.text + answer for answer in answers]
         encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-        wholes = [self._special.around(each, closes=False)[0] for each in encoded]
-        end = min(min(shared_length(prompt.ids, each), len(each) - 1) for each in wholes)
+        wholes = [self._special.around(ids, closes=False)[0] for ids in encoded]
+        unchanged = min(shared_length(prompt.ids, whole) for whole in wholes)
+        end = min(unchanged, min(map(len, wholes)) - 1)  # Each answer keeps at least one token.
         shorter = prompt._replace(ids=SharedIds(prompt.ids[:end]))
-        return shorter, tuple(tuple(each[end:]) for each in wholes)
+        return shorter, tuple(tuple(whole[end:]) for whole in wholes)
 
     def _fault_of_answers(
         self, draft: Draft, prompt: _Encoded, answers: AnswerIds, texts: Texts
     ) -> str | None:
+        """Why a row's answers cannot be scored, or None if they can."""
         if len(set(answers)) < len(answers) or not all(texts):
             return SAME_ANSWERS
         needed = len(prompt.ids) + max(map(len, answers)) - 1
         is_too_long = self._beyond_context(needed) and not self._beyond_context(self._limit or 0)
         return NO_ROOM if is_too_long or draft.lost_its_end() else None
 
-    def _tokens_of(self, draft: Draft, mark: Mark | None, prompt: _Encoded) -> range | str | None:
-        """A token is in the span if it holds any of its characters."""
+    def _span_tokens(self, draft: Draft, mark: Mark | None, prompt: _Encoded) -> range | str | None:
+        """The positions of the tokens that hold any of the span's characters.
+
+        None means the whole prompt, and a string says why the row has no span.
+        """
         if self._span == WHOLE_PROMPT:
             return None
-        if isinstance(place := draft.place(self._span, mark, prompt.text), str):
+        place = draft.place(self._span, mark, prompt.text)
+        if isinstance(place, str):
             return place
-        first = bisect_right(prompt.offsets, place[0], key=lambda token: token[1])
-        stop = bisect_left(prompt.offsets, place[1], key=lambda token: token[0])
-        span = range(max(0, first + prompt.moved), min(stop + prompt.moved, len(prompt.ids)))
-        return span or MISSING
+        return prompt.tokens_at(place) or SPAN_MISSING
 
     def _tokenize(self, drafts: Sequence[Draft]) -> list[_Encoded]:
         """Tokenizes whole prompts, since tokens merge across the seam between template and text."""
         prompts = [each.text() for each in drafts]
-        has_span = self._span != WHOLE_PROMPT
-        self._is_thinking |= any(p.rfind("<think>") > p.rfind("</think>") for p in prompts)
-        options = {"return_attention_mask": False, "return_offsets_mapping": has_span}
+        self._ends_inside_think |= any(p.rfind("<think>") > p.rfind("</think>") for p in prompts)
+        options = {"return_attention_mask": False, "return_offsets_mapping": self._needs_offsets}
         encoded = self._tokenizer(prompts, add_special_tokens=False, verbose=False, **options)
         found = []
-        for at, (ids, moved) in enumerate(map(self._special.around, encoded["input_ids"])):
-            # One object per id, and not per token, takes a fifth of the memory.
-            shared = tuple(map(self._shared.setdefault, ids, ids))
-            offsets = encoded["offset_mapping"][at] if has_span else []
-            own = SharedIds(shared) if has_span else shared
-            found.append(_Encoded(prompts[at], own, offsets, moved))
+        for row, prompt in enumerate(prompts):
+            with_special, shift = self._special.around(encoded["input_ids"][row])
+            # One `int` object per distinct id, and not per token, takes a fifth of the memory.
+            ids = tuple(map(self._seen_ids.setdefault, with_special, with_special))
+            if self._needs_offsets:
+                found.append(
+                    _Encoded(prompt, SharedIds(ids), encoded["offset_mapping"][row], shift)
+                )
+            else:
+                found.append(_Encoded(prompt, ids, [], shift))
         return found
 
-    def _fitted(self, drafts: list[Draft]) -> tuple[list[Draft], list[_Encoded]]:
-        """Drops the texts' last tokens, and looks again, since the seam may now merge otherwise."""
+    def _fit_to_limit(self, drafts: list[Draft]) -> tuple[list[Draft], list[_Encoded]]:
+        """Shortens the drafts until their prompts fit the limit. Returns them with their tokens.
+
+        A conversation first loses its oldest turns. Then texts are cut at their end. That is
+        repeated, since a cut text may merge differently with the template.
+        """
         encoded = self._tokenize(drafts)
         limit = self._limit or math.inf
         for row, each in enumerate(encoded):
             if len(each.ids) > limit and drafts[row].turns:
                 drafts[row] = self._without_oldest_turns(drafts[row], limit)
                 (encoded[row],) = self._tokenize([drafts[row]])
-        while long := [row for row, each in enumerate(encoded) if len(each.ids) > limit]:
-            ends = iter(self._token_ends([text for row in long for text in drafts[row].texts]))
-            for row in long:
-                own = [next(ends) for _ in drafts[row].texts]
-                excess = len(encoded[row].ids) - limit
-                drafts[row] = drafts[row].cut_to(self._cut(drafts[row], own, int(excess)))
-            for row, each in zip(long, self._tokenize([drafts[row] for row in long]), strict=True):
+        while too_long := [row for row, each in enumerate(encoded) if len(each.ids) > limit]:
+            texts = [text for row in too_long for text in drafts[row].texts]
+            all_ends = iter(self._token_ends(texts))
+            for row in too_long:
+                ends = [next(all_ends) for _ in drafts[row].texts]
+                excess = int(len(encoded[row].ids) - limit)
+                drafts[row] = drafts[row].cut_to(self._cut(drafts[row], ends, excess))
+            encoded_again = self._tokenize([drafts[row] for row in too_long])
+            for row, each in zip(too_long, encoded_again, strict=True):
                 encoded[row] = each
         return drafts, encoded
 
@@ -227,29 +323,36 @@ class PromptTokenizer:
         def fits(dropped: range) -> bool:
             return len(self._tokenize([draft.without(dropped)])[0].ids) <= limit
 
-        if not (choices := draft.shorter_histories()):
+        choices = draft.droppable_turns()
+        if not choices:
             return draft
-        return draft.without(choices[min(bisect_left(choices, True, key=fits), len(choices) - 1)])
+        first_that_fits = bisect_left(choices, True, key=fits)
+        return draft.without(choices[min(first_that_fits, len(choices) - 1)])
 
     def _cut(self, draft: Draft, ends: list[list[int]], excess: int) -> Texts:
-        """The longest texts, down to one length at which `excess` tokens are gone."""
+        """Cuts the longest texts to one common length, so that the prompt loses `excess` tokens.
+
+        `ends` has, for each text, the character at which each of its tokens ends.
+        """
         texts = draft.texts
-        uses = list(map(draft.uses, range(len(ends))))
+        occurrences = [draft.occurrences(number) for number in range(len(ends))]
 
-        def fits(length: int) -> bool:
-            gone = (use * max(0, len(own) - length) for use, own in zip(uses, ends, strict=True))
-            return sum(gone) >= excess
+        def saves_too_few(length: int) -> bool:
+            saved = 0
+            for count, token_ends in zip(occurrences, ends, strict=True):
+                saved += count * max(0, len(token_ends) - length)
+            return saved < excess
 
-        too_long = bisect_left(
-            range(max(map(len, ends))), True, key=lambda length: not fits(length)
-        )
-        length = max(1, too_long - 1)
+        first_too_long = bisect_left(range(max(map(len, ends))), True, key=saves_too_few)
+        length = max(1, first_too_long - 1)
         cut = []
-        for text, own in zip(texts, ends, strict=True):
+        for text, token_ends in zip(texts, ends, strict=True):
             # Several tokens may make up one character, and then end in the same place.
-            shorter = [end for end in own if 0 < end < len(text)]
-            keeps_all = len(own) <= length or not shorter
-            cut.append(text if keeps_all else text[: shorter[min(length, len(shorter)) - 1]])
+            cut_points = [end for end in token_ends if 0 < end < len(text)]
+            if len(token_ends) <= length or not cut_points:
+                cut.append(text)
+            else:
+                cut.append(text[: cut_points[:length][-1]])
         if tuple(cut) == texts:
             raise InputError(
                 f"In {self._limit} tokens the template leaves no room for the text. "
@@ -258,7 +361,10 @@ class PromptTokenizer:
         return tuple(cut)
 
     def _token_ends(self, texts: list[str]) -> list[list[int]]:
-        """In characters. If the tokenizer does not say, its tokens count as equally long."""
+        """For each text, the character at which each of its tokens ends.
+
+        A slow tokenizer gives no offsets, so its tokens count as equally long.
+        """
         fast = getattr(self._tokenizer, "is_fast", False)
         encoded = self._tokenizer(
             texts, add_special_tokens=False, return_offsets_mapping=fast, verbose=False
@@ -278,7 +384,7 @@ class PromptTokenizer:
         if self._chat and self._chat.has_rewritten:
             message = "The LLM's chat template dropped or changed some turns, as it does in use."
             notices.append(Notice("turns_rewritten", message))
-        if self._is_thinking:
+        if self._ends_inside_think:
             message = (
                 "Prompts end inside <think>, so the last token is where the LLM begins to reason, "
                 "and not where it answers. To read there, write the chat's markers and a closed "
@@ -300,6 +406,23 @@ class PromptTokenizer:
             )
             notices.append(Notice("beyond_context", message))
         return notices
+
+
+def _slot_tokens(draft: Draft, prompt: _Encoded) -> list[range]:
+    if draft.turns:  # A conversation is one text, with the chat's markers in it.
+        return [range(len(prompt.ids))]
+    places = draft.slot_places(prompt.text)
+    if places is None:
+        raise InputError(
+            f'The chat template rewrites the prompt "{shown(draft.texts[0])}", so its spans cannot '
+            "be found. Write the chat's markers into --data.template, without --data.chat_template."
+        )
+    slots = []
+    for start, stop in places:
+        tokens = prompt.tokens_at((start, stop))
+        is_blank = not prompt.text[start:stop].strip()
+        slots.append(range(tokens.start, tokens.start) if is_blank else tokens)
+    return slots
 
 
 def tokens_fingerprint(prompts: Iterable[TokenIds]) -> str:

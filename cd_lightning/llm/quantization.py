@@ -1,4 +1,4 @@
-"""What --data.quantization does to a model, which is not always what it says."""
+"""What --data.quantization really does to a model, and notices where that is less than asked."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,22 +8,31 @@ from cd_lightning.llm.architecture import has_experts, text_config
 
 
 def in_effect(asked: str | None, config: Any) -> str | None:
-    """The flag, or None if the model was saved in another quantization, which it then keeps."""
-    return asked if _saved(config) in (None, asked) else None
+    """The quantization that was asked for, or None if the model was saved in another one."""
+    return asked if saved_quantization(config) in (None, asked) else None
+
+
+def computes_in_int8(llm: Any) -> bool:
+    return any(
+        type(each).__name__ == "Linear8bitLt" or vars(each).get("computes_in_int8")
+        for each in llm.modules()
+    )
 
 
 def notices(asked: str | None, config: Any, skeleton: Callable[[], Any]) -> list[Notice]:
+    """Warns where the flag has no effect, or leaves a mixture's experts unquantized."""
     if in_effect(asked, config) != asked:
         message = (
-            f"The LLM was saved in {_saved(config)}, and runs so. --data.quantization {asked} has "
-            "no effect on it, and is not recorded."
+            f"The LLM was saved in {saved_quantization(config)}, and runs so. "
+            f"--data.quantization {asked} has no effect on it, and is not recorded."
         )
         return [Notice("quantization", message)]
     if asked is None or not has_experts(text_config(config)):
         return []
     # bitsandbytes replaces linear layers, and most mixtures stack their experts in one tensor.
     model = skeleton()
-    if not (stacked := sum(each.numel() for each in model.parameters() if each.ndim == 3)):
+    stacked = sum(each.numel() for each in model.parameters() if each.ndim == 3)
+    if not stacked:
         return []
     message = (
         f"--data.quantization {asked} leaves the LLM's experts as they are, and they hold "
@@ -33,11 +42,15 @@ def notices(asked: str | None, config: Any, skeleton: Callable[[], Any]) -> list
     return [Notice("quantization", message)]
 
 
-def _saved(config: Any) -> str | None:
-    parts = (getattr(part, "quantization_config", None) for part in (config, text_config(config)))
-    if (saved := next(filter(None, parts), None)) is None:
+def saved_quantization(config: Any) -> str | None:
+    """The name of the quantization that the model was saved in, if any."""
+    saved = getattr(config, "quantization_config", None)
+    if not saved:
+        saved = getattr(text_config(config), "quantization_config", None)
+    if not saved:
         return None
     if saved.get("load_in_8bit"):
         return "int8"
-    is_4bit = saved.get("load_in_4bit")
-    return str(saved.get("bnb_4bit_quant_type", "fp4") if is_4bit else saved.get("quant_method"))
+    if saved.get("load_in_4bit"):
+        return str(saved.get("bnb_4bit_quant_type", "fp4"))
+    return str(saved.get("quant_method"))

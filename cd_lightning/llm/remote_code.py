@@ -21,31 +21,36 @@ _AUTO_CLASSES = (
 
 
 def check_consent(source: Source, was_declined: bool) -> list[Notice]:
-    """Refuses a model that cannot run without its code, or that may then be another model.
+    """Refuses a model with untrusted code, if it cannot run without it or might run differently.
 
-    Transformers has taken over the code of many, and then has a class of the same name.
+    transformers has adopted the code of many such models. If it has a class of the same name, or if
+    the user declined the code explicitly, the model runs with a notice.
     """
-    if source.trust_remote_code or (reference := _reference(source)) is None:
+    if source.trust_remote_code:
         return []
-    cure = "If you have read it and trust it, pass --data.trust_remote_code true."
-    known_as = source.config().get("model_type", "")
-    if known_as not in CONFIG_MAPPING:
-        raise InputError(f"{source.name} needs Python code of its own to run. {cure}")
-    if not was_declined and reference.rpartition(".")[2] not in _class_names(known_as):
+    reference = _class_reference(source)
+    if reference is None:
+        return []
+    advice = "If you have read it and trust it, pass --data.trust_remote_code true."
+    model_type = source.config().get("model_type", "")
+    if model_type not in CONFIG_MAPPING:
+        raise InputError(f"{source.name} needs Python code of its own to run. {advice}")
+    if not was_declined and reference.rpartition(".")[2] not in _class_names(model_type):
         raise InputError(
             f"{source.name} comes with Python code of its own, and may be another model without. "
-            f"{cure} To run it as transformers' {known_as}, pass --data.trust_remote_code false."
+            f"{advice} To run it as transformers' {model_type}, pass "
+            "--data.trust_remote_code false."
         )
     message = (
         f"{source.name} comes with Python code of its own, which was not run. It ran as "
-        f"transformers' {known_as}, which may differ. {cure}"
+        f"transformers' {model_type}, which may differ. {advice}"
     )
     return [Notice("own_code_unused", message)]
 
 
 def own_class(source: Source) -> Any:
-    """The model's own class, if it has one that may run. Otherwise None."""
-    reference = _reference(source) if source.trust_remote_code else None
+    """The model class from the model's own code, or None if it has none or is not trusted."""
+    reference = _class_reference(source) if source.trust_remote_code else None
     if reference is None:
         return None
     # Code in another repository, written "owner/name--module.Class", has commits of its own.
@@ -57,8 +62,8 @@ def own_class(source: Source) -> Any:
     )
 
 
-def is_withheld(source: Source, part: str) -> bool:
-    """Whether the tokenizer or the configuration names code of its own that may not run."""
+def needs_untrusted_code(source: Source, part: str) -> bool:
+    """Whether `part`, the tokenizer or the configuration, names code that is not trusted."""
     file = {"tokenizer": "tokenizer_config.json", "configuration": "config.json"}.get(part)
     with suppress(OSError, ValueError):
         if file and not source.trust_remote_code:
@@ -67,12 +72,14 @@ def is_withheld(source: Source, part: str) -> bool:
 
 
 def code_files(*classes: Any) -> list[Path]:
-    """The files that define these classes, and those that they import from beside themselves."""
-    homes = [inspect.getfile(each) for each in classes]
-    imported = [
-        file for home in homes for file in dynamic_module_utils.get_relative_import_files(home)
-    ]
-    return sorted({Path(file) for file in homes + imported}, key=lambda path: path.name)
+    """The files that define these classes, and the files that those import relatively."""
+    files = set()
+    for each in classes:
+        source_file = inspect.getfile(each)
+        files.add(Path(source_file))
+        files.update(map(Path, dynamic_module_utils.get_relative_import_files(source_file)))
+    # Of two with one name, the folder decides. A set's own order would differ between processes.
+    return sorted(files, key=lambda path: (path.name, path))
 
 
 def _class_names(model_type: str) -> set[object]:
@@ -86,6 +93,7 @@ def _class_names(model_type: str) -> set[object]:
     return {names.get(model_type) for names in mappings}
 
 
-def _reference(source: Source) -> str | None:
+def _class_reference(source: Source) -> str | None:
+    """The model class that config.json names in its own code, such as "modeling.MyModel"."""
     listed = source.config().get("auto_map") or {}
     return next((listed[name] for name in _AUTO_CLASSES if name in listed), None)

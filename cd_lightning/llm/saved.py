@@ -17,7 +17,8 @@ from cd_lightning.llm import loading, quantization, remote_code
 from cd_lightning.llm.architecture import USUAL_SITES, hidden_width, site_width, text_tower
 from cd_lightning.llm.base import Llm
 from cd_lightning.llm.fingerprint import cached_on_disk, weights_fingerprint
-from cd_lightning.llm.layout import LoadedLlm
+from cd_lightning.llm.layout import LoadedLlm, SelfCheckResults
+from cd_lightning.llm.placement import Placement
 from cd_lightning.llm.prompts import private_copy
 from cd_lightning.llm.source import find_source
 
@@ -27,17 +28,27 @@ class _LastLoaded:
 
     def __init__(self) -> None:
         self._stack = ExitStack()
-        self._held: tuple[object, LoadedLlm] | None = None
+        self._key: object = None
+        self._llm: LoadedLlm | None = None
+        self._check_results = SelfCheckResults()  # They outlast the weights, for the next load.
 
-    def take(self, key: object, load: AbstractContextManager[LoadedLlm]) -> LoadedLlm:
-        if self._held is None or self._held[0] != key:
+    def get_or_load(self, key: object, load: AbstractContextManager[LoadedLlm]) -> LoadedLlm:
+        if key != self._key:
             self.clear()
-            self._held = key, self._stack.enter_context(load)
-        return self._held[1]
+            self._key = key
+            self._check_results = SelfCheckResults()
+        if self._llm is None:
+            self._llm = self._stack.enter_context(load)
+            self._llm.check_results = self._check_results
+        return self._llm
+
+    def is_on_gpu(self) -> bool:
+        weights = self._llm.tower.parameters() if self._llm else ()
+        return any(each.device.type not in ("cpu", "meta") for each in weights)
 
     def clear(self) -> None:
-        if self._held is not None:
-            self._held = None
+        if self._llm is not None:
+            self._llm = None
             self._stack.close()
             release_memory()
 
@@ -47,8 +58,9 @@ _LAST_LOADED: ContextVar[_LastLoaded | None] = ContextVar("last", default=None)
 
 @contextmanager
 def reusing_llms() -> Iterator[None]:
-    """A context in which runs that follow each other with one LLM load it once."""
-    token = _LAST_LOADED.set(last := _LastLoaded())
+    """A context in which consecutive runs with the same LLM load it only once."""
+    last = _LastLoaded()
+    token = _LAST_LOADED.set(last)
     try:
         yield
     finally:
@@ -56,8 +68,18 @@ def reusing_llms() -> Iterator[None]:
         last.clear()
 
 
+def unload_from_gpu() -> None:
+    """Frees the LLM that `reusing_llms` holds, if it takes up a GPU's memory."""
+    last = _LAST_LOADED.get()
+    if last is not None and last.is_on_gpu():
+        last.clear()
+
+
 class SavedLlm(Llm):
-    """An LLM in a folder, or on the Hugging Face Hub. It is loaded `with_head` only on request."""
+    """An LLM in a folder, or on the Hugging Face Hub.
+
+    Its LM head is loaded only `with_head`, or if the settings need it.
+    """
 
     def __init__(
         self,
@@ -67,7 +89,7 @@ class SavedLlm(Llm):
         with_head: bool = False,
     ) -> None:
         self._given = settings
-        self._with_head = with_head or bool(settings.answers)
+        self._with_head = with_head or settings.needs_head
         self._source = find_source(
             settings.llm, settings.revision, bool(settings.trust_remote_code)
         )
@@ -75,19 +97,26 @@ class SavedLlm(Llm):
         config = loading.load_config(self._source)
         loading.check_device_map(self._source, config, settings.device_map, self._with_head)
         tokenizer = private_copy(tokenizer) or loading.load_tokenizer(self._source)
-        own = {
+        resolved = {
             "revision": self._source.commit,
-            "dtype": loading.resolve_dtype(settings.dtype, device),
+            "dtype": loading.resolve_dtype(settings.dtype, device, config),
             "quantization": quantization.in_effect(settings.quantization, config),
         }
-        super().__init__(settings, config, tokenizer, device, **own)
-        self.notices += notices + quantization.notices(
-            settings.quantization, config, self._skeleton
-        )
+        super().__init__(settings, config, tokenizer, device, **resolved)
+        self.notices += notices
+        self.notices += quantization.notices(settings.quantization, config, self._skeleton)
 
     @cached_property
     def fingerprint(self) -> str:
         return self._hash_files()
+
+    def generation_config(self) -> Any:
+        return loading.load_generation_config(self._source)
+
+    @property
+    def weights_device(self) -> torch.device | None:
+        is_mapped = self._given.device_map is not None and not self.settings.random_weights
+        return None if is_mapped else self.device
 
     def site_width(self) -> int:
         if self.settings.site in USUAL_SITES:
@@ -95,29 +124,39 @@ class SavedLlm(Llm):
         return site_width(self._skeleton(), self.settings.site)
 
     def n_parameters(self) -> int | None:
-        """Kept on disk, since a warm run would import the model's code for this alone."""
+        """The text tower's size. It is cached, so that a warm run need not import model code."""
         identity = ["parameters", self._source.config()]
         root = self._given.cache_dir
         with suppress(InputError):  # Some models cannot be built without weights.
             return int(cached_on_disk(root, identity, "[0-9]+", self._count_parameters))
         return None
 
-    def loaded(self) -> AbstractContextManager[LoadedLlm]:
-        if (last := _LAST_LOADED.get()) is None:
+    @contextmanager
+    def loaded(self) -> Iterator[LoadedLlm]:
+        with self._reused_or_new() as llm:
+            llm.check_results.share_faults(self.faults)
+            yield llm
+
+    def _reused_or_new(self) -> AbstractContextManager[LoadedLlm]:
+        if self._kept is not None:
+            return nullcontext(self._kept)
+        last = _LAST_LOADED.get()
+        if last is None:
             return self._load()
-        flags = values(self.settings, Tag.LOADING, but=Tag.NAME), self._given.device_map
-        key = (self.fingerprint, flags, self.device, self._with_head)
-        return nullcontext(last.take(key, self._load()))
+        flags = values(self.settings, Tag.LOADING, but=Tag.NAME)
+        key = (self.fingerprint, flags, self._given.device_map, self.device, self._with_head)
+        return nullcontext(last.get_or_load(key, self._load()))
 
     @contextmanager
     def _load(self) -> Iterator[LoadedLlm]:
-        settings, device_map = self.settings, self._given.device_map
+        settings = self.settings
+        device_map = self._given.device_map
         if settings.random_weights:
             yield LoadedLlm(loading.random_llm(self._source, settings, self.device))
             return
         expected = self.fingerprint
         with scratch_folder(self._given.cache_dir) if device_map else nullcontext() as folder:
-            placement = loading.Placement(self.device, device_map, folder)
+            placement = Placement(self.device, device_map, folder)
             llm = loading.load_llm(self._source, settings, placement, self._with_head)
             if self._hash_files() != expected:
                 raise InputError(

@@ -31,10 +31,12 @@ _WEIGHT_FILES = (
 
 @dataclass(frozen=True)
 class Source:
-    """Where an LLM's files are.
+    """Where an LLM's files are. With an `adapter`, the other fields describe its base model.
 
-    `folder` holds config.json. `commit` pins every later download, and is None for a folder. With
-    an `adapter`, all else is of the model beneath it.
+    Attributes:
+        folder: The folder that holds config.json.
+        commit: The Hub's commit, which pins every later download. None for a local folder.
+        offline: Whether to use only the files that are on this machine.
     """
 
     name: str
@@ -46,7 +48,7 @@ class Source:
 
     @property
     def address(self) -> str:
-        """With `options`, what transformers needs to fetch any file that is not here yet."""
+        """The name or folder to pass to `from_pretrained`, together with `options`."""
         return self.name if self.commit else str(self.folder)
 
     @property
@@ -58,7 +60,7 @@ class Source:
         }
 
     def config(self) -> dict[str, Any]:
-        """config.json as it is written, which runs no code."""
+        """The content of config.json. Unlike transformers' loader, this runs no code."""
         try:
             return dict(json.loads((self.folder / "config.json").read_bytes()))
         except (OSError, ValueError, TypeError) as error:
@@ -71,7 +73,7 @@ class Source:
         """The files that transformers will read the weights from, downloaded if need be."""
         named = self.config().get("transformers_weights")
         candidates = [named] if named else _WEIGHT_FILES
-        # Those that are here come first, so that a downloaded model needs no connection.
+        # Local files come first, so that a downloaded model needs no connection.
         for candidate in sorted(candidates, key=lambda file: not (self.folder / file).is_file()):
             path = self._file(candidate)
             if path is None:
@@ -88,6 +90,7 @@ class Source:
         )
 
     def _file(self, file: str) -> Path | None:
+        """The path of one of the model's files, downloaded if need be. None if there is none."""
         path = self.folder / file
         if self.commit is not None and not path.is_file():
             with _hub_errors(self.name, self.commit):
@@ -120,22 +123,26 @@ def find_source(name: str, revision: str | None = None, trust_remote_code: bool 
             "config.json, or a name on the Hugging Face Hub such as HuggingFaceTB/SmolLM2-135M."
         )
     with _hub_errors(name, revision):
-        is_here = isinstance(try_to_load_from_cache(name, "config.json", revision=revision), str)
-        offline = not _answers(hf_hub_url(name, "config.json", revision=revision), is_here)
+        cached_config = try_to_load_from_cache(name, "config.json", revision=revision)
+        is_downloaded = isinstance(cached_config, str)
+        offline = not _should_ask_hub(
+            hf_hub_url(name, "config.json", revision=revision), is_downloaded
+        )
         config = hf_hub_download(name, "config.json", revision=revision, local_files_only=offline)
     snapshot = Path(config).parent
     return Source(name, snapshot, snapshot.name, offline, trust_remote_code)
 
 
-def _answers(url: str, is_here: bool) -> bool:
-    """Whether to ask the Hub. Its client would wait out a rate limit, or a missing connection.
+def _should_ask_hub(url: str, is_downloaded: bool) -> bool:
+    """Sends the Hub one quick request, to decide whether to use it or to work offline.
 
-    For a model that `is_here` already, any refusal counts as no answer.
+    The Hub's client would wait out a rate limit or a missing connection. After an HTTP error, a
+    downloaded model is used offline, and any other goes on to the Hub, whose error is reported.
     """
     try:
         get_hf_file_metadata(url, timeout=10)
     except Exception as error:  # The client's versions differ in their HTTP library.
-        return isinstance(error, errors.HfHubHTTPError) and not is_here
+        return isinstance(error, errors.HfHubHTTPError) and not is_downloaded
     return True
 
 
@@ -151,6 +158,7 @@ def _check_folder(folder: Path, revision: str | None) -> None:
 
 @contextmanager
 def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
+    """Turns the errors of the Hub's client into an `InputError` that says what to do."""
     log_in = "log in with `hf auth login`, or set HF_TOKEN"
     try:
         yield
@@ -186,10 +194,11 @@ def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
                 f"The Hugging Face Hub has no {name} at revision {revision or 'main'}. "
                 "Check the spelling of --data.llm and --data.revision."
             ) from error
+        outcome = f"answered HTTP {status}" if status else "cannot be reached"
         raise InputError(
-            f"{name} is not on this machine, and the Hugging Face Hub "
-            f"{f'answered HTTP {status}' if status else 'cannot be reached'}. Check the connection "
-            "and HF_HUB_OFFLINE, or copy the model here and pass its folder as --data.llm."
+            f"{name} is not on this machine, and the Hugging Face Hub {outcome}. "
+            "Check the connection and HF_HUB_OFFLINE, or copy the model here and pass its folder "
+            "as --data.llm."
         ) from error
     except OSError as error:
         raise InputError(

@@ -10,28 +10,36 @@ TRIAL_TEXT = "The city of Paris is in France."
 
 
 class SpecialTokens:
-    """Puts a tokenizer's special tokens around a prompt's own, by `--data.special_tokens`.
+    """Adds a tokenizer's special tokens to a prompt, as `--data.special_tokens` says.
 
-    The tokens that the tokenizer would put first stand there once, whether or not the template has
-    them too. A decoder gets none after its prompt, where they would be what is read.
+    In the standard mode, leading tokens such as BOS occur once, whether or not the template has
+    them too. A decoder gets none after its prompt, since its last token is the one that is read.
     """
 
     def __init__(self, tokenizer: Any, mode: str, causal: bool, chat: bool) -> None:
-        self._tokenizer, self._mends = tokenizer, mode != "unchanged"
+        self._tokenizer = tokenizer
+        self._bos = tokenizer.bos_token_id
+        self._chat = chat
+        self._removes_repeats = mode != "unchanged"
         self._before, self._after = _added_by(tokenizer)
         self._dropped: list[int] = []
-        if chat:  # Its template ends the prompt.
-            self._before, self._after = self._before if self._mends else [], []
+        if chat:
+            self._after = []  # The chat template ends the prompt itself.
+            if mode == "unchanged":
+                self._before = []
         elif causal and mode == "standard":
-            self._after, self._dropped = [], self._after
-        self._bos, self._chat = tokenizer.bos_token_id, chat
+            self._dropped = self._after
+            self._after = []
 
     def around(self, ids: list[int], closes: bool = True) -> tuple[list[int], int]:
-        """The whole prompt, and how far its own tokens have moved. Unless it `closes`, no EOS."""
+        """Adds the special tokens to `ids`. Returns the result, and how far `ids` have shifted.
+
+        With `closes=False`, nothing is appended, such as an EOS.
+        """
         before = self._before
         after = self._after if closes else []
         repeats = 0
-        if self._mends:
+        if self._removes_repeats:
             while ids[repeats : repeats + 2] == [self._bos] * 2:
                 repeats += 1
             ids = ids[repeats:]
@@ -42,21 +50,27 @@ class SpecialTokens:
         return before + ids + after, len(before) - repeats
 
     def notices(self, texts: Sequence[tuple[str, ...]], used: Collection[int]) -> list[Notice]:
-        """Of a dropped EOS, and of special tokens in the rows. `used` has all prompts' ids."""
-        notices, name = [], self._tokenizer.convert_ids_to_tokens
+        """Warns of a dropped EOS, and of special tokens that are typed in the rows' texts.
+
+        `used` has every token id that occurs in any prompt.
+        """
+        notices = []
+        spell = self._tokenizer.convert_ids_to_tokens
         if self._dropped:
             message = (
-                f"The tokenizer appends {listed(name(self._dropped))} to every text. That was left "
-                "out, so that the prompt's own last token is read. For a model that is meant to be "
-                "read there, such as an embedding model, pass --data.special_tokens keep_eos."
+                f"The tokenizer appends {listed(spell(self._dropped))} to every text. That was "
+                "left out, so that the prompt's own last token is read. For a model that is meant "
+                "to be read there, such as an embedding model, pass --data.special_tokens keep_eos."
             )
             notices.append(Notice("appended_eos", message))
         added = self._tokenizer.added_tokens_decoder
-        special = {*self._tokenizer.all_special_ids, *(n for n in added if added[n].special)}
-        words = name(sorted(special.intersection(used)))
+        special = set(self._tokenizer.all_special_ids)
+        special.update(token_id for token_id, token in added.items() if token.special)
+        words = spell(sorted(special.intersection(used)))
         found = {row: [word for word in words if word in "\n".join(row)] for row in set(texts)}
         typed = [found[row] for row in texts]
-        if count := sum(map(bool, typed)):
+        count = sum(map(bool, typed))
+        if count:
             message = (
                 f"{count:,} of {len(texts):,} texts have a special token typed in them: "
                 f"{listed(sorted({word for row in typed for word in row}), 5)}. The LLM reads it "
@@ -68,10 +82,8 @@ class SpecialTokens:
 
 def _added_by(tokenizer: Any) -> tuple[list[int], list[int]]:
     """The ids that the tokenizer puts before a text, and those after it."""
-    bare, whole = (
-        list(tokenizer(TRIAL_TEXT, add_special_tokens=adds, verbose=False)["input_ids"])
-        for adds in (False, True)
-    )
+    bare = list(tokenizer(TRIAL_TEXT, add_special_tokens=False, verbose=False)["input_ids"])
+    whole = list(tokenizer(TRIAL_TEXT, add_special_tokens=True, verbose=False)["input_ids"])
     for start in range(len(whole) - len(bare) + 1):
         if whole[start : start + len(bare)] == bare:
             return whole[:start], whole[start + len(bare) :]

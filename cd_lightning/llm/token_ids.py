@@ -7,7 +7,10 @@ TokenIds = tuple[int, ...]
 
 
 class SharedIds(tuple[int, ...]):
-    """Ids that many rows have, as a sentence's words do. A tuple would hash them anew for each."""
+    """Token ids that remember their hash, for a prompt that many rows share.
+
+    Each word of a sentence may be a row, and a plain tuple would be hashed again for each.
+    """
 
     @cached_property
     def _hash(self) -> int:
@@ -18,6 +21,6 @@ class SharedIds(tuple[int, ...]):
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """How many tokens, or characters, both begin with."""
+    """The length of the common prefix of two sequences of tokens or characters."""
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -1,4 +1,4 @@
-"""One short forward pass that shows what modules give, beside the model's own hidden states."""
+"""A short trial pass that records modules' inputs and outputs, and the model's hidden states."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,8 +14,8 @@ from cd_lightning.base.devices import exact_inference
 from cd_lightning.llm.architecture import input_device, text_config
 
 TRIAL_LENGTH = 7  # A prime, and so hardly any model's width or number of heads.
-Seen = dict[nn.Module, list[Tensor | None]]
-"""By module, its first tensor in each call."""
+Recorded = dict[nn.Module, list[Tensor | None]]
+"""For each module, the first tensor of its input or output in each call."""
 
 
 class StopPassError(Exception):
@@ -24,31 +24,31 @@ class StopPassError(Exception):
 
 @dataclass(frozen=True)
 class Trial:
-    """What some modules took and gave, and what `output_hidden_states` gave, if anything."""
+    """The watched modules' inputs and outputs, and the model's `output_hidden_states`, if any."""
 
-    inputs: Seen
-    outputs: Seen
+    inputs: Recorded
+    outputs: Recorded
     hidden_states: list[Tensor]
 
 
 def trial_ids(config: Any) -> tuple[int, ...]:
-    """Ordinary tokens, since the special ones lie at the ends of a vocabulary."""
+    """A made-up prompt. Its ids avoid the ends of the vocabulary, where special tokens lie."""
     size = text_config(config).vocab_size
     return tuple((size // 3 + step) % size for step in range(TRIAL_LENGTH))
 
 
 def run_trial(tower: Any, watched: Iterable[nn.Module]) -> Trial:
     """Sends the trial prompt through the whole tower."""
-    inputs: Seen = defaultdict(list)
-    outputs: Seen = defaultdict(list)
+    inputs: Recorded = defaultdict(list)
+    outputs: Recorded = defaultdict(list)
 
-    def before(module: nn.Module, placed: Any, named: dict[str, Any]) -> None:
-        inputs[module].append(_first(placed or list(named.values())))
+    def before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        inputs[module].append(_copy_of_first_tensor(args or list(kwargs.values())))
 
     def after(module: nn.Module, _: Any, output: Any) -> None:
-        outputs[module].append(_first(output))
+        outputs[module].append(_copy_of_first_tensor(output))
 
-    with _left_as_found(tower), ExitStack() as hooks:
+    with _removing_leftover_hooks(tower), ExitStack() as hooks:
         for module in set(watched):
             hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(after))
@@ -56,12 +56,12 @@ def run_trial(tower: Any, watched: Iterable[nn.Module]) -> Trial:
     return Trial(inputs, outputs, list(getattr(output, "hidden_states", None) or ()))
 
 
-def tokens_under(wrapper: Any, tower: Any, module: nn.Module) -> int:
-    """How many tokens a module gives when the trial prompt goes through a wrapper."""
+def count_wrapped_tokens(wrapper: Any, tower: Any, module: nn.Module) -> int:
+    """How many tokens leave `module` when the trial prompt goes through a PEFT wrapper."""
     counts = []
 
     def count(_: nn.Module, __: Any, output: Any) -> None:
-        values = _first(output)
+        values = _copy_of_first_tensor(output)
         counts.append(0 if values is None else values.shape[-2])
         raise StopPassError
 
@@ -77,16 +77,18 @@ def _call(model: Any, tower: Any, **options: Any) -> Any:
         return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options)
 
 
-def _first(given: Any) -> Tensor | None:
-    """A copy, since the model may go on to change it in place."""
+def _copy_of_first_tensor(given: Any) -> Tensor | None:
+    """Copies a module's main input or output, since the model may change it in place later."""
     values = given[0] if isinstance(given, tuple | list) and given else given
     return values.clone() if isinstance(values, Tensor) else None
 
 
 @contextmanager
-def _left_as_found(tower: Any) -> Iterator[None]:
+def _removing_leftover_hooks(tower: Any) -> Iterator[None]:
     """Removes the hooks that transformers leaves when it is asked for hidden states."""
-    before = {module: (set(module._forward_hooks), set(vars(module))) for module in tower.modules()}
+    before = {}
+    for module in tower.modules():
+        before[module] = set(module._forward_hooks), set(vars(module))
     try:
         yield
     finally:
@@ -94,5 +96,6 @@ def _left_as_found(tower: Any) -> Iterator[None]:
             for key in module._forward_hooks.keys() - hooks:
                 del module._forward_hooks[key]
             if isinstance(module, transformers.PreTrainedModel):
-                for name in vars(module).keys() - names:  # Its note that they are there.
+                # transformers also sets an attribute, to note that its hooks are installed.
+                for name in vars(module).keys() - names:
                     delattr(module, name)

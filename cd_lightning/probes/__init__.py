@@ -1,1 +1,1 @@
-"""The probes: their tasks, their weights, and the solvers that train them."""
+"""The probes: their weights, the fits of a run, and the solvers that train them."""

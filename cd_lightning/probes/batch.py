@@ -2,56 +2,44 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from cd_lightning.probes.budget import MemoryBudget
+from cd_lightning.store.stored_states import States
 
 ALL = slice(None)
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """This rank among those that share the rows. `add_up` sums a tensor over all of them."""
+    """This process's place among the ranks that share the rows.
+
+    `add_up` sums a tensor over all ranks. All ranks must call it together, and `any` too.
+    """
 
     index: int = 0
     count: int = 1
     add_up: Callable[[Tensor], Tensor] = lambda total: total
 
     def any(self, flags: Tensor) -> Tensor:
-        """Whether any rank has a flag set. Ranks may round unlike, but must loop alike."""
+        """For each flag, whether any rank has it set.
+
+        Loops are decided by this: every rank must take the same number of steps, even where their
+        rounding differs.
+        """
         return flags if self.count == 1 else self.add_up(flags.float()) > 0
-
-    def largest(self, values: Tensor) -> Tensor:
-        every = values.new_zeros(self.count, *values.shape)
-        every[self.index] = values
-        return self.add_up(every).amax(0)
-
-
-class States(Protocol):
-    """A tensor [layers, rows, width], or something that reads slices of one from a disk."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-    def __getitem__(self, layers_and_rows: tuple[slice, Any], /) -> Tensor: ...
 
 
 class StateBatch:
-    """One rank's rows, which may be none. states: [layers, rows, width]; labels: [rows].
+    """One rank's labelled rows, which may be none. states: [layers, rows, width]; labels: [rows].
 
-    Not a dataclass, which Lightning would take apart and copy in every epoch.
+    It is not a dataclass, since Lightning would take one apart and copy it in every epoch.
 
     Attributes:
-        parts: For test rows in cross-validation, the part of the design that did not train on each.
-        units: For test rows, each one's set of rows that share a group or a prompt.
-        held_out: With the training rows come the test rows, which are scored when training ends.
-        repeats: And those of any further splits.
+        parts: [rows]. In cross-validation, the part of the design that did not train on a test row.
+        units: [rows]. Test rows that share a group or a prompt have the same number.
     """
 
     def __init__(
@@ -61,17 +49,18 @@ class StateBatch:
         budget: MemoryBudget | None = None,
         ids: Sequence[int] = (),
     ) -> None:
-        self.states, self.labels, self.ids = states, labels, ids
+        self.states = states
+        self.labels = labels
+        self.ids = ids
         self.budget = budget or MemoryBudget()
         self.parts = self.units = torch.zeros(len(labels), dtype=torch.long)
-        self.held_out: StateBatch | None = None
-        self.repeats: list[StateBatch] = []
 
     def blocks(
         self, start: int = 0, stop: int | None = None, layers: slice = ALL
     ) -> Iterator[slice]:
-        """The rows from `start` to `stop`, cut so that each block of these layers fits."""
-        count, rows, width = self.states.shape
-        size = max(1, self.budget.block_bytes // (4 * width * len(range(count)[layers])))
+        """Cuts the rows from `start` to `stop` into blocks whose `layers` fit the memory budget."""
+        n_layers, rows, width = self.states.shape
+        row_bytes = 4 * width * len(range(n_layers)[layers])
+        size = max(1, self.budget.block_bytes // row_bytes)
         stop = rows if stop is None else stop
         return (slice(first, min(first + size, stop)) for first in range(start, stop, size))

@@ -1,22 +1,23 @@
 """Shares out a memory budget among the states, the preconditioner and the work on them."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from cd_lightning.config.errors import Notice
 
-USABLE = 0.9  # The allocator loses some memory between tensors.
-BLOCK_BYTES = 2**24  # For a CPU's cache.
-GPU_BLOCK_BYTES = 2**29  # Small ones would leave a GPU waiting for its next kernel.
-LEAST_BLOCK_BYTES = 2**17  # Smaller ones would spend their time in Python.
+USABLE = 0.9  # The share of a budget that is handed out. The allocator loses the rest.
+BLOCK_BYTES = 2**24  # The largest block of states on a CPU, which should fit its cache.
+GPU_BLOCK_BYTES = 2**29  # Small blocks would leave a GPU waiting for its next kernel.
+LEAST_BLOCK_BYTES = 2**17  # With smaller blocks, most of the time would be spent in Python.
 BLOCK_COPIES = 8  # A block is read, widened and centred, in float64 at worst, beside the last one.
-ROW_VECTORS = 6  # Logits, their change and their derivatives: in float64, by layer and row.
-ROW_WORK = 10  # More of those, for the one layer that is being worked on.
-PARAMETER_VECTORS = 56  # L-BFGS's history of 20 pairs, and its work.
-HESSIAN_COPIES = 3  # Beside those being summed: a factor being made or read, and the one before.
+ROW_VECTORS = 6  # Float64 values per layer, row and logit: the logit, its change and derivatives.
+ROW_WORK = 10  # Further float64 values per row and logit, for the layer that is being worked on.
+PARAMETER_VECTORS = 36  # L-BFGS's history of 10 pairs, and its work.
+HESSIAN_COPIES = 3  # Beside the Hessians being summed: a factor being made or read, and the last.
 SKETCH_RANK = 32
 SKETCH_COPIES = 3
-CLASSWISE_BYTES = 2**30  # The most that a factor for every class and layer may take.
+CLASSWISE_BYTES = 2**30  # Each class gets its own Hessian factor only if all fit in this.
 HESSIAN_ROWS = 256  # With fewer rows to a block, summing Hessians is bound by memory.
 
 
@@ -25,12 +26,13 @@ class MemoryBudget:
     """What one rank may keep on its device.
 
     Attributes:
-        block_bytes: The float32 states that one product takes.
+        block_bytes: The size of the block of float32 states that one matrix product takes.
         held_rows: The most rows that stay in memory. The rest are read again in every pass.
-        hessians: The layers whose Hessians are summed in one pass.
+        hessians: How many layers' Hessians are summed in one pass over the states.
+        span_bytes: The room for a solution in the rows' span, which comes before any Hessian.
         spill: The folder for the preconditioner, if it does not stay in memory.
-        spill_bytes: What it takes there.
-        least_bytes: The smallest budget that could be kept.
+        spill_bytes: The preconditioner's size in that folder.
+        least_bytes: The smallest budget that training could stay within.
     """
 
     block_bytes: int = BLOCK_BYTES
@@ -39,13 +41,18 @@ class MemoryBudget:
     spill: Path | None = None
     spill_bytes: int = 0
     least_bytes: int = 0
+    span_bytes: int = 2**30
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What training needs for each layer: a row's `logits` in all fits, and Hessians' `factors`.
+    """What training must hold in memory for each layer.
 
-    `squares` counts the float32 matrices of width × width that it works on at a time.
+    Attributes:
+        logits: The number of logits of one row, over all fits.
+        factors: The number of squares for Hessian factors, before any split by class. One holds
+            the factors for both the real and the shuffled labels.
+        squares: The number of float32 matrices of width × width that are worked on at a time.
     """
 
     logits: int = 1
@@ -55,7 +62,10 @@ class Workload:
 
 
 def factors_per_layer(classes: int, layers: int, width: int) -> int:
-    """One for each class if there is room, since each class has its own doubtful rows."""
+    """The number of Hessian factors of a layer: one for each class if there is room, else one.
+
+    A factor for each class helps because each class is uncertain about different rows.
+    """
     return classes if 4 * classes * layers * (width + 1) ** 2 <= CLASSWISE_BYTES else 1
 
 
@@ -67,38 +77,52 @@ def allot(
     load: Workload | None = None,
     on_cpu: bool = True,
 ) -> MemoryBudget:
-    """Shares out `budget` bytes. The preconditioner comes before the states.
+    """Divides `budget` bytes among the parts of training.
 
-    shape: [layers, this rank's rows, width].
+    The preconditioner is given room before the states. shape: [layers, this rank's rows, width].
     """
-    (layers, rows, width), load = shape, load or Workload()
+    layers, rows, width = shape
+    load = load or Workload()
     budget *= USABLE
-    row, hessian = 4 * layers * width, 4 * (width + 1) ** 2
-    factors = -(-layers // ranks) * load.factors * hessian
-    factors *= factors_per_layer(load.classes, layers, width)
-    values = (ROW_VECTORS * layers + ROW_WORK) * rows + PARAMETER_VECTORS * layers * (width + 1)
-    vectors = 8 * load.logits * values
+    row_bytes = 4 * layers * width
+    hessian_bytes = 4 * (width + 1) ** 2
+
+    own_layers = math.ceil(layers / ranks)
+    factor_bytes = own_layers * load.factors * hessian_bytes
+    factor_bytes *= factors_per_layer(load.classes, layers, width)
+
+    row_values = (ROW_VECTORS * layers + ROW_WORK) * rows
+    parameter_values = PARAMETER_VECTORS * layers * (width + 1)
+    vector_bytes = 8 * load.logits * (row_values + parameter_values)
     # The sketch is made before any Hessian, and only one copy of it stays.
-    sketch = row * min(SKETCH_RANK, width)
-    fixed = vectors + sketch + max((SKETCH_COPIES - 1) * sketch, load.squares * hessian)
-    least_block = max(row, LEAST_BLOCK_BYTES)
+    sketch_bytes = row_bytes * min(SKETCH_RANK, width)
+    work_bytes = max((SKETCH_COPIES - 1) * sketch_bytes, load.squares * hessian_bytes)
+    fixed_bytes = vector_bytes + sketch_bytes + work_bytes
+
+    least_block = max(row_bytes, LEAST_BLOCK_BYTES)
     most_block = BLOCK_BYTES if on_cpu else GPU_BLOCK_BYTES
-    block = int(max(least_block, min(most_block, (budget - fixed) / (4 * BLOCK_COPIES))))
-    left = budget - fixed - BLOCK_COPIES * block
-    spilled = factors > left
-    left = max(0, left if spilled else left - factors)
-    more = 0
-    if left < rows * row:  # Each pass reads the disk, so it should serve as many layers as it can.
-        more = int(
-            max(0, min(layers - 1, left // hessian, block // (4 * width * HESSIAN_ROWS) - 1))
-        )
+    affordable_block = (budget - fixed_bytes) / (4 * BLOCK_COPIES)
+    block_bytes = int(max(least_block, min(most_block, affordable_block)))
+
+    left = budget - fixed_bytes - BLOCK_COPIES * block_bytes
+    is_spilled = factor_bytes > left
+    kept_factor_bytes = 0 if is_spilled else factor_bytes
+    left = max(0, left - kept_factor_bytes)
+
+    extra_hessians = 0
+    if left < rows * row_bytes:
+        # Each pass then reads the disk, so it should serve as many layers as it can.
+        layers_in_block = block_bytes // (4 * width * HESSIAN_ROWS)
+        most_extra = min(layers - 1, left // hessian_bytes, layers_in_block - 1)
+        extra_hessians = int(max(0, most_extra))
     return MemoryBudget(
-        block_bytes=block,
-        held_rows=int((left - more * hessian) // row),
-        hessians=1 + more,
-        spill=scratch if spilled else None,
-        spill_bytes=factors if spilled else 0,
-        least_bytes=int((fixed + BLOCK_COPIES * least_block) / USABLE),
+        block_bytes=block_bytes,
+        held_rows=int((left - extra_hessians * hessian_bytes) // row_bytes),
+        hessians=1 + extra_hessians,
+        span_bytes=int(work_bytes + kept_factor_bytes + max(0, left - rows * row_bytes)),
+        spill=scratch if is_spilled else None,
+        spill_bytes=factor_bytes if is_spilled else 0,
+        least_bytes=int((fixed_bytes + BLOCK_COPIES * least_block) / USABLE),
     )
 
 

@@ -1,18 +1,22 @@
-"""The fits of a run. Folds, shuffled labels and a list of λ are more fits on the same states."""
+"""The design of a run: all the fits that it trains on the same states.
+
+A fit is one probe per layer. Folds, shuffled labels and a list of λ each add fits.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from cd_lightning.config.errors import Notice
-from cd_lightning.config.settings import ProbeSettings
+from cd_lightning.config.settings import ClassWeight, ProbeSettings
 from cd_lightning.data.examples import Example
 from cd_lightning.data.split import PromptsById, Split, fold_numbers, shuffled_labels, unit_numbers
-from cd_lightning.probes.tasks import Regression, Task
 
+# A fit's role: for the real labels, for shuffled ones, or for an inner fold that chooses λ.
 REAL, CONTROL, INNER = range(3)
 INNER_FOLDS = 5
 _ONE_GROUP = Notice(
@@ -24,10 +28,13 @@ _ONE_GROUP = Notice(
 
 @dataclass(frozen=True)
 class Fit:
-    """One probe per layer, for real labels, for shuffled ones, or in an inner cross-validation.
+    """One probe per layer, trained on one set of rows with one λ.
 
-    Part 0 has all training rows, and part k all but fold k - 1, or those of repeat k.
-    `penalty` is a place in `l2`.
+    Attributes:
+        part: Which rows it trains on. Part 0 has all training rows. Part k has all but fold k - 1,
+            or the training rows of repeat k.
+        role: REAL, CONTROL or INNER.
+        penalty: An index into the list of λ.
     """
 
     part: int
@@ -35,65 +42,76 @@ class Fit:
     penalty: int
 
 
+class Labelling(Protocol):
+    """What a design asks of a task."""
+
+    classes: list[str]
+    outputs: int
+
+    def array(self, labels: Sequence[Any]) -> NDArray[Any]: ...
+
+    def row_weights(
+        self, given: ClassWeight | None, labels: NDArray[Any], training: NDArray[Any]
+    ) -> NDArray[Any]: ...
+
+
 class Design:
     """All fits of a run, with `labels`, `weights` and `held_out`: [fits, training rows].
 
+    With `inner_folds`, further fits choose λ and the layer by cross-validation. Without, one fit
+    serves every λ, and the training computes its errors with each of the `units` left out in turn.
+
     Attributes:
         weights: The rows' weights, and 0 for a row that the fit does not train on.
-        units: For regression, each part's numbers for the sets of rows that are left out
-            together to choose λ: [parts, training rows].
-        notices: Warnings about the design.
         held_out: For an inner fit, the weights of the rows that judge it. Otherwise 0.
+        units: [parts, rows]. Within a part, rows with the same number are left out together.
+        notices: Warnings about the design.
     """
 
     def __init__(
         self,
         settings: ProbeSettings,
         split: Split,
-        task: Task,
+        task: Labelling,
         prompts: PromptsById,
         seed: int,
+        inner_folds: bool = True,
     ) -> None:
-        self._settings, self.task, rows = settings, task, split.fitted
+        self._settings = settings
+        self._task = task
+        self._penalties = len(settings.penalties) if inner_folds else 1
+        rows = split.fitted
         self._places = {row.id: place for place, row in enumerate(rows)}
-        self.fits: list[Fit] = []
         self._columns: list[tuple[Tensor, Tensor, Tensor]] = []
-        real = {row.id: row.label for row in rows}
-        shuffled = real | shuffled_labels(
-            split.test_parts() if split.folds else [split.train], seed
-        )
-        others = split.test_parts() if split.folds else split.repeats
-        left_out = [{row.id for row in each} for each in others]
-        self.parts = 1 + len(others)
-        is_ridge = isinstance(task, Regression)
-        # Ridge tries every λ in one fit.
-        self._penalties = 1 if is_ridge else len(settings.penalties)
-        self.units = torch.zeros(self.parts, len(rows), dtype=torch.long)
+        self.outputs = task.outputs
+        self.fits: list[Fit] = []
         self.notices: list[Notice] = []
-        for part in range(self.parts):
-            own = [row for row in rows if row.id not in left_out[part - 1]] if part else split.train
+        real = {row.id: row.label for row in rows}
+        shuffled_within = split.test_parts() if split.folds else [split.train]
+        shuffled = real | shuffled_labels(shuffled_within, seed)
+        parts = _training_rows(split)
+        self.parts = len(parts)
+        self.units = torch.zeros(self.parts, len(rows), dtype=torch.long)
+        for part, own in enumerate(parts):
             self._add(part, REAL, real, own)
-            if is_ridge and (settings.l2 is None or settings.chooses_layer):
-                self._number_units(part, own, prompts)
-            if settings.statistics and bool(part) == bool(split.folds):
+            is_scored_with_control = bool(part) == bool(split.folds)
+            if settings.statistics and is_scored_with_control:
                 self._add(part, CONTROL, shuffled, own)
-            if self._penalties > 1 or (settings.choose_layer and not part and not is_ridge):
-                flag = "--model.l2" if len(settings.penalties) > 1 else "--model.choose_layer"
-                inner = fold_numbers(own, INNER_FOLDS, seed, prompts, flag, task.classes)
-                for fold in range(INNER_FOLDS):
-                    kept, out = (
-                        [r for r in own if (inner[r.id] == fold) is b] for b in (False, True)
-                    )
-                    self._add(part, INNER, real, kept, out)
-        self.labels, self.weights, self.held_out = map(
-            torch.stack, zip(*self._columns, strict=True)
-        )
+            if not inner_folds:
+                if settings.l2 is None or settings.chooses_layer:
+                    self._number_units(part, own, prompts)
+            elif self._penalties > 1 or (settings.choose_layer and part == 0):
+                self._add_inner_fits(part, real, own, prompts, seed)
+        by_kind = zip(*self._columns, strict=True)
+        self.labels, self.weights, self.held_out = map(torch.stack, by_kind)
         del self._columns
 
     def places(self, ids: Sequence[int]) -> list[int]:
+        """The columns of `labels` and `weights` that belong to the rows with these ids."""
         return [self._places[each] for each in ids]
 
-    def numbers(self, part: int, role: int, penalty: int) -> list[int]:
+    def fit_indices(self, part: int, role: int, penalty: int) -> list[int]:
+        """The indices of the matching fits: one for each inner fold, and otherwise at most one."""
         return [at for at, fit in enumerate(self.fits) if fit == Fit(part, role, penalty)]
 
     def _add(
@@ -104,15 +122,38 @@ class Design:
         rows: Sequence[Example],
         held_out: Sequence[Example] = (),
     ) -> None:
-        column = self.task.tensor([labels[each] for each in self._places])
-        inside, outside = (self._mask(each) for each in (rows, held_out))
-        weights = self.task.row_weights(self._settings, column, inside)
+        """Adds a fit for each λ, which trains on `rows` and is judged on `held_out`."""
+        array = self._task.array([labels[each] for each in self._places])
+        column = torch.from_numpy(array)
+        inside = self._mask(rows)
+        outside = self._mask(held_out)
+        weights = torch.from_numpy(
+            self._task.row_weights(self._settings.class_weight, array, inside.numpy())
+        )
         for penalty in range(self._penalties):
             self.fits.append(Fit(part, role, penalty))
             self._columns.append((column, weights * inside, weights * outside))
 
+    def _add_inner_fits(
+        self,
+        part: int,
+        labels: Mapping[int, Any],
+        rows: Sequence[Example],
+        prompts: PromptsById,
+        seed: int,
+    ) -> None:
+        flag = "--model.l2" if self._penalties > 1 else "--model.choose_layer"
+        folds = fold_numbers(rows, INNER_FOLDS, seed, prompts, flag, self._task.classes)
+        for fold in range(INNER_FOLDS):
+            kept = [row for row in rows if folds[row.id] != fold]
+            held_out = [row for row in rows if folds[row.id] == fold]
+            self._add(part, INNER, labels, kept, held_out)
+
     def _number_units(self, part: int, rows: Sequence[Example], prompts: PromptsById) -> None:
-        """Rows that share a group or a prompt are left out together, unless that is all of them."""
+        """Fills a part's `units`. Rows that share a group or a prompt are left out together.
+
+        If that would leave out all rows at once, the groups are ignored.
+        """
         units = unit_numbers(rows, prompts)
         if max(units.values()) == 0:
             units = unit_numbers([replace(row, group=None) for row in rows], prompts)
@@ -123,3 +164,13 @@ class Design:
         mask = torch.zeros(len(self._places), dtype=torch.bool)
         mask[self.places([row.id for row in rows])] = True
         return mask
+
+
+def _training_rows(split: Split) -> list[list[Example]]:
+    """Each part's rows: all training rows, and then those of each fold or further split."""
+    parts = [split.train]
+    test_sets = split.test_parts() if split.folds else split.repeats
+    for test in test_sets:
+        left_out = {row.id for row in test}
+        parts.append([row for row in split.fitted if row.id not in left_out])
+    return parts

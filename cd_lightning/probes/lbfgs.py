@@ -6,21 +6,20 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from cd_lightning.probes.batch import StateBatch
-from cd_lightning.probes.objective import Evaluation, Objective, dot, penalized
+from cd_lightning.probes.line_search import search_line
+from cd_lightning.probes.objective import Evaluation, Objective, Probes, dot, penalized
 from cd_lightning.probes.preconditioner import Preconditioner
-from cd_lightning.probes.settling import Settling
+from cd_lightning.probes.span import solve_in_span, steps_before_span
 from cd_lightning.probes.stack import joined, split_parameters
 
-HISTORY = 20
-FIRST_REFIT = 16  # By then the rows' curvatures are near their last ones.
-NEARLY_DONE = 1e-8  # From this gap, the remaining steps cost less than a refit.
-# A converged probe goes on while a test row's prediction could change, but no further than this.
-# With large states rounding hides a gap so small, so a negligible gain ends it too.
-TARGET_GAP = 1e-13
+HISTORY = 10
+FIRST_REFIT = 16  # The step of the preconditioner's first refit. The curvatures have settled by it.
+# A probe counts as converged at a larger gap, but trains on until it predicts as its optimum does.
+# With large states, rounding hides a gap this small, so a negligible gain stops the probe too.
+TARGET_GAP = 1e-10
 NEGLIGIBLE_GAIN = 1e-13
-LINE_SEARCH_STEPS = 40
-LINE_SEARCH_SLOPE = 0.01
+SETTLED = 0.01  # Hessians are refitted only once the objective has fallen by this share.
+MANY_LOGITS = 2**17  # A probe with so many is worth a pass of its own.
 
 
 class StackedLBFGS(torch.optim.Optimizer):
@@ -35,137 +34,202 @@ class StackedLBFGS(torch.optim.Optimizer):
 
     def __init__(self, params: ParamsT) -> None:
         super().__init__(params, {"weight_decay": 0.0})
+        # For each recent step: the move, the gradient's change over it, and rho, which is
+        # 1 / their inner product. The first two are shaped like the parameters.
         self._history: list[tuple[Tensor, Tensor, Tensor]] = []
 
     @torch.no_grad()
-    def start(self, loss: Objective, test: StateBatch | None = None) -> None:
-        """Without `test` rows to watch, every probe goes as far as rounding lets it."""
-        self._loss, self._any = loss, loss.features.ranks.any
+    def start(self, loss: Objective) -> None:
+        self._loss = loss
+        self._on_any_rank = loss.features.ranks.any
         self._decay: float = self.param_groups[0]["weight_decay"]
-        self._precondition = Preconditioner(loss.features, self._decay, loss.strengths)
-        self._settling = None if test is None else Settling(loss, self._decay, test)
+        self._span_step = steps_before_span(loss, self._weight_and_bias()[1].shape[-1])
         parameters = joined(*self._weight_and_bias())
         zeros = parameters.new_zeros(*parameters.shape[:-1], loss.labels.shape[1])
-        self.evaluation = loss.evaluate(
-            parameters, self._decay, None if parameters.any() else zeros
-        )
-        self._steps, self._next_refit = 0, FIRST_REFIT
-        self.frozen = torch.zeros_like(self.evaluation.converged)
-        self._freeze(parameters)
+        known_logits = None if parameters.any() else zeros
+        self.evaluation = loss.evaluate(parameters, self._decay, known_logits)
+        self._forget_curvature()
+        is_small = loss.features.n_rows * parameters.shape[2] < MANY_LOGITS
+        # A layer's states are read from disk far faster along with those of the other layers.
+        is_one_pass = torch.tensor(is_small or not loss.features.holds_all, device=zeros.device)
+        self._is_one_pass = bool(self._on_any_rank(is_one_pass))
+        self.frozen = self._on_any_rank(self.evaluation.gap <= TARGET_GAP)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], object] | None = None) -> None:  # type: ignore[override]
         if closure is not None:
             closure()
-        if not (moving := (~self.frozen).any(0).nonzero()[:, 0].tolist()):
+        if self.frozen.all():
+            return
+        if self._steps == self._span_step:
+            self._span_step = None
+            self._solve_in_span()
             return
         if self._steps == self._next_refit:
             self._refit_preconditioner()
         self._steps += 1
-        gradient, value = self.evaluation.gradient.clone(), self.evaluation.value.clone()
-        # A finished probe's history is 0/0, so it is left where it is.
-        move = torch.where(_each(self.frozen), 0, self._direction(gradient))
+        gradient = self.evaluation.gradient.clone()
+        value = self.evaluation.value.clone()
+        # A frozen probe stays where it is. Its history would give a direction of 0/0.
+        move = torch.where(_broadcast(self.frozen), 0, self._direction(gradient))
         parameters = joined(*self._weight_and_bias())
-        move[:, moving] = self._move(moving, parameters[:, moving], move[:, moving])
+        for probes in self._moving():
+            move[probes.index] = self._move(probes, probes.of(parameters), probes.of(move))
         parameters += move
-        for parameter, values in zip(
-            self._weight_and_bias(), split_parameters(parameters), strict=True
-        ):
-            parameter.copy_(values)
+        self._set(parameters)
         after = self.evaluation
         self._remember(move, after.gradient - gradient)
-        stalled = self._any(value - after.value <= NEGLIGIBLE_GAIN * after.value)
-        self.frozen |= self._any(after.converged & stalled)
-        self._freeze(parameters)
+        stalled = self._on_any_rank((value - after.value).abs() <= NEGLIGIBLE_GAIN * after.value)
+        self.frozen |= self._on_any_rank(after.converged & stalled)
+        self.frozen |= self._on_any_rank(after.gap <= TARGET_GAP)
         features = self._loss.features
         if features.product_dtype != features.dtype and (stalled & ~self.frozen).any():
             # Rounding keeps a probe from converging, so slower and finer products take over.
             features.product_dtype = features.dtype
             self.evaluation = self._loss.evaluate(parameters, self._decay)
-            self.frozen &= self._any(self.evaluation.converged)
+            self.frozen &= self._on_any_rank(self.evaluation.converged)
 
     def close(self) -> None:
-        del self._loss, self._any, self._precondition, self._settling
+        del self._loss, self._on_any_rank, self._precondition
         self._history = []
 
-    def _move(self, only: list[int], parameters: Tensor, direction: Tensor) -> Tensor:
-        """The best multiple of these layers' direction. The evaluation goes there."""
-        before, change = self.evaluation.of_layers(only), self._loss.features.times(direction, only)
-        length = _each(self._search_line(before, parameters, direction, change))
-        move, logits = length * direction, change.mul_(length).add_(before.logits)
-        self.evaluation.take_over(
-            only, self._loss.evaluate(parameters + move, self._decay, logits, only)
-        )
+    def _forget_curvature(self) -> None:
+        """Starts the history and the preconditioner anew, which frees their memory."""
+        self._history = []
+        self._precondition = Preconditioner(self._loss, self._decay)
+        self._steps = 0
+        self._next_refit = FIRST_REFIT
+        self._value_at_refit = torch.full_like(self.evaluation.value, torch.inf)
+        self._last_gap = self.evaluation.gap.clone()
+
+    def _solve_in_span(self) -> None:
+        """Moves the probes straight to their optimum, and checks that by the objective's gradient.
+
+        Layers that rounding has misled get finer products. If those fail too, L-BFGS goes on.
+        """
+        self._forget_curvature()
+        features = self._loss.features
+        parameters = joined(*self._weight_and_bias())
+        for dtype in dict.fromkeys([features.product_dtype, features.dtype]):
+            probes = self._unfinished()
+            if not probes.layers:
+                break
+            features.product_dtype = dtype
+            solved, is_found = solve_in_span(
+                self._loss, self._decay, probes.layers, parameters.shape[2]
+            )
+            after = self._loss.evaluate(solved, self._decay, None, probes.layers)
+            kept = Probes(probes.fits, is_found.all(0).nonzero()[:, 0].tolist())
+            moved = Probes(probes.fits, [probes.layers[place] for place in kept.layers])
+            parameters[moved.index] = kept.of(solved)
+            self.evaluation.update(moved, after.of(kept))
+            self.frozen[moved.index] = kept.of(self._on_any_rank(after.converged))
+        self._set(parameters)
+
+    def _unfinished(self) -> Probes:
+        """All fits, at the layers where any has not finished."""
+        layers = (~self.frozen).any(0).nonzero()[:, 0].tolist()
+        return Probes(list(range(len(self.frozen))), layers)
+
+    def _moving(self) -> list[Probes]:
+        """The unfinished probes, in the groups that share a pass over the states.
+
+        Large ones go a layer at a time, which needs less memory and skips the finished fits.
+        """
+        unfinished = self._unfinished()
+        if self._is_one_pass:
+            return [unfinished]
+        return [
+            Probes((~self.frozen[:, layer]).nonzero()[:, 0].tolist(), [layer])
+            for layer in unfinished.layers
+        ]
+
+    def _move(self, probes: Probes, parameters: Tensor, direction: Tensor) -> Tensor:
+        """The best move of some probes along `direction`. It updates `evaluation` to that point.
+
+        The move, `parameters` and `direction`: [those fits, those layers, classes, width + 1].
+        """
+        loss = self._loss.of_fits(probes.fits)
+        before = self.evaluation.of(probes)
+        change = loss.features.times(direction, probes.layers)
+        length = _broadcast(self._search_line(loss, before, parameters, direction, change))
+        move = length * direction
+        logits = torch.addcmul(before.logits, length, change, out=change)
+        after = loss.evaluate(parameters + move, self._decay, logits, probes.layers)
+        self.evaluation.update(probes, after)
         return move
 
-    def _freeze(self, parameters: Tensor) -> None:
-        self.frozen |= self._any(self.evaluation.gap <= TARGET_GAP)
-        if self._settling is not None:
-            self.frozen |= self._settling.settled(parameters, self.evaluation, ~self.frozen)
-
     def _refit_preconditioner(self) -> None:
-        """Refits it for the slow layers, and ever more rarely, since that costs many steps."""
-        slow = ~self.frozen & self._any(self.evaluation.gap > NEARLY_DONE)
-        if self._steps > 4 * FIRST_REFIT:  # Unless they have proved slow even there.
-            slow = ~self.frozen
-        self._precondition.refit(self._loss.curvatures(self.evaluation.logits), slow)
-        for _, _, inverse in self._history:
-            inverse.masked_fill_(slow.any(0), 0)
+        """Refits the preconditioner for the slow probes, ever more rarely, since that is costly."""
+        value = self.evaluation.value
+        gap = self.evaluation.gap
+        # A probe is left alone if, at its recent pace, it finishes before the next refit.
+        is_slow = gap * (gap / self._last_gap) > TARGET_GAP
+        has_moved = value < (1 - SETTLED) * self._value_at_refit
+        slow = ~self.frozen & self._on_any_rank(is_slow & has_moved)
+        changed = self._precondition.refit(self.evaluation.logits, slow)
+        self._value_at_refit = value.where(slow, self._value_at_refit)
+        self._last_gap = gap.clone()
+        for _, _, rho in self._history:
+            rho.masked_fill_(changed, 0)
         self._next_refit += max(FIRST_REFIT, self._steps // 2)
 
     def _direction(self, gradient: Tensor) -> Tensor:
-        """The two-loop recursion (Nocedal and Wright, algorithm 7.4)."""
+        """The search direction, by the two-loop recursion (Nocedal and Wright, algorithm 7.4).
+
+        The direction and `gradient`: [fits, layers, classes, width + 1].
+        """
         if not self._history:
             return -self._precondition(gradient[None], ~self.frozen)[0]
-        shares = []
-        for move, turn, inverse in reversed(self._history):
-            shares.append(inverse * dot(move, gradient))
-            gradient = gradient - _each(shares[-1]) * turn
-        move, turn, inverse = self._history[-1]
-        solved, solved_turn = self._precondition(
-            torch.stack([gradient, turn]), ~self.frozen
+        gradient = gradient.clone()
+        alphas = []
+        for move, gradient_change, rho in reversed(self._history):
+            alpha = rho * dot(move, gradient)
+            alphas.append(alpha)
+            gradient.addcmul_(_broadcast(alpha), gradient_change, value=-1)
+        move, gradient_change, rho = self._history[-1]
+        solved, solved_change = self._precondition(
+            torch.stack([gradient, gradient_change]), ~self.frozen
         ).unbind()
-        scale = torch.where(inverse > 0, dot(move, turn) / dot(turn, solved_turn), 1)
-        direction = _each(scale) * solved
-        for (move, turn, inverse), share in zip(self._history, reversed(shares), strict=True):
-            direction = direction + _each(share - inverse * dot(turn, direction)) * move
+        scale = torch.where(
+            rho > 0, dot(move, gradient_change) / dot(gradient_change, solved_change), 1
+        )
+        direction = _broadcast(scale) * solved
+        for (move, gradient_change, rho), alpha in zip(
+            self._history, reversed(alphas), strict=True
+        ):
+            beta = rho * dot(gradient_change, direction)
+            direction.addcmul_(_broadcast(alpha - beta), move)
         return -direction
 
     def _search_line(
-        self, at: Evaluation, parameters: Tensor, direction: Tensor, change: Tensor
+        self, loss: Objective, at: Evaluation, parameters: Tensor, direction: Tensor, change: Tensor
     ) -> Tensor:
-        """Each probe's best step length, [fits, layers], by Newton's method inside a bracket."""
+        """Each probe's best step length, [fits, layers]."""
         weight_change = penalized(direction)
         penalty_slope = self._decay * dot(weight_change, parameters)
         penalty_curvature = self._decay * dot(weight_change, weight_change)
-        first_slope = dot(at.gradient, direction)
-        done = ~(first_slope < 0)
-        length = (~done).to(direction.dtype)
-        low, high = torch.zeros_like(length), torch.full_like(length, torch.inf)
-        for _ in range(LINE_SEARCH_STEPS):
-            slope, curvature = self._loss.along(at.logits, change, length)
-            slope = slope + penalty_slope + length * penalty_curvature
-            done |= slope.abs() <= LINE_SEARCH_SLOPE * first_slope.abs()
-            if self._any(done.all()):
-                break
-            low = torch.where(slope < 0, length, low)
-            high = torch.where(slope < 0, high, length)
-            newton = length - slope / (curvature + penalty_curvature)
-            fallback = torch.where(high.isinf(), 2 * length, (low + high) / 2)
-            guess = torch.where((low < newton) & (newton < high), newton, fallback)
-            length = torch.where(done, length, guess)
-        return torch.where(done, length, low)
 
-    def _remember(self, move: Tensor, turn: Tensor) -> None:
-        """`turn` is the gradient's change over `move`. A pair without curvature gets no say."""
-        curvature = dot(move, turn)
-        inverse = torch.where(curvature > 0, 1 / curvature, 0)
-        self._history = [*self._history, (move, turn, inverse)][-HISTORY:]
+        def derivatives(length: Tensor) -> tuple[Tensor, Tensor]:
+            slope, curvature = loss.slope_and_curvature(at.logits, change, length)
+            return slope + penalty_slope + length * penalty_curvature, curvature + penalty_curvature
+
+        return search_line(derivatives, dot(at.gradient, direction), self._on_any_rank)
+
+    def _remember(self, move: Tensor, gradient_change: Tensor) -> None:
+        """Adds a step to the history. Without positive curvature its rho is 0, so it is ignored."""
+        curvature = dot(move, gradient_change)
+        rho = torch.where(curvature > 0, 1 / curvature, 0)
+        self._history = [*self._history, (move, gradient_change, rho)][-HISTORY:]
+
+    def _set(self, parameters: Tensor) -> None:
+        for own, values in zip(self._weight_and_bias(), split_parameters(parameters), strict=True):
+            own.copy_(values)
 
     def _weight_and_bias(self) -> list[Tensor]:
         return [group["params"][0] for group in self.param_groups]
 
 
-def _each(per_probe: Tensor) -> Tensor:
+def _broadcast(per_probe: Tensor) -> Tensor:
     """[fits, layers] -> a shape that broadcasts over each probe's parameters or logits."""
     return per_probe[..., None, None]

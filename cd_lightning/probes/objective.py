@@ -1,6 +1,7 @@
-"""The paper's objective: a task's mean loss + λ/(2n)·‖θ‖², with a free intercept."""
+"""The paper's objective: mean cross-entropy + λ/(2n)·‖θ‖², with a free intercept."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +9,29 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cd_lightning.probes.features import Features
-from cd_lightning.probes.tasks import Classification
+from cd_lightning.probes.losses import curvatures_of, row_loss_for
 
 CONVERGED_GAP = 1e-6
-CHUNKS_TO_A_BLOCK = 8  # The work on a chunk of logits makes about as many copies of it.
+CHUNKS_PER_BLOCK = 8  # The work on a chunk of logits makes about as many copies of it.
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Some fits' probes at some layers. Both lists are ascending."""
+
+    fits: list[int]
+    layers: list[int]
+
+    @property
+    def index(self) -> tuple[slice | Tensor, slice | Tensor]:
+        """Their place in a tensor of [fits, layers, ...]. A slice saves a copy where it can."""
+        fits, layers = map(_as_index, (self.fits, self.layers))
+        if isinstance(fits, Tensor) and isinstance(layers, Tensor):
+            return fits[:, None], layers
+        return fits, layers
+
+    def of(self, values: Tensor) -> Tensor:
+        return values[self.index]
 
 
 @dataclass(frozen=True)
@@ -31,94 +51,121 @@ class Evaluation:
     def converged(self) -> Tensor:
         return self.gap <= CONVERGED_GAP
 
-    def of_layers(self, only: list[int]) -> "Evaluation":
-        if len(only) == self.value.shape[1]:
-            return self
-        return Evaluation(*(each[:, only] for each in vars(self).values()))
+    def of(self, probes: Probes) -> "Evaluation":
+        return Evaluation(*(probes.of(each) for each in vars(self).values()))
 
-    def take_over(self, only: list[int], other: "Evaluation") -> None:
-        """Puts in an evaluation of `only` these layers."""
+    def update(self, probes: Probes, other: "Evaluation") -> None:
+        """Overwrites some probes in place with `other`, an evaluation of just those."""
         for own, new in zip(vars(self).values(), vars(other).values(), strict=True):
-            own[:, only] = new
+            own[probes.index] = new
 
 
 class Objective:
-    """The data's part of the objective. labels and row_weights: [fits, rows].
+    """The objective of every fit on its labels. labels and row_weights: [fits, rows].
 
-    A fit's weights of 0 leave rows out. Its strength c multiplies them all, and so acts as λ/c.
+    A weight of 0 leaves a row out of a fit. A fit's strength c multiplies all its weights, which
+    has the same optimum as a penalty of λ/c.
     """
 
     def __init__(
         self,
         features: Features,
-        task: Classification,
+        outputs: int,
         labels: Tensor,
         row_weights: Tensor,
         strengths: Sequence[float] | None = None,
     ) -> None:
-        self.features, self.labels = features, labels
-        self.rows = task.loss(labels, features.dtype)
+        self.features = features
+        self.labels = labels
+        self._outputs = outputs
+        self.row_loss = row_loss_for(labels, outputs, features.dtype)
         weights = row_weights.to(features.dtype)
         self.strengths = weights.new_tensor(strengths or [1.0] * len(labels))
         self.shares = (weights * self.strengths[:, None] / features.n_rows)[:, None, None]
 
+    def of_fits(self, fits: list[int]) -> "Objective":
+        if len(fits) == len(self.labels):
+            return self
+        some = copy(self)
+        some.features = self.features.of_fits(fits)
+        some.labels = self.labels[fits]
+        some.row_loss = row_loss_for(some.labels, self._outputs, self.features.dtype)
+        some.strengths = self.strengths[fits]
+        some.shares = self.shares[fits]
+        return some
+
     def total(self, logits: Tensor) -> Tensor:
         """The mean loss: [fits, layers]."""
-        return self.features.ranks.add_up((self.shares * self.rows.losses(logits)).sum((-2, -1)))
+        return self.features.ranks.add_up(
+            (self.shares * self.row_loss.losses(logits)).sum((-2, -1))
+        )
 
     def evaluate(
         self,
         parameters: Tensor,
         weight_decay: float,
         logits: Tensor | None = None,
-        only: list[int] | None = None,
+        layer_subset: list[int] | None = None,
     ) -> Evaluation:
         """The objective at `parameters`: [fits, layers, classes, width + 1].
 
-        Known `logits` save one pass. The layers are `only` those, if they are given.
+        Known `logits` save a pass. A `layer_subset` names the layers that `parameters` hold.
         """
         if logits is None:
-            logits = self.features.times(parameters, only)
-        residuals, sums = torch.empty_like(logits), []
-        for some in self._chunks(logits):
-            residuals[:, some], curvatures = self.derivatives(logits[:, some])
-            sums.append(_over_rows(self.shares * self.rows.losses(logits[:, some]), curvatures))
+            logits = self.features.times(parameters, layer_subset)
+        residuals = torch.empty_like(logits)
+        sums = []
+        for chunk in self._chunks(logits):
+            losses, slopes = self.row_loss.losses_and_slopes(logits[:, chunk])
+            torch.mul(slopes, self.shares, out=residuals[:, chunk])
+            curvatures = curvatures_of(slopes).sum(-2, keepdim=True)
+            sums.append(_sums_over_rows(self.shares * losses, self.shares * curvatures))
         loss, curvature = self.features.ranks.add_up(torch.cat(sums, -1))
         weight = penalized(parameters)
         value = loss + weight_decay / 2 * dot(weight, weight)
-        gradient = self.features.transposed_times(residuals, only) + weight_decay * weight
+        gradient = self.features.transposed_times(residuals, layer_subset) + weight_decay * weight
         # The penalty makes the objective strongly convex in the weights, so at most ‖g‖²/(2·decay)
         # is left to gain. The intercept has no penalty: its share is what a Newton step would gain.
         in_weights = gradient[..., :-1].square().sum((-2, -1)) / weight_decay
         in_intercept = gradient[..., -1].square().sum(-1) * logits.shape[-2] / curvature
-        return Evaluation(logits, gradient, value, (in_weights + in_intercept) / (2 * value))
+        gap = (in_weights + in_intercept) / (2 * value)
+        return Evaluation(logits, gradient, value, gap)
 
-    def along(self, logits: Tensor, change: Tensor, length: Tensor) -> Tensor:
-        """Slope and curvature, [2, fits, layers], at `length` times a change of the logits."""
+    def slope_and_curvature(self, logits: Tensor, change: Tensor, length: Tensor) -> Tensor:
+        """The loss's two derivatives by `length`, at logits + length·change: [2, fits, layers].
+
+        logits and change: [fits, layers, classes, rows]; length: [fits, layers].
+        """
         sums = []
-        for some in self._chunks(logits):
-            moved = logits[:, some].addcmul(length[:, some, None, None], change[:, some])
-            slopes, curvatures = self.rows.along(moved, change[:, some])
-            sums.append(_over_rows(self.shares * slopes, self.shares * curvatures))
+        for chunk in self._chunks(logits):
+            moved = logits[:, chunk].addcmul(length[:, chunk, None, None], change[:, chunk])
+            slopes, curvatures = self.row_loss.directional_derivatives(moved, change[:, chunk])
+            sums.append(_sums_over_rows(self.shares * slopes, self.shares * curvatures))
         return self.features.ranks.add_up(torch.cat(sums, -1))
 
     def curvatures(self, logits: Tensor) -> Tensor:
-        """The second of the `derivatives`."""
-        return torch.cat([self.derivatives(logits[:, s])[1] for s in self._chunks(logits)], 1)
+        """Each row's second derivative by its logit, shaped like the logits."""
+        return self.shares * curvatures_of(self.row_loss.losses_and_slopes(logits)[1])
 
-    def derivatives(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's first and second derivative by its logit, shaped like the logits."""
-        first, second = self.rows.derivatives(logits)
-        return self.shares * first, self.shares * second
+    def residuals(self, logits: Tensor) -> Tensor:
+        """Each row's first derivative by its logit, shaped like the logits."""
+        return self.shares * self.row_loss.losses_and_slopes(logits)[1]
 
     def _chunks(self, logits: Tensor) -> Iterator[slice]:
-        """So few layers at a time that the work on their logits stays in a CPU's cache."""
-        layer = CHUNKS_TO_A_BLOCK * max(1, logits[:, 0].nbytes)
-        size = max(1, self.features.budget.block_bytes // layer)
+        """Cuts the layers into chunks so small that the work on their logits fits a CPU's cache."""
+        layer_bytes = CHUNKS_PER_BLOCK * max(1, logits[:, 0].nbytes)
+        size = max(1, self.features.budget.block_bytes // layer_bytes)
         return (slice(first, first + size) for first in range(0, logits.shape[1], size))
 
 
-def _over_rows(*per_row: Tensor) -> Tensor:
+def _as_index(places: list[int]) -> slice | Tensor:
+    if places and places[-1] - places[0] == len(places) - 1:
+        return slice(places[0], places[-1] + 1)
+    return torch.tensor(places, dtype=torch.long)
+
+
+def _sums_over_rows(*per_row: Tensor) -> Tensor:
+    """Several tensors of [fits, layers, classes, rows] -> their sums: [tensors, fits, layers]."""
     return torch.stack([each.sum((-2, -1)) for each in per_row])
 
 

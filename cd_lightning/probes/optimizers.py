@@ -15,28 +15,30 @@ from cd_lightning.probes.stack import MlpStack, ProbeStack
 
 OptimizerFactory = Callable[[Any], Optimizer]
 
-# Their `weight_decay` is known to add decay·θ to the gradient. In others it shrinks the weights
-# beside the gradient (AdamW), which has another optimum, or does not exist (LBFGS).
+# Optimizers whose `weight_decay` is known to add decay·θ to the gradient. In others it shrinks the
+# weights apart from the gradient (AdamW), which has another optimum, or it does not exist (LBFGS).
 _L2_DECAY = (StackedLBFGS, torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop)
 
 
 def default_optimizer(kind: str, width: int) -> OptimizerFactory:
     if kind == "mlp":
-        # Adam moves all weights alike. A short memory keeps its steps long as the gradient fades.
+        # Adam steps about as far in every weight, hence the rate falls with the width. The low
+        # second beta keeps its steps long as the gradient fades.
         return partial(torch.optim.Adam, lr=0.1 / math.sqrt(width), betas=(0.9, 0.9), fused=True)
     return StackedLBFGS if kind == "logistic" else torch.optim.SGD
 
 
 def build_optimizer(stack: ProbeStack, factory: OptimizerFactory, weight_decay: float) -> Optimizer:
-    """An optimizer that decays the weights by `weight_decay` if it can do so rightly, else by 0."""
+    """Builds the optimizer, with `weight_decay` if its decay is an L2 penalty, else with none."""
     try:
         trial = factory(list(stack.parameters()))
     except (ValueError, TypeError) as error:
         raise InputError(
             f"Cannot build --model.optimizer: {error}. Check its arguments."
         ) from error
-    usual = inspect.signature(type(trial)).parameters.get("weight_decay")
-    if trial.defaults.get("weight_decay", 0) not in (0, usual and usual.default):
+    decay_parameter = inspect.signature(type(trial)).parameters.get("weight_decay")
+    default_decay = decay_parameter.default if decay_parameter else None
+    if trial.defaults.get("weight_decay", 0) not in (0, default_decay):
         raise InputError(
             "The optimizer's own weight_decay would change the objective. "
             "Leave it out, and set the penalty with --model.l2."

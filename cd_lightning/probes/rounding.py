@@ -10,31 +10,31 @@ from torch import Tensor
 # Differences of this relative size come from the order of an LLM's sums, even in float32.
 SAME_STATE = 1e-5
 SAME_STATE_IN_64_BITS = 1e-13
-CLEARLY = 100  # A feature that varies by this many times the rounding is no noise.
+CLEAR_MARGIN = 100  # A feature that varies by this many times the rounding is no noise.
 
 
 def varying_features(spreads: Tensor, means: Tensor, dtype: torch.dtype) -> Tensor:
     """Whether each feature varies by more than the last bits of its own mean.
 
-    spreads, which are standard deviations: [..., layers, width]; means: [layers, width].
+    spreads: [..., layers, width], the standard deviations; means: [layers, width].
     """
     last_bits = max(_same_state(dtype) / 10, torch.finfo(dtype).eps / 8)
     return spreads > last_bits * means.abs()
 
 
 def varying_layers(spreads: Tensor, means: Tensor, dtype: torch.dtype) -> Tensor:
-    """[layers]: whether a layer varies as a whole, or clearly in any one feature.
+    """Whether each layer varies as a whole, or clearly in any one feature: [layers].
 
-    spreads, which are standard deviations, and means: [layers, width].
+    spreads, the standard deviations, and means: [layers, width].
     """
     same_state = _same_state(dtype)
     last_bit = torch.finfo(dtype).eps
-    # By the median, since a few huge features would hide what the others show.
+    # The typical size is the median, since a few huge features would hide what the others show.
     typical = means.abs().median(1).values
     rounding = torch.maximum(same_state * _root_mean_square(means), last_bit / 2 * typical)
     as_a_whole = _root_mean_square(spreads) > rounding
     sizes = torch.maximum(means.abs(), typical[:, None])
-    in_one_feature = (spreads > max(CLEARLY * same_state, 8 * last_bit) * sizes).any(1)
+    in_one_feature = (spreads > max(CLEAR_MARGIN * same_state, 8 * last_bit) * sizes).any(1)
     return as_a_whole | in_one_feature
 
 

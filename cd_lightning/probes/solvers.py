@@ -11,13 +11,14 @@ from torch.optim import Optimizer
 
 from cd_lightning.base.devices import exact_products
 from cd_lightning.config.errors import InputError
-from cd_lightning.probes.batch import StateBatch
 from cd_lightning.probes.lbfgs import StackedLBFGS
-from cd_lightning.probes.objective import Evaluation, Objective, penalized
+from cd_lightning.probes.objective import Evaluation, Objective, Probes, penalized
 from cd_lightning.probes.stack import MlpStack, ProbeStack, joined, split_parameters
 
 Step = Callable[..., object]
-PATIENCE, TOLERANCE = 20, 2e-3  # An MLP is finished when so many iterations gain less than this.
+# An MLP is finished when PATIENCE iterations lower its objective by less than TOLERANCE.
+PATIENCE = 20
+TOLERANCE = 2e-3
 
 
 class Solver(ABC):
@@ -32,10 +33,11 @@ class Solver(ABC):
         loss: Objective,
         optimizer: Any,
         weight_decay: float,
-        test: StateBatch | None = None,
     ) -> None:
-        self._test = test
-        self._stack, self._loss, self._optimizer, self._decay = stack, loss, optimizer, weight_decay
+        self._stack = stack
+        self._loss = loss
+        self._optimizer = optimizer
+        self._decay = weight_decay
         stack.centre.copy_(loss.features.origin)
         if loss.features.gain is not None:
             stack.gain.copy_(loss.features.gain)
@@ -47,7 +49,7 @@ class Solver(ABC):
 
     @exact_products()
     def iterate(self, step: Step | None = None) -> None:
-        """Takes one step. `step` stands in for the optimizer's own, where a trainer wraps that."""
+        """Takes one step. `step` replaces the optimizer's own, if a trainer wraps that."""
         self._advance(step or self._optimizer.step)
         if not self.evaluation.value.isfinite().all():
             raise InputError(
@@ -56,7 +58,7 @@ class Solver(ABC):
             )
 
     def close(self) -> None:
-        """Takes the states from the optimizer, which a trainer keeps."""
+        """Makes the optimizer let go of the states, since a trainer keeps the optimizer."""
         if isinstance(self._optimizer, StackedLBFGS):
             self._optimizer.close()
 
@@ -75,7 +77,7 @@ class LbfgsSolver(Solver):
         return bool(self._optimizer.frozen.all())
 
     def _start(self) -> None:
-        self._optimizer.start(self._loss, self._test)
+        self._optimizer.start(self._loss)
         self.evaluation = self._optimizer.evaluation
 
     def _advance(self, step: Step) -> None:
@@ -84,7 +86,7 @@ class LbfgsSolver(Solver):
 
 
 class GradientSolver(Solver):
-    """Any other optimizer, which is handed the objective's gradient through a closure."""
+    """Trains with any torch optimizer, which gets the objective's gradient through a closure."""
 
     def _start(self) -> None:
         self._evaluated_at = self._stack.flat()
@@ -100,8 +102,9 @@ class GradientSolver(Solver):
 
     def _set_gradients(self) -> Tensor:
         self._evaluate_if_moved()
-        its_own_part = self._optimizer.param_groups[0]["weight_decay"]
-        gradient = self.evaluation.gradient - its_own_part * penalized(self._evaluated_at)
+        # The optimizer adds its own weight decay, so that much is taken out of the gradient.
+        optimizer_decay = self._optimizer.param_groups[0]["weight_decay"]
+        gradient = self.evaluation.gradient - optimizer_decay * penalized(self._evaluated_at)
         weight, bias = split_parameters(gradient)
         self._stack.weight.grad = weight.contiguous()
         self._stack.bias.grad = bias.contiguous()
@@ -116,15 +119,18 @@ class MeanDifferenceSolver(Solver):
 
     @torch.no_grad()
     def _start(self) -> None:
-        loss, stack = self._loss, self._stack
-        features, (_, layers, logits, _) = loss.features, stack.weight.shape
+        loss = self._loss
+        stack = self._stack
+        features = loss.features
+        _, layers, logits, _ = stack.weight.shape
         classes = torch.arange(max(2, logits), device=stack.weight.device)
         members = (loss.labels[:, None, None] == classes[:, None]) * loss.shares
         sums = features.transposed_times(members.expand(-1, layers, -1, -1))
         weight = sums[..., :-1] / sums[..., -1:]
         bias = -weight.square().sum(-1) / 2
         if logits == 1:
-            weight, bias = weight.diff(dim=2), bias.diff(dim=2)
+            weight = weight.diff(dim=2)
+            bias = bias.diff(dim=2)
         stack.weight.copy_(weight)
         stack.bias.copy_(bias)
         found = features.times(stack.flat())
@@ -132,7 +138,7 @@ class MeanDifferenceSolver(Solver):
         self.evaluation = Evaluation(found, stack.flat(), value, torch.zeros_like(value))
 
     def _advance(self, step: Step) -> None:
-        step()  # It has no gradient to follow, but a trainer counts it, and writes a checkpoint.
+        step()  # There is no gradient, but a trainer counts the step and writes a checkpoint.
 
 
 class MlpSolver(Solver):
@@ -151,14 +157,13 @@ class MlpSolver(Solver):
         value = self.evaluation.value / self._loss.strengths[:, None]
         self._best.append(torch.minimum(value, self._best[-1]) if self._best else value)
         if len(self._best) > PATIENCE:
-            level = (self._best[0] - self._best[-1] < TOLERANCE) & (
-                value - self._best[-1] < TOLERANCE
-            )
-            self._frozen |= self._loss.features.ranks.any(level)
+            has_levelled_off = self._best[0] - self._best[-1] < TOLERANCE
+            is_near_best = value - self._best[-1] < TOLERANCE
+            self._frozen |= self._loss.features.ranks.any(has_levelled_off & is_near_best)
         self.evaluation.gap.masked_fill_(self._frozen, 0)
 
     def _set_gradients(self) -> Tensor:
-        self._evaluate_if_moved()  # A line search may have moved it.
+        self._evaluate_if_moved()  # A line search may have moved the parameters.
         for parameter, gradient in zip(self._stack.parameters(), self._gradients, strict=True):
             parameter.grad = gradient.clone()
         return self.evaluation.value.sum()
@@ -172,31 +177,36 @@ class MlpSolver(Solver):
         for now, then in pairs:
             frozen = self._frozen.view(*self._frozen.shape, *[1] * (now.ndim - 2))
             now.copy_(torch.where(frozen, then, now, out=then))
-        if only := (~self._frozen).any(0).nonzero()[:, 0].tolist():
-            self.evaluation.take_over(only, self._evaluation_of(only))
+        layers = (~self._frozen).any(0).nonzero()[:, 0].tolist()
+        if layers:
+            probes = Probes(list(range(len(self._frozen))), layers)
+            self.evaluation.update(probes, self._evaluation_of(layers))
 
     @torch.no_grad()
-    def _evaluation_of(self, only: list[int]) -> Evaluation:
-        """Of these layers, whose gradients it leaves in `_gradients`."""
-        loss, features = self._loss, self._loss.features
-        weight, bias, head_weight, head_bias = (each[:, only] for each in self._evaluated_at)
-        hidden = features.times(joined(weight, bias), only).relu_()
+    def _evaluation_of(self, layers: list[int]) -> Evaluation:
+        """Evaluates some layers, and leaves their gradients in `_gradients`."""
+        loss = self._loss
+        features = loss.features
+        weight, bias, head_weight, head_bias = (each[:, layers] for each in self._evaluated_at)
+        hidden = features.times(joined(weight, bias), layers).relu_()
         logits = (head_weight @ hidden + head_bias[..., None]).to(features.dtype)
-        residuals = loss.derivatives(logits)[0].to(hidden.dtype)
-        of_head = features.ranks.add_up(residuals @ hidden.mT)
-        back = hidden.sign_().mul_(head_weight.mT @ residuals)
-        of_weight, of_bias = split_parameters(features.transposed_times(back, only))
+        residuals = loss.residuals(logits).to(hidden.dtype)
+        head_gradient = features.ranks.add_up(residuals @ hidden.mT)
+        hidden_gradient = hidden.sign_().mul_(head_weight.mT @ residuals)
+        weight_gradient, bias_gradient = split_parameters(
+            features.transposed_times(hidden_gradient, layers)
+        )
         gradients = [
-            of_weight.add_(weight, alpha=self._decay),
-            of_bias,
-            of_head.add_(head_weight, alpha=self._decay),
+            weight_gradient.add_(weight, alpha=self._decay),
+            bias_gradient,
+            head_gradient.add_(head_weight, alpha=self._decay),
             features.ranks.add_up(residuals.sum(-1)),
         ]
         for whole, own in zip(self._gradients, gradients, strict=True):
-            whole[:, only] = own
-        size = sum(each.square().sum((-2, -1)) for each in (weight, head_weight))
-        value = loss.total(logits) + self._decay / 2 * size
-        return Evaluation(logits, of_bias, value, torch.full_like(value, torch.inf))
+            whole[:, layers] = own
+        squared_norm = sum(each.square().sum((-2, -1)) for each in (weight, head_weight))
+        value = loss.total(logits) + self._decay / 2 * squared_norm
+        return Evaluation(logits, bias_gradient, value, torch.full_like(value, torch.inf))
 
 
 def start_solver(
@@ -205,12 +215,11 @@ def start_solver(
     optimizer: Optimizer,
     decay: float,
     probe: str = "logistic",
-    test: StateBatch | None = None,
 ) -> Solver:
     if isinstance(stack, MlpStack):
         return MlpSolver(stack, loss, optimizer, decay)
     if probe == "mean_difference":
         return MeanDifferenceSolver(stack, loss, optimizer, decay)
     if isinstance(optimizer, StackedLBFGS):
-        return LbfgsSolver(stack, loss, optimizer, decay, test)
+        return LbfgsSolver(stack, loss, optimizer, decay)
     return GradientSolver(stack, loss, optimizer, decay)

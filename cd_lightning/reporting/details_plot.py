@@ -1,47 +1,65 @@
-"""A run's second figure: all of its scores, and the points of its accuracy."""
+"""A run's second figure: all of its scores, and its points or its errors."""
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from cd_lightning.base.records import METRIC_WORDS
+from cd_lightning.analysis.curve import Curve
+from cd_lightning.analysis.metrics import METRICS
+from cd_lightning.base import style
+from cd_lightning.base.style import BLUE, GREY
 from cd_lightning.config.wording import capitalized
-from cd_lightning.reporting import style
-from cd_lightning.reporting.plot import BLUE, GREY, draw_curve, layer_axis, variant
+from cd_lightning.reporting.plot import draw_curve, layer_axis, variant_suffix
 from cd_lightning.runs.record import RunRecord
 
 
-def details_figure(result: RunRecord) -> Figure:
+def details_picture(result: RunRecord) -> style.Picture:
+    """Draws all scores on the left, and the points on the right.
+
+    If a metric is in the labels' own unit, its curve takes the right panel instead.
+    """
     figure = style.NotebookFigure(figsize=(style.WIDTH, 3.0), layout="constrained")
-    scores, other = figure.subplots(1, 2)
-    figure.suptitle(style.folded(result.title + variant(result), 100), fontsize=8)
-    _draw_scores(scores, result)
-    if result.settings.is_regression:
-        draw_curve(other, result.mae, result.mae_interval, BLUE, "Mean absolute error")
-        other.set_ylabel("Mean absolute error")
-        other.set_ylim(bottom=0)
+    left, right = figure.subplots(1, 2)
+    figure.suptitle(style.folded(result.title + variant_suffix(result), 100), fontsize=8)
+    _draw_scores(left, result)
+    errors = [curve for name, curve in result.metrics.items() if METRICS[name].has_unit]
+    if errors:
+        subject = _draw_errors(right, errors)
     else:
-        _draw_points(other, result)
-    for axes in (scores, other):
+        subject = "layer of each point"
+        _draw_points(right, result)
+    for axes in (left, right):
         layer_axis(axes, result.n_layers)
-    return figure
+    return style.Picture("details", f"All scores by layer, and the {subject}.", figure)
+
+
+def _draw_errors(axes: Axes, errors: list[Curve]) -> str:
+    """Draws the curves of the error metrics, and returns their names for the caption."""
+    names = [METRICS[curve.name].words for curve in errors]
+    for curve, name, colour in zip(errors, names, style.COLOURS, strict=False):
+        draw_curve(axes, curve, colour, capitalized(name))
+    if len(errors) > 1:
+        axes.legend()
+    axes.set_ylabel(capitalized(" and ".join(names)))
+    axes.set_ylim(bottom=0)
+    return " and ".join(names)
 
 
 def _draw_scores(axes: Axes, result: RunRecord) -> None:
-    macro = "macro " * (len(result.classes) > 2)
-    curves = {
-        macro * (name in ("f1", "auc")) + METRIC_WORDS[name]: values
-        for name, values in result.curves.items()
-        if name != "mae"
-        and (name != "balanced_accuracy" or result.is_imbalanced or name == result.metric)
-    }
-    word, transfer = METRIC_WORDS[result.metric], result.transfer
+    curves = {}
+    for name, curve in result.shown_metrics.items():
+        metric = METRICS[name]
+        macro = "macro " if metric.is_macro and len(result.classes) > 2 else ""
+        if not metric.has_unit:
+            curves[macro + metric.words] = curve.values
+    word = METRICS[result.metric].words
+    transfer = result.transfer
     if transfer and transfer.unseen and transfer.n_unseen < result.n_test:
         curves[f"{word}, unseen rows"] = transfer.unseen[result.metric]
-    if control := result.statistics.control_score or result.statistics.control_accuracy:
-        curves[f"{word}, shuffled labels"] = control
+    if control := result.curves.get("control_score"):
+        curves[f"{word}, shuffled labels"] = control.values
     for number, (name, values) in enumerate(curves.items()):
         axes.plot(style.heights(values), **style.LineStyle(number).line, label=capitalized(name))
-    for number, values in enumerate(result.repeats.scores[1:] if result.repeats else ()):
+    other_splits = result.repeats.scores[1:] if result.repeats else []
+    for number, values in enumerate(other_splits):
         label = None if number else f"{capitalized(word)}, other splits"
         axes.plot(style.heights(values), color="#AAAAAA", linewidth=0.5, zorder=1, label=label)
     axes.set_ylim(max(axes.get_ylim()[0], -0.5), 1.02)
@@ -51,17 +69,22 @@ def _draw_scores(axes: Axes, result: RunRecord) -> None:
 
 
 def _draw_points(axes: Axes, result: RunRecord) -> None:
-    """A row for each point, since several often lie at one layer."""
-    named, names = [("concept_depth", result.concept_depth), *result.named_points()], []
-    for row, (name, point) in enumerate(named):
-        names.append(capitalized(result.marked(name).replace("_", " ").replace(" (", "\n(")))
+    """Draws each point in a row of its own, since several often lie at one layer."""
+    points = [("concept_depth", result.concept_depth), *result.named_points()]
+    names = []
+    for row, (name, point) in enumerate(points):
+        words = result.shown_name(name).replace("_", " ")
+        if name == "peak" and result.metric != "accuracy":
+            words = "peak accuracy"
+        names.append(capitalized(words.replace(" (", "\n(")))
         if point is None:
             axes.text(0, row, "none", va="center", color=GREY, fontsize=style.SMALLEST)
             continue
         colour = "#AAAAAA" if name in result.meaningless else BLUE
-        axes.plot(point.interval or [], [row] * len(point.interval or []), color=colour)
+        interval = point.interval or []
+        axes.plot(interval, [row] * len(interval), color=colour)
         axes.plot(point.layer, row, "o", color=colour, label=names[-1])
     axes.set_yticks(range(len(names)), names)
     axes.set_ylim(len(names) - 0.5, -0.5)
-    axes.set_title("Points" + ", with 95% intervals" * result.settings.statistics)
+    axes.set_title("Points, with 95% intervals" if result.settings.statistics else "Points")
     axes.grid(axis="x")

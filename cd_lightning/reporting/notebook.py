@@ -6,7 +6,7 @@ from html import escape
 from cd_lightning.reporting.gravity import gravest_first
 from cd_lightning.reporting.plot import curve_figure
 from cd_lightning.reporting.score_tables import point_notes, point_table
-from cd_lightning.reporting.terminal import account, answer, findings, sizes
+from cd_lightning.reporting.terminal import account, conclusion, findings, split_sizes
 from cd_lightning.runs.record import RunRecord
 
 
@@ -18,8 +18,8 @@ def as_html(result: RunRecord) -> str:
         [
             # Without these classes, Jupyter typesets what stands between two dollar signs.
             '<div class="tex2jax_ignore mathjax_ignore">',
-            f"<p><strong>{escape(result.title)}</strong>: {sizes(result)}</p>",
-            f"<p>{'<br>'.join(map(escape, answer(result)))}</p>",
+            f"<p><strong>{escape(result.title)}</strong>: {split_sizes(result)}</p>",
+            f"<p>{'<br>'.join(map(escape, conclusion(result)))}</p>",
             *(f"<p><strong>Warning:</strong> {escape(w.message)}</p>" for w in warnings),
             f'<img src="data:image/png;base64,{picture}" width="480" style="max-width:100%" '
             'alt="The test scores of every layer">',

@@ -1,4 +1,4 @@
-"""What a run prints: first the account of its rows, and at the end its layers and its headline."""
+"""What a run prints: first an account of its rows, and at the end its scores and headline."""
 
 import math
 import os
@@ -6,9 +6,11 @@ import sys
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from cd_lightning.analysis.points import Point, ScorePoint, highest
+from cd_lightning.analysis.metrics import METRICS
+from cd_lightning.analysis.points import Point, ScorePoint
+from cd_lightning.analysis.threshold import Threshold
 from cd_lightning.analysis.use import use_in_words
-from cd_lightning.base.records import METRIC_WORDS, ExtractionSummary
+from cd_lightning.base.records import ExtractionSummary, ResponseSummary
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.config.wording import counted, shown
@@ -22,10 +24,12 @@ SATURATED_LOGIT = 20  # Beyond it, a probability has too few digits left to serv
 
 
 def show(lines: Iterable[str]) -> None:
+    """Prints lines in characters that the terminal can encode, and survives a closed pipe."""
     text = "\n".join(lines)
     encoding = sys.stdout.encoding or "ascii"
     for sign, plain in {"█": "#", "²": "2"}.items():
-        text = text if sign.encode(encoding, "ignore") else text.replace(sign, plain)
+        if not sign.encode(encoding, "ignore"):
+            text = text.replace(sign, plain)
     try:
         print(text.encode(encoding, "replace").decode(encoding), flush=True)
     except BrokenPipeError:  # As after `| head`. The run goes on, and its files are written.
@@ -38,13 +42,13 @@ def wrapped(lines: Iterable[str]) -> list[str]:
 
 
 def account(settings: RecordedSettings, rows: RowReport) -> list[str]:
-    """Which columns were taken, which label is positive, and what became of every row."""
-    columns = [
-        f'{role} "{shown(column)}"'
-        for role in COLUMN_ROLES
-        if (named := getattr(settings, f"{role}_column")) is not None
-        for column in ([named] if isinstance(named, str) else named)
-    ]
+    """Lines that say which columns were read, which label is positive, and what became of rows."""
+    columns = []
+    for role in COLUMN_ROLES:
+        named = getattr(settings, f"{role}_column")
+        if named is not None and (role != "reference" or rows.class_counts):
+            names = [named] if isinstance(named, str) else named
+            columns += [f'{role} "{shown(name)}"' for name in names]
     if settings.text_column is None:
         columns.insert(0, "those of the template")
     lines = [
@@ -64,7 +68,15 @@ def account(settings: RecordedSettings, rows: RowReport) -> list[str]:
     return lines + rows.notes
 
 
-def sizes(result: RunRecord) -> str:
+def introduction(settings: RecordedSettings, rows: RowReport, first_rows: list[str]) -> list[str]:
+    """What a run prints before the LLM runs: the `account`, and its first rows."""
+    lines = wrapped(account(settings, rows))
+    if first_rows:
+        lines += ["First rows:", *(f"  {row}" for row in first_rows)]
+    return lines
+
+
+def split_sizes(result: RunRecord) -> str:
     if folds := result.settings.folds:
         return f"{counted(result.n_test, 'row')} in {folds} folds"
     return f"{counted(result.n_train, 'training row')}, {counted(result.n_test, 'test row')}"
@@ -72,73 +84,126 @@ def sizes(result: RunRecord) -> str:
 
 def findings(result: RunRecord) -> list[str]:
     """The baselines, the LLM's own answers, and the layer that `predict` takes."""
-    is_regression = result.settings.is_regression
-    lines = []
-    known = {"training mean" if is_regression else "majority class": result.baselines.majority}
-    known["words alone"] = result.baselines.text
-    scores = ", ".join(f"{name} {each:z.3f}" for name, each in known.items() if each is not None)
+    task = result.task
+    lines = answered(result.responses)
+    baselines = {
+        task.constant_baseline: result.baselines.majority,
+        "words alone": result.baselines.text,
+    }
+    scores = ", ".join(
+        f"{name} {score:z.3f}" for name, score in baselines.items() if score is not None
+    )
     if scores:
-        lines.append(f"Baselines ({'R²' if is_regression else 'accuracy'}): {scores}")
-    if (causal := result.shown_effects) and causal.gap is not None:
-        within = " within groups" if causal.within_groups else ""
+        lines.append(f"Baselines ({METRICS[task.plain_metric].words}): {scores}")
+    lines += _score_baselines(result)
+    if (use := result.shown_use) and use.gap is not None:
+        within = " within groups" if use.within_groups else ""
         lines.append(
-            f"Without edits, the LLM gives the label's answer on {causal.own_accuracy:.0%} of the "
-            f"test rows, and the labels' log-odds lie {causal.gap:.2f} apart{within}."
+            f"Without edits, the LLM gives the label's answer on {use.own_accuracy:.0%} of the "
+            f"test rows, and the labels' log-odds lie {use.gap:.2f} apart{within}."
         )
     if (layer := result.predict_layer) is not None:
-        lines.append(f"`predict` takes layer {layer}{_why_it_predicts(result)}.")
-        lines += _cautious_recall(result, layer)
+        lines.append(f"`predict` takes layer {layer}{_reason_for_predict_layer(result)}.")
+        lines += _recall_at_low_fpr(result, layer)
     return lines
 
 
-def _why_it_predicts(result: RunRecord) -> str:
-    if result.training.best_layer is not None:
-        return ", which cross-validation on the training rows chose"
-    if result.transfer is None and result.predict_layer == highest(result.metric_curve):
-        return f", the peak of {METRIC_WORDS[result.metric]}"
-    return ""
+def _score_baselines(result: RunRecord) -> list[str]:
+    """The line on the baselines that rank the rows, if the run has any."""
+    baselines = {
+        "the model's confidence": result.baselines.confidence,
+        "reference alone": result.baselines.reference,
+        f'"{shown(str(result.settings.baseline_column))}"': result.baselines.column,
+    }
+    scores = [f"{name} {score:z.3f}" for name, score in baselines.items() if score is not None]
+    metric = METRICS[result.task.ranking_metric].words
+    return [f"Baselines ({metric}): {', '.join(scores)}"] if scores else []
 
 
-def _cautious_recall(result: RunRecord, layer: int) -> list[str]:
-    recalls = result.by_class.recall_at_1_percent_fpr
-    thresholds = result.by_class.threshold_at_1_percent_fpr
-    if not (recalls and thresholds) or (logit := thresholds[layer]) is None:
+def answered(responses: ResponseSummary | None) -> list[str]:
+    """The line on how many of the LLM's own responses are right, if it has given any."""
+    if responses is None:
         return []
-    threshold = f"a logit above {logit:.6g}"
-    if abs(logit) < SATURATED_LOGIT:
-        digits = 6 + int(max(0, logit) / math.log(10))  # Near 1, the first digits are all nines.
-        threshold = f"a probability above {1 / (1 + math.exp(-logit)):.{digits}g}"
     return [
-        f"Recall at 1% false positives: {recalls[layer]:.3f} at layer {layer} "
-        f"(threshold: {threshold})."
+        f"Responses: {responses.n_right:,} of {responses.n_rows:,} are right "
+        f"({responses.share_right:.0%}). {responses.n_cut_off:,} were cut off, and "
+        f"{responses.n_empty:,} are empty."
     ]
 
 
-def answer(result: RunRecord) -> list[str]:
+def _reason_for_predict_layer(result: RunRecord) -> str:
+    if result.training.best_layer is not None:
+        return ", which cross-validation on the training rows chose"
+    if result.transfer is None and result.predict_layer == result.headline.peak:
+        return f", the peak of {METRICS[result.metric].words}"
+    return ""
+
+
+def _recall_at_low_fpr(result: RunRecord, layer: int) -> list[str]:
+    recalls = result.by_class.recall_at_1_percent_fpr
+    thresholds = result.by_class.threshold_at_1_percent_fpr
+    if not (recalls and thresholds):
+        return []
+    logit = thresholds[layer]
+    if logit is None:
+        return []
+    return [
+        f"Recall at 1% false positives: {recalls[layer]:.3f} at layer {layer} "
+        f"(threshold: {_above(logit)})."
+    ]
+
+
+def _above(logit: float) -> str:
+    if abs(logit) >= SATURATED_LOGIT:
+        return f"a logit above {logit:.6g}"
+    digits = 6 + int(max(0, logit) / math.log(10))  # Near 1, the first digits are all nines.
+    return f"a probability above {1 / (1 + math.exp(-logit)):.{digits}g}"
+
+
+def threshold_in_words(threshold: Threshold | None, classes: Sequence[str]) -> list[str]:
+    """The lines on a threshold for a false-positive rate, if there is one."""
+    if threshold is None:
+        return []
+    negative, positive = map(shown, classes)
+    line = (
+        f'Threshold: "{positive}" is {_above(threshold.logit)}. Out of fold, that passes at most '
+        f'{100 * threshold.false_positive_rate:g}% of the {threshold.n_negatives:,} "{negative}" '
+        f'training rows, and {threshold.recall:.0%} of the "{positive}" ones.'
+    )
+    return wrapped([line])
+
+
+def conclusion(result: RunRecord) -> list[str]:
     """The headline: the concept depth, how it moves with the split, and the verdict."""
-    word, point = METRIC_WORDS[result.metric], result.concept_depth
-    lines = [f"Concept depth: none, since {word} is not significantly above chance at its peak."]
-    if point is not None:
+    if point := result.concept_depth:
         lines = [f"Concept depth: layer {point.layer} of {result.n_layers}{_interval(point)}"]
+    else:
+        word = METRICS[result.metric].words
+        lines = [
+            f"Concept depth: none, since {word} is not significantly above chance at its peak."
+        ]
     if repeats := result.repeats:
         layers = ", ".join("none" if each is None else str(each) for each in repeats.concept_depth)
         lines.append(f"On {len(repeats.seeds)} splits, its layer is: {layers}")
-    if result.verdict:
-        lines.append(result.verdict.sentence)
-    elif result.causal:
-        lines.append(use_in_words(result.shown_effects, result.settings))
+    if result.significance.verdict:
+        lines.append(result.significance.verdict.sentence)
+    elif result.use:
+        lines.append(use_in_words(result.shown_use, result.n_layers, result.settings))
+    if len(targets := result.settings.label_columns) > 1:
+        lines.append(f"Each score is the mean of {len(targets)} targets.")
     return lines
 
 
 def papers_points(result: RunRecord) -> list[str]:
-    """The paper's jump and converge points, which are of accuracy and so not of a regression."""
-    if result.settings.is_regression:
+    """The paper's jump and converge points, if the run has looked for them."""
+    if not result.named_points():
         return []
     places = []
     for name, point in (("jump", result.points.jump), ("converge", result.points.converge)):
         places.append(f"{name} at layer {point.layer}{_interval(point)}" if point else f"no {name}")
     line = f"The paper's points, on accuracy: {', '.join(places)}."
-    jump, tested = result.points.jump, result.points.significant_jump
+    jump = result.points.jump
+    tested = result.points.significant_jump
     if jump and result.settings.statistics and (tested is None or tested.layer != jump.layer):
         line += " That jump is not significant."
     return [line]
@@ -149,29 +214,38 @@ def _interval(point: Point | ScorePoint) -> str:
 
 
 def ending(result: RunRecord) -> list[str]:
-    """What a run ends with, since that is what is read and quoted."""
-    return [*wrapped(answer(result)), *wrapped(papers_points(result)), *warnings(result.warnings)]
+    """The headline, the paper's points and the warnings. They come last, where people read."""
+    return [
+        *wrapped(conclusion(result)),
+        *wrapped(papers_points(result)),
+        *warnings(result.warnings),
+    ]
 
 
 def brief(result: RunRecord) -> str:
-    head = f"{result.title}: {result.n_layers} layers, {sizes(result)}"
+    """A run's summary without its tables, for `repr`."""
+    head = f"{result.title}: {result.n_layers} layers, {split_sizes(result)}"
     prose = [*account(result.settings, result.data), *findings(result)]
     return "\n".join([head, *wrapped(prose), *ending(result)])
 
 
 def summary(result: RunRecord) -> list[str]:
-    lines = ["", f"{result.title}: {sizes(result)}", "", *layer_table(result), ""]
+    """All that `fit` and `test` print when they finish."""
+    lines = ["", f"{result.title}: {split_sizes(result)}", "", *layer_table(result), ""]
     if classes := class_table(result):
         lines += [*classes, ""]
     lines += wrapped(findings(result))
     if transfer := result.transfer:
-        groups = (
-            "" if transfer.seen_groups is None else f", {counted(transfer.seen_groups, 'group')}"
-        )
+        groups = ""
+        if transfer.seen_groups is not None:
+            groups = f", {counted(transfer.seen_groups, 'group')}"
         lines.append(
             f"Seen in training: {counted(transfer.seen_prompts, 'prompt')}{groups}. "
             f"Unseen: {counted(transfer.n_unseen, 'row')}."
         )
+    if responses := result.responses:
+        generated = counted(responses.generated, "response")
+        lines.append(f"Generated: {generated} that the cache lacked, in {responses.seconds:.1f} s")
     lines.append(work(result.extraction, len(result.provenance.ranks)))
     if not transfer:
         training = result.training
@@ -183,13 +257,16 @@ def summary(result: RunRecord) -> list[str]:
     return [*lines, f"Saved in {result.folder}", "", *ending(result)]
 
 
-def work(extraction: ExtractionSummary, ranks: int) -> str:
-    speed = extraction.speed() and f"\nSpeed: {extraction.speed()}"
-    return (
-        f"States: {extraction.computed:,} of {extraction.prompts:,} prompts computed "
-        f"({extraction.tokens:,} tokens){f' on {ranks} ranks' if ranks > 1 else ''}, "
-        f"in {extraction.seconds:.1f} s{speed}"
+def work(extraction: ExtractionSummary, ranks: int, noun: str = "prompts") -> str:
+    """Says how many prompts, or spans of them, went through the LLM, and how fast."""
+    on_ranks = f" on {ranks} ranks" if ranks > 1 else ""
+    text = (
+        f"States: {extraction.computed:,} of {extraction.prompts:,} {noun} computed "
+        f"({extraction.tokens:,} tokens){on_ranks}, in {extraction.seconds:.1f} s"
     )
+    if speed := extraction.speed():
+        text += f"\nSpeed: {speed}"
+    return text
 
 
 def warnings(notices: Sequence[Notice]) -> list[str]:

@@ -1,1 +1,1 @@
-"""What a run is: its plan, its states, its record, its checkpoints and their formats."""
+"""What a run is on disk: its record, its files, its checkpoints and their migrations."""

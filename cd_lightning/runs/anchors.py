@@ -9,7 +9,8 @@ from cd_lightning.base.files import write_together
 from cd_lightning.config.errors import Notice
 from cd_lightning.runs.formats import from_plain, reading_stored, stored_json
 
-ANCHOR, ANSWERS = "anchor.json", "answers.csv"
+ANCHOR = "anchor.json"
+ANSWERS = "answers.csv"
 
 
 @dataclass(frozen=True)
@@ -24,21 +25,24 @@ class Concept:
 
     @classmethod
     def of(cls, settings: Any, classes: Sequence[str]) -> "Concept":
-        """The source that a run's settings name."""
-        columns = (", ".join(settings.label_columns) or None, settings.text_column)
-        return cls(settings.dataset, settings.subset, *columns, tuple(classes))
+        """The concept that a run's settings name."""
+        label_column = ", ".join(settings.label_columns) or None
+        return cls(
+            settings.dataset, settings.subset, label_column, settings.text_column, tuple(classes)
+        )
 
 
 @dataclass(frozen=True)
 class Anchor:
-    """An LLM's answers to a dataset's question, scored. An unreadable reply counts as not right.
+    """An LLM's answers to a dataset's question, scored. An unreadable reply counts as wrong.
 
     Attributes:
-        answers: Like `answer_counts`, one for each class.
-        n_asked: The distinct questions that had no kept answer.
-        interval: Wilson's, of 95%.
+        answers: The answer for each class. `answer_counts` says how often each was given.
+        n_asked: The number of distinct questions that had no stored answer.
+        interval: Wilson's 95% interval of the accuracy.
         majority: The share of the commonest label.
-        auc: Of a local LLM's odds between two answers. A leaning to one of them does not lower it.
+        auc: The AUC of a local LLM's odds between two answers. A bias towards one answer does not
+            lower it.
     """
 
     llm: str

@@ -11,7 +11,7 @@ CELL = "cell.json"
 
 @dataclass(frozen=True)
 class CellNames:
-    """A cell's names as they were typed, which a folder's cannot always be. None if not given."""
+    """A sweep cell's names as typed, which a folder's name may not keep. None if not given."""
 
     model: str | None = None
     dataset: str | None = None

@@ -13,14 +13,14 @@ import safetensors.torch
 import torch
 import xxhash
 
-from cd_lightning.analysis.points import highest
-from cd_lightning.base.records import Curves, TrainingSummary
+from cd_lightning.analysis.curve import Curve
+from cd_lightning.base.records import TrainingSummary
 from cd_lightning.config import checks
 from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, differences, values
-from cd_lightning.config.settings import Settings
-from cd_lightning.data.overlap import Seen
+from cd_lightning.config.settings import DataSettings, Settings
+from cd_lightning.data.overlap import TrainingHashes
 from cd_lightning.data.sources import locate
 from cd_lightning.runs.configs import rows_as_they_were
 from cd_lightning.runs.files import CONFIG, RESULTS, read_run
@@ -31,18 +31,30 @@ _KEY = "cd_lightning"
 
 
 @dataclass(frozen=True)
+class RowLength:
+    """A row's length: its prompt's tokens, and its texts' characters before any were cut."""
+
+    tokens: int
+    characters: int
+
+
+@dataclass(frozen=True)
 class CheckpointInfo:
-    """All that is known of probes beside their weights.
+    """Everything that a checkpoint says of its probes, beside their weights.
 
     Attributes:
-        row_flags: Those that chose the rows, as they were given.
-        llm_location: With `dataset_location`, the name as it is found from any folder.
-        class_counts: Of the training rows, as `target_means` are.
+        row_flags: The flags that chose the rows, as they were given.
+        llm_location: The LLM's name in a form that works from any folder.
+        dataset_location: The same for the dataset.
+        class_counts: The number of training rows in each class.
+        target_means: The mean of each target over the training rows.
         metric: The name of the curve that the run's headline reads. None up to format 2.
         peak: That curve's best layer, once the run has been scored. `peaks` has every curve's.
-        example_answers: One row's. Other prompts must end as if they were to follow.
-        checksum: Of the weights. Like `has_ended`, it is None in format 1.
+        example_answers: One row's answers. New prompts are tokenized as if these were to follow.
+        checksum: A hash of the weights. Like `has_ended`, it is None in format 1.
         has_ended: Whether training had come to its end, at the optimum or at a limit.
+        longest: The greatest lengths among the training rows. None up to format 2.
+        own_grades: By row id, whether its response is right, if a user's function said so.
     """
 
     settings: Settings
@@ -51,7 +63,7 @@ class CheckpointInfo:
     llm_location: str
     dataset_location: str
     class_counts: list[int]
-    seen: Seen
+    seen: TrainingHashes
     state_scale: list[float]
     outcome: TrainingSummary
     peak: int | None = None
@@ -62,11 +74,16 @@ class CheckpointInfo:
     metric: str | None = None
     example_answers: list[str] = field(default_factory=list)
     peaks: dict[str, int | None] = field(default_factory=dict)
+    longest: RowLength | None = None
+    own_grades: dict[int, bool] | None = None
 
     def flags_for(
         self, dataset: str | list[str] | None = None, subset: str | None = None
     ) -> dict[str, Any]:
-        """The `--data.*` flags to inherit. Consent to remote code is never passed on."""
+        """The `--data.*` flags that a later run on `dataset` inherits.
+
+        Consent to run remote code is never inherited.
+        """
         name = checks.datasets("--data.dataset", dataset or self.dataset_location)
         is_own = self.is_own(name, subset or self.settings.subset)
         return {
@@ -77,8 +94,14 @@ class CheckpointInfo:
             **(self.row_flags if is_own else {}),
         }
 
+    def own_rows_beside(self, other: DataSettings) -> DataSettings:
+        """The settings of the run's own rows, with the LLM's place and the machine of `other`."""
+        flags = self.flags_for() | values(other, Tag.MACHINE)
+        flags |= {"llm": other.llm, "revision": other.revision}
+        return DataSettings(**flags)
+
     def is_own(self, dataset: str, subset: str | None) -> bool:
-        """Whether that is the dataset of the run, which may have moved with its folder."""
+        """Whether `dataset` is the run's own, which may have moved along with the run's folder."""
         moved = dataset == self.settings.dataset and not _exists(self.dataset_location)
         same = locate(os.fspath(dataset)) == self.dataset_location or moved
         return same and subset == self.settings.subset
@@ -91,8 +114,8 @@ class CheckpointInfo:
                 "it, use its settings, model and data. To start anew, drop --ckpt_path."
             )
 
-    def with_peak(self, curves: Curves, metric: str) -> "CheckpointInfo":
-        peaks = {name: highest(scores) for name, scores in curves.items()}
+    def with_peak(self, curves: dict[str, Curve], metric: str) -> "CheckpointInfo":
+        peaks = {name: curve.peak for name, curve in curves.items()}
         return replace(self, metric=metric, peak=peaks[metric], peaks=peaks)
 
     @property
@@ -111,7 +134,7 @@ class CheckpointInfo:
 
 
 def store_info(checkpoint: dict[str, Any], trained: CheckpointInfo) -> None:
-    # Not as hyperparameters, which LightningCLI would let override --model.* without a word.
+    # Not stored as hyperparameters, which LightningCLI would silently let override --model.*.
     content = asdict(replace(trained, checksum=_checksum(checkpoint)))
     content["seen"] = {
         name: torch.from_numpy(np.frombuffer(hashes, dtype=np.uint8).copy())
@@ -121,7 +144,8 @@ def store_info(checkpoint: dict[str, Any], trained: CheckpointInfo) -> None:
 
 
 def stored_info(checkpoint: dict[str, Any]) -> CheckpointInfo:
-    trained, is_sound = None, False
+    trained = None
+    is_sound = False
     with suppress(ValueError, KeyError, TypeError):
         content = migrated("checkpoint", checkpoint[_KEY], "The checkpoint")
         seen = {name: each.cpu().numpy().tobytes() for name, each in content["seen"].items()}
@@ -157,7 +181,7 @@ def _checksum(checkpoint: dict[str, Any]) -> str:
 
 
 def find_checkpoint(path: str | os.PathLike[str]) -> tuple[Path, CheckpointInfo]:
-    """`path` itself, or the newest checkpoint of the run in that folder, and what it says."""
+    """The checkpoint at `path`, or the newest one in that run's folder, with its description."""
     path = Path(path).expanduser()
     found = [path] if path.is_file() else [*path.glob("checkpoints/*.ckpt"), *path.glob("*.ckpt")]
     if not found:
@@ -180,25 +204,26 @@ def find_checkpoint(path: str | os.PathLike[str]) -> tuple[Path, CheckpointInfo]
 
 
 def _with_peak(trained: CheckpointInfo, run: Path) -> CheckpointInfo:
-    """Adds the metric and the peaks from the run's results, which postdate the checkpoint."""
+    """Adds the metric and the peaks from the run's results, which a checkpoint precedes."""
     with suppress(InputError):
         result = read_run(run, RunRecord)
         if result.training.objective == trained.outcome.objective:
-            if trained.metric is None:
+            if trained.metric is None:  # The run is of format 1 or 2.
                 given = {name: each for name, each in trained.row_flags.items() if each is not None}
                 row_flags = trained.row_flags | rows_as_they_were(result) | given
                 trained = replace(trained, row_flags=row_flags)
-            trained = trained.with_peak(result.curves, result.metric)
+            trained = trained.with_peak(result.metrics, result.metric)
             return replace(trained, peak=result.predict_layer)
     return trained
 
 
 def _as_found_here(name: str, location: str) -> str:
+    """`name` as it was given, or its stored `location` if only that still leads to the files."""
     elsewhere = location not in (os.path.realpath(os.path.expanduser(name)), locate(name))
     return location if elsewhere and _exists(location) else name
 
 
 def _exists(location: str) -> bool:
-    """Whether it is a file or a folder that is there, or a union whose files all are."""
+    """Whether `location` is an existing file or folder, or a union whose files all exist."""
     paths = [each for each in members(location) if os.path.isabs(each)]
     return bool(paths) and all(map(os.path.exists, paths))

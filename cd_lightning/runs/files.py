@@ -1,47 +1,51 @@
-"""A run's folder: its name, its files, and the way back from them."""
+"""Creates a run's folder, writes its files, and reads them back."""
 
 import os
+import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from cd_lightning.analysis.metrics import measure_and_resample
 from cd_lightning.base.files import disk_of, write_together
-from cd_lightning.base.records import CURVES, REGRESSION_CURVES
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import size_in_words
 from cd_lightning.data.writers import as_csv
-from cd_lightning.runs.formats import from_plain, reading_stored, stored_json
-from cd_lightning.runs.record import FLATTENED, RunRecord
+from cd_lightning.runs.formats import reading_stored, stored_json
+from cd_lightning.runs.layout import Run, keys_of, layer_columns, record_from
+from cd_lightning.runs.record import RESPONSES, RunRecord
+from cd_lightning.runs.scores import stored_scores
 
-RESULTS, PROBES, SCORES = "results.json", "probes.safetensors", "test_scores.csv"
-PROJECTION, PICTURE, CONFIG = "projection.csv", "curve.png", "config.yaml"
+RESULTS = "results.json"
+PICTURE = "curve.png"
+CONFIG = "config.yaml"
+METHODS = "methods.txt"
 LEAST_ROOM = 10**6  # About what a small run writes.
-_BESIDE = {
-    "exported": PROBES,
-    "scored": SCORES,
-    "projected": PROJECTION,
-    "means": "means.safetensors",
-}
-_FIRST = ("n_train", "n_test", "n_truncated", "metric", "metric_chance", "concept_depth", "rise")
-Run = TypeVar("Run", bound=RunRecord)
+_FILE_OF_FIELD = {each.name: each.metadata["file"] for each in fields(RunRecord) if each.metadata}
 
 
 def claim_version(logs: Path, prefix: str = "version_") -> int:
-    """Makes the next `version_N`. Making it is the claim, so runs that start together differ."""
-    if (free := disk_of(logs)[1]) < LEAST_ROOM:
+    """Creates the next `version_N` folder, and returns N.
+
+    Only one process can create a folder, so runs that start together get different numbers.
+    """
+    free = disk_of(logs)[1]
+    if free < LEAST_ROOM:
         raise InputError(
             f"Only {size_in_words(free)} are free in {logs}. "
             "Make room, or pass another --trainer.default_root_dir."
         )
     taken = [path.name.removeprefix(prefix) for path in logs.glob(f"{prefix}*")]
-    for version in count(max((int(name) for name in taken if name.isdecimal()), default=-1) + 1):
+    latest = max((int(name) for name in taken if name.isdecimal()), default=-1)
+    for version in count(latest + 1):
+        folder = logs / f"{prefix}{version}"
         try:
-            (logs / f"{prefix}{version}").mkdir(parents=True)
+            folder.mkdir(parents=True)
         except OSError as error:
-            if not (logs / f"{prefix}{version}").exists():
+            if not folder.exists():
                 raise InputError(
                     f"Cannot write to {logs}: {error.strerror}. "
                     "Pass another --trainer.default_root_dir."
@@ -51,32 +55,27 @@ def claim_version(logs: Path, prefix: str = "version_") -> int:
     return version
 
 
-def write_run(folder: Path, run: RunRecord, pictures: Mapping[str, bytes]) -> None:
-    """Writes a run's files. results.json comes last, so a folder that has it has the rest."""
-    beside = {name: getattr(run, field) for field, name in _BESIDE.items() if getattr(run, field)}
-    files = {"layers.csv": as_csv(run.by_layer()), **beside, **pictures}
-    write_together(folder, files | {RESULTS: to_json(run)})
+def write_run(folder: Path, run: RunRecord, others: Mapping[str, bytes]) -> None:
+    """Writes a run's files and `others`. results.json comes last, as the sign of a whole run."""
+    files = {"layers.csv": as_csv(layer_columns(run))}
+    for field, name in _FILE_OF_FIELD.items():
+        if content := getattr(run, field):
+            files[name] = content
+    write_together(folder, {**files, **others, RESULTS: to_json(run)})
 
 
-def to_json(result: RunRecord) -> bytes:
-    rest = asdict(result)
-    for name in (*_BESIDE, "folder", "curves"):
-        del rest[name]
-    content = {
-        "llm": result.settings.llm,
-        "dataset": result.settings.dataset,
-        "n_layers": result.n_layers,
-        **{name: rest.pop(name) for name in _FIRST},
-        **rest.pop("points"),
-        "meaningless": result.meaningless,
-        **result.curves,
-        **rest.pop("statistics"),
-        **rest.pop("by_class"),
-        "classes": result.classes,
-        "positive_label": result.positive_label,
-        **rest,
-    }
-    return stored_json("run", content)
+def save_responses(logs: Path | None, content: bytes) -> Path:
+    """Saves the responses of a run that stopped, in a new folder of `logs` or a temporary one."""
+    if logs is None:
+        folder = Path(tempfile.mkdtemp(prefix="responses_"))
+    else:
+        folder = logs / f"responses_{claim_version(logs, 'responses_')}"
+    write_together(folder, {RESPONSES: content})
+    return folder / RESPONSES
+
+
+def to_json(run: RunRecord) -> bytes:
+    return stored_json("run", keys_of(run))
 
 
 def read_run(run_dir: str | os.PathLike[str], kind: type[Run]) -> Run:
@@ -88,18 +87,15 @@ def read_run(run_dir: str | os.PathLike[str], kind: type[Run]) -> Run:
         example = max(runs, key=os.path.getmtime).parent if runs else "lightning_logs/version_0"
         raise InputError(f"{path} has no {RESULTS}. Pass a finished run's folder, like {example}.")
     with reading_stored(file, "run") as content:
-        curves = {
-            name: content[name] for name in (REGRESSION_CURVES if "r2" in content else CURVES)
-        }
-        result = from_plain(kind, content | {"curves": curves} | dict.fromkeys(FLATTENED, content))
-        paths = {field: file.with_name(name) for field, name in _BESIDE.items()}
-        beside: dict[str, Any] = {
-            k: path.read_bytes() for k, path in paths.items() if path.is_file()
-        }
-    result = replace(result, **beside, folder=file.parent)
-    if "concept_depth" not in content:  # Format 1 has the scores that it follows from.
-        from cd_lightning.runs.headline import stored_scores, with_headline
-
+        run = record_from(content, kind)
+        beside: dict[str, Any] = {}
+        for field, name in _FILE_OF_FIELD.items():
+            if file.with_name(name).is_file():
+                beside[field] = file.with_name(name).read_bytes()
+    run = replace(run, **beside, folder=file.parent)
+    if "concept_depth" not in content:  # Format 1 lacks it, but has the scores that give it.
         with suppress(InputError):
-            result = with_headline(result, stored_scores(result), result.metric)[0]
-    return result
+            scores = stored_scores(run)
+            curves = measure_and_resample(scores, [run.metric], run.settings.seed)
+            run = run.with_headline(curves[run.metric], scores)
+    return run

@@ -1,14 +1,15 @@
 """The versions of the stored files, and the one table of migrations between them.
 
-The caches are not here: each version of theirs has a folder of its own. Nor is config.yaml, which
-has no number: see `configs.py`.
+The caches are not migrated: each version has a folder of its own. Nor is config.yaml, which has no
+version number: see `configs.py`.
 """
 
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from cd_lightning.config.errors import InputError, described
 
@@ -34,7 +35,11 @@ def _with_its_metric(old: Content) -> Content:
     """Format 1 names no metric. A run that was warned of imbalance is read by balanced accuracy."""
     is_imbalanced = any(each["code"] == "imbalanced" for each in old["warnings"])
     metric = "balanced_accuracy" if is_imbalanced else "accuracy"
-    return {"metric": metric} | _with_tokens_unchanged(old)
+    new = {"metric": metric} | _with_tokens_unchanged(old)
+    if new["metric"] == "accuracy":  # The baseline and the control were in accuracy alone.
+        new["baselines"] = {"text_score": old["baselines"].get("text")} | old["baselines"]
+        new.setdefault("control_score", old.get("control_accuracy"))
+    return new
 
 
 def _with_earlier_settings(old: Content) -> Content:
@@ -49,19 +54,23 @@ def _with_earlier_settings(old: Content) -> Content:
     return old | {"settings": unwritten | old["settings"]}
 
 
-def _with_its_layer_to_predict(old: Content) -> Content:
-    """Up to format 2, `predict` took the peak of accuracy or R², whatever the run's metric was."""
+def _with_chances_and_layer(old: Content) -> Content:
+    """Up to format 2, only the headline had a stored chance, and `predict` took the plain peak."""
+    chances: Content = {"auc": 0.5, "r2": 0.0, "spearman": 0.0, "effect": 0.0, "random_effect": 0.0}
+    if classes := old["settings"]["classes"]:
+        chances |= {"accuracy": old.get("chance"), "balanced_accuracy": 1 / len(classes)}
     layer = old["training"]["best_layer"]
     if layer is None and old["peak"] is not None:
         layer = old["peak"]["layer"]
-    return _with_earlier_settings(old) | {"predict_layer": layer}
+    return _with_earlier_settings(old) | {"chances": chances, "predict_layer": layer}
 
 
 MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
-    "run": [_with_its_metric, _with_its_layer_to_predict],
+    "run": [_with_its_metric, _with_chances_and_layer],
     "checkpoint": [_with_its_own_labels, _with_earlier_settings],
     "anchor": [],
     "cell": [],
+    "trace": [],
 }
 """For each kind of file, the steps from format 1 to 2, from 2 to 3, and so on.
 
@@ -71,13 +80,14 @@ none if its default is what old runs did.
 
 
 def stamped(kind: str, content: Content) -> Content:
-    """The content under the present number of its format."""
+    """The content with the current format number of its `kind` added."""
     return {"format": 1 + len(MIGRATIONS[kind]), **content}
 
 
 def migrated(kind: str, content: Content, name: object) -> Content:
-    """Stored content of any format, in the present one. `name` is the file's, for an error."""
-    steps, version = MIGRATIONS[kind], content["format"]
+    """Converts stored content to the current format. `name` names the file in an error."""
+    steps = MIGRATIONS[kind]
+    version = content["format"]
     if version > 1 + len(steps):
         raise InputError(f"{name} is from a newer cd_lightning. Upgrade to read it.")
     for step in steps[version - 1 :]:
@@ -86,12 +96,14 @@ def migrated(kind: str, content: Content, name: object) -> Content:
 
 
 def stored_json(kind: str, content: Content) -> bytes:
-    return json.dumps(stamped(kind, content), indent=2, allow_nan=False).encode() + b"\n"
+    """The bytes of a JSON file with its format number. Objects are written as their attributes."""
+    text = json.dumps(stamped(kind, content), indent=2, allow_nan=False, default=vars)
+    return text.encode() + b"\n"
 
 
 @contextmanager
 def reading_stored(file: Path, kind: str) -> Iterator[Content]:
-    """Gives a JSON file's content, migrated. What fails within the block is the file's fault."""
+    """Gives a JSON file's migrated content. An error in the block is reported as a damaged file."""
     try:
         yield migrated(kind, json.loads(file.read_bytes()), file)
     except InputError:
@@ -103,11 +115,20 @@ def reading_stored(file: Path, kind: str) -> Iterator[Content]:
 
 
 def from_plain(kind: type[Record], content: object) -> Record:
-    """A checked record from dictionaries and lists. A ValueError names the first misfit."""
+    """A checked record from dictionaries and lists. A ValueError names the first bad field."""
     import pydantic  # Slow to import.
 
     try:
-        return pydantic.TypeAdapter(kind).validate_python(content)
+        record: Record = _adapter(cast(type, kind)).validate_python(content)
+        return record
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+
+
+@cache
+def _adapter(kind: type) -> Any:
+    """pydantic's validator of a record, which takes far longer to build than to use."""
+    import pydantic  # Slow to import.
+
+    return pydantic.TypeAdapter(kind)

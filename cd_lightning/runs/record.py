@@ -1,46 +1,47 @@
-"""Everything that a run found."""
+"""Everything that a run found. `layout.py` turns it into files."""
 
 import hashlib
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from cd_lightning.analysis.points import (
-    Place,
-    Point,
-    Points,
-    Rise,
-    ScorePoint,
-    highest,
-    meaningless,
-)
+from cd_lightning.analysis import depth
+from cd_lightning.analysis.by_class import ClassScores
+from cd_lightning.analysis.curve import Curve
+from cd_lightning.analysis.effects import EFFECT_CURVES, Use, UsedPoint
+from cd_lightning.analysis.metrics import METRICS
+from cd_lightning.analysis.points import Place, Point, Points, Rise, ScorePoint, meaningless
+from cd_lightning.analysis.scores import Scores
 from cd_lightning.analysis.verdict import Verdict
-from cd_lightning.base.records import (
-    Band,
-    Causal,
-    ClassScores,
-    Curves,
-    ExtractionSummary,
-    TrainingSummary,
-    UsedPoint,
-)
+from cd_lightning.base.records import ExtractionSummary, ResponseSummary, TrainingSummary
 from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, values
 from cd_lightning.config.settings import RecordedSettings, Settings
 from cd_lightning.data.row_log import RowReport
-from cd_lightning.data.writers import Cell
+from cd_lightning.tasks import Task, task_for
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FLATTENED = ("points", "statistics", "by_class")  # Their fields are keys of results.json.
+# The same probes on shuffled labels, in the run's metric and in accuracy, and the real ones' lead.
+CONTROL_CURVES = ("control_score", "control_accuracy", "selectivity")
+PROBES = "probes.safetensors"
+SCORES = "test_scores.csv"
+PROJECTION = "projection.csv"
+RESPONSES = "responses.csv"
+
+
+def _file(name: str) -> Any:
+    """A field that holds the bytes of a file beside results.json. Empty if there is none."""
+    return field(default=b"", metadata={"file": name})
 
 
 @dataclass(frozen=True)
 class Fingerprints:
-    """Hashes of what a run was made from, by which a later one knows it again."""
+    """Hashes of what a run was made from, by which a later run recognizes the same inputs."""
 
     weights: str
     tokenizer: str
@@ -72,11 +73,21 @@ class Baselines:
 
     In regression they are R², and `majority` answers with the training rows' mean. `text_score` is
     in the run's metric.
+
+    Attributes:
+        confidence: The AUC of the LLM's own confidence in its responses.
+        reference: The AUC of a model that sees only a row's reference.
+        column: The AUC of --data.baseline_column, or in regression its rank correlation.
+        column_score: That column's score in the run's metric.
     """
 
     majority: float | None
     text: float | None = None
     text_score: float | None = None
+    confidence: float | None = None
+    reference: float | None = None
+    column: float | None = None
+    column_score: float | None = None
 
 
 @dataclass(frozen=True)
@@ -89,17 +100,16 @@ class Repeats:
 
 
 @dataclass(frozen=True)
-class Statistics:
-    """The results of the tests and resamples, which are all None if those were turned off.
+class Significance:
+    """What the tests and resamples found. All is None if the statistics were turned off.
 
     Attributes:
         beats_text: The first layer that is significantly above the words alone, and above chance.
+            `beats_confidence`, `beats_reference` and `beats_column` are those of other baselines.
         significant_rise: The rise less what noise adds, if the peak is significantly above layer 0.
-        chance: The share of the commonest label among the test rows.
+        chance: The plain metric's chance level: for accuracy, the commonest test label's share.
         n_units: The groups and single rows that were resampled.
         point_shares: For every point, found or not, the share of resamples that have it.
-        control_accuracy: Of the same probes on shuffled labels. `selectivity` is the excess.
-        control_score: The same, in the run's metric.
     """
 
     verdict: Verdict | None = None
@@ -108,16 +118,24 @@ class Statistics:
     chance: float | None = None
     n_units: int | None = None
     point_shares: dict[str, float] | None = None
-    accuracy_interval: Band | None = None
-    balanced_accuracy_interval: Band | None = None
-    f1_interval: Band | None = None
-    auc_interval: Band | None = None
-    r2_interval: Band | None = None
-    spearman_interval: Band | None = None
-    mae_interval: Band | None = None
-    control_score: list[float | None] | None = None
-    control_accuracy: list[float] | None = None
-    selectivity: list[float] | None = None
+    beats_confidence: Place | None = None
+    beats_reference: Place | None = None
+    beats_column: Place | None = None
+
+
+class ValuesByName(dict[str, list[float | None]]):
+    """Some metrics' values by layer. A metric's name is an attribute too."""
+
+    def __getattr__(self, name: str) -> list[float | None]:
+        if name not in self:
+            raise AttributeError(f"There is no curve {name}. There are: {', '.join(self)}.")
+        return self[name]
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _: object, handler: Any) -> Any:
+        from pydantic import AfterValidator
+
+        return handler(Annotated[dict[str, list[float | None]], AfterValidator(cls)])
 
 
 @dataclass(frozen=True)
@@ -136,21 +154,23 @@ class Transfer:
     seen_prompts: int
     seen_groups: int | None
     n_unseen: int
-    unseen: Curves | None
+    unseen: ValuesByName | None
     unseen_depth: ScorePoint | None = None
     unseen_chance: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class RunRecord:
-    """A concept-depth curve and its points. Each list of numbers has one per layer.
-
-    Each curve, point and statistic is an attribute too, such as `accuracy`, `peak` or `verdict`.
+    """A run's curves, its findings, and what it was made from.
 
     Attributes:
+        curves: By name: the task's metrics, and any controls and effects of edits.
         metric: The name of the curve that `concept_depth` and the verdict are read from.
-        metric_chance: What an answer that ignores the prompt can score in it.
         predict_layer: The layer that `predict` takes by default with these probes.
+        use: What edits showed, in a run with answers.
+        responses: How the LLM answered, in a run whose labels are the grades of its own responses.
+        n_parameters: The size of the LLM's text tower, without any head.
+        means_file: The labels' mean residual states, for steering.
     """
 
     settings: Settings
@@ -158,7 +178,7 @@ class RunRecord:
     n_train: int
     n_test: int
     n_truncated: int
-    curves: Curves
+    curves: dict[str, Curve]
     points: Points
     baselines: Baselines
     state_scale: list[float]
@@ -166,31 +186,40 @@ class RunRecord:
     training: TrainingSummary
     warnings: list[Notice]
     provenance: Provenance
-    statistics: Statistics = field(default_factory=Statistics)
-    metric: str = "accuracy"
-    metric_chance: float | None = None
+    metric: str
+    significance: Significance = field(default_factory=Significance)
     concept_depth: ScorePoint | None = None
     rise: Rise | None = None
     predict_layer: int | None = None
     by_class: ClassScores = field(default_factory=ClassScores)
     repeats: Repeats | None = None
-    causal: Causal | None = None
+    use: Use | None = None
+    responses: ResponseSummary | None = None
     transfer: Transfer | None = None
-    n_parameters: int | None = None  # Of the LLM's text tower, without any head.
-    probes_sha256: str | None = None  # Of probes.safetensors.
-    scored: bytes = b""  # As in test_scores.csv.
-    projected: bytes = b""  # As in projection.csv.
-    exported: bytes = b""  # The probes, as in probes.safetensors.
-    means: bytes = b""  # The labels' mean residual states, as in means.safetensors.
+    n_parameters: int | None = None
+    probes_sha256: str | None = None
+    scores_csv: bytes = _file(SCORES)
+    projection_csv: bytes = _file(PROJECTION)
+    probes_file: bytes = _file(PROBES)
+    means_file: bytes = _file("means.safetensors")
+    responses_csv: bytes = _file(RESPONSES)
     folder: Path | None = field(default=None, compare=False)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in (found := self._forwarded()):
-            raise AttributeError(f"A result has no {name}.")
-        return found[name]
+    def with_curves(self, curves: Iterable[Curve]) -> Self:
+        return replace(self, curves=self.curves | {each.name: each.stored() for each in curves})
 
-    def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *self._forwarded()]
+    def with_headline(self, curve: Curve, scores: Scores) -> Self:
+        """The record with all that follows from its metric's `curve`, which has its resamples."""
+        point = depth.concept_depth(curve)
+        if point and not self.settings.statistics:
+            point = replace(point, interval=None, share=None)
+        run = replace(self, concept_depth=point, rise=depth.rise(curve))
+        run = run.with_curves([replace(self.headline, chance=curve.chance)])
+        return replace(run, by_class=self.task.class_scores(scores, run.headline_layer))
+
+    @property
+    def task(self) -> Task:
+        return task_for(self.settings)
 
     @property
     def n_layers(self) -> int:
@@ -233,93 +262,68 @@ class RunRecord:
         return any(warning.code == "imbalanced" for warning in self.warnings)
 
     @property
-    def shown_effects(self) -> Causal | None:
-        """`causal`, unless the LLM lacks the behaviour: the effects are then ratios of noise."""
+    def shown_use(self) -> Use | None:
+        """`use`, unless the LLM lacks the behaviour: the effects are then ratios of noise."""
         lacks_behaviour = any(warning.code == "no_behaviour" for warning in self.warnings)
-        return None if lacks_behaviour else self.causal
+        return None if lacks_behaviour else self.use
 
     @property
-    def metric_curve(self) -> list[float | None]:
+    def shown_curves(self) -> dict[str, Curve]:
+        """The curves, less any effects that are ratios of noise."""
+        hidden = () if self.shown_use else EFFECT_CURVES
+        return {name: curve for name, curve in self.curves.items() if name not in hidden}
+
+    @property
+    def metrics(self) -> dict[str, Curve]:
+        """The curves that score the probes."""
+        return {name: curve for name, curve in self.curves.items() if name in METRICS}
+
+    @property
+    def shown_metrics(self) -> dict[str, Curve]:
+        """The metrics, less any that say nothing new where the labels are balanced."""
+        return {
+            name: curve
+            for name, curve in self.metrics.items()
+            if name == self.metric or self.is_imbalanced or not METRICS[name].for_imbalance
+        }
+
+    @property
+    def headline(self) -> Curve:
+        """The curve of the run's metric."""
         return self.curves[self.metric]
 
     @property
-    def metric_band(self) -> Band | None:
-        return getattr(self.statistics, f"{self.metric}_interval", None)
+    def metric_chance(self) -> float | None:
+        return self.headline.chance
 
     @property
     def headline_layer(self) -> int:
-        """That of the concept depth, or where there is none, of the metric's peak."""
-        return self.concept_depth.layer if self.concept_depth else highest(self.metric_curve) or 0
+        """The layer of the concept depth, or where there is none, of the metric's peak."""
+        return self.concept_depth.layer if self.concept_depth else self.headline.peak or 0
 
     @property
     def meaningless(self) -> list[str]:
         """The points whose threshold is reached by always answering the commonest label."""
-        guessing = max(self.baselines.majority or 0, self.statistics.chance or 0)
+        guessing = max(self.baselines.majority or 0, self.significance.chance or 0)
         return meaningless(self.points, len(self.classes), guessing)
 
     def points_at(self, layer: int) -> list[str]:
         """The names of all that lies at a layer, as they are shown."""
-        is_here = self.concept_depth is not None and self.concept_depth.layer == layer
-        uses = [name for name, point in self.used_points() if point and point.layer == layer]
-        return ["concept_depth"] * is_here + uses + list(map(self.marked, self.points.at(layer)))
+        points = [("concept_depth", self.concept_depth), *self.used_points()]
+        names = [name for name, point in points if point and point.layer == layer]
+        return names + list(map(self.shown_name, self.points.at(layer)))
 
     def used_points(self) -> list[tuple[str, UsedPoint | None]]:
-        names = ("used_from", "used_until") if self.shown_effects else ()
-        return [(name, getattr(self.causal, name)) for name in names]
+        use = self.shown_use
+        return [("used_from", use.used_from), ("used_until", use.used_until)] if use else []
 
-    def marked(self, point: str) -> str:
+    def shown_name(self, point: str) -> str:
         return f"{point} (meaningless)" if point in self.meaningless else point
 
     def named_points(self) -> list[tuple[str, Point | None]]:
-        """The points of accuracy that the run has looked for, by name."""
-        if self.settings.is_regression:
-            return []
-        return self.points.named()[: None if self.settings.statistics else -2]
-
-    def by_layer(self) -> dict[str, list[Cell]]:
-        """The columns of layers.csv."""
-        layers = range(self.n_layers)
-        unseen = (self.transfer and self.transfer.unseen) or Curves()
-        extra: dict[str, list[Cell]] = {}
-        for name in self.curves:
-            if band := getattr(self.statistics, f"{name}_interval"):
-                extra[f"{name}_low"] = [each and each[0] for each in band]
-                extra[f"{name}_high"] = [each and each[1] for each in band]
-        for name in ("control_accuracy", "selectivity", "control_score"):
-            if values := getattr(self.statistics, name):
-                extra[name] = values
-        if recall := self.by_class.recall_at_1_percent_fpr:
-            extra["recall_at_1_percent_fpr"] = list(recall)
-        if thresholds := self.by_class.threshold_at_1_percent_fpr:
-            extra["threshold_at_1_percent_fpr"] = list(thresholds)
-        if by_target := self.training.l2_by_target:
-            for at, target in enumerate(self.settings.label_columns):
-                extra[f"l2_{target}"] = [each[at] for each in by_target]
-        if causal := self.causal:
-            extra["effect"], bounds = list(causal.effect), causal.effect_interval
-            extra["effect_low"] = [each[0] if each else None for each in bounds]
-            extra["effect_high"] = [each[1] if each else None for each in bounds]
-            extra |= {"flipped": list(causal.flipped), "random_effect": list(causal.random_effect)}
-        depth, void = self.concept_depth, self.meaningless
-        return {
-            "layer": list(layers),
-            "depth": [layer / self.n_layers for layer in layers],
-            **self.curves,
-            **{f"unseen_{name}": values for name, values in unseen.items()},
-            **extra,
-            "l2": list(self.training.l2),
-            "objective": list(self.training.objective),
-            "converged": list(self.training.converged),
-            "state_scale": list(self.state_scale),
-            "points": [" ".join(self.points.at(layer)) for layer in layers],
-            "meaningless": [" ".join(n for n in self.points.at(at) if n in void) for at in layers],
-            "concept_depth": [depth is not None and depth.layer == layer for layer in layers],
-        }
-
-    def _forwarded(self) -> dict[str, Any]:
-        own = vars(self)  # Empty while a copy is being made.
-        parts = [vars(own[name]) for name in FLATTENED] + [own["curves"]] if own else []
-        return {name: value for part in parts for name, value in part.items()}
+        """The points that the run has looked for beside its concept depth, by name."""
+        names = self.task.point_names(tested=self.settings.statistics)
+        return [(name, getattr(self.points, name)) for name in names]
 
     def _tensor(self, name: str) -> "Tensor":
         from safetensors import SafetensorError
@@ -328,21 +332,22 @@ class RunRecord:
         if self.settings.probe == "mlp":
             raise InputError(f"An MLP has no single {name}. Its layers are in probes.safetensors.")
         with suppress(SafetensorError):
-            if self.probes_sha256 in (None, hashlib.sha256(self.exported).hexdigest()):
-                return load(self.exported)[name]
+            if self.probes_sha256 in (None, hashlib.sha256(self.probes_file).hexdigest()):
+                return load(self.probes_file)[name]
         raise InputError(
             f"{self.folder} lacks its probes.safetensors, or that is damaged. Run fit again."
         )
 
 
 def facts(settings: RecordedSettings, fingerprints: Fingerprints) -> dict[str, Any]:
-    """All that decides a run. Names are not among it, since fingerprints cover what they name."""
+    """Every value that decides a run's results, except names, which the fingerprints cover."""
     return values(settings, Tag.STATES | Tag.ROWS | Tag.PROBES, but=Tag.NAME) | asdict(fingerprints)
 
 
 def short(name: str) -> str:
-    """A name for a title. One on the Hub stays whole, and of a longer path only the end."""
-    if len(parts := members(name)) > 1:
+    """A name shortened for a title. A Hub name stays whole, and a long path keeps only its end."""
+    parts = members(name)
+    if len(parts) > 1:
         return " + ".join(map(short, parts))
     path = Path(name)
     return path.name if path.is_absolute() or len(path.parts) > 2 else name

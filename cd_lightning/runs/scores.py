@@ -1,94 +1,56 @@
-"""Every test row's logits: from all ranks, and as test_scores.csv, which `compare` reads."""
+"""test_scores.csv: every test row's outputs at every layer, from which any curve can be made."""
 
 import io
-from collections.abc import Collection
-from dataclasses import dataclass
+from contextlib import suppress
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from cd_lightning.base.devices import exact_products
-from cd_lightning.base.process_group import ProcessGroup
-from cd_lightning.data.writers import as_csv
-from cd_lightning.probes.batch import ALL, StateBatch
-from cd_lightning.probes.design import CONTROL
-from cd_lightning.probes.stack import ProbeStack
-from cd_lightning.probes.tasks import Task
+from cd_lightning.analysis.metrics import measure
+from cd_lightning.analysis.scores import Scores
+from cd_lightning.config.errors import InputError
+from cd_lightning.data.writers import Cell, as_csv
+from cd_lightning.runs.record import RunRecord
+from cd_lightning.tasks import Task
 
 
-@dataclass(frozen=True)
-class Scores:
-    """The test rows with the probes' logits for them.
+def scores_as_csv(scores: Scores, task: Task) -> bytes:
+    def suffixes(count: int) -> list[str]:
+        return [f"_{task.output_word}_{number}" for number in range(count)] if count > 1 else [""]
 
-    labels and units: [rows]; logits: [layers, classes, rows], with one logit for two labels. In
-    regression the labels are [rows, targets], and the logits are the predictions.
-
-    Rows of one unit share a group or a prompt. `control` has the logits for shuffled labels.
-    """
-
-    ids: list[int]
-    labels: Tensor
-    units: Tensor
-    logits: Tensor
-    control: Tensor | None = None
-
-    @property
-    def is_regression(self) -> bool:
-        return self.labels.ndim == 2
-
-    def only(self, ids: Collection[int]) -> "Scores":
-        kept = [at for at, row in enumerate(self.ids) if row in ids]
-        rows = [self.ids[at] for at in kept], self.labels[kept], self.units[kept]
-        return Scores(*rows, self.logits[..., kept])
-
-    def to_csv(self) -> bytes:
-        kind = "target" if self.is_regression else "class"
-        ends = (
-            [f"_{kind}_{n}" for n in range(count)] if (count := self.logits.shape[1]) > 1 else [""]
-        )
-        logits = {
-            f"layer_{layer}{end}": values
-            for layer, outputs in enumerate(self.logits.tolist())
-            for end, values in zip(ends, outputs, strict=True)
-        }
-        labels = {"label": self.labels.tolist()}
-        if self.is_regression:
-            labels = dict(zip((f"label{end}" for end in ends), self.labels.T.tolist(), strict=True))
-        return as_csv({"id": self.ids, **labels, "unit": self.units.tolist(), **logits})
-
-    @classmethod
-    def from_csv(cls, content: bytes, layers: int, is_regression: bool = False) -> "Scores":
-        table = np.loadtxt(io.BytesIO(content), delimiter=",", skiprows=1, ndmin=2)
-        columns, at = torch.tensor(table.T), content.partition(b"\n")[0].split(b",").index(b"unit")
-        labels = columns[1:at].T if is_regression else columns[1].long()
-        logits = columns[at + 1 :].reshape(layers, -1, len(table))
-        return cls(columns[0].long().tolist(), labels, columns[at].long(), logits)
+    columns: dict[str, list[Cell]] = {"id": list(scores.ids)}
+    labels = task.label_columns(scores.labels)
+    for suffix, values in zip(suffixes(len(labels)), labels, strict=True):
+        columns[f"label{suffix}"] = values
+    columns["unit"] = scores.units.tolist()
+    for layer, outputs in enumerate(scores.outputs.tolist()):
+        for suffix, values in zip(suffixes(len(outputs)), outputs, strict=True):
+            columns[f"layer_{layer}{suffix}"] = values
+    return as_csv(columns)
 
 
-def gathered_scores(
-    stack: ProbeStack, task: Task, batch: StateBatch, group: ProcessGroup, layers: slice = ALL
-) -> Scores:
-    """All ranks' test rows in the order of their ids, each scored by the probes that lacked it."""
-
-    @torch.no_grad()
-    @exact_products()
-    def own() -> list[Tensor]:
-        device, shape = (
-            stack.weight.device,
-            (len(stack.centre[layers]), task.outputs, len(batch.ids)),
-        )
-        # Made beforehand, since small tensors kept between the blocks stop memory being reused.
-        logits = torch.empty(2, *shape, dtype=torch.float64)
-        for block in batch.blocks(layers=layers):
-            states, parts = batch.states[layers, block].to(device), batch.parts[block].to(device)
-            logits[..., block] = stack.answers(states, parts, layers).cpu()
-        ids = torch.tensor(batch.ids, dtype=torch.long)
-        return [ids, batch.labels.movedim(0, -1), batch.units, batch.parts, logits]
-
-    whole = [torch.cat(each, dim=-1) for each in zip(*group.gather(own), strict=True)]
-    ids, labels, units, parts, (real, control) = (each[..., whole[0].argsort()] for each in whole)
-    has_control = stack.chosen[int(parts[0]), CONTROL, 0] >= 0
+def scores_from_csv(content: bytes, task: Task, layers: int) -> Scores:
+    columns = np.loadtxt(io.BytesIO(content), delimiter=",", skiprows=1, ndmin=2).T
+    header = content.partition(b"\n")[0].split(b",")
+    unit_at = header.index(b"unit")
     return Scores(
-        ids.tolist(), labels.movedim(-1, 0), units, real, control if has_control else None
+        ids=columns[0].astype(int).tolist(),
+        labels=task.labels_from(columns[1:unit_at]),
+        units=columns[unit_at].astype(np.int64),
+        outputs=columns[unit_at + 1 :].reshape(layers, -1, columns.shape[1]),
     )
+
+
+def stored_scores(run: RunRecord) -> Scores:
+    """The run's test_scores.csv, if that still gives its curve."""
+    with suppress(ValueError, IndexError):
+        if run.scores_csv.count(b"\n") > 1:
+            scores = scores_from_csv(run.scores_csv, run.task, run.n_layers)
+            if len(scores.ids) == run.n_test and _gives_the_curve(scores, run):
+                return scores
+    raise InputError(f"The test_scores.csv of {run.folder} is missing or changed. Run it again.")
+
+
+def _gives_the_curve(scores: Scores, run: RunRecord) -> bool:
+    name = run.task.plain_metric
+    found = measure(scores, [name])[name].array
+    return np.allclose(found, run.curves[name].array, rtol=1e-9, atol=1e-9, equal_nan=True)

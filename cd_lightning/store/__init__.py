@@ -1,1 +1,1 @@
-"""The cache of hidden states, and filling it."""
+"""The store of all that is costly to compute, and where a run gets its hidden states from."""

@@ -1,6 +1,6 @@
-"""Sees to it that some rank's cache has every prompt's states, with all ranks computing at once.
+"""Makes sure that some rank's cache has every prompt's states, with all ranks computing at once.
 
-Collective: every rank must call these functions at the same point.
+All ranks must call these functions together.
 """
 
 import socket
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,15 +22,18 @@ from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.wording import size_in_words
 from cd_lightning.store.cache import StateCache
 from cd_lightning.store.division import shares_to_compute
-from cd_lightning.store.extraction import Extractor, Order, Work, compute
-from cd_lightning.store.keys import Key, ids_of
+from cd_lightning.store.extraction import Extractor, MissingStates, RankWork, compute
+from cd_lightning.store.keys import Key, ids_of, in_order
+from cd_lightning.store.redoing import gather_checked
 
 
 @dataclass(frozen=True)
 class CacheCoverage:
-    """Which rank's cache holds which prompt, and what it took to get there.
+    """Which rank's cache holds which prompt, and what the extraction cost.
 
-    held: [ranks, prompts]. `computed` has each rank's number of prompts.
+    Attributes:
+        held: [ranks, prompts].
+        computed: The number of prompts that each rank computed.
     """
 
     held: NDArray[np.bool_]
@@ -50,31 +54,36 @@ def fill_cache(
     progress: bool = False,
     companions: Companions = list,
 ) -> CacheCoverage:
-    """Computes the states that no rank's cache has, and in the same pass the `companions`'."""
+    """Computes the states that no rank's cache has.
+
+    If any are missing, the same pass also computes those that the `companions` lack.
+    """
     started = time.perf_counter()
     cache = extractor.cache
     check_room(extractor, prompts, group)
     held, width, missing = _survey(cache, prompts, group)
-    orders = [Order(extractor, missing, list(compress(prompts, held[group.rank])))]
-    for other, keys in companions() if missing else ():
-        with suppress(InputError):
-            size = sum(
-                len(o.keys) * o.extractor.cache.spec.bytes_per_prompt(o.extractor.width)
-                for o in orders
-            )
-            check_room(other, keys, group, size // group.size)
-            has, _, lacking = _survey(other.cache, keys, group)
-            orders.append(Order(other, lacking, list(compress(keys, has[group.rank]))))
-    every = {key for order in orders for key in order.keys}
-    total = sum(len(o.keys) for o in orders)
-    mine = _own_share(every, group)
-    orders = [replace(order, keys=sorted(mine.intersection(order.keys))) for order in orders]
+    to_fill = [MissingStates(extractor, missing, list(compress(prompts, held[group.rank])))]
+    if missing:
+        for other, keys in companions():
+            with suppress(InputError):
+                reserved_bytes = sum(len(each.keys) * each.bytes_per_prompt for each in to_fill)
+                check_room(other, keys, group, reserved_bytes // group.size)
+                other_held, _, other_missing = _survey(other.cache, keys, group)
+                cached = list(compress(keys, other_held[group.rank]))
+                to_fill.append(MissingStates(other, other_missing, cached))
+    total = sum(len(each.keys) for each in to_fill)
+    own_keys = _own_share({key for each in to_fill for key in each.keys}, group)
+    to_fill = [replace(each, keys=in_order(own_keys.intersection(each.keys))) for each in to_fill]
     shown = progress and group.rank == 0 and bool(missing)
     with tqdm(total=total, desc="Hidden states", unit=" prompts", disable=not shown) as bar:
-        works = group.gather(
-            lambda: compute(orders, group.advance), lambda done: bar.update(done - bar.n)
+        work_by_rank = gather_checked(
+            group,
+            extractor.llm,
+            [each.extractor.cache for each in to_fill],
+            lambda: compute(to_fill, group.advance),
+            lambda done: bar.update(done - bar.n),
         )
-        summary = _summary(len(prompts), len(missing), works, time.perf_counter() - started)
+        summary = _summary(len(prompts), len(missing), work_by_rank, time.perf_counter() - started)
         bar.set_postfix_str(summary.speed())
     if missing:
         held, width, _ = _survey(cache, prompts, group)
@@ -82,45 +91,53 @@ def fill_cache(
         raise InputError(f"{cache.folder} was cleared during the run. Run the same command again.")
     if held[group.rank].any():
         extractor.note_use()
-    notices = {notice.code: notice for work in reversed(works) for notice in work.notices}
-    return CacheCoverage(
-        held, width, summary, [work.computed for work in works], [*notices.values()]
-    )
+    notices = {notice.code: notice for work in reversed(work_by_rank) for notice in work.notices}
+    computed = [work.computed for work in work_by_rank]
+    return CacheCoverage(held, width, summary, computed, list(notices.values()))
 
 
 def _own_share(keys: set[Key], group: ProcessGroup) -> set[Key]:
-    """Those that this rank computes. All spans of one prompt go to one rank."""
-    prompts = set(shares_to_compute(list(set(map(ids_of, keys))), group.size)[group.rank])
-    return {key for key in keys if ids_of(key) in prompts}
+    """The keys that this rank computes. All spans of one prompt go to the same rank."""
+    prompts = list({ids_of(key) for key in keys})
+    own_prompts = set(shares_to_compute(prompts, group.size)[group.rank])
+    return {key for key in keys if ids_of(key) in own_prompts}
 
 
-def _summary(prompts: int, computed: int, works: list[Work], seconds: float) -> ExtractionSummary:
-    tokens = sum(w.tokens for w in works)
-    checked = sum(w.check_tokens for w in works)
+def _summary(
+    prompts: int, computed: int, work_by_rank: list[RankWork], seconds: float
+) -> ExtractionSummary:
+    tokens = sum(work.tokens for work in work_by_rank)
+    checked = sum(work.check_tokens for work in work_by_rank)
     summary = ExtractionSummary(prompts, computed, tokens, checked, seconds)
     if not tokens:
         return summary
-    rate = tokens / max(work.seconds for work in works)
-    saving = max(0, 1 - tokens / sum(work.unshared_tokens for work in works))  # Padding costs.
+    rate = tokens / max(work.seconds for work in work_by_rank)
+    unshared_tokens = sum(work.unshared_tokens for work in work_by_rank)
+    saving = max(0, 1 - tokens / unshared_tokens)  # Padding can cost more than sharing saves.
     return replace(summary, tokens_per_second=rate, prefix_saving=saving)
 
 
 def check_room(
     extractor: Extractor, prompts: Sequence[Key], group: ProcessGroup, scratch_bytes: int = 0
 ) -> None:
-    """Refuses a disk too small for the missing states and scratch files of all its ranks."""
+    """Refuses a disk that is too small for the missing states and the scratch files."""
     cache = extractor.cache
     _, width, missing = _survey(cache, prompts, group)
-    mine = len(_own_share(set(missing), group))
-    need = mine * cache.spec.bytes_per_prompt(width or extractor.width) + scratch_bytes
-    claims = group.gather(lambda: (socket.gethostname(), *disk_of(cache.root), need))
+    own_count = len(_own_share(set(missing), group))
+    need = own_count * cache.spec.bytes_per_prompt(width or extractor.width) + scratch_bytes
+    check_disk(cache.root, need, group)
+
+
+def check_disk(folder: Path, need: int, group: ProcessGroup) -> None:
+    """Refuses a disk that is too small for the bytes that its ranks together `need` in `folder`."""
+    claims = group.gather(lambda: (socket.gethostname(), *disk_of(folder), need))
 
     def check() -> None:
         *disk, free, _ = claims[group.rank]
         needed = sum(size for *other, _, size in claims if other == disk)
         if needed > free:
             raise InputError(
-                f"This run needs {size_in_words(needed)} more in {cache.root}, but "
+                f"This run needs {size_in_words(needed)} more in {folder}, but "
                 f"{size_in_words(free)} are free. Make room (`cd-lightning cache` lists what is "
                 "stored), or pass another --data.cache_dir, or a --data.limit."
             )
@@ -133,6 +150,7 @@ def _survey(
 ) -> tuple[NDArray[np.bool_], int | None, list[Key]]:
     """What each rank holds, the states' width if any is known, and the prompts that all lack."""
     found = group.gather(lambda: (np.array(cache.holds(prompts)), cache.width))
-    held = np.stack([held for held, _ in found])
+    held = np.stack([own_held for own_held, _ in found])
+    width = max(own_width or 0 for _, own_width in found) or None
     missing = {prompt for prompt, holders in zip(prompts, held.sum(0), strict=True) if not holders}
-    return held, max((width or 0 for _, width in found)) or None, list(missing)
+    return held, width, list(missing)

@@ -1,4 +1,4 @@
-"""Divides prompts among ranks: those to compute, and those to train and test on."""
+"""Divides prompts among the ranks, both for computing their states and for reading them."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,14 +10,18 @@ from cd_lightning.llm.token_ids import TokenIds, shared_length
 
 
 def shares_to_compute(prompts: Sequence[TokenIds], ranks: int) -> list[list[TokenIds]]:
-    """Stretches of the sorted prompts, so that prefixes stay shared, of about equal cost."""
+    """Each rank's prompts to compute, at about equal cost.
+
+    A rank gets a consecutive stretch of the sorted prompts, so that prefixes stay shared.
+    """
     ordered = sorted(prompts)
     if ranks == 1 or not ordered:
         return [ordered] + [[] for _ in range(ranks - 1)]
-    costs = np.array(
-        [len(now) - shared_length(last, now) for last, now in pairwise([(), *ordered])]
-    )
-    owners = (np.cumsum(costs) - costs / 2) * ranks // costs.sum()
+    # A prompt costs the tokens that it does not share with the prompt before it.
+    neighbours = pairwise([(), *ordered])
+    costs = np.array([len(ids) - shared_length(previous, ids) for previous, ids in neighbours])
+    midpoints = np.cumsum(costs) - costs / 2
+    owners = midpoints * ranks // costs.sum()
     starts = np.searchsorted(owners, range(ranks + 1)).tolist()
     return [ordered[start:stop] for start, stop in pairwise(starts)]
 
@@ -25,7 +29,7 @@ def shares_to_compute(prompts: Sequence[TokenIds], ranks: int) -> list[list[Toke
 def readers(held: NDArray[np.bool_]) -> list[int]:
     """The one rank that reads each row. held: [ranks, rows], whether the rank's cache has the row.
 
-    Even stretches, as far as the caches allow: machines need not share one.
+    Ranks get equal stretches of rows as far as their caches allow. Machines need not share a cache.
     """
     ranks, rows = held.shape
     chosen = np.arange(rows) * ranks // max(rows, 1)

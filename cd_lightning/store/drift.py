@@ -15,8 +15,11 @@ from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.store.cache import StateCache
 from cd_lightning.store.keys import Key, ids_of
 
-REFERENCE = "reference"  # A made-up prompt's states, for runs that share no row with the cache.
-EXACT, ROUNDED = 2e-3, 0.1  # Devices differ by less: in 32 bits, and in fewer.
+# The file with a made-up prompt's states, which checks runs that share no row with the cache.
+REFERENCE = "reference"
+# The relative distances that are more than devices differ by: in 32 bits, and in fewer.
+FULL_PRECISION_TOLERANCE = 2e-3
+LOW_PRECISION_TOLERANCE = 0.1
 
 
 def check_no_drift(
@@ -25,17 +28,27 @@ def check_no_drift(
     own_reference: tuple[TokenIds, Tensor],
     states_of: Callable[[Key], Tensor],
 ) -> None:
-    """Compares the reference, a prompt and its states, and two of the `cached` prompts."""
+    """Refuses a cache whose states differ from those that the LLM gives.
+
+    It compares the shortest and the median of the `cached` prompts, and `own_reference`: a made-up
+    prompt with its fresh states, [layers, width]. A cache without that reference is given it.
+    """
     by_length = sorted(cached, key=lambda key: len(ids_of(key)))
     file = cache.folder / REFERENCE
-    prompts = list(dict.fromkeys(by_length[:1] + by_length[len(by_length) // 2 :][:1]))
-    pairs = [(states_of(ids), cache.states([ids])[:, :][:, 0]) for ids in prompts]
-    (made_up, reference), stored = own_reference, None
+    middle = len(by_length) // 2
+    prompts = list(dict.fromkeys(by_length[:1] + by_length[middle : middle + 1]))
+    pairs = [(states_of(key), cache.read([key])[:, :][:, 0]) for key in prompts]
+    made_up, reference = own_reference
+    reference_name = str(list(made_up))
+    stored = None
     if not cache.is_empty():
         with suppress(OSError, safetensors.SafetensorError):
-            stored = safetensors.torch.load(file.read_bytes()).get(str(list(made_up)))
-    for now, then in pairs + ([] if stored is None else [(reference, stored)]):
-        if (error := _distance(now, then, cache)) is not None:
+            stored = safetensors.torch.load(file.read_bytes()).get(reference_name)
+    if stored is not None:
+        pairs.append((reference, stored))
+    for fresh, old in pairs:
+        error = _drift(fresh, old, cache)
+        if error is not None:
             raise InputError(
                 f"The LLM now gives other states than those in its cache, by {error:.1%}, most "
                 "likely since transformers or torch has changed. They must not be mixed. Remove "
@@ -43,15 +56,20 @@ def check_no_drift(
                 "another --data.cache_dir."
             )
     if stored is None:
-        write_whole(file, safetensors.torch.save({str(list(made_up)): reference.contiguous()}))
+        write_whole(file, safetensors.torch.save({reference_name: reference.contiguous()}))
 
 
-def _distance(now: Tensor, then: Tensor, cache: StateCache) -> float | None:
-    """Their relative distance, if it is more than rounding. Both are [layers, width]."""
-    if now.shape != then.shape:
+def _drift(fresh: Tensor, old: Tensor, cache: StateCache) -> float | None:
+    """The relative distance of two states, [layers, width], or None if it is only rounding."""
+    if fresh.shape != old.shape:
         return 1.0
-    errors = (now.float() - then.float()).norm(dim=-1) / then.float().norm(dim=-1).clamp(min=1e-30)
-    is_exact = cache.spec.dtype.itemsize >= 4 and cache.spec.settings.quantization is None
-    # In fewer bits, a router's near tie can move some layers far.
-    error = float(errors.max() if is_exact else errors.median())
-    return error if error > (EXACT if is_exact else ROUNDED) else None
+    distances = (fresh.float() - old.float()).norm(dim=-1)
+    errors = distances / old.float().norm(dim=-1).clamp(min=1e-30)
+    if cache.spec.dtype.itemsize >= 4 and cache.spec.settings.quantization is None:
+        error = float(errors.max())
+        tolerance = FULL_PRECISION_TOLERANCE
+    else:
+        # In fewer bits, a near tie in a mixture of experts' router can move some layers far.
+        error = float(errors.median())
+        tolerance = LOW_PRECISION_TOLERANCE
+    return error if error > tolerance else None

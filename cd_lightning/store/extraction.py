@@ -35,17 +35,24 @@ from cd_lightning.store.cache import StateCache, StateSpec
 from cd_lightning.store.drift import check_no_drift
 from cd_lightning.store.keys import Key, request_for
 
-# Of the memory budget, for one batch's states and for one shard. Each exists four times at worst.
+# The share of the memory budget for one batch's states, and for one shard. At worst, each of the
+# two exists in four copies.
 BUFFER_SHARE = 1 / 16
-REREAD = (
-    ":2"  # Ends the fingerprint of states that format 1 has wrong, so that they are not served.
-)
-BUSY_HOSTS = ("cpu",)  # Here a second thread would only take the forward pass's cores.
+# Ends the weights' fingerprint where format 1 read the wrong states, so that those are not served.
+REREAD = ":2"
+# The devices on which a thread for writing would only take cores from the forward pass.
+BUSY_HOSTS = ("cpu",)
 
 
 @dataclass(frozen=True)
-class Work:
-    """What one rank sent through the LLM, and in what time. `unshared_tokens` are its prompts'."""
+class RankWork:
+    """What one rank sent through the LLM, and how long that took.
+
+    Attributes:
+        computed: The number of prompts.
+        check_tokens: The further tokens that checks took.
+        unshared_tokens: What `tokens` would be if prompts shared no prefixes.
+    """
 
     computed: int = 0
     tokens: int = 0
@@ -57,7 +64,12 @@ class Work:
 
 @dataclass(frozen=True)
 class Extractor:
-    """Fills one cache from one LLM. `width` is the states' expected one, and `memory` in bytes."""
+    """An LLM with the cache that it fills.
+
+    Attributes:
+        width: The expected width of the states.
+        memory: The memory budget, in bytes.
+    """
 
     llm: Llm
     cache: StateCache
@@ -65,7 +77,7 @@ class Extractor:
     memory: float = 1e12
 
     def down_to(self, layer: int) -> Self:
-        """An extractor that leaves out the layers above that one."""
+        """An extractor that leaves out the layers above `layer`."""
         spec = replace(self.cache.spec, layers=layer + 1)
         return replace(self, cache=StateCache(self.cache.root, spec))
 
@@ -75,34 +87,47 @@ class Extractor:
 
 
 @dataclass(frozen=True)
-class Order:
-    """The states that a cache lacks. Some of those that it has `cached` are computed again too."""
+class MissingStates:
+    """The `keys` whose states an extractor's cache lacks.
+
+    `cached` are keys that it has. A few of those are computed again, to check for drift.
+    """
 
     extractor: Extractor
     keys: Sequence[Key]
     cached: Sequence[Key] = ()
 
+    @property
+    def bytes_per_prompt(self) -> int:
+        return self.extractor.cache.spec.bytes_per_prompt(self.extractor.width)
 
-def compute(orders: Sequence[Order], advance: Callable[[int], None]) -> Work:
-    """Stores the states of orders for one LLM, in one pass. That is loaded only if there are any.
 
-    The work is counted as the first order's. `advance` is told how many states each batch made.
+def compute(to_fill: Sequence[MissingStates], advance: Callable[[int], None]) -> RankWork:
+    """Computes and stores the states that several caches of one LLM lack, in one pass.
+
+    The LLM is loaded only if any are missing. The first cache is the run's own, and only its
+    prompts count as `computed`. `advance` is told how many states each batch made.
     """
-    if not any(order.keys for order in orders):
-        return Work()
-    with without_casting_notes(), orders[0].extractor.llm.loaded() as llm:
-        work = _store(llm, [order for order in orders if order.keys], advance)
+    if not any(missing.keys for missing in to_fill):
+        return RankWork()
+    with without_casting_notes(), to_fill[0].extractor.llm.loaded() as llm:
+        work = _compute_and_store(llm, to_fill, advance)
     del llm
-    release_memory(orders[0].extractor.llm.owns_weights)
-    return replace(work, computed=len(orders[0].keys))
+    release_memory(to_fill[0].extractor.llm.owns_weights)
+    return replace(work, computed=len(to_fill[0].keys))
 
 
-def _store(llm: LoadedLlm, orders: Sequence[Order], advance: Callable[[int], None]) -> Work:
-    first = orders[0].extractor
-    buffer, tokens = BUFFER_SHARE * first.memory, 0
-    size = sum(o.extractor.cache.spec.bytes_per_prompt(o.extractor.width) for o in orders)
-    passes = Passes(llm, first.cache.spec.layers, max(2, int(buffer / size)))
+def _compute_and_store(
+    llm: LoadedLlm, to_fill: Sequence[MissingStates], advance: Callable[[int], None]
+) -> RankWork:
+    own_run = to_fill[0]
+    to_fill = [missing for missing in to_fill if missing.keys]
+    first = to_fill[0].extractor
+    buffer_bytes = BUFFER_SHARE * first.memory
+    prompt_bytes = sum(missing.bytes_per_prompt for missing in to_fill)
+    passes = Passes(llm, first.cache.spec.layers, max(2, int(buffer_bytes / prompt_bytes)))
     batcher = Batcher(passes, first.llm.is_causal)
+    # For each request, where its states go: a cache's function that adds them, and their key there.
     wanted: defaultdict[Request, list[tuple[Any, Key]]] = defaultdict(list)
 
     def keep(batch: Batch) -> None:
@@ -118,43 +143,55 @@ def _store(llm: LoadedLlm, orders: Sequence[Order], advance: Callable[[int], Non
             add(list(own), own.values())
 
     with ExitStack() as open_files:
-        for order in orders:
+        for missing in to_fill:
             try:
-                _check_drift(llm, batcher, order)
+                _check_drift(llm, batcher, missing)
             except InputError:
-                if order is orders[0]:
+                if missing is own_run:
                     raise
-                continue  # Its own run will say what is wrong.
-            cache = order.extractor.cache
-            add = open_files.enter_context(cache.writing(buffer / len(orders)))
-            order.extractor.note_use()
-            for key in order.keys:
+                continue  # A companion run will report the drift itself.
+            cache = missing.extractor.cache
+            add = open_files.enter_context(cache.writing(buffer_bytes / len(to_fill)))
+            missing.extractor.note_use()
+            for key in missing.keys:
                 wanted[request_for(key, cache.spec.settings)].append((add, key))
         started = time.perf_counter()
-        checking = batcher.check_seconds
-        with _behind(keep, first.llm.device.type not in BUSY_HOSTS) as hand_over:
+        earlier_check_seconds = batcher.check_seconds
+        tokens = 0
+        with _in_background(keep, first.llm.device.type not in BUSY_HOSTS) as hand_over:
             for batch in batcher.batches(list(wanted)):
                 hand_over(batch)
                 tokens += batch.tokens
                 advance(sum(len(wanted[each]) for each in batch.requests))
-    seconds = time.perf_counter() - started - (batcher.check_seconds - checking)
-    unshared = {each.ids: each.last_read + 1 for each in sorted(wanted, key=lambda r: r.last_read)}
-    return Work(0, tokens, batcher.check_tokens, batcher.notices, sum(unshared.values()), seconds)
+    check_seconds = batcher.check_seconds - earlier_check_seconds
+    seconds = time.perf_counter() - started - check_seconds
+    # A prompt with several requests counts once, up to the last token that any of them reads.
+    by_last_read = sorted(wanted, key=lambda request: request.last_read)
+    lengths = {request.ids: request.last_read + 1 for request in by_last_read}
+    return RankWork(
+        tokens=tokens,
+        check_tokens=batcher.check_tokens,
+        notices=batcher.notices,
+        unshared_tokens=sum(lengths.values()),
+        seconds=seconds,
+    )
 
 
-def _check_drift(llm: LoadedLlm, batcher: Batcher, order: Order) -> None:
-    spec = order.extractor.cache.spec
+def _check_drift(llm: LoadedLlm, batcher: Batcher, missing: MissingStates) -> None:
+    spec = missing.extractor.cache.spec
 
     def states_of(key: Key) -> Tensor:
-        (batch,) = batcher.batches([request := request_for(key, spec.settings)])
+        request = request_for(key, spec.settings)
+        (batch,) = batcher.batches([request])
         batcher.check_tokens += batch.tokens
         return batch.states[request].to(spec.dtype)
 
     made_up = trial_ids(llm.tower.config)
-    known = llm.findings.references
-    if (name := spec.key()) not in known:
+    known = llm.check_results.references
+    name = missing.extractor.cache.folder.name
+    if name not in known:
         known[name] = states_of(made_up)
-    check_no_drift(order.extractor.cache, order.cached, (made_up, known[name]), states_of)
+    check_no_drift(missing.extractor.cache, missing.cached, (made_up, known[name]), states_of)
 
 
 def plan_states(
@@ -179,16 +216,22 @@ def plan_states(
     prompts = llm.tokenize(template, texts, marks, answers)
     width = llm.site_width()
     weights = "" if dry_run else llm.fingerprint
-    weights += REREAD * (bool(weights) and was_misread(llm.config, settings.site))
+    if weights and was_misread(llm.config, settings.site):
+        weights += REREAD
     spec = StateSpec(weights, llm.n_layers, llm.settings)
     cache = StateCache(settings.cache_dir, spec)
     return Extractor(llm, cache, width, budget_bytes(settings.memory_gb)), prompts
 
 
 @contextmanager
-def _behind(keep: Callable[[Batch], None], wanted: bool) -> Iterator[Callable[[Batch], None]]:
-    """Keeps one batch while the device computes the next. A failure shows a batch later."""
-    if not wanted:
+def _in_background(
+    keep: Callable[[Batch], None], enabled: bool
+) -> Iterator[Callable[[Batch], None]]:
+    """Gives a function that runs `keep` in a thread, while the device computes the next batch.
+
+    An error in `keep` is then raised one batch late. Unless `enabled`, it gives `keep` itself.
+    """
+    if not enabled:
         yield keep
         return
     pending: list[Future[None]] = []
@@ -206,16 +249,19 @@ def _behind(keep: Callable[[Batch], None], wanted: bool) -> Iterator[Callable[[B
 
 def check_finite(states: Iterable[Tensor], dtype: str) -> None:
     if not all(math.isfinite(end) for each in states for end in each.aminmax()):
-        cure = "Pass --data.dtype bfloat16 or float32"
-        raise InputError(
-            f"Some hidden states are not finite in {dtype}. "
-            f"{cure if dtype == 'float16' else 'Check the weights of --data.llm'}."
-        )
+        if dtype == "float16":
+            cure = "Pass --data.dtype bfloat16 or float32"
+        else:
+            cure = "Check the weights of --data.llm"
+        raise InputError(f"Some hidden states are not finite in {dtype}. {cure}.")
 
 
 @contextmanager
 def without_casting_notes() -> Iterator[None]:
-    """Hides int8's note of its cast to float16: a log or a warning at every product, by version."""
+    """Hides the note of bitsandbytes, at every int8 product, that it casts to float16.
+
+    The note is a log record or a warning, depending on the version.
+    """
     note = "MatMul8bitLt: inputs will be cast"
     logger = logging.getLogger("bitsandbytes.autograd._functions")
 

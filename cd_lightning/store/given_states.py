@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -10,17 +9,15 @@ import torch
 import xxhash
 from torch import Tensor
 
+from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.base.records import ExtractionSummary
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.fields import picked
+from cd_lightning.config.fields import settings_from
 from cd_lightning.config.settings import DataSettings, RecordedSettings
-from cd_lightning.data.examples import Example
-from cd_lightning.llm.base import Llm
 from cd_lightning.llm.in_memory import IN_MEMORY_WEIGHTS
-from cd_lightning.llm.layout import LoadedLlm
-from cd_lightning.llm.prompts import Prompts
-from cd_lightning.llm.token_ids import TokenIds
-from cd_lightning.store.cache import StateCache, StateSpec
-from cd_lightning.store.extraction import Extractor
+from cd_lightning.store.coverage import CacheCoverage, Companions, check_disk
+from cd_lightning.store.sources import StateSource
+from cd_lightning.store.stored_states import States
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _WHOLE_NUMBERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -56,52 +53,69 @@ def as_states(given: Any, rows: int | None) -> Tensor:
 
 
 def _from_array(array: Any) -> Tensor:
-    """Without a copy where it can be, since the array may be mapped from a large file."""
+    """A NumPy array as a tensor, without a copy if possible: it may be mapped from a large file."""
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
+        has_negative_stride = min(array.strides, default=0) < 0  # torch does not take those.
+        return torch.from_numpy(array.copy() if has_negative_stride else array)
 
 
-def plan_given(
-    settings: DataSettings, states: Tensor, rows: Sequence[Example], device: torch.device
-) -> tuple[Extractor, Prompts]:
-    """Puts the rows' states into the cache. A row's prompt is a hash, so copies stay together."""
-    llm = _NoLlm(settings, device, states)
-    cache = StateCache(settings.cache_dir, StateSpec(llm.fingerprint, llm.n_layers, llm.settings))
-    ids = []
-    with cache.writing() as add:
-        for row in rows:
-            if not (own := states[row.id].cpu().contiguous()).isfinite().all():
-                raise InputError(f"The states of row {row.id} are not finite. Leave that row out.")
-            digest = xxhash.xxh3_128_digest(own.view(torch.uint8).numpy().data)
-            ids.append(tuple(np.frombuffer(digest, "<u2").tolist()))
-            add(ids[-1:], [own])
-    prompts = Prompts([row.texts for row in rows], ids, [False] * len(ids), [], [None] * len(ids))
-    return Extractor(llm, cache, states.shape[2]), prompts
+class GivenStates(StateSource[bytes]):
+    """A user's tensor of [rows, layers, width], which is read in place.
 
+    A row's key is a hash of its states, so that copies of a row stay on one side of the split.
+    """
 
-class _NoLlm(Llm):
-    """Answers what a run asks about its LLM."""
+    weights = f"{IN_MEMORY_WEIGHTS}states"
 
-    fingerprint = f"{IN_MEMORY_WEIGHTS}states"
-
-    def __init__(self, settings: DataSettings, device: torch.device, states: Tensor) -> None:
-        self.device, self.notices, self.n_layers, self._width = device, [], *states.shape[1:]
+    def __init__(
+        self, settings: DataSettings, states: Tensor, ids: Sequence[int], device: torch.device
+    ) -> None:
         dtype = str(states.dtype).removeprefix("torch.")
-        self.settings = picked(RecordedSettings, settings, llm="your states", dtype=dtype)
+        self.settings = settings_from(RecordedSettings, settings, llm="your states", dtype=dtype)
+        self.device = device
+        self.n_layers = states.shape[1]
+        self.keys = {row: _hash_of_row(states, row) for row in ids}
+        self._rows = {key: row for row, key in self.keys.items()}
+        self._states = states
+        self._cache_dir = settings.cache_dir
 
-    def marked(self, ids: TokenIds, read: Sequence[int]) -> str:
-        return ""
+    @property
+    def width(self) -> int:
+        return self._states.shape[2]
 
-    def tokenizer_fingerprint(self) -> str:
-        return ""
+    def check_room(self, keys: Sequence[bytes], group: ProcessGroup, scratch_bytes: int) -> None:
+        check_disk(self._cache_dir, scratch_bytes, group)
 
-    def site_width(self) -> int:
-        return self._width
+    def provide(
+        self, keys: Sequence[bytes], group: ProcessGroup, progress: bool, companions: Companions
+    ) -> CacheCoverage:
+        held = np.ones((group.size, len(keys)), dtype=bool)
+        nothing_computed = ExtractionSummary(len(keys), 0, 0, 0, 0.0)
+        return CacheCoverage(held, self.width, nothing_computed, [0] * group.size, [])
 
-    def n_parameters(self) -> None:
-        return None
+    def read(self, keys: Sequence[bytes], width: int) -> States:
+        return _SomeRows(self._states, np.array([self._rows[key] for key in keys], dtype=np.int64))
 
-    def loaded(self) -> AbstractContextManager[LoadedLlm]:
-        raise InputError("The scratch folder of the states was cleared. Call probe again.")
+
+class _SomeRows:
+    """Some rows of a tensor [rows, layers, width], which are copied only as they are sliced."""
+
+    def __init__(self, states: Tensor, rows: Any) -> None:
+        self.shape = (states.shape[1], len(rows), states.shape[2])
+        self.dtype = states.dtype
+        self._states = states
+        self._rows = rows
+
+    def __getitem__(self, layers_and_rows: tuple[slice, Any]) -> Tensor:
+        layers, places = layers_and_rows
+        rows = torch.from_numpy(self._rows[places]).to(self._states.device)
+        return self._states[:, layers][rows].cpu().contiguous().transpose(0, 1)
+
+
+def _hash_of_row(states: Tensor, row: int) -> bytes:
+    own = states[row].cpu().contiguous()
+    if not own.isfinite().all():
+        raise InputError(f"The states of row {row} are not finite. Leave that row out.")
+    return xxhash.xxh3_128_digest(own.view(torch.uint8).numpy().data)

@@ -1,4 +1,4 @@
-"""What a cache holds, and its removal. This imports no torch, so that it answers at once."""
+"""Lists and removes what a cache holds. It imports no torch, so that `cache` starts quickly."""
 
 import json
 import re
@@ -18,7 +18,9 @@ from cd_lightning.base.files import (
 from cd_lightning.config.errors import InputError
 from cd_lightning.store import shards
 
-STATES, SPEC, USE = "states", "spec.json", "use.json"
+STATES = "states"
+SPEC = "spec.json"
+USE = "use.json"
 
 
 @dataclass(frozen=True)
@@ -77,9 +79,10 @@ def _entry(folder: Path) -> Entry:
     prompts = size = 0
     last_used = 0.0
     for path in folder.glob("*"):
-        with suppress(OSError, shards.DamagedError):  # A run may be at work here.
+        with suppress(OSError, shards.DamagedError):  # A run may be writing to the folder.
             status = path.stat()
-            size, last_used = size + status.st_size, max(last_used, status.st_mtime)
+            size += status.st_size
+            last_used = max(last_used, status.st_mtime)
             if path.match(shards.PATTERN):
                 prompts += shards.open_shard(path).rows
     llm = str(_json(folder / USE).get("llm", "?"))

@@ -1,4 +1,4 @@
-"""What a cache knows a row's states by: its prompt's ids and, if it has one, its span."""
+"""The cache's key for a row's states: its prompt's token ids and, if it has one, its span."""
 
 import hashlib
 from collections.abc import Iterable
@@ -12,8 +12,9 @@ from cd_lightning.forward.requests import Read, Request
 from cd_lightning.llm.prompts import tokens_fingerprint
 from cd_lightning.llm.token_ids import TokenIds
 
-_SPAN = 2**32 - 1  # Parts the ids from the span in a hash. No token has this id.
-LONG_PROMPT = 1000  # Tokens. A fingerprint has a longer one once, and not for each of its spans.
+_SPAN_MARKER = 2**32 - 1  # Separates the ids from the span in a hash. No token has this id.
+# A fingerprint takes in a prompt of more tokens only once, and not again for each of its spans.
+LONG_PROMPT = 1000
 
 
 class SpanKey(NamedTuple):
@@ -35,6 +36,11 @@ def ids_of(key: Key) -> TokenIds:
     return key.ids if isinstance(key, SpanKey) else key
 
 
+def in_order(keys: Iterable[Key]) -> list[Key]:
+    """Sorts keys by their prompts, and those of one prompt by their spans."""
+    return sorted(keys, key=lambda key: key if isinstance(key, SpanKey) else (key,))
+
+
 def request_for(key: Key, settings: RecordedSettings) -> Request:
     site = str(settings.site)
     pooling = str(settings.pooling)
@@ -44,22 +50,23 @@ def request_for(key: Key, settings: RecordedSettings) -> Request:
 
 
 def key_digest(key: Key) -> bytes:
-    """The SHA-256 of the ids, and for a span of `_SPAN` and its two ends after them."""
+    """The SHA-256 of a key's ids, followed for a span by `_SPAN_MARKER` and its two ends."""
     if not isinstance(key, SpanKey):
         return hashlib.sha256(_as_bytes(key)).digest()
     whole = _hash_of_ids(key.ids).copy()
-    whole.update(_as_bytes((_SPAN, key.start, key.stop)))
+    whole.update(_as_bytes((_SPAN_MARKER, key.start, key.stop)))
     return bytes(whole.digest())
 
 
 def keys_fingerprint(keys: Iterable[Key]) -> str:
     def numbers() -> Iterable[TokenIds]:
-        before = None
+        previous_ids = None
         for key in keys:
             if isinstance(key, SpanKey):
-                is_repeat = key.ids is before and len(key.ids) > LONG_PROMPT
-                yield (*(() if is_repeat else key.ids), _SPAN, key.start, key.stop)
-                before = key.ids
+                is_repeat = key.ids is previous_ids and len(key.ids) > LONG_PROMPT
+                ids = () if is_repeat else key.ids
+                yield (*ids, _SPAN_MARKER, key.start, key.stop)
+                previous_ids = key.ids
             else:
                 yield key
 

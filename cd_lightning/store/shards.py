@@ -48,17 +48,17 @@ def open_shard(path: Path) -> Shard:
     """Reads only the header, which is not to be trusted until `verify` has passed."""
     with path.open("rb") as file:
         start = file.read(_HEADER_LIMIT)
-    size, data_at = path.stat().st_size, 8 + int.from_bytes(start[:8], "little")
+    size = path.stat().st_size
+    data_at = 8 + int.from_bytes(start[:8], "little")  # The first 8 bytes give the header's length.
     try:
         header = json.loads(start[8:data_at])
         rows, layers, width = map(int, header["states"]["shape"])
-        spans = [header[name]["data_offsets"] for name in ("keys", "states")]
-        (keys_at, keys_end), (states_at, states_end) = ([data_at + at for at in s] for s in spans)
+        keys_at, keys_end = (data_at + at for at in header["keys"]["data_offsets"])
+        states_at, states_end = (data_at + at for at in header["states"]["data_offsets"])
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedError from error
-    if (
-        max(keys_end, states_end) != size
-        or not 0 < rows * KEY_BYTES == keys_end - keys_at < keys_end
-    ):
+    fills_file = max(keys_end, states_end) == size
+    has_key_per_row = rows > 0 and keys_end - keys_at == rows * KEY_BYTES
+    if not (fills_file and has_key_per_row and keys_at > 0):
         raise DamagedError
     return Shard(path, rows, layers, width, keys_at, states_at)

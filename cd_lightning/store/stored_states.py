@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,16 +18,30 @@ Place = tuple[Shard, int]
 """A shard, and a row in it."""
 
 
-class StoredStates:
-    """Stands for a tensor [layers, rows, width], of which `[layers, rows]` reads a slice of layers.
+class States(Protocol):
+    """A tensor [layers, rows, width], or something that reads slices of one when asked."""
 
-    It reads and does not map, since mapped pages count as the process's memory.
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def __getitem__(self, layers_and_rows: tuple[slice, Any], /) -> Tensor: ...
+
+
+class StoredStates:
+    """Stands for a tensor [layers, rows, width]. Indexing by `[layers, rows]` reads from disk.
+
+    `layers` must be a slice. The files are read and not mapped, since mapped pages count as the
+    process's memory.
     """
 
     def __init__(
         self, places: Sequence[Place], layers: int, width: int, dtype: torch.dtype
     ) -> None:
-        self.shape, self.dtype = (layers, len(places), width), dtype
+        self.shape = (layers, len(places), width)
+        self.dtype = dtype
         self._layer_bytes = width * dtype.itemsize
         self._paths = list(dict.fromkeys(shard.path for shard, _ in places))
         numbers = {path: number for number, path in enumerate(self._paths)}
@@ -37,21 +51,22 @@ class StoredStates:
             dtype=np.int64,
         )
 
-    def __getitem__(self, part: tuple[slice, Any]) -> Tensor:
-        layers = range(self.shape[0])[part[0]]
-        files = self._files[part[1]]
-        offsets = self._offsets[part[1]] + layers.start * self._layer_bytes
-        size = len(layers) * self._layer_bytes
+    def __getitem__(self, layers_and_rows: tuple[slice, Any]) -> Tensor:
+        layer_slice, rows = layers_and_rows
+        layers = range(self.shape[0])[layer_slice]
+        files = self._files[rows]
+        offsets = self._offsets[rows] + layers.start * self._layer_bytes
+        row_bytes = len(layers) * self._layer_bytes
         states = large_empty((len(files), len(layers), self.shape[2]), dtype=self.dtype)
         target = states.view(-1).view(torch.uint8).numpy().data
         # Rows that follow each other in a file are one read.
-        breaks = (np.diff(files, prepend=-1) != 0) | (np.diff(offsets, prepend=0) != size)
-        runs = sorted(
-            pairwise([*np.flatnonzero(breaks).tolist(), len(files)]), key=lambda run: files[run[0]]
-        )
+        breaks = (np.diff(files, prepend=-1) != 0) | (np.diff(offsets, prepend=0) != row_bytes)
+        bounds = [*np.flatnonzero(breaks).tolist(), len(files)]
+        runs = sorted(pairwise(bounds), key=lambda run: files[run[0]])
         for number, in_file in groupby(runs, key=lambda run: files[run[0]]):
             reads = [
-                (offsets[first], target[first * size : stop * size]) for first, stop in in_file
+                (offsets[first], target[first * row_bytes : stop * row_bytes])
+                for first, stop in in_file
             ]
             _read(self._paths[number], reads)
         return states.transpose(0, 1)

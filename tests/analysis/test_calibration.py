@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from cd_lightning.analysis.depth import concept_depth
 from tests.simulations import (
     BUMP,
     DEPENDENCE,
@@ -23,24 +24,33 @@ from tests.simulations import (
 pytestmark = pytest.mark.parametrize("dependence", DEPENDENCE)
 
 
-@pytest.mark.parametrize("level", [0.5, 0.7])
+@pytest.fixture
+def fewer_resamples(monkeypatch):
+    """A test of significance uses only the variance, which needs fewer resamples than a band."""
+    monkeypatch.setattr("cd_lightning.analysis.bootstrap.RESAMPLES", 200)
+
+
+@pytest.mark.usefixtures("fewer_resamples")
+@pytest.mark.parametrize(("level", "runs"), [(0.5, 400), (0.7, 200)])  # Onsets are nearest to 5%.
 def test_a_flat_curve_seldom_has_a_significant_jump_and_at_chance_seldom_an_onset(
-    level, dependence
+    level, runs, dependence
 ):
-    points = found_points(flat(level), dependence, 400)
+    points = found_points(flat(level), dependence, runs)
     assert share_found(points["significant_jump"]) <= 0.05
     if level == 0.5:
         assert share_found(points["onset"]) <= 0.05 < share_found(points["jump"])
 
 
+@pytest.mark.usefixtures("fewer_resamples")
 def test_a_planted_jump_is_found_at_its_layer(dependence):
     rows = 300 * (2 if dependence == "groups of 4" else 1)  # Rows in groups say less.
-    assert found_points(STEP, dependence, 200, rows)["significant_jump"][10] >= 180
+    assert found_points(STEP, dependence, 100, rows)["significant_jump"][10] >= 90
 
 
+@pytest.mark.usefixtures("fewer_resamples")
 def test_a_gradual_rise_gets_an_onset_before_its_end(dependence):
-    onsets = found_points(RAMP, dependence, 200)["onset"]
-    assert sum(onsets[layer] for layer in range(19)) >= 190
+    onsets = found_points(RAMP, dependence, 100)["onset"]
+    assert sum(onsets[layer] for layer in range(19)) >= 95
 
 
 def test_the_bands_cover_the_truth(dependence):
@@ -54,6 +64,7 @@ def test_the_points_intervals_cover_the_truth(dependence):
     assert min(covered.values()) >= 0.9, covered
 
 
+@pytest.mark.usefixtures("fewer_resamples")
 @pytest.mark.parametrize(
     "case",
     [
@@ -65,16 +76,25 @@ def test_the_points_intervals_cover_the_truth(dependence):
     ],
 )
 def test_a_flat_curve_at_chance_seldom_has_a_concept_depth(case, dependence):
-    found = [each.concept_depth() for each in headlines(flat(0.5), dependence, 40, **case)]
+    found = [concept_depth(each) for each in headlines(flat(0.5), dependence, 40, **case)]
     assert found.count(None) >= 38
 
 
+@pytest.mark.usefixtures("fewer_resamples")
 def test_nor_has_a_regression_that_predicts_nothing(dependence):
-    assert [each.concept_depth() for each in flat_regressions(dependence, 15)] == [None] * 15
+    assert [concept_depth(each) for each in flat_regressions(dependence, 15)] == [None] * 15
 
 
+@pytest.mark.usefixtures("fewer_resamples")
+def test_the_rows_of_a_group_do_not_make_a_chance_correlation_look_certain(dependence):
+    curves = list(flat_regressions(dependence, 20, "spearman"))
+    by_chance = np.std([curve.array for curve in curves])
+    assert by_chance < curves[0].bootstrap.least_error < 2 * by_chance
+
+
+@pytest.mark.usefixtures("fewer_resamples")
 def test_a_bump_that_fades_is_not_taken_for_the_concept_depth(dependence):
-    assert {each.concept_depth().layer for each in headlines(BUMP, dependence, 15)} == {12}
+    assert {concept_depth(each).layer for each in headlines(BUMP, dependence, 15)} == {12}
 
 
 @pytest.mark.parametrize(("truth", "kind"), [(STEP, "sudden"), (RAMP, "gradual")])

@@ -2,7 +2,6 @@ import re
 
 import numpy as np
 import pytest
-import torch
 from scipy.special import softmax
 from scipy.stats import binomtest, bootstrap, spearmanr
 from sklearn.metrics import (
@@ -14,15 +13,15 @@ from sklearn.metrics import (
     roc_auc_score,
 )
 
-from cd_lightning.analysis.bands import band, number_curves, resampled
-from cd_lightning.analysis.depths import PointFinder, with_intervals
-from cd_lightning.analysis.significance import Units, beats, exceeds
+from cd_lightning.analysis.bootstrap import Units
+from cd_lightning.analysis.depth import concept_depth
+from cd_lightning.analysis.metrics import measure_and_resample
+from cd_lightning.analysis.scores import Scores
+from cd_lightning.analysis.significance import above_chance, above_previous_layer
 from cd_lightning.analysis.text_baseline import Document, text_logits
 from cd_lightning.analysis.verdict import verdict
 from cd_lightning.analysis.warnings import chance_warnings, curve_warnings
-from cd_lightning.probes.logits import log_odds, predictions
-from cd_lightning.probes.metrics import regression_curves
-from tests.simulations import curves_of
+from tests.simulations import curves_of, points_of, points_with_intervals
 
 
 def right(accuracy, rows=400):
@@ -31,33 +30,43 @@ def right(accuracy, rows=400):
     return np.array([generator.permutation(rows) < round(each * rows) for each in accuracy])
 
 
-def depths_of(accuracy, rows=400, labels=None, **options):
-    labels = np.arange(rows) % 2 if labels is None else labels
-    return PointFinder(
-        right(accuracy, rows), np.bincount(labels).max() / rows, Units(np.arange(rows)), **options
-    )
+def accuracy_curve(correct, units=None, labels=None):
+    rows = np.arange(correct.shape[1])
+    labels = rows % 2 if labels is None else labels
+    logits = (2 * labels - 1) * (2.0 * correct - 1)
+    return curves_of(logits, labels, rows if units is None else units, 0, ["accuracy"])["accuracy"]
 
 
-def layers(points):
-    return {name: point and point.layer for name, point in points.named()}
+def accuracy_band(correct, units):
+    return accuracy_curve(correct[None], units).interval[0]
+
+
+def points(accuracy, rows=400, labels=None, **options):
+    return points_of(accuracy_curve(right(accuracy, rows), labels=labels), **options)
+
+
+def repeated_rows(units, draw):
+    """The rows of one of seed 0's resamples, each as often as it was drawn."""
+    counts = next(Units(units).row_weights(0))[:, draw].astype(int)
+    return np.repeat(np.arange(len(units)), counts)
 
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_a_resamples_metrics_equal_scikit_learns_on_the_repeated_rows(classes):
     generator = np.random.default_rng(0)
-    labels, groups = generator.integers(classes, size=90), generator.integers(30, size=90)
-    logits = torch.tensor(generator.normal(size=(2, 1 if classes == 2 else 3, 90)))
+    labels = generator.integers(classes, size=90)
+    groups = generator.integers(30, size=90)
+    logits = generator.normal(size=(2, 1 if classes == 2 else 3, 90))
     logits = logits.round() if classes == 2 else logits  # With ties.
-    units, guesses = Units(groups), predictions(logits).numpy()
-    weights = next(units.resamples(0))[:3]
-    found = resampled(guesses, log_odds(logits).numpy(), labels, units, weights)
-    for draw, counts in enumerate(weights):
-        assert counts.sum() == len(set(groups))
-        rows = np.repeat(np.arange(90), counts[units.of_row].astype(int))
-        for layer, own in enumerate(logits.numpy()):
-            truth, guessed = labels[rows], guesses[layer, rows]
-            chances = own[0, rows] if classes == 2 else softmax(own[:, rows], axis=0).T
-            assert [each[draw, layer] for each in found.values()] == pytest.approx(
+    names = ["accuracy", "balanced_accuracy", "f1", "auc"]
+    found = measure_and_resample(Scores(list(range(90)), labels, groups, logits), names, 0)
+    for draw in range(3):
+        rows = repeated_rows(groups, draw)
+        for layer, own in enumerate(logits[..., rows]):
+            truth = labels[rows]
+            guessed = own[0] > 0 if classes == 2 else own.argmax(0)
+            chances = own[0] if classes == 2 else softmax(own, axis=0).T
+            assert [each.resamples.draws[draw, layer] for each in found.values()] == pytest.approx(
                 [
                     accuracy_score(truth, guessed),
                     balanced_accuracy_score(truth, guessed),
@@ -67,15 +76,12 @@ def test_a_resamples_metrics_equal_scikit_learns_on_the_repeated_rows(classes):
             )
 
 
-def accuracy_band(correct, units):
-    labels = np.arange(len(correct)) % 2
-    return band(accuracy_curve(correct[None], units), labels)[0]
-
-
-def accuracy_curve(correct, units=None):
-    rows = np.arange(correct.shape[1])
-    logits = (2 * (rows % 2) - 1) * (2.0 * correct - 1)
-    return curves_of(logits, rows % 2, Units(rows if units is None else units))["accuracy"]
+def test_a_resample_has_as_many_units_as_the_rows_have_and_each_of_them_whole():
+    groups = np.repeat(np.arange(5), [1, 2, 3, 4, 5])
+    (weights,) = Units(groups).row_weights(0)
+    first_rows = np.searchsorted(groups, np.arange(5))
+    assert (weights == weights[first_rows][groups]).all()
+    assert (weights[first_rows].sum(0) == 5).all()
 
 
 def test_copies_of_a_row_make_the_band_no_narrower():
@@ -93,27 +99,32 @@ def test_a_perfect_score_on_few_rows_is_not_certain():
     assert accuracy_band(np.ones(20), np.arange(20)) == pytest.approx(expected)
 
 
+def fewest_by_the_exact_test(rows, tests):
+    """The fewest hits of so many coin flips that are significant among so many tests."""
+    p_values = [binomtest(k, rows, alternative="greater").pvalue for k in range(rows + 1)]
+    return np.argmax(np.array(p_values) * tests <= 0.025)
+
+
 @pytest.mark.parametrize("rows", [12, 40, 300])
-def test_on_single_rows_the_tests_decide_as_the_exact_ones_or_a_row_later(rows):
-    units = Units(np.arange(rows))
-    hits = (np.arange(rows) < np.arange(rows + 1)[:, None]) * 1.0
-    exact = next(
-        (
-            k
-            for k in range(rows + 1)
-            if binomtest(k, rows, alternative="greater").pvalue * (rows + 1) <= 0.025
-        ),
-    )
-    for found in (
-        exceeds(hits, units, 0.5, units.unit_weights),
-        beats(hits, 1 - hits, units.unit_weights),
-    ):
-        assert exact <= found[0].tolist().index(True) <= exact + 1
+def test_on_single_rows_the_test_against_chance_is_the_binomial_one_to_a_row(rows):
+    with_k_hits = np.arange(rows) < np.arange(rows + 1)[:, None]
+    found = above_chance(accuracy_curve(with_k_hits)).argmax()
+    assert 0 <= found - fewest_by_the_exact_test(rows, rows + 1) <= 1
+
+
+@pytest.mark.parametrize("changed", [12, 40, 300])
+def test_on_single_rows_the_paired_test_is_mcnemars_to_a_row(changed):
+    gained = np.arange(changed) < np.arange(changed + 1)[:, None]
+    before_and_after = np.stack([~gained, gained], axis=1).reshape(-1, changed)
+    unchanged = np.ones((len(before_and_after), 3 * changed), dtype=bool)
+    curve = accuracy_curve(np.concatenate([before_and_after, unchanged], axis=1))
+    found = above_previous_layer(curve, curve.array)[::2].argmax()
+    assert abs(found - fewest_by_the_exact_test(changed, len(curve) - 1)) <= 1
 
 
 def test_the_significant_jump_passes_over_noise_at_chance():
-    found = layers(depths_of([0.43, 0.49, 0.52, 0.54, 0.89, 0.9], 72).observed)
-    assert (found["jump"], found["significant_jump"], found["onset"]) == (1, 4, 4)
+    found = points([0.43, 0.49, 0.52, 0.54, 0.89, 0.9], 72)
+    assert (found.jump.layer, found.significant_jump.layer, found.onset.layer) == (1, 4, 4)
 
 
 @pytest.mark.parametrize(
@@ -121,23 +132,22 @@ def test_the_significant_jump_passes_over_noise_at_chance():
     [
         ([0.1, 0.5, 0.5], {}),  # It does not end above chance.
         ([0.9, 0.98, 0.98], {}),  # It is certain, but under 10%.
-        ([0.5, 0.9, 0.9], {"constant_layers": [0]}),
+        ([0.5, 0.9, 0.9], {"constant": [0]}),
         ([0.6, 0.9, 0.9], {"labels": 1 * (np.arange(400) < 40)}),  # So does the commonest label.
     ],
 )
 def test_what_is_no_significant_jump(accuracy, options):
-    assert depths_of(accuracy, **options).observed.significant_jump is None
+    assert points(accuracy, **options).significant_jump is None
 
 
 def test_the_onset_begins_the_run_of_layers_that_holds_the_peak():
-    assert depths_of([0.5, 0.7, 0.5, 0.65, 0.7, 0.8, 0.5]).observed.onset.layer == 3
-    assert depths_of([0.7, 0.8]).observed.onset.layer == 0
-    assert depths_of([0.9]).observed.onset.layer == 0
+    assert points([0.5, 0.7, 0.5, 0.65, 0.7, 0.8, 0.5]).onset.layer == 3
+    assert points([0.7, 0.8]).onset.layer == 0
+    assert points([0.9]).onset.layer == 0
 
 
 def test_a_point_on_its_threshold_exists_in_half_of_the_resamples():
-    depths = depths_of([0.4, 0.4, 0.7, 0.6])
-    points, shares = with_intervals(depths.observed, depths.resampled(0))
+    points, shares = points_with_intervals(accuracy_curve(right([0.4, 0.4, 0.7, 0.6])))
     assert points.comprehension.share == shares["comprehension"] == pytest.approx(0.52, abs=0.06)
     assert (points.significant_jump.interval, points.significant_jump.share) == ([2, 2], 1)
 
@@ -155,8 +165,7 @@ def test_a_point_on_its_threshold_exists_in_half_of_the_resamples():
     ],
 )
 def test_the_verdict_follows_its_rule(accuracy, rows, kind):
-    ceiling = binomtest(round(max(accuracy) * rows), rows).proportion_ci().high
-    assert verdict(accuracy_curve(right(accuracy, rows)), ceiling, None).type == kind
+    assert verdict(accuracy_curve(right(accuracy, rows))).type == kind
 
 
 @pytest.mark.parametrize(
@@ -173,11 +182,11 @@ def test_doubts_are_raised_only_where_they_apply(accuracy, text, rows, codes):
     assert doubts(accuracy, text, rows) == codes
 
 
-def doubts(accuracy, text, rows=400, widest=0.1, split="by row"):
-    depths, words = depths_of(accuracy, rows), right([text], rows)
-    found = chance_warnings(depths.hits, words[0], depths.units, 2, split)
-    curves = accuracy_curve(right(accuracy, rows)), accuracy_curve(words)
-    return [notice.code for notice in found + curve_warnings(*curves, widest, False)]
+def doubts(accuracy, text, rows=400, split="by row"):
+    curve = accuracy_curve(right(accuracy, rows))
+    words = accuracy_curve(right([text], rows))
+    found = chance_warnings(curve, words, 2, split) + curve_warnings(curve, words, False)
+    return [notice.code for notice in found]
 
 
 @pytest.mark.parametrize(
@@ -190,11 +199,16 @@ def test_the_text_baseline_reads_any_script(words):
 
 def test_in_a_split_by_group_words_that_mislead_are_no_sign_of_twins():
     assert not doubts([0.5, 0.9], 0.2, split="by group")
-    assert doubts([0.5, 0.9], 0.2, widest=0.25, split="by group") == ["few_test_rows"]
+
+
+def test_a_wide_interval_means_too_few_rows_however_many_there_are():
+    groups = np.arange(400) // 10
+    copies = accuracy_curve(right([0.5, 0.9], 40)[:, groups], groups)
+    assert [each.code for each in curve_warnings(copies, None, False)] == ["few_test_rows"]
 
 
 def test_the_concept_depth_is_the_first_layer_halfway_from_chance_to_the_peak():
-    point = accuracy_curve(right([0.5, 0.69, 0.7, 0.75, 0.9, 0.8])).concept_depth()
+    point = concept_depth(accuracy_curve(right([0.5, 0.69, 0.7, 0.75, 0.9, 0.8])))
     assert (point.layer, point.depth, point.score, point.share) == (2, 2 / 6, 0.7, 1)
     assert point.interval == [1, 3]
 
@@ -203,34 +217,34 @@ def test_the_concept_depth_is_the_first_layer_halfway_from_chance_to_the_peak():
     ("gain", "offset", "kind"), [(-2, 0, "inverted"), (2, 6, "shifted"), (0, 0, "hard")]
 )
 def test_a_transfer_that_fails_says_how(gain, offset, kind):
-    labels, noise = np.arange(400) % 2, np.random.default_rng(0).normal(size=(4, 400))
-    curves = curves_of(gain * (labels - 0.5) + offset + noise, labels, Units(np.arange(400)))
-    found = verdict(curves["accuracy"], 0.6, curves["auc"], is_transfer=True)
+    labels = np.arange(400) % 2
+    noise = np.random.default_rng(0).normal(size=(4, 400))
+    curves = curves_of(gain * (labels - 0.5) + offset + noise, labels, np.arange(400))
+    found = verdict(curves["accuracy"], curves["auc"], is_transfer=True)
     assert found.type == kind
     measured = {f"{each:.2f}" for curve in curves.values() for each in (*curve.values, 0.5)}
     assert set(re.findall(r"0\.\d\d", found.sentence)) <= measured
 
 
 def test_a_regressions_resamples_equal_scikit_learns_on_the_repeated_rows():
-    generator, units = np.random.default_rng(0), Units(np.arange(90) // 3)
+    generator = np.random.default_rng(0)
+    units = np.arange(90) // 3
     labels = generator.normal(size=(2, 90)) * [[1], [1e-4]] + 7
     predicted = labels + generator.normal(size=(3, 2, 90)) * [[1], [1e-4]]
-    curves = regression_curves(torch.tensor(predicted), torch.tensor(labels.T))
-    found = number_curves(curves, predicted, labels, units, 0)
-    rows = np.repeat(np.arange(90), next(units.resamples(0))[0, units.of_row].astype(int))
+    scores = Scores(list(range(90)), labels.T, units, predicted)
+    found = measure_and_resample(scores, ["r2", "spearman", "mae"], 0)
+    rows = repeated_rows(units, 0)
     for layer, own in enumerate(predicted):
         for name, oracle in (("r2", r2_score), ("mae", mean_absolute_error)):
-            assert curves[name][layer] == pytest.approx(oracle(labels.T, own.T))
+            assert found[name].values[layer] == pytest.approx(oracle(labels.T, own.T))
             expected = oracle(labels.T[rows], own.T[rows])
-            assert found[name].draws[0, layer] == pytest.approx(expected)
+            assert found[name].resamples.draws[0, layer] == pytest.approx(expected)
         ranks = [spearmanr(*pair).statistic for pair in zip(labels, own, strict=True)]
-        assert curves.spearman[layer] == pytest.approx(np.mean(ranks))
+        assert found["spearman"].values[layer] == pytest.approx(np.mean(ranks))
 
 
 @pytest.mark.parametrize(("groups", "kind"), [(10, "early"), (4, "undecided")])
 def test_a_perfect_score_on_few_groups_counts_once_luck_cannot_explain_it(groups, kind):
     labels = np.arange(120) % 2
-    curves = curves_of(
-        np.tile(labels - 0.5, (30, 1)), labels, Units(np.arange(120) * groups // 120)
-    )
-    assert verdict(curves["accuracy"], 1, curves["auc"]).type == kind
+    curves = curves_of(np.tile(labels - 0.5, (30, 1)), labels, np.arange(120) * groups // 120)
+    assert verdict(curves["accuracy"], curves["auc"]).type == kind

@@ -12,7 +12,7 @@ from tests.analysis.test_statistics import accuracy_curve, right
 
 def judged(accuracy, words=None, rows=1000):
     text = None if words is None else accuracy_curve(right([words], rows))
-    return verdict(accuracy_curve(right(accuracy, rows)), 1, None, text=text)
+    return verdict(accuracy_curve(right(accuracy, rows)), text=text)
 
 
 @pytest.mark.parametrize("seed", range(20))

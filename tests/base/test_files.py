@@ -5,7 +5,6 @@ import pytest
 
 from cd_lightning.base.files import write_together
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.wording import size_in_words
 
 OLD = {"curve": b"old", "results": b"old"}
 
@@ -26,9 +25,10 @@ def test_files_that_do_not_all_fit_leave_the_old_ones_as_they_were(tmp_path):
     assert contents(tmp_path) == OLD
 
 
-def test_the_last_file_never_stands_beside_another_runs(tmp_path, monkeypatch):
+def test_the_last_file_is_absent_while_the_others_are_replaced(tmp_path, monkeypatch):
     write_together(tmp_path, OLD)
-    replace, seen = os.replace, []
+    replace = os.replace
+    seen = []
 
     def watched(*paths):
         replace(*paths)
@@ -37,9 +37,3 @@ def test_the_last_file_never_stands_beside_another_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "replace", watched)
     write_together(tmp_path, dict.fromkeys(OLD, b"new"))
     assert seen == [{"curve": b"new"}, {"curve": b"new", "results": b"new"}]
-
-
-def test_sizes_have_three_digits():
-    sizes = [0, 999, 999_499, 999_500, 4.54e9, 2e12]
-    words = ["0 bytes", "999 bytes", "999 kB", "1 MB", "4.54 GB", "2 TB"]
-    assert [size_in_words(size) for size in sizes] == words

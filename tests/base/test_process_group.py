@@ -12,7 +12,7 @@ from tests.processes import FORKS
 
 
 def failure_of(group, error):
-    """Rank 1 fails, while rank 0 has work for ever."""
+    """The error that this rank sees when rank 1 raises `error` and rank 0 never finishes."""
 
     def work():
         while group.rank == 0:
@@ -29,7 +29,8 @@ def failure_of(group, error):
 def as_rank(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    group, shown = ProcessGroup(rank, 2, leads_machine=rank == 0), []
+    group = ProcessGroup(rank, 2, leads_machine=rank == 0)
+    shown = []
     process_group.SILENCE = timedelta(seconds=2)
 
     def outlast_the_time_out():
@@ -40,9 +41,11 @@ def as_rank(rank, store):
     assert group.gather(outlast_the_time_out, shown.append) == [0, 1]
     assert shown[-1] == 21
     kind, message = failure_of(group, InputError("No room."))
-    assert (kind, message) == ([InputError, EchoedError][rank], "On rank 1: No room.")
+    assert kind is (InputError if rank == 0 else EchoedError)
+    assert message == "On rank 1: No room."
     kind, message = failure_of(group, KeyError("bug"))
-    assert (kind, "bug" in message) == ([InputError, KeyError][rank], True)
+    assert kind is (InputError if rank == 0 else KeyError)
+    assert "bug" in message
     assert len(process_group._GLOO_GROUPS) == 1
     dist.destroy_process_group()
 

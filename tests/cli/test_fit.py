@@ -26,7 +26,8 @@ def test_fit_equals_the_plain_pass_and_scikit_learn(fit, llama_truth, device):
 
 
 def test_the_same_command_again_computes_nothing_and_gives_the_same_numbers(fit):
-    cold, warm = fit(*SMALL), fit(*SMALL)
+    cold = fit(*SMALL)
+    warm = fit(*SMALL)
     assert [results(each)["extraction"]["computed"] for each in (cold, warm)] == [60, 0]
     for file in ("layers.csv", "test_scores.csv"):
         assert (cold / file).read_bytes() == (warm / file).read_bytes()
@@ -40,7 +41,8 @@ def test_the_saved_config_repeats_the_run(fit):
 
 
 def test_another_seed_or_penalty_gives_another_split_from_the_same_states(fit):
-    first, second = fit(), fit("--seed_everything", 1, "--model.l2", 5, "--data.dtype", "float32")
+    first = fit()
+    second = fit("--seed_everything", 1, "--model.l2", 5, "--data.dtype", "float32")
     assert results(second)["extraction"]["computed"] == 0
     assert set(scores(first)[0]) != set(scores(second)[0])
     assert set(scores(fit("--seed_everything", 7, "--data.seed", 1))[0]) == set(scores(second)[0])
@@ -119,7 +121,8 @@ def test_cut_texts_are_counted_and_those_cut_alike_stay_on_one_side(fit, llama, 
     long = sum(len(ids) > 9 for ids in tiny.tokenizer()([f"{row.text}?" for row in rows]).input_ids)
     assert results(folder)["n_truncated"] == long > 0
     assert f"{long} of {len(rows)} texts were cut" in capsys.readouterr().out
-    prompts, test = plan_of(llm=llama, **flags).prompts, set(scores(folder)[0])
+    prompts = plan_of(llm=llama, **flags).prompts
+    test = set(scores(folder)[0])
     assert len(set(prompts.values())) < len(rows)
     assert not {prompts[row] for row in test} & {prompts[row] for row in prompts.keys() - test}
 
@@ -188,7 +191,7 @@ def test_a_mistake_is_refused_before_the_llm_runs(flags, message, fit, tmp_path)
 
 def test_help_explains_every_flag(capsys):
     with pytest.raises(SystemExit):
-        main(["fit", "--help"])
+        main(["fit", "--help", "all"])
     text = " ".join(capsys.readouterr().out.split())
     reference = (ROOT / "docs/command-line.md").read_text()
     for prefix, kind in (("data", HiddenStateDataModule), ("model", LayerProbes)):

@@ -32,7 +32,8 @@ def test_a_messy_file_gives_a_clean_ones_result_and_an_account_of_its_rows(fit, 
     capsys.readouterr()
     messy = fit("--data.dataset", "messy.csv", BY_ROW)
     assert (messy / "test_scores.csv").read_bytes() == (clean / "test_scores.csv").read_bytes()
-    assert capsys.readouterr().out.splitlines()[:4] == [
+    assert capsys.readouterr().out.splitlines()[:5] == [
+        "Device: CPU, with the LLM in float32",
         "Rows: 150 of the 152 in messy.csv",
         'Columns: text "Statement", label "Label"',
         'Labels: "No" (75), "YES" (75). The positive one is "YES".',
@@ -68,8 +69,11 @@ def test_softmax_and_class_weights_equal_scikit_learns(classes, weights, fit):
     rows = write_csv("a.csv", HEADER[:2], zip(TEXTS, labels, strict=True))
     flags = [] if weights == "auto" else ["--model.class_weight", str(weights or "null")]
     folder = fit("--data.dataset", rows, *flags)
-    run, test, states = results(folder), scores(folder)[0], tiny.states(TEXTS)
-    train, truth = np.setdiff1d(range(150), test), labels[test]
+    run = results(folder)
+    test = scores(folder)[0]
+    states = tiny.states(TEXTS)
+    train = np.setdiff1d(range(150), test)
+    truth = labels[test]
     shares = compute_sample_weight("balanced" if weights == "auto" else weights, labels[train])
     for layer in range(3):
         best, logits = sklearn_probe(
@@ -120,7 +124,8 @@ def test_the_exported_probes_read_the_states_as_they_are(fit):
     folder = fit(
         "--data.dataset", write_csv("a.csv", HEADER, FACTS), "--data.site", "residual", BY_ROW
     )
-    (test, _, logits), states = scores(folder), tiny.states(TEXTS, site="residual")
+    test, _, logits = scores(folder)
+    states = tiny.states(TEXTS, site="residual")
     with safe_open(folder / "probes.safetensors", "pt") as file:
         weight, bias = map(file.get_tensor, ("weight", "bias"))
         about = json.loads(file.metadata()["cd_lightning"])

@@ -3,7 +3,6 @@
 import inspect
 import re
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 import yaml
@@ -52,9 +51,6 @@ def test_the_keywords_of_the_first_release_are_all_there():
         assert released[group].keys() <= inspect.signature(kind).parameters.keys()
 
 
-def test_a_config_ahead_of_the_command_has_a_section_for_it(capsys):
-    Path("all.yaml").write_text("fit: {data: {llm: mine, limit: 5}}")
-    with pytest.raises(SystemExit):
-        main(["--config", "all.yaml", "fit", "--data.limit", "7", "--print_config"])
-    printed = yaml.safe_load(capsys.readouterr().out)["data"]
-    assert (printed["llm"], printed["limit"]) == ("mine", 7)
+def test_a_config_ahead_of_the_command_is_refused_with_its_place():
+    with pytest.raises(SystemExit, match="Pass --config after the command"):
+        main(["--config", "all.yaml", "fit"])

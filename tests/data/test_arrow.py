@@ -1,4 +1,4 @@
-"""The features of `datasets` that Arrow holds in another form."""
+"""The `datasets` features that Arrow stores encoded: ClassLabel and Json."""
 
 import json
 
@@ -18,7 +18,8 @@ def test_each_split_numbers_its_labels_in_its_own_way():
     parts = {"train": split(["dog", "cat"]), "test": split(["cat", "dog"])}
     datasets.DatasetDict(parts).save_to_disk("pets")
     found = loaded("pets")
-    assert (found.classes, len(found.rows)) == (["dog", "cat"], 20)
+    assert found.classes == ["dog", "cat"]
+    assert len(found.rows) == 20
     assert all(row.text.startswith(found.classes[row.label]) for row in found.rows)
 
 
@@ -29,5 +30,8 @@ def test_a_conversation_of_json_items_stays_a_conversation(name):
     rows = datasets.Dataset.from_dict(
         {"messages": chats, "label": [0, 1] * 5}, datasets.Features(features)
     )
-    (rows.save_to_disk if name == "folder" else rows.to_parquet)(name)
+    if name == "folder":
+        rows.save_to_disk(name)
+    else:
+        rows.to_parquet(name)
     assert [json.loads(row.text) for row in loaded(name).rows] == chats

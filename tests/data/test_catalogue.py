@@ -38,12 +38,12 @@ def test_each_template_is_the_papers(name, paper_data):
 
 
 @pytest.mark.parametrize("name", ["cities", "counterfact"])
-def test_twins_share_a_group(name, paper_data):
+def test_a_true_statement_and_its_false_twin_share_a_group(name, paper_data):
     rows = rows_of(name, data_dir=paper_data)
     assert all(row.group in row.text for row in rows)
-    assert Counter(row.group for row in rows if row.label) == Counter(
-        row.group for row in rows if not row.label
-    )
+    true = Counter(row.group for row in rows if row.label == 1)
+    false = Counter(row.group for row in rows if row.label == 0)
+    assert true == false
 
 
 def test_geography_says_one_true_and_one_false_thing_of_each_city():
@@ -56,8 +56,23 @@ def test_geography_says_one_true_and_one_false_thing_of_each_city():
 
 def test_in_geography_a_countrys_name_says_nothing_of_the_label():
     rows = rows_of("geography", group_column="country")
-    true, false = (Counter(row.group for row in rows if row.label == label) for label in (1, 0))
+    true = Counter(row.group for row in rows if row.label == 1)
+    false = Counter(row.group for row in rows if row.label == 0)
     assert true == false
+
+
+def test_indirect_objects_twins_differ_only_in_who_gives():
+    rows = rows_of("indirect_object")
+    by_group = {}
+    for row in rows:
+        by_group.setdefault(row.group, []).append(row)
+    assert len({row.texts for row in rows}) == len(rows) >= 200
+    for one, other in by_group.values():
+        assert one.label != other.label
+        differing = [
+            pair for pair in zip(one.texts, other.texts, strict=True) if pair[0] != pair[1]
+        ]
+        assert [set(pair) for pair in differing] == [set(one.texts[:2])]
 
 
 def test_a_misspelt_dataset_gets_a_suggestion():
@@ -76,7 +91,7 @@ def test_the_catalogues_columns_cannot_be_changed():
 
 
 class TestImdbFile:
-    """The one file without a checksum, which users may save by hand."""
+    """IMDb's file is the only one without a checksum, and users may save it by hand."""
 
     texts = ("one\x85line\u2028only", "NA", "007", "a third no", "é ")
     labels = (0, 1, 0, 0, 1.0)

@@ -1,4 +1,4 @@
-"""What could be read in two ways is refused, and runs with the flag that the refusal names."""
+"""Data that can be read in two ways is refused, and loads with the flag that the error names."""
 
 from pathlib import Path
 
@@ -8,8 +8,8 @@ import pytest
 
 from cd_lightning import InputError
 from cd_lightning.config.settings import DataSettings
+from cd_lightning.data.label_kinds import NUMBERS
 from cd_lightning.data.loading import load_rows
-from cd_lightning.data.numbers import read_targets
 from tests.run_folders import loaded
 from tests.tables import labelled, write_csv
 
@@ -31,7 +31,7 @@ AGES = np.random.default_rng(0).binomial(24, 0.5, 4000).clip(6, 18) - 6
         (["positive", "negative"] * 30 + ["postive"] * 2, 'slip for "positive"', AS_CLASSES, 3),
     ],
 )
-def test_labels_in_doubt(labels, named, flags, classes):
+def test_ambiguous_labels_are_refused_until_a_flag_settles_them(labels, named, flags, classes):
     with pytest.raises(InputError, match=named):
         loaded(labelled(labels))
     assert len(loaded(labelled(labels), **flags).classes) == classes
@@ -48,11 +48,11 @@ def test_labels_in_doubt(labels, named, flags, classes):
         (["A+", "A", "B+", "B"] * 6, 4),
     ],
 )
-def test_labels_not_in_doubt(labels, classes):
+def test_clear_labels_need_no_flag(labels, classes):
     assert len(loaded(labelled(labels)).classes) == classes
 
 
-def test_a_label_at_either_end_of_a_line():
+def test_a_line_that_may_have_its_label_at_either_end_needs_a_flag():
     lines = [f"{'spam' if at % 2 else 'ham'} gets prize number {at} {at % 3}" for at in range(30)]
     Path("a.txt").write_text("\n".join(lines))
     with pytest.raises(InputError, match="label_column 1 for the first word, or 2"):
@@ -63,10 +63,10 @@ def test_a_label_at_either_end_of_a_line():
 
 def targets(dataset, **flags):
     settings = DataSettings(dataset=dataset, task="regression", **flags)
-    return [row.label[0] for row in load_rows(settings, read_targets).rows]
+    return [row.label[0] for row in load_rows(settings, NUMBERS).rows]
 
 
-def test_a_point_that_may_mark_thousands():
+def test_a_point_that_may_mark_thousands_needs_a_flag():
     file = labelled(["1.234", *range(500, 512)])
     with pytest.raises(InputError, match=r"line 2 .* --data\.decimal_mark"):
         targets(file)
@@ -74,14 +74,13 @@ def test_a_point_that_may_mark_thousands():
 
 
 def test_a_workbooks_own_numbers_are_not_in_doubt():
-    pd.DataFrame({"text": list("abcdefghijkl"), "label": [1.001, "2,5", *range(3, 13)]}).to_excel(
-        "a.xlsx"
-    )
+    frame = pd.DataFrame({"text": list("abcdefghijkl"), "label": [1.001, "2,5", *range(3, 13)]})
+    frame.to_excel("a.xlsx")
     assert targets("a.xlsx")[:3] == [1.001, 2.5, 3]
 
 
 @pytest.mark.parametrize("placeholder", [-100, -999, 9999, -1])
-def test_a_number_that_may_stand_for_a_missing_one(placeholder):
+def test_a_number_that_may_stand_for_a_missing_one_needs_a_flag(placeholder):
     values = [at / 4 for at in range(20)]
     file = labelled([*values[:5], placeholder, placeholder, *values[5:]])
     with pytest.raises(InputError, match=f"--data.missing_value {placeholder} if"):
@@ -91,16 +90,16 @@ def test_a_number_that_may_stand_for_a_missing_one(placeholder):
 
 
 @pytest.mark.parametrize("values", [range(-100, 100, 10), [-1, 0, 1] * 2, range(80, 100)])
-def test_such_a_number_among_its_like_is_a_value(values):
+def test_a_usual_placeholder_close_to_the_other_numbers_is_a_value(values):
     assert targets(labelled([*values] * 2)) == [*values] * 2
 
 
 def union(first, second):
-    rows = [
-        [(f"{name} {at}", y) for at, y in enumerate(own)]
-        for name, own in (("a", first), ("b", second))
-    ]
-    return [write_csv(f"{n}.csv", ["text", "label"], own) for n, own in enumerate(rows)]
+    """Writes two files with these labels, and returns their names."""
+    first_rows = [(f"a {at}", label) for at, label in enumerate(first)]
+    second_rows = [(f"b {at}", label) for at, label in enumerate(second)]
+    header = ["text", "label"]
+    return [write_csv("0.csv", header, first_rows), write_csv("1.csv", header, second_rows)]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +118,7 @@ def test_a_unions_labels_are_matched(first, second, numbers):
 
 
 @pytest.mark.parametrize("second", [["spam", "ham"], [1, 2]])
-def test_or_refused(second):
+def test_a_unions_unmatched_labels_are_refused_until_all_are_listed(second):
     with pytest.raises(InputError, match="unclear which are the same"):
         loaded(union([0, 1] * 5, second * 5))
     everything = list(dict.fromkeys([0, 1, *second]))
@@ -128,4 +127,5 @@ def test_or_refused(second):
 
 def test_a_unions_decimal_marks_are_settled_file_by_file():
     found = targets(union(["1.001", "2.5", *range(5)], ["1.001", "2,5", *range(5)]))
-    assert (found[:2], found[7:9]) == ([1.001, 2.5], [1001, 2.5])
+    assert found[:2] == [1.001, 2.5]
+    assert found[7:9] == [1001, 2.5]

@@ -18,10 +18,11 @@ SIDES = ["tr"] * 12 + ["va"] * 4 + ["te"] * 4
 
 
 def saved(name, line, above=""):
-    lines = (
-        line.format(text=text, y=y, word=["BAD", "GOOD"][y], side=side, n=n, source=f"s{n % 3}")
-        for n, ((text, y), side) in enumerate(zip(ROWS, SIDES, strict=True))
-    )
+    """Writes `ROWS`, each in the format `line`, below the text `above`."""
+    lines = []
+    for n, ((text, y), side) in enumerate(zip(ROWS, SIDES, strict=True)):
+        word = "GOOD" if y else "BAD"
+        lines.append(line.format(text=text, y=y, word=word, side=side, n=n, source=f"s{n % 3}"))
     Path(name).write_text(above + "\n".join(lines))
     return name
 
@@ -36,13 +37,18 @@ def read(name, **flags):
         *(("a.txt", f"{{text}}{mark}{{y}}") for mark in ("\t", " ", ",", ";", "|", "@", " ||| ")),
         *(("a.txt", f"{{word}}{mark}{{text}}") for mark in ("\t", " ", ",", ";", " ||| ")),
         *(("a.txt", f"{{text}}{mark}{{word}}") for mark in ("\t", ",", "@")),
-        *(("a.txt", "{y} ||| {text}"), ("a.txt", "{y}, {text}"), ("a.txt", '"{text}",{y}')),
-        *(("a.txt", "{n}\t{y}\t{text}"), ("a.txt", "{text} __label__{word}")),
+        ("a.txt", "{y} ||| {text}"),
+        ("a.txt", "{y}, {text}"),
+        ("a.txt", '"{text}",{y}'),
+        ("a.txt", "{n}\t{y}\t{text}"),
+        ("a.txt", "{text} __label__{word}"),
         *(("a.txt", f"{{side}}{mark}{{word}}{mark}{{text}}") for mark in "\t ,"),
         ("a.txt", "{side}\t{word}\t{source}\t{text}"),
         ("a.txt", '"{side}"\t"{word}"\t"{text}"'),
-        *(("a.tsv", "{text}\t{y}"), ("a.tsv", "{n}\t{word}\t\t{text}")),
-        *(("a.csv", '{y},"{text}"'), ("a.csv", "{text};{word}")),
+        ("a.tsv", "{text}\t{y}"),
+        ("a.tsv", "{n}\t{word}\t\t{text}"),
+        ("a.csv", '{y},"{text}"'),
+        ("a.csv", "{text};{word}"),
     ],
 )
 def test_the_text_and_the_label_are_told_by_their_cells(name, line):

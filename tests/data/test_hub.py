@@ -1,4 +1,7 @@
-"""A dataset on the Hub, served from loopback. In processes, which read its address at import."""
+"""Reads a dataset from a local stand-in for the Hub.
+
+The reading runs in a subprocess, since the libraries fix the Hub's address when they are imported.
+"""
 
 import hashlib
 import json
@@ -47,11 +50,8 @@ def test_a_dataset_is_read_from_the_hub_by_its_name_and_configuration(server, tm
         listing.append({"type": "file", "path": name, "size": len(text), "oid": tag})
         for revision in ("main", COMMIT):
             headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{tag}"'}
-            server.routes[f"/datasets/acme/facts/resolve/{revision}/{name}"] = (
-                200,
-                headers,
-                text.encode(),
-            )
+            route = f"/datasets/acme/facts/resolve/{revision}/{name}"
+            server.routes[route] = (200, headers, text.encode())
     about = {"id": "acme/facts", "sha": COMMIT, "siblings": [{"rfilename": each} for each in FILES]}
     server.routes |= {
         "/api/datasets/acme/facts": answer(about),
@@ -69,8 +69,8 @@ def test_a_dataset_is_read_from_the_hub_by_its_name_and_configuration(server, tm
     )
     assert done.returncode == 0, done.stderr
     backward, forward, unchosen, absent = done.stdout.splitlines()
-    assert json.loads(backward)[::-1] == json.loads(forward) == list(map(list, ROWS)), (
-        server.requests
-    )
+    expected = [list(row) for row in ROWS]
+    assert json.loads(forward) == expected, server.requests
+    assert json.loads(backward) == expected[::-1], server.requests
     assert unchosen.endswith("Pass --data.subset, one of: forward, backward.")
     assert "the Hugging Face Hub gave no dataset of that name" in absent

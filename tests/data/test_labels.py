@@ -2,7 +2,7 @@ import pytest
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
-from cd_lightning.data.loading import DatasetHints, load_rows
+from cd_lightning.data.loading import TrainedDataset, load_rows
 from tests.run_folders import loaded
 from tests.tables import labelled
 
@@ -99,10 +99,10 @@ def test_labels_that_cannot_be_probed_are_refused(labels, flags, message):
 
 
 def transferred(spellings, classes):
-    options = DataSettings(dataset=labelled(spellings))
-    return [
-        row.label for row in load_rows(options, hints=DatasetHints(classes, None, (), None)).rows
-    ]
+    """The rows' labels when they are read for probes that were trained on `classes`."""
+    settings = DataSettings(dataset=labelled(spellings))
+    found = load_rows(settings, hints=TrainedDataset(classes, None, (), None))
+    return [row.label for row in found.rows]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Where a column's value is found, as the span."""
+"""Finding a column's value in a row's text, to use it as the span."""
 
 import pytest
 
@@ -14,6 +14,7 @@ def rows_with(text, value, start="", **flags):
 
 
 def bracketed(found, row=0):
+    """A row's text, with square brackets around its span."""
     mark = found.marks()[row]
     text = found.texts()[row][mark.field]
     return f"{text[: mark.start]}[{text[mark.start : mark.stop]}]{text[mark.stop :]}"
@@ -34,7 +35,7 @@ def bracketed(found, row=0):
         ("[]no such word", "art", {}),
     ],
 )
-def test_by_its_spelling(expected, value, flags):
+def test_a_value_is_found_by_its_spelling(expected, value, flags):
     text = expected.replace("[", "").replace("]", "")
     assert bracketed(rows_with(text, value, **flags)) == f"{expected} 0"
 
@@ -49,12 +50,12 @@ def test_by_its_spelling(expected, value, flags):
         ("Nice place", "NULL", 0, "[]Nice place"),
     ],
 )
-def test_by_a_column_of_places(text, value, start, expected):
+def test_a_value_is_found_at_the_position_that_a_column_gives(text, value, start, expected):
     assert bracketed(rows_with(text, value, start, span_start_column="start")) == f"{expected} 0"
 
 
 @pytest.mark.parametrize("start", [6, 99, -1, "five"])
-def test_a_place_that_is_counted_otherwise_is_refused(start):
+def test_a_position_that_does_not_count_characters_is_refused(start):
     with pytest.raises(InputError, match=r"line 2 .* counts characters, from 0"):
         rows_with("art, art", "art", start, span_start_column="start")
 
@@ -70,7 +71,7 @@ def test_noise_moves_the_span_with_the_text():
 
 
 @pytest.mark.parametrize(("span", "form"), [("city", "of [{}] is in"), ("country", "is in [{}].")])
-def test_the_catalogue_knows_its_own(span, form):
+def test_a_catalogue_dataset_finds_its_spans_without_a_flag(span, form):
     found = loaded("geography", span=span)
     values = found.row_log.table.texts(span)
     assert all(form.format(values[at]) in bracketed(found, at) for at in range(len(values)))

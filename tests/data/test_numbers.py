@@ -2,15 +2,15 @@ import pytest
 
 from cd_lightning import InputError
 from cd_lightning.config.settings import DataSettings
+from cd_lightning.data.label_kinds import NUMBERS
 from cd_lightning.data.loading import load_rows
-from cd_lightning.data.numbers import read_targets
 from tests.run_folders import loaded
 from tests.tables import labelled
 
 
 def read(cells):
     settings = DataSettings(dataset=labelled([*cells] * 10), task="regression")
-    found = load_rows(settings, read_targets)
+    found = load_rows(settings, NUMBERS)
     numbers = {row.id: row.label[0] for row in found.rows}
     return [numbers.get(at) for at in range(len(cells))], found.row_log.all_notices()
 
@@ -30,7 +30,8 @@ def read(cells):
 )
 def test_numbers_are_read_as_people_write_them(cells, numbers, codes):
     found, notices = read(cells)
-    assert (found, [each.code for each in notices]) == (numbers, codes)
+    assert found == numbers
+    assert [each.code for each in notices] == codes
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_many_numbers_as_classes_point_to_regression():
 )
 def test_a_row_of_totals_is_left_out_and_named(numbers, total):
     settings = DataSettings(dataset=labelled([str(each) for each in numbers]), task="regression")
-    found = load_rows(settings, read_targets)
+    found = load_rows(settings, NUMBERS)
     assert [row.id for row in found.rows] == [at for at in range(len(numbers)) if at != total]
     messages = " ".join(each.message for each in found.row_log.all_notices())
     assert ("total of the other rows" in messages) == (total is not None)

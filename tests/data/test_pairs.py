@@ -17,7 +17,7 @@ def assistant(text):
 
 
 def written(row):
-    """Ten pairs, whose Q is numbered."""
+    """Writes ten copies of a row, with each "Q" numbered as Q0 to Q9."""
     lines = (json.dumps(row).replace("Q", f"Q{at}") for at in range(10))
     Path("a.jsonl").write_text("\n".join(lines))
     return "a.jsonl"
@@ -69,7 +69,8 @@ LAYOUTS = {
 def test_each_pair_is_one_group_with_its_prompt(layout):
     row, expected = LAYOUTS[layout]
     rows = loaded(written(row)).rows
-    assert (rows[0].text if isinstance(expected, str) else json.loads(rows[0].text)) == expected
+    first = rows[0].text if isinstance(expected, str) else json.loads(rows[0].text)
+    assert first == expected
     assert [each.label for each in rows] == [1, 0] * 10
     assert [each.group for each in rows[::2]] == [each.group for each in rows[1::2]]
     assert len({each.group for each in rows}) == len({each.text for each in rows}) / 2 == 10
@@ -80,10 +81,11 @@ def test_flags_place_the_prompt_or_leave_it_out():
     assert json.loads(loaded(file, chat_template=True).rows[0].text) == CHAT
     assert loaded(file, prompt_column="none").rows[0].text == "Yes"
     rows = loaded(file, template="{question} A: {text}").rows
-    assert (rows[0].texts, len({each.group for each in rows})) == (("Q0?", "Yes"), 10)
+    assert rows[0].texts == ("Q0?", "Yes")
+    assert len({each.group for each in rows}) == 10
 
 
-def test_pairs_whose_answers_a_cut_takes_are_left_out(llama):
+def test_a_pair_whose_answers_are_cut_off_is_left_out(llama):
     file = Path(written(LAYOUTS["texts"][0]))
     long = {"prompt": "the city of " * 20, "chosen": " Yes", "rejected": " No"}
     file.write_text(f"{file.read_text()}\n{json.dumps(long)}")
@@ -94,7 +96,8 @@ def test_pairs_whose_answers_a_cut_takes_are_left_out(llama):
 @pytest.mark.parametrize("layout", ["texts", "turns"])
 def test_a_pair_that_lacks_its_prompt_is_left_out(layout):
     row, _ = LAYOUTS[layout]
-    with open(file := written(row), "a") as lines:
+    file = written(row)
+    with open(file, "a") as lines:
         lines.write("\n" + json.dumps(row | {"prompt": None}))
     found = loaded(file)
     assert len(found.rows) == 20

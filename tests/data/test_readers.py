@@ -5,6 +5,7 @@ import gzip
 import json
 import random
 import zipfile
+from itertools import chain
 from pathlib import Path
 
 import datasets
@@ -44,8 +45,9 @@ def workbook(name, **by_title):
         sheet = book.create_sheet(title)
         for row in rows:
             sheet.append(row)
-        for cell in (cell for row in sheet.iter_rows() for cell in row if cell.data_type == "f"):
-            cell.data_type = "s"
+        for cell in chain.from_iterable(sheet.iter_rows()):
+            if cell.data_type == "f":  # A text such as "=1+1" must not become a formula.
+                cell.data_type = "s"
     book.save(name)
     return name
 
@@ -53,19 +55,22 @@ def workbook(name, **by_title):
 @pytest.mark.parametrize("seed", range(60))
 def test_a_csv_file_gives_the_same_rows_however_it_is_saved(seed):
     pick = random.Random(seed).choice
-    delimiter, order = pick(",;\t|"), pick([1, -1])
+    delimiter = pick(",;\t|")
+    order = pick([1, -1])
     spelling = pick([("0", "1"), ("0.0", "1.0"), ("FALSE", "TRUE"), ("no", "yes"), ("neg", "pos")])
     title = pick([[], [["My survey"]], [["Exported", "by text", "today"], []], [["Text", ""]]])
     header = [pick(["text", "Text", " TEXT", "sentence"]), pick(["label", "Label ", "class"])]
     rows = [header[::order]]
     for text, label in ROWS:
         case = pick([str.lower, str.upper, str.title, lambda word: f" {word} "])
-        rows += [[text, case(spelling[label])][::order], *pick([[], [], [[]], [["", ""]]])]
+        rows.append([text, case(spelling[label])][::order])
+        blank_rows = pick([[], [], [[]], [["", ""]]])
+        rows += blank_rows
     rows = title + [row + pick([[], [""]]) for row in rows]
     quoting = pick([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
     name = pick(["a.csv", "a.CSV", "a.tsv", "a.txt", "a"])
-    text = Path(write_csv(name, rows[0], rows[1:], delimiter=delimiter, quoting=quoting))
-    text = text.read_text().replace("\n", pick(["\n", "\r\n", "\r"]))
+    write_csv(name, rows[0], rows[1:], delimiter=delimiter, quoting=quoting)
+    text = Path(name).read_text().replace("\n", pick(["\n", "\r\n", "\r"]))
     encoding = pick(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
     assert read(saved(name, text.encode(encoding))) == ROWS
 
@@ -98,7 +103,7 @@ def test_every_format_gives_the_same_rows(name):
     assert read(name) == ROWS
 
 
-def test_lines_of_a_label_and_a_text():
+def test_lines_of_a_label_and_a_text_are_read_as_rows():
     rows = [(text.replace("\n", "\x85"), label) for text, label in ROWS]
     for line in ("{1} {0}\n", "{1}\t{0}\r\n\n", "__label__{1} {0}\n"):
         assert read(saved("a.train", "".join(line.format(*row) for row in rows))) == rows
@@ -171,7 +176,8 @@ def test_a_stray_word_in_another_encoding_is_shown_as_it_was_read():
     for stray, shown in (("Привет".encode("cp1251"), "Ï"), ("é".encode() + b" \xe9", "Ã")):
         saved("b.csv", f"text,label\n{FILLER}".encode() + stray + b",1")
         (notice,) = loaded("b.csv").row_log.notices
-        assert (notice.code, shown in notice.message) == ("encoding", True)
+        assert notice.code == "encoding"
+        assert shown in notice.message
 
 
 def test_one_of_several_tables_must_be_chosen():
@@ -196,7 +202,8 @@ def test_a_datasets_splits_are_one_table_and_its_labels_keep_their_names():
         "test": whole.select([12]),
     }
     datasets.DatasetDict(parts).save_to_disk("saved")
-    assert (read("saved"), loaded("saved").classes) == (ROWS, ["ham", "eggs"])
+    assert read("saved") == ROWS
+    assert loaded("saved").classes == ["ham", "eggs"]
     assert left_out("saved") == {"without a label": ["row 13"]}
     sides = [row.side for row in rows_of("saved", split_column="split")]
     assert sides == ["train"] * 8 + ["test"] * 4
@@ -246,7 +253,9 @@ def test_a_faulty_file_is_refused_in_a_few_lines(case):
 
 
 def test_a_cell_at_the_limit_is_read():
-    assert len(read(saved("a.csv", f"text,label\n{'x' * CELL_LIMIT},1\n{FILLER}"))[0][0]) == 10**6
+    file = saved("a.csv", f"text,label\n{'x' * CELL_LIMIT},1\n{FILLER}")
+    text, _ = read(file)[0]
+    assert len(text) == 10**6
 
 
 def test_a_workbook_is_refused_before_it_is_unpacked(monkeypatch):

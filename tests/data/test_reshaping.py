@@ -44,12 +44,14 @@ def test_a_treebanks_words_are_found_in_their_sentence(name):
     spelled = [text[start:stop] for text, (start, stop) in zip(texts, table.words, strict=True)]
     assert spelled == ["I", "do", "n't", "know", ".", "del", "del", "río", "!"]
     assert table.texts("upos")[-3:] == table.texts("label")[-3:] == ["DET", "NOUN", ""]
-    assert (table.texts("feats.Number")[0], table.numbers[:3]) == ("Sing", [2, 4, 5])
+    assert table.texts("feats.Number")[0] == "Sing"
+    assert table.numbers[:3] == [2, 4, 5]
 
 
 def test_each_word_is_a_row_of_its_sentences_group():
     found = loaded(saved([SENTENCES[0] | {"text": "The a."}, *SENTENCES[1:]]))
-    assert (found.classes, found.settings.span) == (["D", "N", "P"], "word")
+    assert found.classes == ["D", "N", "P"]
+    assert found.settings.span == "word"
     assert [(row.word, row.label, row.group) for row in found.rows[1:4]] == [
         ("a", 1, "The a."),
         (".", 2, "The a."),
@@ -65,7 +67,8 @@ def test_a_datasets_numbered_tags_get_their_names():
     with pytest.raises(InputError, match="several labels for each word: ner_tags, pos_tags"):
         loaded("saved")
     found = loaded("saved", label_column="ner_tags")
-    assert (found.classes, [row.label for row in found.rows]) == (["O", "B-LOC"], [0, 1] * 6)
+    assert found.classes == ["O", "B-LOC"]
+    assert [row.label for row in found.rows] == [0, 1] * 6
 
 
 def test_a_sentence_with_too_few_tags_is_refused_and_one_with_a_label_stays_whole():
@@ -84,4 +87,5 @@ def test_a_contrast_pair_is_two_rows_of_one_group(names):
     extra = {"word_good": "is", "word_bad": "are"} if "good" in names[0] else {}
     found = loaded(saved([row | extra for row in rows])).rows
     assert [(row.text, row.label) for row in found[:2]] == [("0 is", 1), ("0 are", 0)]
-    assert (len(found), found[0].group == found[1].group != found[2].group) == (12, True)
+    assert len(found) == 12
+    assert found[0].group == found[1].group != found[2].group

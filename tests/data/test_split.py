@@ -73,7 +73,10 @@ def test_the_fingerprint_tells_splits_apart():
 def test_texts_with_the_same_tokens_and_groups_in_another_case_stay_together():
     rows = rows_with([0, 1] * 50, [f"{'City' if i % 2 else 'city'} {i // 2}" for i in range(100)])
     test = {row.id for row in split(rows, 0.2, 0, {i: i % 50 for i in range(100)}).test}
-    assert all({row ^ 1, (row + 50) % 100} <= test for row in test)
+    for row in test:
+        same_group = row + 1 if row % 2 == 0 else row - 1
+        same_tokens = (row + 50) % 100
+        assert {same_group, same_tokens} <= test
 
 
 def test_a_label_that_training_never_sees_is_refused():

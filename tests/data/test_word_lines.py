@@ -50,15 +50,18 @@ def test_of_several_tags_one_must_be_named():
 
 
 def test_a_line_without_its_tag_is_refused():
-    Path(written("a.txt", "{0} {1}")).write_text(
-        Path("a.txt").read_text().replace("Eve B-PER", "Eve")
-    )
+    file = Path(written("a.txt", "{0} {1}"))
+    file.write_text(file.read_text().replace("Eve B-PER", "Eve"))
     with pytest.raises(InputError, match=r"Line 10 of a\.txt has 1 column"):
         loaded("a.txt")
 
 
 def test_a_list_of_labelled_words_with_blank_rows_has_no_sentences():
-    lines = [f"word{at}\t{at % 2}" + "\n" * (at % 5 == 4) for at in range(40)]
+    lines = []
+    for at in range(40):
+        lines.append(f"word{at}\t{at % 2}")
+        if at % 5 == 4:
+            lines.append("")
     Path("a.tsv").write_text("\n".join(["text\tlabel", *lines]))
     assert [row.text for row in loaded("a.tsv").rows] == [f"word{at}" for at in range(40)]
 
@@ -76,7 +79,7 @@ def treebank(between, first=1):
 
 
 @pytest.mark.parametrize("between", ["\n", "\n# sent_id = 2\n"])
-def test_a_missing_blank_line_in_a_treebank_moves_nothing(between):
+def test_a_treebank_without_blank_lines_gives_the_same_sentences(between):
     found = loaded(treebank(between))
     assert [(row.text, row.word, found.classes[row.label]) for row in found.rows] == EXPECTED
 

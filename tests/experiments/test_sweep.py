@@ -52,7 +52,8 @@ def rows():
 
 
 def test_each_cell_is_an_ordinary_run_and_each_model_loads_once(rows, llama, monkeypatch, command):
-    loads, load_llm = Counter(), loading.load_llm
+    loads = Counter()
+    load_llm = loading.load_llm
 
     def counted(source, settings, *more):
         loads[Path(source.name).name, settings.dtype] += 1
@@ -149,7 +150,7 @@ def test_two_ranks_go_through_new_finished_and_failing_cells_together(rows, llam
     assert_equals_sklearn(LOGS / "m/a.csv/c", tiny.states(texts, site="residual"), labels)
     sweep("--slice", "2/3", "--name", "alone")
     both, alone = (load(LOGS.with_name(name) / "m/a.csv/c") for name in ("study", "alone"))
-    both, alone = (Projection.from_csv(run.projected, run.n_layers) for run in (both, alone))
+    both, alone = (Projection.from_csv(run.projection_csv, run.n_layers) for run in (both, alone))
     assert both.points == pytest.approx(alone.points, abs=1e-3)
 
 
@@ -191,7 +192,8 @@ def test_the_shipped_sweeps_and_the_docs_example_are_valid():
     (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.DOTALL)
     Path("example.yaml").write_text(example)
     files = {**shipped(), "example": Path("example.yaml")}
-    del files["gemma2b_stsa"], files["agreement"]  # Of `fit`, which other tests run.
+    for name in ("gemma2b_stsa", "agreement", "indirect_object", "own_answers"):
+        del files[name]  # Of `fit` or `trace`.
     cells = {name: read_cells(path) for name, path in files.items()}
     assert {name: len(each) for name, each in cells.items()} == {
         "paper": 81,
@@ -199,7 +201,11 @@ def test_the_shipped_sweeps_and_the_docs_example_are_valid():
         "laptop": 18,
         "example": 4,
     }
-    assert {cell.dataset for cell in cells["paper"]} == set(CATALOGUE) - {"geography", "agreement"}
+    assert {cell.dataset for cell in cells["paper"]} == set(CATALOGUE) - {
+        "geography",
+        "agreement",
+        "indirect_object",
+    }
     for name, each in cells.items():
         Sweep(name, each, []).check_flags()
 
@@ -209,12 +215,14 @@ def test_noise_stands_before_the_text_at_even_odds_and_keeps_the_split(fit, llam
         prompts = plan_of(llm=llama, noise=True, seed=seed).prompts.values()
         return [tiny.tokenizer().decode(ids).split("False. ")[1][:4] for ids in prompts]
 
-    rows, first = rows_of("geography"), noises(0)
+    rows = rows_of("geography")
+    first = noises(0)
     counts = Counter(zip(first, (row.label for row in rows), strict=True))
     assert set(counts) == {(noise, label) for noise in ("aaa ", "bbb ") for label in (0, 1)}
     assert all(abs(count - len(rows) / 4) < 35 for count in counts.values())
     assert 0.4 < sum(map(str.__ne__, first, noises(1))) / len(rows) < 0.6
-    noisy, plain = fit("--data.noise=true"), fit()
+    noisy = fit("--data.noise=true")
+    plain = fit()
     prompts = [JUDGE.format(text=noise + row.text) for noise, row in zip(first, rows, strict=True)]
     assert_equals_sklearn(noisy, tiny.states(prompts), [row.label for row in rows])
     assert compare(plain, noisy).n_test == len(scores(plain)[0])

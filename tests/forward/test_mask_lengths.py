@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cd_lightning.forward import blocks
-from cd_lightning.forward.passes import Passes, Way
+from cd_lightning.forward.passes import BatchingStrategy, Passes
 from cd_lightning.forward.requests import Edit, Read, Request
 from cd_lightning.llm.architecture import HEAD
 from cd_lightning.llm.layout import LoadedLlm
@@ -20,7 +20,8 @@ LENGTHS = [1, 2, 31, 32, 33, 34, 64, 65, 97, 129]
 @pytest.fixture
 def masked_lengths(monkeypatch):
     """The numbers of queries and of keys in every call of attention that has a mask."""
-    lengths, attention = set(), torch.nn.functional.scaled_dot_product_attention
+    lengths = set()
+    attention = torch.nn.functional.scaled_dot_product_attention
 
     def watched(query, key, value, attn_mask=None, *more, **options):
         if attn_mask is not None:
@@ -39,21 +40,26 @@ def prompts_of(longest):
 
 @pytest.mark.parametrize("block", [blocks.CPU_BLOCK, blocks.GPU_BLOCK])
 @pytest.mark.parametrize("family", ["gemma", "gemma3_text"])
-def test_in_any_way_and_shape(family, block, masked_lengths, monkeypatch):
+def test_no_strategy_or_batch_size_gives_a_misread_length(
+    family, block, masked_lengths, monkeypatch
+):
     monkeypatch.setattr(blocks, "CPU_BLOCK", block)
     model = tiny.model(family, num_key_value_heads=1)
     for longest in LENGTHS:
         prompts = prompts_of(longest)
         expected = plain_states(model, prompts)
         masked_lengths.clear()
-        ways = [("tree", size) for size in (7, 33, 65, 1000)] + [("padded", 1000), ("plain", 0)]
-        for way, size in ways:
-            assert relative_error(run(model, way, prompts, size), expected) < 1e-4
+        strategies = [("tree", size) for size in (7, 33, 65, 1000)] + [
+            ("padded", 1000),
+            ("plain", 0),
+        ]
+        for strategy, size in strategies:
+            assert relative_error(run(model, strategy, prompts, size), expected) < 1e-4
         assert masked_lengths
         assert [length for length in masked_lengths if length % 32 == 1] == []
 
 
-def test_under_edits(masked_lengths):
+def test_forks_of_edited_prompts_give_no_misread_length(masked_lengths):
     passes = Passes(LoadedLlm(tiny.model("gemma", num_key_value_heads=1)))
     for longest in LENGTHS:
         requests = [
@@ -61,6 +67,6 @@ def test_under_edits(masked_lengths):
             for ids in prompts_of(longest)
             for at in {0, len(ids) - 1}
         ]
-        list(passes.run(Way("forked"), requests, 33))
+        list(passes.run(BatchingStrategy("forked"), requests, 33))
     assert len(masked_lengths) > 5
     assert [length for length in masked_lengths if length % 32 == 1] == []

@@ -3,7 +3,7 @@ import torch
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.forward import blocks, linear_kernels, tree_batch
-from cd_lightning.forward.passes import Passes, Way
+from cd_lightning.forward.passes import BatchingStrategy, Passes
 from cd_lightning.forward.requests import Read, Request
 from cd_lightning.llm.layout import LoadedLlm
 from tests import tiny
@@ -11,21 +11,25 @@ from tests.extracting import branching_prompts
 from tests.oracles import plain_states, relative_error
 
 
-def states_of(model, way, requests, batch_tokens):
+def states_of(model, strategy, requests, batch_tokens):
     passes = Passes(LoadedLlm(model.base_model))
-    batches = list(passes.run(Way(way, way != "plain"), requests, batch_tokens))
+    batches = list(
+        passes.run(
+            BatchingStrategy(strategy, fast_products=strategy != "plain"), requests, batch_tokens
+        )
+    )
     found = {request: states for each in batches for request, states in each.states.items()}
     assert sum(len(each.states) for each in batches) == len(requests)
     return [found[request] for request in requests]
 
 
-def run(model, way, prompts, batch_tokens, site="mlp_input", pooling="last"):
+def run(model, strategy, prompts, batch_tokens, site="mlp_input", pooling="last"):
     requests = [Request(prompt, Read(site, pooling)) for prompt in prompts]
-    return torch.stack(states_of(model, way, requests, batch_tokens))
+    return torch.stack(states_of(model, strategy, requests, batch_tokens))
 
 
 def leaking(firsts, stops, depths):
-    """Every later token of the batch sees a key, whichever prompt it is in."""
+    """A faulty `Keys`: every later token of the batch sees a key, whichever prompt it is in."""
     return blocks.Keys(firsts, stops + 10_000, depths)
 
 
@@ -34,20 +38,22 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "CPU_BLOCK", 8)
     monkeypatch.setattr(blocks, "GPU_BLOCK", 8)
     monkeypatch.setattr(blocks, "CPU_KEYS", 40)
-    monkeypatch.setattr(linear_kernels, "FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(linear_kernels, "MIN_WEIGHTS", 0)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "opt"])
-@pytest.mark.parametrize("way", ["tree", "padded", "plain"])
-def test_states_equal_the_plain_forward_pass(family, way, device):
-    model, prompts = tiny.model(family, sliding_window=99).to(device), branching_prompts(0)
-    assert relative_error(run(model, way, prompts, 50), plain_states(model, prompts)) < 1e-4
+@pytest.mark.parametrize("strategy", ["tree", "padded", "plain"])
+def test_states_equal_the_plain_forward_pass(family, strategy, device):
+    model = tiny.model(family, sliding_window=99).to(device)
+    prompts = branching_prompts(0)
+    assert relative_error(run(model, strategy, prompts, 50), plain_states(model, prompts)) < 1e-4
 
 
 @pytest.mark.parametrize("batch_tokens", [5, 50, 1000])
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "gemma3_text", "gpt_oss", "llama4_text"])
 def test_prompts_past_a_window_or_a_chunk_share_prefixes_too(family, batch_tokens, device):
-    model, prompts = tiny.model(family).to(device), branching_prompts(batch_tokens, count=60)
+    model = tiny.model(family).to(device)
+    prompts = branching_prompts(batch_tokens, count=60)
     assert max(map(len, prompts)) >= 2 * tiny.WINDOW
     found = run(model, "tree", prompts, batch_tokens)
     assert relative_error(found, plain_states(model, prompts)) < 1e-4
@@ -60,7 +66,8 @@ def test_a_window_whose_mask_does_not_reach_attention_is_refused(monkeypatch):
 
 
 def test_attention_never_goes_to_cudnn_and_the_users_setting_is_kept():
-    model, seen = tiny.model(), []
+    model = tiny.model()
+    seen = []
     model.model.layers[0].register_forward_hook(
         lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())
     )
@@ -70,29 +77,33 @@ def test_attention_never_goes_to_cudnn_and_the_users_setting_is_kept():
 
 
 def test_sharing_prefixes_is_silently_wrong_on_lfm2():
-    model, prompts = tiny.model("lfm2"), branching_prompts(0)
+    model = tiny.model("lfm2")
+    prompts = branching_prompts(0)
     assert relative_error(run(model, "tree", prompts, 50), plain_states(model, prompts)) > 0.1
 
 
 def test_a_site_may_be_named_by_the_end_of_its_path():
-    model, prompts = tiny.model(), branching_prompts(0)
+    model = tiny.model()
+    prompts = branching_prompts(0)
     expected = plain_states(model, prompts, "mlp.up_proj")
     assert relative_error(run(model, "tree", prompts, 50, "up_proj"), expected) < 1e-4
 
 
-@pytest.mark.parametrize("way", ["tree", "padded"])
+@pytest.mark.parametrize("strategy", ["tree", "padded"])
 @pytest.mark.parametrize("pooling", ["last", "mean"])
 @pytest.mark.parametrize("site", ["mlp_input", "residual", "self_attn", "input_layernorm"])
-def test_every_site_and_pooling_equals_the_plain_forward_pass(site, pooling, way):
-    model, prompts = tiny.model(), branching_prompts(1)
-    found = run(model, way, prompts, 20, site, pooling)
+def test_every_site_and_pooling_equals_the_plain_forward_pass(site, pooling, strategy):
+    model = tiny.model()
+    prompts = branching_prompts(1)
+    found = run(model, strategy, prompts, 20, site, pooling)
     assert relative_error(found, plain_states(model, prompts, site, pooling)) < 1e-4
 
 
 @pytest.mark.parametrize("batch_tokens", [1, 2, 7, 8, 33, 10_000])
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_each_prefix_goes_through_once_wherever_the_batches_are_cut(batch_tokens, attention):
-    model, prompts = tiny.model(), branching_prompts(batch_tokens)
+    model = tiny.model()
+    prompts = branching_prompts(batch_tokens)
     model.set_attn_implementation(attention)
     expected = plain_states(model, prompts)
     sizes = []
@@ -106,13 +117,16 @@ def test_each_prefix_goes_through_once_wherever_the_batches_are_cut(batch_tokens
 
 def test_the_comparison_would_notice_a_leak_between_branches(monkeypatch):
     monkeypatch.setattr(tree_batch, "Keys", leaking)
-    model, prompts = tiny.model(), branching_prompts(0)
+    model = tiny.model()
+    prompts = branching_prompts(0)
     assert relative_error(run(model, "tree", prompts, 50), plain_states(model, prompts)) > 0.1
 
 
 def test_nothing_after_the_last_site_runs():
-    model, ran = tiny.model(), set()
-    (llm := LoadedLlm(model)).modules("mlp_input")
+    model = tiny.model()
+    ran = set()
+    llm = LoadedLlm(model)
+    llm.modules("mlp_input")  # The site's trial runs the whole model, so it is done first.
     for name, module in model.named_modules():
         module.register_forward_hook(lambda *_, name=name: ran.add(name))
     list(Passes(llm).tree(list(map(Request, branching_prompts(0))), 50))
@@ -121,7 +135,8 @@ def test_nothing_after_the_last_site_runs():
 
 
 def test_a_users_shortcuts_in_precision_do_not_reach_the_states(device):
-    model, prompts = tiny.model().to(device), branching_prompts(0)
+    model = tiny.model().to(device)
+    prompts = branching_prompts(0)
     expected = plain_states(model, prompts)
     torch.set_float32_matmul_precision("medium")
     try:

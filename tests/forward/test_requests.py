@@ -9,7 +9,7 @@ import torch
 
 from cd_lightning.forward import blocks, tree_batch
 from cd_lightning.forward.batching import Batcher
-from cd_lightning.forward.passes import Passes, Way
+from cd_lightning.forward.passes import BatchingStrategy, Passes
 from cd_lightning.forward.requests import Edit, Read, Request
 from cd_lightning.llm.layout import LoadedLlm
 from tests import tiny
@@ -60,34 +60,35 @@ def random_requests(seed):
     return list(dict.fromkeys(requests))
 
 
-@pytest.mark.parametrize("way", ["tree", "padded", "plain"])
+@pytest.mark.parametrize("strategy", ["tree", "padded", "plain"])
 @pytest.mark.parametrize("seed", range(3))
-def test_any_mix_of_reads_and_edits_equals_plain_hooks(way, seed, monkeypatch):
+def test_any_mix_of_reads_and_edits_equals_plain_hooks(strategy, seed, monkeypatch):
     monkeypatch.setattr(blocks, "CPU_BLOCK", 8)
-    model, requests = tiny.model(), random_requests(seed)
-    found = states_of(model, way, requests, batch_tokens=[5, 23, 1000][seed])
+    model = tiny.model()
+    requests = random_requests(seed)
+    found = states_of(model, strategy, requests, batch_tokens=[5, 23, 1000][seed])
     for request, states in zip(requests, found, strict=True):
         assert relative_error(states, by_hand(model, request)) < 1e-4
 
 
 def test_an_edit_changes_its_own_request_from_its_layer_on_and_no_other():
-    model, ids = tiny.model(), (3, 4, 5, 6)
-    edit, read = Edit(1, (1,), torch.ones(32)), Read("residual")
+    model = tiny.model()
+    ids = (3, 4, 5, 6)
+    edit = Edit(1, (1,), torch.ones(32))
+    read = Read("residual")
     plain, edited = states_of(model, "tree", [Request(ids, read), Request(ids, read, (edit,))], 50)
     assert relative_error(plain, by_hand(model, Request(ids, read))) < 1e-5
     # The last token learns of an edit at another one in the next layer's attention.
-    assert [relative_error(a, b) > 1e-3 for a, b in zip(plain, edited, strict=True)] == [
-        False,
-        False,
-        True,
-    ]
+    has_changed = [relative_error(a, b) > 1e-3 for a, b in zip(plain, edited, strict=True)]
+    assert has_changed == [False, False, True]
 
 
 def test_many_reads_cost_one_pass_and_nothing_runs_past_the_last_read_or_before_an_edit_twice():
-    passes, ids = Passes(LoadedLlm(tiny.model().model)), tuple(range(10))
+    passes = Passes(LoadedLlm(tiny.model().model))
+    ids = tuple(range(10))
 
     def tokens(*requests):
-        return sum(batch.tokens for batch in passes.run(Way("tree"), requests, 100))
+        return sum(batch.tokens for batch in passes.run(BatchingStrategy("tree"), requests, 100))
 
     reads = [Read(), Read("residual", "mean"), Read(positions=(2, 3)), Read("up_proj", "max")]
     assert tokens(*(Request(ids, read) for read in reads)) == 10
@@ -96,21 +97,28 @@ def test_many_reads_cost_one_pass_and_nothing_runs_past_the_last_read_or_before_
 
 
 def test_the_self_check_tries_each_kind_of_request(monkeypatch):
-    model, odd = tiny.model(), Request(PROMPTS[5], Read(pooling="first"))
+    model = tiny.model()
+    odd = Request(PROMPTS[5], Read(pooling="first"))
     requests = [*map(Request, PROMPTS), odd]
-    monkeypatch.setattr(tree_batch.TreeBatch, "readable", spoiling(tree_batch, "residual"))
+    monkeypatch.setattr(tree_batch.TreeBatch, "readable", doubling_site("residual"))
     for extra, notices in (([], []), ([Request(PROMPTS[6], Read("residual"))], ["slow_path"])):
         batcher = Batcher(Passes(LoadedLlm(model.model)), causal=True)
-        found = {
-            k: v for batch in batcher.batches(requests + extra) for k, v in batch.states.items()
-        }
+        found = {}
+        for batch in batcher.batches(requests + extra):
+            found |= batch.states
         assert [notice.code for notice in batcher.notices] == notices
         assert max(relative_error(found[each], by_hand(model, each)) for each in found) < 1e-4
 
 
-def spoiling(module, spoiled_site):
-    readable = module.TreeBatch.readable
-    return lambda batch, site, *more: readable(batch, site, *more) * (1 + (site == spoiled_site))
+def doubling_site(spoiled_site):
+    """A faulty `TreeBatch.readable`, which doubles the values of one site."""
+    readable = tree_batch.TreeBatch.readable
+
+    def spoiled(batch, site, *more):
+        values = readable(batch, site, *more)
+        return 2 * values if site == spoiled_site else values
+
+    return spoiled
 
 
 @pytest.mark.parametrize(

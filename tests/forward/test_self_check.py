@@ -17,13 +17,16 @@ from tests.oracles import plain_states, relative_error
 
 
 def notices_of(model):
+    """The notices of a run over `PROMPTS`. It stops at the first, to skip the slow fallback."""
     batcher = Batcher(Passes(LoadedLlm(model.model)), causal=True)
-    list(batcher.batches(list(map(Request, PROMPTS))))
+    for _ in batcher.batches(list(map(Request, PROMPTS))):
+        if batcher.notices:
+            break
     return [each.message for each in batcher.notices]
 
 
 def with_ties(family, share):
-    """A mixture whose routers score three experts alike, but for an error that the batch sets."""
+    """A mixture whose routers tie three experts, up to a relative error that varies by batch."""
     model = tiny.model(family)
     for name, module in model.named_modules():
         if name.endswith(("mlp.gate", "feed_forward.router")):
@@ -46,7 +49,7 @@ def test_a_routers_near_tie_is_no_fault_of_a_pass(family, monkeypatch):
     assert "one at a time" in notices_of(with_ties(family, 1e-6))[0]
 
 
-def test_a_router_that_really_depends_on_the_batch_is_one():
+def test_a_router_that_really_depends_on_the_batch_fails_the_check():
     assert "one at a time" in notices_of(with_ties("mixtral", 0.5))[0]
 
 
@@ -57,27 +60,28 @@ def test_a_wrong_mask_is_still_found_in_a_mixture(dtype, monkeypatch):
 
 
 def test_rounding_that_adds_up_over_many_layers_is_no_fault_but_a_leak_is(monkeypatch):
-    def deep():
-        model = tiny.model(num_hidden_layers=80, initializer_range=0.02).bfloat16()
-        for layer in model.model.layers:  # As a wide model's rounding does.
-            layer.register_forward_hook(lambda _, __, x: x + 5e-3 * x * torch.randn_like(x))
-        return model
-
-    assert notices_of(deep()) == []
+    deep = tiny.model(num_hidden_layers=80, initializer_range=0.02).bfloat16()
+    for layer in deep.model.layers:  # Noise, like a wide model's rounding.
+        layer.register_forward_hook(lambda _, __, x: x + 5e-3 * x * torch.randn_like(x))
+    assert notices_of(deep) == []
     with monkeypatch.context() as patch:
-        patch.setattr(self_check, "SHALLOW", 80)
-        assert "one at a time" in notices_of(deep())[0]
+        patch.setattr(self_check, "SHALLOW_LAYERS", 80)
+        assert "one at a time" in notices_of(deep)[0]
     monkeypatch.setattr(tree_batch, "Keys", leaking)
-    assert "prefix sharing was off" in notices_of(deep())[0]
+    assert "prefix sharing was off" in notices_of(deep)[0]
 
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The tokens of each forward pass. A hook would make the model one that is never remembered."""
-    sizes, forward = [], torch.nn.Embedding.forward
-    monkeypatch.setattr(
-        torch.nn.Embedding, "forward", lambda m, ids: sizes.append(ids.numel()) or forward(m, ids)
-    )
+    """The tokens of each forward pass. It uses no hook, since a hooked model is never cached."""
+    sizes = []
+    forward = torch.nn.Embedding.forward
+
+    def counted(module, ids):
+        sizes.append(ids.numel())
+        return forward(module, ids)
+
+    monkeypatch.setattr(torch.nn.Embedding, "forward", counted)
     return sizes
 
 
@@ -91,7 +95,8 @@ def checked_call(model, texts, passes):
 
 
 def test_a_second_call_tries_again_only_what_is_new(passes):
-    model, calls = tiny.model(), []
+    model = tiny.model()
+    calls = []
     for words in ("abcde", "fghij", [*"klmn", "o and on"], [f"{n} and on and on" for n in "pqrs"]):
         calls.append(checked_call(model, [f"The city {each}" for each in words], passes))
     # The fingerprint's pass and one batch. A longer prompt goes alone, and four get a new check.

@@ -31,7 +31,8 @@ INST = (
 def sentencepiece():
     """A tokenizer that puts a dummy space before a text, as Llama 2's does."""
     bpe = Tokenizer(models.BPE(unk_token="<unk>"))
-    bpe.pre_tokenizer, bpe.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    bpe.pre_tokenizer = pre_tokenizers.Metaspace()
+    bpe.decoder = decoders.Metaspace()
     trainer = trainers.BpeTrainer(
         vocab_size=tiny.VOCABULARY, special_tokens=["<eos>", "<bos>", "<unk>"], show_progress=False
     )
@@ -44,7 +45,10 @@ def sentencepiece():
 
 @torch.no_grad()
 def whole_gap(model, tokenizer, texts):
-    """texts: for each test row, the whole text with each label's answer."""
+    """The difference between the two classes' mean log-odds, from whole texts.
+
+    `texts` has, for each test row, the prompt followed by each label's answer.
+    """
 
     def log_probability(text):
         ids = torch.tensor(tokenizer(text)["input_ids"])
@@ -68,7 +72,8 @@ def whole_gap(model, tokenizer, texts):
     ],
 )
 def test_the_gap_is_that_of_the_whole_texts(make, template, answers):
-    model, tokenizer = tiny.model(), make()
+    model = tiny.model()
+    tokenizer = make()
     flags = {"template": template, "split_column": "split", "statistics": False, **QUIET}
     by_label = dict(zip("ab", answers, strict=True))
     found = probe(FRAME, llm=model, tokenizer=tokenizer, answers=by_label, **flags)
@@ -78,7 +83,8 @@ def test_the_gap_is_that_of_the_whole_texts(make, template, answers):
 
 
 def test_an_assistants_turn_that_has_begun_goes_on():
-    model, tokenizer = tiny.model(), sentencepiece()
+    model = tiny.model()
+    tokenizer = sentencepiece()
     chats = [
         [{"role": "user", "content": text}, {"role": "assistant", "content": "Answer:"}]
         for text in FRAME.text
@@ -103,7 +109,8 @@ def test_a_cut_leaves_room_for_the_answer_or_the_row_is_left_out():
     flags = {"llm": llm, "answers": {"a": " in", "b": " xqzj"}, "split_column": "split", **QUIET}
     assert probe(frame, template="{text} So", **flags).n_test == 8
     (left_out,) = probe(frame, **flags).data.left_out
-    assert (left_out.count, "where its answer follows" in left_out.reason) == (1, True)
+    assert left_out.count == 1
+    assert "where its answer follows" in left_out.reason
 
 
 def test_test_and_predict_read_where_fit_did_after_a_trailing_space(fit, command):

@@ -84,6 +84,7 @@ def test_a_long_conversation_loses_its_oldest_turns_and_keeps_its_system_prompt(
     plan = plan_of(llm=chatty, dataset=written(rows), span="topic")
     assert prompt(plan).startswith("<system>Hi</end><user>turn 2")
     assert prompt(plan).endswith("<assistant>turn 299</end><user>last 0</end><assistant>")
-    assert (plan.n_truncated, 350 < len(plan.prompts[0]) <= 400) == (1, True)
+    assert plan.n_truncated == 1
+    assert 350 < len(plan.prompts[0]) <= 400
     ids, start, stop = plan.keys[0]
     assert tiny.tokenizer().decode(ids[start:stop]) == "last"

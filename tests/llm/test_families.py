@@ -7,6 +7,7 @@ import transformers
 from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.llm import loading
 from cd_lightning.llm.architecture import is_encoder
+from cd_lightning.llm.placement import Placement
 from cd_lightning.llm.source import find_source
 from tests import tiny
 from tests.extracting import PROMPTS
@@ -17,7 +18,7 @@ CANNOT_SHARE = ("bloom", "lfm2", "mamba")
 
 @pytest.fixture(scope="module", params=[*tiny.FAMILIES, *tiny.MULTIMODAL])
 def family(request, tmp_path_factory):
-    """Its name, its folder, and the site that is usual for it."""
+    """A family's name, the folder of its tiny model, and its usual site."""
     name = request.param
     folder = tiny.save(tmp_path_factory.mktemp(name), name)
     return name, folder, "residual" if name == "mamba" else "mlp_input"
@@ -33,7 +34,10 @@ def test_the_prompts_lie_on_both_sides_of_a_window_that_matters():
 @pytest.mark.parametrize("other", [False, True], ids=["usual", "mean of the residual"])
 def test_states_equal_the_plain_forward_pass(family, other, extract, device):
     name, folder, site = family
-    site, pooling = ("residual", "mean") if other else (site, "last")
+    pooling = "last"
+    if other:
+        site = "residual"
+        pooling = "mean"
     found = extract(folder, device=device, site=site, pooling=pooling)
     expected = plain_states(tiny.model(name), PROMPTS, site, pooling)
     assert relative_error(found.states, expected) < 1e-4
@@ -55,7 +59,8 @@ def test_16_bits_run_and_the_self_check_tells_rounding_from_a_leak(family, dtype
 
 def test_an_encoder_is_known_by_its_config(family):
     name, folder, _ = family
-    model, both = tiny.model(name), [(5, 6, 7), (5, 6, 8)]
+    model = tiny.model(name)
+    both = [(5, 6, 7), (5, 6, 8)]
     first_tokens = []
     if name in tiny.ENCODERS:
         model = model.encoder if name == "t5" else model.base_model
@@ -68,7 +73,7 @@ def test_an_encoder_is_known_by_its_config(family):
 def test_only_the_text_tower_is_kept(family):
     _, folder, _ = family
     llm = loading.load_llm(
-        find_source(folder), RecordedSettings(dtype="float32"), loading.Placement("cpu")
+        find_source(folder), RecordedSettings(dtype="float32"), Placement("cpu")
     ).tower
     names = " ".join(name for name, _ in llm.named_modules())
     assert not [word for word in ("vision", "lm_head", "cls", "EncDec") if word in names]

@@ -30,7 +30,8 @@ def test_another_config_is_another_model(name, llama, tmp_path):
 def test_new_weights_with_the_old_size_and_date_are_noticed(name, tmp_path):
     folder = tiny.save(tmp_path / "llm")
     weights = tmp_path / "llm/model.safetensors"
-    before, status = name(folder), weights.stat()
+    before = name(folder)
+    status = weights.stat()
     tiny.save(folder, seed=1)
     os.utime(weights, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert weights.stat().st_size == status.st_size

@@ -65,6 +65,7 @@ def test_a_model_in_double_precision_is_read():
 
 
 def test_the_trial_leaves_no_hook_and_the_model_still_gives_its_hidden_states():
-    states(model := tiny.model(), site="residual")
+    model = tiny.model()
+    states(model, site="residual")
     assert pickle.dumps(model)  # transformers' own hooks cannot be pickled.
     assert len(model(torch.tensor(IDS[:1]), output_hidden_states=True).hidden_states) == 4

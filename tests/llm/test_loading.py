@@ -9,12 +9,14 @@ import transformers
 from huggingface_hub import constants
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.settings import RecordedSettings
+from cd_lightning.config.settings import DataSettings, RecordedSettings
 from cd_lightning.llm import loading
+from cd_lightning.llm.placement import Placement
+from cd_lightning.llm.saved import SavedLlm
 from cd_lightning.llm.source import find_source
 from tests import tiny
 
-CPU = loading.Placement(torch.device("cpu"))
+CPU = Placement(torch.device("cpu"))
 COMMIT = "a" * 40
 
 
@@ -63,8 +65,10 @@ def test_a_sharded_model_is_downloaded_at_one_commit_and_then_works_offline(
     assert len(files) > 1
     hub.routes.clear()
     for status in (401, 403, 429, 503):
-        hub.otherwise, hub.requests[:] = (status, {"Retry-After": "30"}, b""), []
-        assert (find_source("acme/llm").weight_files(), len(hub.requests)) == (files, 1)
+        hub.otherwise = (status, {"Retry-After": "30"}, b"")
+        hub.requests.clear()
+        assert find_source("acme/llm").weight_files() == files
+        assert len(hub.requests) == 1
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     source = find_source("acme/llm")
     assert (source.commit, source.weight_files()) == (COMMIT, files)
@@ -133,6 +137,23 @@ def test_the_empty_tokenizer_that_transformers_makes_up_is_refused(family, tmp_p
         loading.load_tokenizer(find_source(str(tmp_path / "llm")))
 
 
-def test_auto_is_float32_on_a_cpu_and_16_bits_on_a_gpu(device):
-    expected = ["float32"] if device.type == "cpu" else ["bfloat16", "float16"]
-    assert loading.resolve_dtype("auto", device) in expected
+@pytest.mark.parametrize(
+    ("saved", "on_a_gpu", "on_an_old_gpu"),
+    [
+        ({"dtype": "float16"}, "float16", "float16"),
+        ({"torch_dtype": "float16"}, "float16", "float16"),  # As transformers 4 wrote it.
+        ({"dtype": "bfloat16"}, "bfloat16", "float16"),
+        ({"dtype": "float32"}, "float32", "float32"),
+        ({}, "float32", "float32"),
+        ({"model_type": "gemma3", "text_config": {"dtype": "bfloat16"}}, "bfloat16", "float16"),
+    ],
+)
+def test_auto_is_float32_on_a_cpu_and_the_checkpoints_dtype_on_a_gpu(
+    saved, on_a_gpu, on_an_old_gpu, tmp_path, monkeypatch
+):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | saved))
+    settings = DataSettings(llm=tmp_path)
+    assert SavedLlm(settings, torch.device("cpu"), tiny.tokenizer()).settings.dtype == "float32"
+    for has_bfloat16, expected in {True: on_a_gpu, False: on_an_old_gpu}.items():
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda has=has_bfloat16, **_: has)
+        assert SavedLlm(settings, torch.device("cuda"), tiny.tokenizer()).settings.dtype == expected

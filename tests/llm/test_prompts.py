@@ -33,9 +33,8 @@ def test_a_chat_has_one_bos_and_ends_where_the_answer_starts():
 
 def test_a_chat_does_not_change_with_the_date():
     dates = "{{ strftime_now('%Y-%m-%d') + strftime_now(', %d %b %Y') }}"
-    (ids,) = prompter(chat="  {% if strftime_now is defined %}" + dates + "{% endif %}" + CHAT)(
-        ["Paris"]
-    ).ids
+    chat = "  {% if strftime_now is defined %}" + dates + "{% endif %}" + CHAT
+    (ids,) = prompter(chat=chat)(["Paris"]).ids
     assert tiny.tokenizer().decode(ids).startswith("2024-07-26, 26 Jul 2024<bos>")
 
 
@@ -56,7 +55,8 @@ def test_a_chat_template_that_cannot_take_the_prompt_is_refused(chat, message):
 @pytest.mark.parametrize("fast", [True, False])
 def test_only_the_text_is_cut_and_no_more_than_it_takes(template, chat, fast):
     tokenizer = tiny.tokenizer() if fast else transformers.ByT5Tokenizer(bos_token="<unk>")
-    rng, limit = random.Random(0), 60
+    rng = random.Random(0)
+    limit = 60
     texts = ["".join(rng.choices(WORDS, k=rng.randint(1, 60))) for _ in range(300)]
     whole = prompter(template, chat, tokenizer=tokenizer)
     cut = prompter(template, chat, limit, tokenizer=tokenizer)(texts)
@@ -66,7 +66,11 @@ def test_only_the_text_is_cut_and_no_more_than_it_takes(template, chat, fast):
     assert cut.ids == whole(cut.texts).ids
     for text, (kept,), ids, long in zip(texts, cut.texts, cut.ids, too_long, strict=True):
         assert text.startswith(kept)
-        assert limit - (8 if fast else 25) <= len(ids) <= limit if long else kept == text
+        if long:
+            slack = 8 if fast else 25
+            assert limit - slack <= len(ids) <= limit
+        else:
+            assert kept == text
 
 
 def test_of_several_fields_the_longest_are_cut_to_one_length():

@@ -13,7 +13,8 @@ def test_random_weights_are_seeded_and_never_the_trained_ones(llama, fit, comman
     def drawn(seed, llm=llama, **options):
         return hidden_states(TEXTS[:8], llm=llm, random_weights=True, seed=seed, **options, **QUIET)
 
-    state, first = torch.get_rng_state(), drawn(5)
+    state = torch.get_rng_state()
+    first = drawn(5)
     assert torch.equal(state, torch.get_rng_state())
     assert torch.equal(first, drawn(5, cache_dir="another"))
     for other in (drawn(6), hidden_states(TEXTS[:8], llm=llama, **QUIET)):

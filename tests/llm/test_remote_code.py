@@ -32,7 +32,7 @@ class OwnLM(transformers.LlamaForCausalLM):
 
 @pytest.fixture
 def own(tmp_path, monkeypatch):
-    """The folder of a Llama that has code of its own. Python remembers modules by its name."""
+    """The folder of a Llama with code of its own. The name is unique, as Python caches modules."""
     modules = str(tmp_path / "modules")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules)
     monkeypatch.setattr(sys, "path", sys.path[:])

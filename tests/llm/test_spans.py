@@ -20,6 +20,7 @@ TEMPLATE = "Is{text} like {other}?"
 
 
 def tokens(prompt, start, stop):
+    """A prompt's ids, and the positions of the tokens that hold characters `start` to `stop`."""
     found = tiny.tokenizer()(prompt, return_offsets_mapping=True)
     inside = [at for at, (a, b) in enumerate(found["offset_mapping"]) if a < stop and start < b]
     return found["input_ids"], inside
@@ -46,13 +47,16 @@ def span_flags(span):
 
 
 def expected(model, prompts, places, site, pooling):
-    ids, spans = zip(*(tokens(p, *at) for p, at in zip(prompts, places, strict=True)), strict=True)
+    """The plain states of each prompt's span. `places` has the spans' characters."""
+    found = [tokens(prompt, *place) for prompt, place in zip(prompts, places, strict=True)]
+    ids, spans = zip(*found, strict=True)
     return plain_states(model, ids, site, pooling, spans)
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.MULTIMODAL])
 def test_every_span_and_pooling_equals_plain_hooks(family):
-    model, frame = tiny.model(family), drawn(len(family), 6)
+    model = tiny.model(family)
+    frame = drawn(len(family), 6)
     prompts = [TEMPLATE.format(**row) for row in frame.to_dict("records")]
     starts = frame.start + TEMPLATE.index("{text}")
     places = {
@@ -63,14 +67,11 @@ def test_every_span_and_pooling_equals_plain_hooks(family):
         "part": [(at, at + len(part)) for at, part in zip(starts, frame.part, strict=True)],
     }
     flags = {"llm": model, "tokenizer": tiny.tokenizer(), "template": TEMPLATE, "progress": False}
-    for span, pooling in zip(
-        [*places, "part"], random.Random(family).sample(list(POOLINGS), 4), strict=True
-    ):
+    poolings = random.Random(family).sample(list(POOLINGS), 4)
+    for span, pooling in zip([*places, "part"], poolings, strict=True):
         found = hidden_states(frame, pooling=pooling, site="residual", **span_flags(span), **flags)
-        assert (
-            relative_error(found, expected(model, prompts, places[span], "residual", pooling))
-            < 1e-4
-        )
+        plain = expected(model, prompts, places[span], "residual", pooling)
+        assert relative_error(found, plain) < 1e-4
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -78,24 +79,25 @@ def test_under_truncation_and_in_a_chat_a_span_holds_its_own_characters(seed, ll
     frame = drawn(seed, 60).assign(label=[0, 1] * 30)
     frame["text"] += [" in the city of Paris" * (n % 4) for n in range(60)]
     frame.to_json("a.json", orient="records")
-    chatting().save_pretrained(folder := tiny.save(tmp_path / "llm"))
+    folder = tiny.save(tmp_path / "llm")
+    chatting().save_pretrained(folder)
+    is_chat = seed > 1
+    flags = {
+        "template": f" {TEMPLATE}",
+        "chat_template": is_chat,
+        "max_tokens": 52 if is_chat else 32,
+    }
     for span in ("other", "part"):
-        flags = {
-            "template": f" {TEMPLATE}",
-            "chat_template": seed > 1,
-            "max_tokens": 32 + 20 * (seed > 1),
-        }
         plan = plan_of(llm=folder, dataset="a.json", **span_flags(span), **flags)
         assert plan.n_truncated > 0
         assert plan.rows.n_used + sum(each.count for each in plan.rows.left_out) == 60
         for row, key in plan.keys.items():
             ids, read, _ = request_for(key, plan.settings)
-            whole, first_less, last_less = (
-                tiny.tokenizer().decode([ids[at] for at in read.positions[part]])
-                for part in (slice(None), slice(1, None), slice(-1))
-            )
-            assert frame[span][row] in whole
-            assert frame[span][row] not in first_less or frame[span][row] not in last_less
+            span_ids = [ids[at] for at in read.positions]
+            decode = tiny.tokenizer().decode
+            text = frame[span][row]
+            assert text in decode(span_ids)
+            assert text not in decode(span_ids[1:]) or text not in decode(span_ids[:-1])
 
 
 def test_rows_without_their_span_are_left_out_and_counted(llama):
@@ -135,18 +137,20 @@ SHAREGPT = {"system": "system", "user": "human", "assistant": "gpt"}
     ],
 )
 def test_a_roles_span_is_its_last_turn_in_any_spelling(role, spell, llama):
-    prompts, places = [], []
+    prompts = []
+    places = []
     for talk in TALKS:
         prompt = "".join(f"<{m['role']}>{m['content'].strip()}</>" for m in talk)
         start = prompt.rindex(f"<{role}>") + len(role) + 2
-        prompts.append(prompt + "<assistant>" * (talk[-1]["role"] == "user"))
+        if talk[-1]["role"] == "user":
+            prompt += "<assistant>"
+        prompts.append(prompt)
         places.append((start, prompt.index("</>", start)))
     flags = {"llm": llama, "tokenizer": chatting(), "progress": False}
     rows = {"messages": list(map(spell, TALKS))}
     found = hidden_states(rows, span=role, pooling="mean", **flags)
-    assert (
-        relative_error(found, expected(tiny.model(), prompts, places, "mlp_input", "mean")) < 1e-4
-    )
+    plain = expected(tiny.model(), prompts, places, "mlp_input", "mean")
+    assert relative_error(found, plain) < 1e-4
     assert relative_error(hidden_states(rows, **flags), tiny.states(prompts)) < 1e-4
 
 
@@ -156,10 +160,8 @@ def test_a_turn_that_the_chat_template_rewrites_is_read_as_it_went_in(llama, cap
     found = hidden_states([talk], llm=llama, tokenizer=tokenizer, span="assistant", pooling="first")
     prompt = "<system>Hm.</><user>Oslo?</><assistant>Peru</>"
     place = (len(prompt) - 7, len(prompt) - 3)
-    assert (
-        relative_error(found, expected(tiny.model(), [prompt], [place], "mlp_input", "first"))
-        < 1e-4
-    )
+    plain = expected(tiny.model(), [prompt], [place], "mlp_input", "first")
+    assert relative_error(found, plain) < 1e-4
     assert "dropped or changed some turns" in caplog.text
 
 

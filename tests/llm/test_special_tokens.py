@@ -11,18 +11,19 @@ from tests import tiny
 from tests.oracles import relative_error
 from tests.run_folders import faults, results
 
-BOTH, TEXT = "<bos> $A <eos>", "Oslo is in Peru."
+BOTH = "<bos> $A <eos>"
+TEXT = "Oslo is in Peru."
 OWN = tuple(tiny.tokenizer()(TEXT, add_special_tokens=False)["input_ids"])
-BOS, EOS = (1,), (0,)
+BOS = (1,)
+EOS = (0,)
 
 
 def prompts(around=BOTH, template="{text}", text=TEXT, causal=True, chat=None, mode="standard"):
     tokenizer = copy.deepcopy(tiny.tokenizer(around))
     tokenizer.chat_template = chat and chat.replace("TURN", "{{ messages[0].content }}")
     settings = RecordedSettings(special_tokens=mode, chat_template=bool(chat))
-    return PromptTokenizer(tokenizer, tiny.config(), parse_template(template), settings, causal)(
-        [(text,)]
-    )
+    tokenize = PromptTokenizer(tokenizer, tiny.config(), parse_template(template), settings, causal)
+    return tokenize([(text,)])
 
 
 @pytest.mark.parametrize(
@@ -58,15 +59,18 @@ def test_a_prompt_that_ends_inside_a_thought_gets_a_warning(end, codes):
 
 
 def test_a_decoder_is_read_at_its_own_last_token(tmp_path):
-    tiny.tokenizer(BOTH).save_pretrained(folder := tiny.save(tmp_path / "llm"))
+    folder = tiny.save(tmp_path / "llm")
+    tiny.tokenizer(BOTH).save_pretrained(folder)
     found = hidden_states([TEXT], llm=folder, progress=False)
     assert relative_error(found, tiny.states([TEXT])) < 1e-5
 
 
 def test_a_checkpoint_of_format_1_goes_on_reading_at_the_eos(fit, command, tmp_path):
-    tiny.tokenizer(BOTH).save_pretrained(folder := tiny.save(tmp_path / "llm"))
+    folder = tiny.save(tmp_path / "llm")
+    tiny.tokenizer(BOTH).save_pretrained(folder)
     run = fit("--data.limit", 60, "--data.special_tokens", "unchanged", llm=folder)
-    checkpoint = torch.load(path := next(run.glob("checkpoints/*")))
+    path = next(run.glob("checkpoints/*"))
+    checkpoint = torch.load(path)
     checkpoint["cd_lightning"]["format"] = 1
     del checkpoint["cd_lightning"]["settings"]["special_tokens"]
     torch.save(checkpoint, path)

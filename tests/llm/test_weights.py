@@ -49,28 +49,32 @@ def saved_adapter(tmp_path, config, auto=transformers.AutoModelForCausalLM, **op
     ],
 )
 def test_saved_weights_that_the_model_has_no_place_for_are_refused(extra, tmp_path):
-    tiny.save(folder := tmp_path / "llm")
+    folder = tmp_path / "llm"
+    tiny.save(folder)
     change_weights(folder / "model.safetensors", lambda old: old | {extra: torch.ones(32)})
     with pytest.raises(InputError, match=f"no place in the model, such as .*{extra[6:]}"):
         states(folder)
 
 
 def test_a_second_head_and_an_old_buffer_do_no_harm(tmp_path):
-    tiny.save(folder := tmp_path / "llm")
+    folder = tmp_path / "llm"
+    tiny.save(folder)
     names = ("v_head.summary.weight", "model.layers.0.self_attn.rotary_emb.inv_freq")
     change_weights(folder / "model.safetensors", lambda w: w | {n: torch.ones(4) for n in names})
     assert relative_error(states(folder), tiny.states(TEXTS)) < 1e-4
 
 
 def test_a_quantization_that_transformers_would_skip_is_refused(tmp_path):
-    tiny.save(folder := tmp_path / "llm")
+    folder = tmp_path / "llm"
+    tiny.save(folder)
     set_config(folder, quantization_config={"quant_method": "unheard_of"})
     with pytest.raises(InputError, match="quantized with unheard_of"):
         states(folder)
 
 
 def test_tied_embeddings_may_be_saved_under_the_heads_name(tmp_path):
-    tiny.save(folder := tmp_path / "llm", tie_word_embeddings=True)
+    folder = tmp_path / "llm"
+    tiny.save(folder, tie_word_embeddings=True)
     names = {"model.embed_tokens.weight": "lm_head.weight"}
     change_weights(folder / "model.safetensors", lambda w: {names.get(k, k): w[k] for k in w})
     expected = plain_states(tiny.model(tie_word_embeddings=True), IDS)
@@ -82,10 +86,12 @@ def test_a_tokenizer_may_be_a_sentencepiece_model_alone(tmp_path):
     config = transformers.DebertaV2Config(
         vocab_size=200, hidden_size=32, num_hidden_layers=2, num_attention_heads=4
     )
-    (model := transformers.AutoModel.from_config(config).eval()).save_pretrained(tmp_path / "llm")
+    model = transformers.AutoModel.from_config(config).eval()
+    model.save_pretrained(tmp_path / "llm")
+    trained = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(geography.statements().texts("statement")),
-        model_writer=(trained := io.BytesIO()),
+        model_writer=trained,
         vocab_size=150,
         minloglevel=2,
         **{"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3},
@@ -112,7 +118,8 @@ def test_a_tokenizer_may_be_a_sentencepiece_model_alone(tmp_path):
     ],
 )
 def test_an_adapters_folder_gives_the_tuned_models_states(config, options, tmp_path):
-    tuned, seen = saved_adapter(tmp_path, config, **options), []
+    tuned = saved_adapter(tmp_path, config, **options)
+    seen = []
     for name, module in tuned.named_modules():
         if name.endswith(".mlp"):
             module.register_forward_pre_hook(lambda _, given: seen.append(given[0][0, -1]))
@@ -158,7 +165,8 @@ def test_an_adapter_whose_model_has_moved_says_where_it_looked(tmp_path):
 
 
 def test_a_text_tower_is_read_without_the_library_that_the_images_need(tmp_path):
-    model, folder = tiny_model("gemma3n_text"), tmp_path / "llm"
+    model = tiny_model("gemma3n_text")
+    folder = tmp_path / "llm"
     tiny.tokenizer().save_pretrained(folder)
     transformers.Gemma3nConfig(text_config=copy.deepcopy(model.config)).save_pretrained(folder)
     weights = {f"model.language_model.{k}": v for k, v in model.model.state_dict().items()}

@@ -1,11 +1,12 @@
-import random
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from cd_lightning.probes.budget import Workload, allot
+from cd_lightning.probes import lbfgs, span
+from cd_lightning.probes.budget import Workload, allot, over_budget
 from tests.probes.test_training import start
 
 SCRATCH = Path("scratch")
@@ -22,45 +23,58 @@ def peak_bytes(work):
 
 
 @pytest.mark.parametrize(
-    ("shape", "megabytes"),
-    [((8, 120, 400), 6.5), ((8, 120, 400), 13), ((4, 2000, 100), 4)],
+    ("shape", "megabytes", "in_span"),
+    [
+        ((4, 60, 400), 6, False),
+        ((8, 120, 400), 13, False),
+        ((4, 2000, 100), 4, False),
+        ((3, 150, 400), 6, True),
+    ],
 )
-def test_training_stays_within_its_budget(shape, megabytes):
+def test_training_stays_within_its_budget_and_uses_a_good_part_of_it(
+    shape, megabytes, in_span, monkeypatch
+):
+    if not in_span:
+        monkeypatch.setattr(lbfgs, "steps_before_span", lambda *_: None)
+    # So that torch records it.
+    monkeypatch.setattr(
+        span, "large_empty", lambda shape, _, dtype: torch.empty(shape, dtype=dtype)
+    )
     torch.manual_seed(0)
-    states, labels = 30 * torch.randn(shape), torch.randint(2, [shape[1]])
+    states = 30 * torch.randn(shape)
+    labels = torch.randint(2, [shape[1]])
     budget = allot(megabytes * 1e6, shape, 1, SCRATCH)
     assert budget.least_bytes <= megabytes * 1e6
 
     def train():
-        _, training = start(states, labels, budget=budget, test=states[:, :30])
-        training._optimizer._loss.features.product_dtype = torch.float64  # The worst case.
-        for _ in range(22):  # Past the refit of the preconditioner.
+        _, training = start(states, labels, budget=budget)
+        features = training._loss.features
+        features.product_dtype = torch.float64  # The worst case.
+        training.iterate()
+        assert training.finished == in_span
+        for _ in range(21):  # Past the refit of the preconditioner.
             training.iterate()
-        return sum(
-            each._held.nbytes
-            for each in (training._loss.features, training._optimizer._settling._test)
-        )
+        return features._held.nbytes
 
     assert megabytes * 1e6 / 3 < peak_bytes(train) <= megabytes * 1e6
 
 
-def test_the_papers_largest_case_has_a_plan_for_any_budget_from_a_gigabyte():
-    tight, roomy = (allot(each, LARGEST, 1, SCRATCH, Workload(logits=2)) for each in (1e9, 10.7e9))
-    assert tight.least_bytes < 1e9
-    assert (tight.spill, tight.spill_bytes) == (SCRATCH, 40 * 5121**2 * 4)
+def test_the_papers_largest_case_runs_in_a_gigabyte_and_needs_no_disk_in_eleven():
+    tight = allot(1e9, LARGEST, 1, SCRATCH, Workload(logits=2))
+    assert over_budget(1, tight.least_bytes) == []
+    roomy = allot(11e9, LARGEST, 1, SCRATCH, Workload(logits=2))
     assert roomy.spill is None
-    assert roomy.held_rows >= 5536
-    assert allot(4e9, (40, 692, 5120), 8, SCRATCH).spill is None
+    assert roomy.held_rows >= LARGEST[1]
 
 
-def test_what_is_allotted_never_adds_up_to_more_than_the_budget():
-    rng = random.Random(0)
-    for _ in range(2000):
-        layers, rows, width = rng.randint(1, 80), rng.randint(0, 10**5), rng.randint(1, 8192)
-        budget = 10 ** rng.uniform(5, 11)
-        given = allot(budget, (layers, rows, width), 1, SCRATCH, on_cpu=rng.random() < 0.5)
-        assert given.held_rows >= 0
-        assert 1 <= given.hessians <= layers
-        matrices = given.hessians + (0 if given.spill else layers)
-        used = 4 * (given.held_rows * layers * width + matrices * (width + 1) ** 2)
-        assert used + 8 * given.block_bytes <= max(budget, given.least_bytes)
+def test_eight_ranks_share_its_preconditioner_and_so_need_no_disk_by_default():
+    layers, rows, width = LARGEST
+    assert allot(4e9, (layers, rows // 8, width), 8, SCRATCH).spill is None
+    assert allot(4e9, (layers, rows // 8, width), 1, SCRATCH).spill == SCRATCH
+
+
+def test_the_budget_that_the_warning_names_is_enough():
+    least = allot(1, LARGEST, 1, SCRATCH).least_bytes
+    (warning,) = over_budget(0.001, least)
+    named = float(re.search(r"at least ([\d.]+),", warning.message)[1])
+    assert over_budget(named, least) == []

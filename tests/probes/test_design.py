@@ -15,10 +15,12 @@ from tests.run_folders import plan_of, results, scores
 def test_folds_test_every_row_once_by_probes_that_never_saw_its_group(
     standardize, fit, command, llama
 ):
-    flags, states = file_flags(), all_states()
+    flags = file_flags()
+    states = all_states()
     flags["folds"] = 4
     folder = fit(*words(flags), "--model.standardize", standardize)
-    (ids, _, logits), by_id = scores(folder), plan_of(llm=llama, **flags).split.folds
+    ids, _, logits = scores(folder)
+    by_id = plan_of(llm=llama, **flags).split.folds
     folds = np.array([by_id[row] for row in ids])
     assert ids.tolist() == list(range(len(TEXTS)))
     assert np.bincount(folds).tolist() == [60] * 4
@@ -40,7 +42,8 @@ def test_folds_test_every_row_once_by_probes_that_never_saw_its_group(
 def chosen_by_hand(states, rows, prompts, penalties):
     """Each layer's best (rows right, minus loss, λ), by cross-validation on these rows."""
     by_id = fold_numbers(rows, 5, 0, prompts, "")
-    ids, folds = np.array(list(by_id)), np.array(list(by_id.values()))
+    ids = np.array(list(by_id))
+    folds = np.array(list(by_id.values()))
 
     def merit(layer, l2):
         found = np.zeros(len(ids))
@@ -59,10 +62,13 @@ def chosen_by_hand(states, rows, prompts, penalties):
 
 @pytest.mark.parametrize("folds", [None, 2])
 def test_penalty_and_layer_are_chosen_on_training_rows_alone(folds, fit, command, llama, capsys):
-    flags, states = file_flags(), all_states()
+    flags = file_flags()
+    states = all_states()
     flags |= {"folds": folds} if folds else {}
-    folder, plan = fit(*words(flags), "--model.l2", "[30,0.01,1]"), plan_of(llm=llama, **flags)
-    training, (ids, _, logits) = results(folder)["training"], scores(folder)
+    folder = fit(*words(flags), "--model.l2", "[30,0.01,1]")
+    plan = plan_of(llm=llama, **flags)
+    training = results(folder)["training"]
+    ids, _, logits = scores(folder)
     best = chosen_by_hand(states, plan.split.train, plan.prompts, [0.01, 1, 30])
     assert (training["l2"], training["best_layer"]) == ([b[2] for b in best], best.index(max(best)))
     assert training["converged"] == [True] * 3
@@ -77,7 +83,8 @@ def test_penalty_and_layer_are_chosen_on_training_rows_alone(folds, fit, command
 
 
 def test_the_layer_can_be_chosen_with_one_penalty(fit, llama):
-    flags, states = file_flags(), all_states()
+    flags = file_flags()
+    states = all_states()
     plan = plan_of(llm=llama, **flags)
     best = chosen_by_hand(states, plan.split.train, plan.prompts, [1])
     assert load(fit(*words(flags), "--model.choose_layer=true")).training.best_layer == best.index(
@@ -89,7 +96,8 @@ def test_two_ranks_make_the_same_choices_and_folds(fit, llama, tmp_path):
     flags = file_flags()
     asked = [*words(flags), "--data.folds=2", "--model.l2=[0.1,10]", "--model.standardize=true"]
     all_finished(start_ranks(llama, 2, *asked, "--data.memory_gb=1e-4"))
-    two, one = load(tmp_path / "lightning_logs/version_0"), load(fit(*asked))
+    two = load(tmp_path / "lightning_logs/version_0")
+    one = load(fit(*asked))
     assert (two.training.l2, two.training.best_layer) == (one.training.l2, one.training.best_layer)
     assert scores(two.folder)[2] == pytest.approx(scores(one.folder)[2], abs=2e-3)
     assert two.selectivity == pytest.approx(one.selectivity, abs=1 / 240)

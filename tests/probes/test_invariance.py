@@ -29,7 +29,8 @@ def findings(run):
 @pytest.mark.parametrize("positive_share", [0.5, 0.15])
 def test_classes(seed, positive_share):
     states, labels = planted(SIGNAL, positive_share=positive_share, seed=seed)
-    plain, other = probed(states, labels), probed(distorted(states, seed), labels)
+    plain = probed(states, labels)
+    other = probed(distorted(states, seed), labels)
     assert other.accuracy == plain.accuracy
     assert other.auc == pytest.approx(plain.auc, abs=1e-3)
     assert findings(other) == findings(plain)

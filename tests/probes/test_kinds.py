@@ -40,7 +40,8 @@ def test_the_difference_of_means_is_the_nearest_centroid(labels, standardize, ll
 def test_an_mlp_reaches_the_objective_of_scikit_learns_and_exports_whole(labels, llama):
     states = all_states()
     result = probe(TEXTS, labels, llm=llama, probe="mlp", standardize=True, root_dir=".", **QUIET)
-    (train, test), tensors = sides(result.folder), load_file(result.folder / "probes.safetensors")
+    train, test = sides(result.folder)
+    tensors = load_file(result.folder / "probes.safetensors")
     assert result.training.converged == [True] * 3
     restored = LayerProbes.from_run(result.folder)(torch.tensor(states).transpose(0, 1)).detach()
     for layer, own in enumerate(states.transpose(1, 0, 2)):

@@ -9,15 +9,15 @@ from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 
-from cd_lightning.config.settings import ProbeSettings
+from cd_lightning.config.settings import ProbeSettings, RecordedSettings
 from cd_lightning.data.examples import Example
 from cd_lightning.data.split import Split
 from cd_lightning.probes.batch import Ranks, StateBatch
 from cd_lightning.probes.budget import MemoryBudget
 from cd_lightning.probes.design import Design
 from cd_lightning.probes.ridge_training import PENALTIES, RidgeTraining
-from cd_lightning.probes.tasks import Regression
-from cd_lightning.probes.training import new_stack
+from cd_lightning.probes.training import Job, new_stack
+from cd_lightning.tasks import task_for
 
 
 def problem(rows, width, groups=None):
@@ -38,16 +38,19 @@ def trained(states, targets, groups=None, budget=None, **flags):
         Example(n, (str(n),), tuple(each), None if groups is None else str(groups[n]), bin=0)
         for n, each in enumerate(targets.tolist())
     ]
-    settings, ids = ProbeSettings(**{"statistics": False} | flags), list(range(len(rows)))
-    task = Regression(targets.shape[1])
-    design = Design(settings, Split(rows, []), task, dict(enumerate(ids)), seed=0)
+    settings = ProbeSettings(**{"statistics": False} | flags)
+    ids = list(range(len(rows)))
+    columns = list(map(str, range(targets.shape[1])))
+    task = task_for(RecordedSettings(task="regression", label_column=columns))
+    design = Design(settings, Split(rows, []), task, dict(enumerate(ids)), 0, inner_folds=False)
     stack = new_stack(settings, design, (len(states), states.shape[2]), torch.float64, seed=0)
     batch = StateBatch(states, torch.tensor(targets), budget, ids)
-    (training := RidgeTraining(settings, design, stack, batch, Ranks())).iterate()
+    training = RidgeTraining(Job(settings, design, stack, None, batch, Ranks(), None))
+    training.iterate()
     return stack, training.summary(1)
 
 
-@pytest.mark.parametrize("shape", [(120, 12), (30, 50), (40, 40)])
+@pytest.mark.parametrize("shape", [(120, 12), (30, 50), (40, 40), (203, 220)])
 @pytest.mark.parametrize(
     "flags",
     [
@@ -75,13 +78,23 @@ def test_every_layer_equals_ridge_cv(shape, flags):
     assert stack.bias[0, 2].tolist() == pytest.approx(targets.mean(0))
 
 
+def test_wide_ridge_with_repeated_rows_has_the_objective_and_the_penalty_of_ridge_cv():
+    states, targets = problem(210, 300)
+    states[:, 200:] = states[:, :10]
+    _, summary = trained(states[:2], targets, l2=[1e-3, 1, 30, 1e3], standardize=False)
+    for layer, own in enumerate(states[:2].double().numpy()):
+        theirs = RidgeCV([1e-3, 1, 30, 1e3], alpha_per_target=True).fit(own, targets)
+        errors = np.square(theirs.predict(own) - targets).sum()
+        penalty = theirs.alpha_ @ np.square(theirs.coef_).sum(1)
+        assert summary.l2_by_target[layer] == theirs.alpha_.tolist()
+        assert summary.objective[layer] == pytest.approx((errors + penalty) / (2 * 210), rel=1e-4)
+
+
 @pytest.mark.parametrize("sizes", [[1, 2, 3] * 6, [20, 25, 1, 30]], ids=["small", "past the width"])
 def test_with_groups_whole_groups_are_left_out(sizes):
     groups = np.random.default_rng(0).permutation(np.repeat(range(len(sizes)), sizes))
-    (states, targets), penalties = (
-        problem(len(groups), 12, groups),
-        [0.01, 1, 10, 30, 100, 1e3, 1e4],
-    )
+    states, targets = problem(len(groups), 12, groups)
+    penalties = [0.01, 1, 10, 30, 100, 1e3, 1e4]
     _, summary = trained(states, targets, groups, l2=penalties, standardize=False)
     errors = [
         [

@@ -1,20 +1,21 @@
 """A result made by hand, with every awkward value."""
 
-import torch
+import numpy as np
 
+from cd_lightning.analysis.curve import Curve
 from cd_lightning.analysis.points import ScorePoint, depth_points
-from cd_lightning.base.records import Curves, ExtractionSummary, TrainingSummary
+from cd_lightning.analysis.scores import Scores
+from cd_lightning.base.records import ExtractionSummary, TrainingSummary
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import Settings
 from cd_lightning.data.row_log import LeftOut, RowReport
 from cd_lightning.reporting.result import Result
 from cd_lightning.runs.record import Baselines, Fingerprints, Provenance, Rank
-from cd_lightning.runs.scores import Scores
+from cd_lightning.runs.scores import scores_as_csv
+from cd_lightning.tasks import task_for
 
 ACCURACY = [0.45, 0.6, 0.68, 0.6]
-SCORES = Scores(
-    [7, 3], torch.tensor([1, 0]), torch.tensor([0, 1]), torch.arange(8.0).reshape(4, 1, 2)
-)
+SCORES = Scores([7, 3], np.array([1, 0]), np.array([0, 1]), np.arange(8.0).reshape(4, 1, 2))
 RESULT = Result(
     settings=Settings(
         llm=r"模型/$\nonsense$",
@@ -51,15 +52,15 @@ RESULT = Result(
     n_train=8,
     n_test=2,
     n_truncated=0,
-    scored=SCORES.to_csv(),
-    curves=Curves(
-        accuracy=ACCURACY,
-        balanced_accuracy=ACCURACY,
-        f1=[None, 0.5, 0.6, 0.7],
-        auc=[0.5, 0.6, 0.7, None],
-    ),
+    scores_csv=scores_as_csv(SCORES, task_for(Settings())),
+    curves={
+        "accuracy": Curve("accuracy", ACCURACY, 0.5),
+        "balanced_accuracy": Curve("balanced_accuracy", ACCURACY, 0.5),
+        "f1": Curve("f1", [None, 0.5, 0.6, 0.7]),
+        "auc": Curve("auc", [0.5, 0.6, 0.7, None], 0.5),
+    },
     points=depth_points(ACCURACY),
-    metric_chance=0.5,
+    metric="accuracy",
     concept_depth=ScorePoint(1, 0.25, 0.6),
     baselines=Baselines(0.5),
     state_scale=[1.0] * 4,

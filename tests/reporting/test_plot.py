@@ -5,7 +5,7 @@ import re
 from matplotlib.text import Text
 
 from cd_lightning import load
-from cd_lightning.reporting.details_plot import details_figure
+from cd_lightning.reporting.details_plot import details_picture
 from tests.tables import facts, labelled, write_csv
 
 
@@ -27,8 +27,8 @@ def test_the_first_figure_has_the_headline_alone_and_the_second_the_rest(fit):
         None,
     )
     corners = {tuple(each) for each in axes.collections[0].get_paths()[0].vertices.tolist()}
-    assert corners == {(i, end) for i, ends in enumerate(result.metric_band) for end in ends}
-    rest = lines_of(details_figure(result).axes[0])
+    assert corners == {(i, end) for i, ends in enumerate(result.headline.interval) for end in ends}
+    rest = lines_of(details_picture(result).figure.axes[0])
     assert rest["Balanced accuracy, shuffled labels"] == result.control_score
     assert (rest["Accuracy"], rest["Macro F1"]) == (result.accuracy, result.f1)
     assert min(text.get_fontsize() for text in axes.figure.findobj(Text)) >= 7

@@ -62,7 +62,7 @@ def test_a_runs_files_hold_its_result(tmp_path):
     assert [row["f1"] for row in layers] == ["", "0.5", "0.6", "0.7"]
     ids, labels, logits = scores(tmp_path)
     assert (ids.tolist(), labels.tolist()) == ([7, 3], [1, 0])
-    assert logits.tolist() == SCORES.logits[:, 0].tolist()
+    assert logits.tolist() == SCORES.outputs[:, 0].tolist()
 
 
 def test_the_plot_marks_the_concept_depth_and_the_unconverged_layers():
@@ -115,7 +115,7 @@ def test_a_result_is_loaded_as_it_was_written(tmp_path):
     ("change", "message"),
     [
         ({"format": 99}, "newer cd_lightning"),
-        ({"accuracy": ["high"]}, r"damaged: .*accuracy\.0"),
+        ({"accuracy": ["high"]}, r"damaged: .*accuracy\.values\.0"),
         ({"settings": None}, "damaged: .*settings"),
     ],
 )

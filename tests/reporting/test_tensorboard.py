@@ -9,7 +9,8 @@ from tests.run_folders import results
 
 def test_tensorboard_has_training_curves_metrics_by_layer_and_the_points(fit):
     folder = fit("--data.limit", 100)
-    run, events = results(folder), EventAccumulator(str(folder)).Reload()
+    run = results(folder)
+    events = EventAccumulator(str(folder)).Reload()
 
     for layer, final in enumerate(run["training"]["objective"]):
         curve = events.Scalars(f"training_objective/layer_{layer:02d}")

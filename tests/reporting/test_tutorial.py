@@ -11,7 +11,7 @@ from tests.run_folders import results
 pytestmark = pytest.mark.real
 
 
-def test_the_tutorial_gives_the_verdict_that_it_quotes(command):
+def test_the_tutorial_gives_the_verdict_and_the_methods_that_it_quotes(command):
     page = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
     exec(blocks["python"], {})
@@ -22,4 +22,6 @@ def test_the_tutorial_gives_the_verdict_that_it_quotes(command):
         return re.sub(r" \([^)]*\)|\d\.\d\d|peaks at .*? at layer \d+", "", text)
 
     assert without_intervals(results(folder)["verdict"]["sentence"]) in without_intervals(quoted)
+    methods = (folder / "methods.txt").read_text().strip()
+    assert without_intervals(methods) in without_intervals(quoted)
     assert (folder / "curve.pdf").exists()

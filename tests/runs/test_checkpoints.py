@@ -86,7 +86,8 @@ def test_a_checkpoint_of_format_1_keeps_its_label_of_minus_one(fit, command):
 
 @pytest.mark.parametrize("rows", [1, 3, 7])
 def test_states_by_row_are_not_taken_for_states_by_layer(rows, fit, llama_truth):
-    probes, states = LayerProbes.from_run(fit(*SMALL)), llama_truth[0][:rows]
+    probes = LayerProbes.from_run(fit(*SMALL))
+    states = llama_truth[0][:rows]
     assert probes(states.transpose(0, 1)).shape == (3, rows)
     with pytest.raises(InputError, match=r"\[layers, rows, width\].*transpose"):
         probes(states)

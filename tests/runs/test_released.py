@@ -21,10 +21,11 @@ def released(request, tmp_path):
 
 
 def test_its_results_and_its_anchor_load():
-    run, study = load(RUN), collect(["lightning_logs"])
+    run = load(RUN)
+    study = collect(["lightning_logs"])
     assert run.accuracy == results(RUN)["accuracy"]
     assert run.weight.shape == (2, 1, 16)
-    assert Projection.from_csv(run.projected, 2).points.shape == (2, 2, run.n_test)
+    assert Projection.from_csv(run.projection_csv, 2).points.shape == (2, 2, run.n_test)
     assert compare(run, RUN).peak_accuracy.interval == [0, 0]
     assert [(each.model, each.anchor.accuracy) for each in study.anchors] == [("tiny", 1 / 3)]
 
@@ -34,7 +35,9 @@ def test_its_results_and_its_anchor_load():
 )
 def test_its_checkpoint_and_its_config_give_its_curve_from_its_cache(command, flags):
     again = load(command(*flags))
-    assert (again.curves, again.extraction.computed) == (load(RUN).curves, 0)
+    assert again.extraction.computed == 0
+    for name in ("accuracy", "balanced_accuracy", "f1", "auc"):
+        assert getattr(again, name) == pytest.approx(results(RUN)[name], abs=1e-6)
 
 
 def test_its_sweep_has_nothing_left_to_do(capsys):

@@ -1,5 +1,6 @@
 """Runs of format 2 keep their settings and findings, although the defaults have changed since."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -27,15 +28,28 @@ def stored_files():
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_load_test_and_the_config_give_what_was_stored(variant, command):
-    stored, old = results(CELLS / variant), load(CELLS / variant)
+    stored = results(CELLS / variant)
+    old = load(CELLS / variant)
     assert (old.verdict.sentence, old.metric) == (stored["verdict"]["sentence"], stored["metric"])
     tested = command("test", "--ckpt_path", old.folder, "--data.cache_dir=cache")
     refitted = command("fit", "--config", old.folder / "config.yaml")
     for again in map(load, (tested, refitted)):
         assert again.metric == old.metric
-        assert again.metric_curve == pytest.approx(stored[old.metric], abs=1e-6)
+        assert again.headline.values == pytest.approx(stored[old.metric], abs=1e-6)
         assert (again.settings.standardize, again.settings.class_weight) == (False, None)
         assert (again.training.l2, again.extraction.computed) == (stored["training"]["l2"], 0)
+
+
+def test_where_auto_once_gave_bfloat16_the_config_and_the_sweep_keep_it(command, capsys):
+    """On a GPU it did so for every checkpoint, and this one is in float32."""
+    folder = CELLS / "auc"
+    stored = results(folder)
+    stored["settings"]["dtype"] = "bfloat16"
+    (folder / "results.json").write_text(json.dumps(stored))
+    assert load(command("fit", "--config", folder / "config.yaml")).settings.dtype == "bfloat16"
+    main(["sweep", "--config", "study.yaml", "--slice", "2/5"])
+    assert "auc\n" in (printed := capsys.readouterr().out)
+    assert "(done before)" in printed
 
 
 def test_predict_keeps_its_layer(command, capsys):
@@ -65,4 +79,4 @@ def test_rows_that_a_new_run_would_refuse_or_read_otherwise_stay_as_they_were(na
     for arguments in (["test", "--ckpt_path", old], ["fit", "--config", old / "config.yaml"]):
         again = load(command(*arguments, "--trainer.default_root_dir=."))
         assert again.classes == stored["classes"]
-        assert again.metric_curve == pytest.approx(stored[stored["metric"]], abs=1e-5)
+        assert again.headline.values == pytest.approx(stored[stored["metric"]], abs=1e-5)

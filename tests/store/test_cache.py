@@ -11,9 +11,9 @@ from filelock import FileLock
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, setting
 from cd_lightning.config.settings import RecordedSettings
-from cd_lightning.store import cache as cache_module
-from cd_lightning.store import inventory, shards
+from cd_lightning.store import inventory, keyed_store, shards
 from cd_lightning.store.cache import StateCache, StateSpec
+from cd_lightning.store.keys import key_digest
 
 
 def spec_with(weights="weights", layers=2, kind=RecordedSettings, **settings):
@@ -43,12 +43,10 @@ def cache(tmp_path):
 
 def test_states_come_back_in_the_asked_order(cache):
     order = [3, 0, 2, 0]
-    assert torch.equal(
-        cache.states([PROMPTS[i] for i in order])[:, :], STATES[order].transpose(0, 1)
-    )
+    assert torch.equal(cache.read([PROMPTS[i] for i in order])[:, :], STATES[order].transpose(0, 1))
     assert cache.holds([(1,), *PROMPTS]) == [False, True, True, True, True]
     with pytest.raises(InputError, match="are not in"):
-        cache.states([PROMPTS[0], (1,)])
+        cache.read([PROMPTS[0], (1,)])
 
 
 @pytest.mark.parametrize(
@@ -79,12 +77,12 @@ def test_a_new_setting_of_the_states_keeps_old_caches_until_it_is_used(cache, tm
 def test_format_1_has_not_moved(cache, tmp_path):
     """If this fails, users' caches are orphaned: raise FORMAT, and keep reading this one."""
     assert cache.folder == tmp_path / "states/v1/b8b7f0cf9a64992183b910b6850e5a12"
-    assert cache_module._key((70_000, 3)).hex() == "38c45e2a8786afe26a7ac642f7b88b65"
+    assert key_digest((70_000, 3))[:16].hex() == "38c45e2a8786afe26a7ac642f7b88b65"
 
 
 @pytest.mark.parametrize("limit", ["SHARD_SECONDS", "SHARD_BYTES"])
 def test_shards_are_written_as_the_work_goes(limit, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_module, limit, 0)
+    monkeypatch.setattr(keyed_store, limit, 0)
     cache = StateCache(tmp_path, SPEC)
     with cache.writing() as add:
         add(PROMPTS[:1], STATES[:1])
@@ -103,14 +101,15 @@ def test_damage_to_any_byte_of_a_shard_is_found(cache):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_any_slice_of_stored_states_equals_the_tensors(dtype, tmp_path):
-    rng, prompts = random.Random(0), [(number,) for number in range(40)]
+    rng = random.Random(0)
+    prompts = [(number,) for number in range(40)]
     states = torch.randn(40, 5, 3).to(getattr(torch, dtype))
     cache = StateCache(tmp_path, spec_with(dtype=dtype, layers=5))
     with cache.writing(buffer_bytes=7 * states[0].nbytes) as add:
         add(prompts, states)
     assert len(list(cache.folder.glob("*.safetensors"))) == 6
     for order in (range(40), rng.choices(range(40), k=60), []):
-        stored = cache.states([prompts[row] for row in order])
+        stored = cache.read([prompts[row] for row in order])
         expected = states[list(order)].transpose(0, 1)
         assert stored.shape == expected.shape
         for _ in range(100):
@@ -121,7 +120,7 @@ def test_any_slice_of_stored_states_equals_the_tensors(dtype, tmp_path):
 
 @pytest.mark.parametrize("spoil", [os.unlink, lambda path: os.truncate(path, 150)])
 def test_a_shard_that_goes_during_a_run_is_an_error_and_not_garbage(spoil, cache):
-    stored = cache.states(PROMPTS)
+    stored = cache.read(PROMPTS)
     spoil(next(cache.folder.glob("*.safetensors")))
     with pytest.raises(InputError, match="removed or damaged during the run"):
         stored[:, :]
@@ -133,12 +132,13 @@ def test_a_run_checks_each_shard_once(cache, monkeypatch):
     fresh = StateCache(cache.root, SPEC)
     fresh.holds([*PROMPTS, (9,)])
     fresh.holds([*PROMPTS, (9,), (8,)])
-    fresh.states(PROMPTS)[:, :]
+    fresh.read(PROMPTS)[:, :]
     assert sorted(checked) == sorted(cache.folder.glob("*.safetensors"))
 
 
 def test_writers_that_work_at_once_store_each_state_once(tmp_path):
-    prompts, states = [(number,) for number in range(200)], torch.randn(200, 2, 3)
+    prompts = [(number,) for number in range(200)]
+    states = torch.randn(200, 2, 3)
     together = threading.Barrier(3)
 
     def write(rows_per_shard):
@@ -153,13 +153,13 @@ def test_writers_that_work_at_once_store_each_state_once(tmp_path):
         for writer in writers:
             getattr(writer, action)()
     cache = StateCache(tmp_path, SPEC)
-    assert torch.equal(cache.states(prompts)[:, :], states.transpose(0, 1))
+    assert torch.equal(cache.read(prompts)[:, :], states.transpose(0, 1))
     files = cache.folder.glob("*.safetensors")
     assert sum(len(safetensors.torch.load_file(file)["keys"]) for file in files) == 200
 
 
 def test_a_lock_that_is_never_released_does_not_stop_a_run(cache, monkeypatch):
-    monkeypatch.setattr(cache_module, "LOCK_SECONDS", 0.01)
+    monkeypatch.setattr(keyed_store, "LOCK_SECONDS", 0.01)
     with FileLock(cache.folder / ".lock"), cache.writing() as add:
         add([(9,)], STATES[:1])
     assert missing(cache.root, [(9,)]) == []

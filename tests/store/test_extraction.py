@@ -143,7 +143,8 @@ def test_an_overflow_names_the_dtype_and_is_not_cached(extract, tmp_path):
 def test_weights_that_change_as_they_load_are_not_cached_as_the_old_ones(
     extract, tmp_path, monkeypatch
 ):
-    folder, load = tiny.save(tmp_path / "llm"), loading.load_llm
+    folder = tiny.save(tmp_path / "llm")
+    load = loading.load_llm
     monkeypatch.setattr(
         loading, "load_llm", lambda *given: tiny.save(folder, seed=1) and load(*given)
     )
@@ -174,7 +175,8 @@ def test_a_device_map_spreads_the_llm_and_keeps_its_states(
 ):
     if any(isinstance(each, int) and each >= torch.cuda.device_count() for each in places):
         pytest.skip("needs more CUDA devices")
-    device_map, devices = spread(*places), set()
+    device_map = spread(*places)
+    devices = set()
     if family == "lfm2":
         device_map["embedding_norm"] = device_map.pop("norm")
     on_load(lambda llm: devices.update(each.device for each in llm.parameters()))

@@ -1,4 +1,7 @@
-"""From a file, a folder or a name on the Hub to a table. The content decides, then the suffix."""
+"""Reads a file, a folder or a dataset on the Hub as a table.
+
+A file's format is told by its content first, and by its suffix second.
+"""
 
 import os
 import re
@@ -14,7 +17,8 @@ _JSON = (".json", ".jsonl", ".ndjson")
 _DELIMITED = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 SUFFIXES = (*_JSON, *_DELIMITED, ".parquet", ".xlsx", ".txt", ".conllu", ".conll")
 _UNPACK = "is compressed. Unpack it, and pass the file inside"
-_UNREAD = {
+# The first bytes of formats that are not read, and what the user is told about each.
+_UNSUPPORTED = {
     b"\x1f\x8b": _UNPACK,
     b"BZh91AY": _UNPACK,
     b"\xfd7zXZ": _UNPACK,
@@ -39,9 +43,10 @@ def read_table(source: str, hints: ReaderHints) -> Table:
 def _read_file(path: Path, name: str, hints: ReaderHints) -> Table:
     with path.open("rb") as file:
         start = file.read(32)
-    if fault := next((why for magic, why in _UNREAD.items() if start.startswith(magic)), None):
-        raise InputError(f"{name} {fault}.")
-    if start.startswith(b"PK\x03\x04"):
+    for magic, fault in _UNSUPPORTED.items():
+        if start.startswith(magic):
+            raise InputError(f"{name} {fault}.")
+    if start.startswith(b"PK\x03\x04"):  # A zip archive, as xlsx is.
         return sheets.read(path, name, hints)
     if start.startswith(b"PAR1"):
         check_no_subset(name, hints.subset)
@@ -61,8 +66,9 @@ def _read_text(text: str, name: str, suffix: str, hints: ReaderHints) -> Table:
         return treebank.read(text, name)
     if re.match(r"\s*<(!doctype|html|\?xml)", text, re.IGNORECASE):
         raise InputError(f"{name} is a web page or XML. Download the raw file, or save it as CSV.")
-    if (tagged := word_lines.read(text, name)) is not None:
-        return tagged
+    tagged_words = word_lines.read(text, name)
+    if tagged_words is not None:
+        return tagged_words
     layout = delimited.find_layout(text, hints.names, _DELIMITED.get(suffix, "\t"))
     if suffix in _DELIMITED or layout.is_certain:
         return delimited.read(text, name, layout)

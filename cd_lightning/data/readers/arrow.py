@@ -1,4 +1,4 @@
-"""Parquet, and the `datasets` library's own: in memory, in a folder, or on the Hub."""
+"""Reads Parquet files, and datasets of the `datasets` library: in memory, on disk or on the Hub."""
 
 import json
 import os
@@ -29,19 +29,23 @@ def read_parquet(path: Path, name: str) -> Table:
 
 
 def read_dataset(source: str, subset: str | None) -> Table:
-    """A dataset in a folder or on the Hub. `subset` is a configuration, a split, or both."""
+    """Reads a dataset in a folder or on the Hub.
+
+    `subset` names a configuration, a split, or both as `configuration/split`.
+    """
     import datasets
 
     folder = Path(source).expanduser()
     address = str(folder) if os.path.isdir(folder) else source
-    with _reading(source, is_folder=os.path.isdir(folder)):
+    with _explaining_errors(source, is_folder=os.path.isdir(folder)):
         if any((folder / file).is_file() for file in ("state.json", "dataset_dict.json")):
             return from_dataset(datasets.load_from_disk(address), source, subset)
         names = datasets.get_dataset_config_names(address)
         configuration = None
         first, _, rest = (subset or "").partition("/")
         if rest or first in names:
-            configuration, subset = first, rest or None
+            configuration = first
+            subset = rest or None
         try:
             dataset = datasets.load_dataset(address, configuration)
         except ValueError as error:
@@ -62,7 +66,10 @@ def from_dataset(dataset: Any, name: str, split: str | None) -> Table:
     if split is not None and split not in parts:
         cure = f"Its splits are: {listed(parts)}" if parts else "Leave out --data.subset"
         raise InputError(f'{name} has no configuration or split "{split}". {cure}.')
-    parts = {split: parts[split]} if split else parts or {"": dataset}
+    if split:
+        parts = {split: parts[split]}
+    elif not parts:
+        parts = {"": dataset}
     tables = [part.with_format("arrow")[:] for part in parts.values()]
     if len(parts) == 1:
         return from_arrow(tables[0], name)
@@ -71,13 +78,13 @@ def from_dataset(dataset: Any, name: str, split: str | None) -> Table:
             table.append_column(SPLIT, pyarrow.array([str(key)] * len(table), "string"))
             for key, table in zip(parts, tables, strict=True)
         ]
-    # One by one, since each split has features of its own, and may number its labels otherwise.
-    whole = _stacked([from_arrow(each, name) for each in tables])
+    # Each split is converted alone, since it has its own features and may number labels its way.
+    whole = _concatenated([from_arrow(each, name) for each in tables])
     return replace(whole, notes=[f"The splits {listed(parts)} were read as one table."])
 
 
 def from_arrow(rows: Any, name: str) -> Table:
-    """An Arrow table. Nested fields become `outer.inner`, and a `ClassLabel` becomes its names."""
+    """Converts an Arrow table. Nested fields become `outer.inner`, and a `ClassLabel` its names."""
     import pyarrow
 
     features = _coded_features(rows.schema)
@@ -87,18 +94,21 @@ def from_arrow(rows: Any, name: str) -> Table:
         rows = rows.flatten()
     else:
         raise too_deep(name)
-    cells = dict(enumerate(rows.columns))
+    cells = list(rows.columns)
     orders = {}
     for at, column in enumerate(rows.column_names):
-        if (feature := features.get(column)) is not None:
-            cells[at] = [_decoded(cell, feature) for cell in cells[at].to_pylist()]
-            if names := getattr(getattr(feature, "feature", feature), "names", None):
-                orders[column] = names
-    return Table(name, rows.column_names, [*cells.values()], range(1, len(rows) + 1), orders=orders)
+        feature = features.get(column)
+        if feature is None:
+            continue
+        cells[at] = [_decoded(cell, feature) for cell in cells[at].to_pylist()]
+        item_feature = getattr(feature, "feature", feature)  # A list's items, or the cell itself.
+        if names := getattr(item_feature, "names", None):
+            orders[column] = names
+    return Table(name, rows.column_names, cells, range(1, len(rows) + 1), orders=orders)
 
 
 def _coded_features(schema: Any) -> dict[str, Any]:
-    """The features of `datasets` that Arrow holds in another form: ClassLabel and Json."""
+    """The `datasets` features that Arrow stores encoded, ClassLabel and Json, by column."""
     declared = (schema.metadata or {}).get(b"huggingface", b"")
     if b"ClassLabel" not in declared and b'"Json"' not in declared:
         return {}
@@ -123,20 +133,20 @@ def _decoded(value: Any, feature: Any) -> Any:
     return value
 
 
-def _stacked(tables: Sequence[Table]) -> Table:
+def _concatenated(tables: Sequence[Table]) -> Table:
     columns = list(dict.fromkeys(column for table in tables for column in table.columns))
-    orders = {
-        column: list(dict.fromkeys(name for each in tables for name in each.orders.get(column, ())))
-        for table in tables
-        for column in table.orders
-    }
+    orders: dict[str, list[str]] = {}
+    for table in tables:
+        for column, names in table.orders.items():
+            earlier = orders.get(column, [])
+            orders[column] = list(dict.fromkeys([*earlier, *names]))
     rows = range(1, sum(map(len, tables)) + 1)
-    cells = [_StackedColumn(tables, column) for column in columns]
+    cells = [_ConcatenatedColumn(tables, column) for column in columns]
     return Table(tables[0].name, columns, cells, rows, orders=orders)
 
 
 @dataclass(frozen=True)
-class _StackedColumn:
+class _ConcatenatedColumn:
     """One column of several tables, which is converted only if it is used."""
 
     tables: Sequence[Table]
@@ -151,12 +161,13 @@ class _StackedColumn:
 
 
 @contextmanager
-def _reading(source: str, is_folder: bool) -> Iterator[None]:
+def _explaining_errors(source: str, is_folder: bool) -> Iterator[None]:
+    """Turns any failure to load a dataset into an InputError that says what to check."""
     try:
         yield
     except InputError:
         raise
-    except Exception as error:  # The library has no one kind of error.
+    except Exception as error:  # `datasets` has no common base class for its errors.
         if is_folder:
             raise InputError(
                 f"The folder {source} holds no dataset that can be read: {described(error)}. "

@@ -1,4 +1,4 @@
-"""From a file's bytes to its text."""
+"""Decodes a file's bytes as text."""
 
 import re
 
@@ -7,14 +7,18 @@ from charset_normalizer import from_bytes
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.wording import listed
 
-# Nothing in a file confirms these, as a BOM or the rules of UTF-8 do the others.
+# These encodings can only be guessed. A BOM or the rules of UTF-8 confirm the others.
 _UNCERTAIN = {"cp1252": "Windows-1252", "utf_16_le": "UTF-16", "utf_16_be": "UTF-16"}
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_32_le", "utf_32_be", *_UNCERTAIN]
 
 
 def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, list[Notice]]:
-    """The text, by default as Unicode or Windows-1252. Every line ends in \\n, inside cells too."""
-    chosen, notices = encoding or _detected(content), []
+    """The file's text, and a notice if its encoding was a doubtful guess.
+
+    Without an `encoding`, Unicode and Windows-1252 are tried. Every line ending becomes \\n, inside
+    cells too.
+    """
+    chosen = encoding or _detected(content)
     try:
         text = content.decode(chosen)
     except LookupError as error:
@@ -27,7 +31,10 @@ def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, list[N
             f"Line {line} of {name} is not valid {chosen}. Name its encoding with "
             "--data.encoding, or save it as UTF-8."
         ) from error
-    if chosen in _UNCERTAIN and not encoding and (special := re.findall(r"[^\x00-\x7f]", text)):
+    notices = []
+    is_guess = chosen in _UNCERTAIN and not encoding
+    special = re.findall(r"[^\x00-\x7f]", text) if is_guess else []
+    if special:
         message = (
             f"{name} was read as {_UNCERTAIN[chosen]}, and not as UTF-8, which gives these "
             f"characters: {listed(sorted(set(special)))}. If they are wrong, pass --data.encoding."
@@ -43,7 +50,8 @@ def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, list[N
 
 
 def _detected(content: bytes) -> str:
-    """Of the encodings that fit, UTF-8 wins: other text does not follow its rules by chance."""
+    """The likeliest encoding. UTF-8 wins if it fits, since other text rarely follows its rules."""
     fitting = from_bytes(content, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
     names = [each.encoding for each in fitting]
-    return "utf-8" if not names or ("utf_8" in names and b"\0" not in content) else names[0]
+    is_utf8 = "utf_8" in names and b"\0" not in content
+    return "utf-8" if is_utf8 or not names else names[0]

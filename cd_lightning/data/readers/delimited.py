@@ -1,4 +1,4 @@
-"""CSV and TSV, with commas, semicolons, tabs or bars."""
+"""Reads CSV and TSV files, delimited by commas, semicolons, tabs or bars."""
 
 import csv
 from collections.abc import Collection, Iterator, Sequence
@@ -13,7 +13,7 @@ from cd_lightning.data.table import CELL_LIMIT, Table, too_long
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x00"  # For a single column, whose commas are text.
-_SNIFFED = 100_000  # Characters of a line, which is within csv's own limit for a cell.
+_SNIFFED_CHARACTERS = 100_000  # Of each line. This is within csv's default limit for a cell.
 _Row = tuple[int, list[str]]
 
 
@@ -21,7 +21,9 @@ _Row = tuple[int, list[str]]
 class Layout:
     """How a file is delimited, and where its header is.
 
-    `spaced` files have a space after each delimiter, which would hide an opening quote.
+    Attributes:
+        spaced: Whether a space follows each delimiter, which would hide an opening quote.
+        title: The numbers of the filled lines above the header.
     """
 
     delimiter: str
@@ -31,41 +33,48 @@ class Layout:
 
     @property
     def is_certain(self) -> bool:
-        """Whether the file has a header, even if its suffix does not say so."""
-        known = self.header.known
+        """Whether the file is clearly a table with a header, even if its suffix does not say so."""
+        known = self.header.known_names
         return known >= 2 or (known == 1 and not self.title and not self.header.recurs)
 
 
 def find_layout(text: str, names: Collection[str], usual: str) -> Layout:
-    """The delimiter that gives the best header. Each line is read alone, whatever its quotes."""
-    filled = (each for each in enumerate(text.split("\n"), 1) if each[1].strip())
-    first = {number: line[:_SNIFFED] for number, line in islice(filled, HEADER_SEARCH)}
+    """The layout whose delimiter gives the best header. On a tie the `usual` delimiter wins.
 
-    def layout(delimiter: str) -> Layout:
-        rows = [
-            (number, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
-            for number, line in first.items()
-        ]
-        header = find_header(rows, names)
-        opened = [n for n, line in first.items() if n < header.number and line.count('"') % 2]
-        if header.is_data and opened:  # The first row has a cell of several lines.
-            header = replace(header, number=opened[0])
-        above = [number for number, cells in rows if number < header.number and any(cells)]
-        line = first[header.number]
-        single = header.width == 1 and delimiter not in line
-        return Layout(
-            _NO_DELIMITER if single else delimiter, header, f"{delimiter} " in line, above
-        )
+    `names` are the columns that the header is expected to have.
+    """
+    numbered = enumerate(text.split("\n"), 1)
+    filled = ((number, line[:_SNIFFED_CHARACTERS]) for number, line in numbered if line.strip())
+    first_lines = dict(islice(filled, HEADER_SEARCH))
+    delimiters = dict.fromkeys(usual + _DELIMITERS)
+    layouts = [_layout_with(delimiter, first_lines, names) for delimiter in delimiters]
+    return max(layouts, key=_plausibility)
 
-    return max(
-        map(layout, dict.fromkeys(usual + _DELIMITERS)),
-        key=lambda each: (
-            each.header.known,
-            each.delimiter != _NO_DELIMITER,
-            each.header.alike,
-            # Where every text has as many commas, a space follows each.
-            each.header.is_data and not each.spaced,
-        ),
+
+def _layout_with(delimiter: str, lines: dict[int, str], names: Collection[str]) -> Layout:
+    """A file's layout if it has this delimiter. Each line is parsed alone, whatever its quotes."""
+    rows = [
+        (number, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+        for number, line in lines.items()
+    ]
+    header = find_header(rows, names)
+    open_quotes = [n for n, line in lines.items() if n < header.number and line.count('"') % 2]
+    if header.is_data and open_quotes:  # The first row has a cell of several lines.
+        header = replace(header, number=open_quotes[0])
+    title = [number for number, cells in rows if number < header.number and any(cells)]
+    header_line = lines[header.number]
+    spaced = f"{delimiter} " in header_line
+    is_one_column = header.width == 1 and delimiter not in header_line
+    return Layout(_NO_DELIMITER if is_one_column else delimiter, header, spaced, title)
+
+
+def _plausibility(layout: Layout) -> tuple[int, bool, int, bool]:
+    return (
+        layout.header.known_names,
+        layout.delimiter != _NO_DELIMITER,
+        layout.header.same_width_rows,
+        # Every text may happen to have as many commas, but then a space follows each comma.
+        layout.header.is_data and not layout.spaced,
     )
 
 
@@ -76,23 +85,24 @@ def read(text: str, name: str, layout: Layout) -> Table:
         rows = _rows(lines, name, layout)
         _check_quotes(rows, lines, name, layout.delimiter)
     except QuoteError:
-        # Many TSV files know no quoting: their quotes are the text's own.
+        # Many TSV files use no quoting, so their quotes belong to the text.
         if layout.delimiter not in ("\t", _NO_DELIMITER):
             raise
         rows = _rows(lines, name, layout, quoting=csv.QUOTE_NONE)
         if any(len(cells) < layout.header.width and any(cells) for _, cells in rows):
             raise
         notes.append("Quotes were read as part of the text, since they do not enclose cells.")
+    header = layout.header
     for number, cells in rows:
-        if not all(map(is_blank, cells[layout.header.width :])):
-            usual = f"the header in line {layout.header.number} has"
+        if not all(map(is_blank, cells[header.width :])):
+            header_has = f"the header in line {header.number} has"
+            norm = "most lines have" if header.is_data else header_has
             raise InputError(
-                f"Line {number} of {name} has {len(cells)} cells, but "
-                f"{'most lines have' if layout.header.is_data else usual} {layout.header.width}. "
-                f"Put quotes around a text that "
-                f"holds {layout.delimiter!r}, or name every column in the header."
+                f"Line {number} of {name} has {len(cells)} cells, but {norm} {header.width}. Put "
+                f"quotes around a text that holds {layout.delimiter!r}, or name every column in "
+                "the header."
             )
-    table = to_table(name, rows, layout.title, "line", layout.header.is_data)
+    table = to_table(name, rows, layout.title, "line", header.is_data)
     return replace(table, notes=[*notes, *table.notes])
 
 
@@ -100,7 +110,7 @@ class QuoteError(InputError):
     """Quotes that do not enclose whole cells."""
 
 
-def _open_quote(number: int, name: str) -> QuoteError:
+def _open_quote_error(number: int, name: str) -> QuoteError:
     return QuoteError(
         f"A quote in line {number} of {name} is not closed where its cell ends. Put quotes "
         'around the whole cell, and double those inside it: "He said ""no""".'
@@ -108,7 +118,7 @@ def _open_quote(number: int, name: str) -> QuoteError:
 
 
 def _rows(lines: Sequence[str], name: str, layout: Layout, **options: Any) -> list[_Row]:
-    """From the header on, each with the number of its first line."""
+    """The rows from the header on, each with the number of its first line."""
     above = layout.header.number - 1
     reader = csv.reader(
         lines[above:],
@@ -117,34 +127,42 @@ def _rows(lines: Sequence[str], name: str, layout: Layout, **options: Any) -> li
         strict=True,
         **options,
     )
-    rows, number = [], above + 1
+    rows = []
+    number = above + 1
     try:
         with _cell_limit():
             for cells in reader:
                 rows.append((number, cells))
                 number = above + reader.line_num + 1
     except csv.Error as error:
-        if sum(map(len, lines[number - 1 : above + reader.line_num])) > CELL_LIMIT:
+        row_lines = lines[number - 1 : above + reader.line_num]
+        if sum(map(len, row_lines)) > CELL_LIMIT:
             raise too_long(f"A cell in line {number} of {name}") from error
-        raise _open_quote(number, name) from error
+        raise _open_quote_error(number, name) from error
     return rows
 
 
 def _check_quotes(rows: Sequence[_Row], lines: Sequence[str], name: str, delimiter: str) -> None:
-    """Refuses two stray quotes, which are valid CSV, and make one text of the rows between them."""
+    """Refuses a row of several lines if each of its lines looks like a row of its own.
+
+    Two stray quotes are valid CSV, and would silently make one text of the rows between them.
+    """
     width = len(rows[0][1])
-    whole = [cells for _, cells in rows[1:] if len(cells) == width]
-    others = [{cells[at] for cells in whole} - {""} for at in (0, -1)]
+    if width == 1:
+        return
+    full_rows = [cells for _, cells in rows[1:] if len(cells) == width]
+    first_values = {cells[0] for cells in full_rows} - {""}
+    last_values = {cells[-1] for cells in full_rows} - {""}
     for number, cells in rows[1:]:
-        if not (breaks := sum(cell.count("\n") for cell in cells)) or width == 1:
+        breaks = sum(cell.count("\n") for cell in cells)
+        if not breaks:
             continue
         parts = [line.rstrip("\n").split(delimiter) for line in lines[number - 1 : number + breaks]]
-        ends = (
-            all(len(part) >= width and part[at] in values for part in parts)
-            for at, values in zip((0, -1), others, strict=True)
-        )
-        if any(ends) or (delimiter == "\t" and all(len(part) == width for part in parts)):
-            raise _open_quote(number, name)
+        begin_like_rows = all(len(part) >= width and part[0] in first_values for part in parts)
+        end_like_rows = all(len(part) >= width and part[-1] in last_values for part in parts)
+        are_tsv_rows = delimiter == "\t" and all(len(part) == width for part in parts)
+        if begin_like_rows or end_like_rows or are_tsv_rows:
+            raise _open_quote_error(number, name)
 
 
 @contextmanager

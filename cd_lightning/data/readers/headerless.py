@@ -1,4 +1,4 @@
-"""Rows without a header: which columns are the text, the label and the split, by their cells."""
+"""Guesses from their cells which columns of a headerless file are the text, label and split."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,26 +18,31 @@ def could_be_labels(cells: Cells) -> bool:
     values = set(filled)
     if len(filled) <= len(cells) / 2 or max(map(len, values)) > LONGEST_LABEL:
         return False
-    return len(set(map(label_key, values))) <= min(MOST_CLASSES + 1, max(2, len(filled) / 2))
+    most_labels = min(MOST_CLASSES + 1, max(2, len(filled) / 2))
+    return len(set(map(label_key, values))) <= most_labels
 
 
 def is_split(cells: Cells) -> bool:
-    """Whether nearly all cells name a side. Any other is refused later, with its line."""
+    """Whether nearly all cells say train, validation or test. Other cells are refused later."""
     sides = [SIDES.get(label_key(cell)) for cell in cells if cell.strip()]
     return TRAIN in sides and sides.count(None) <= len(sides) / 5
 
 
 def find_roles(columns: Sequence[Cells]) -> dict[str, list[int]]:
-    """For the text, the label and the split, the places of the columns that could be it."""
+    """The indices of the columns that could be the text, the label and the split, by role."""
     places = range(len(columns))
-    few = [at for at in places if could_be_labels(columns[at])]
-    others = [at for at in places if at not in few and _has_words(columns[at])]
-    texts = [at for at in others if _is_prose(columns[at])] or others
-    texts = texts or [at for at in few if _is_prose(columns[at])]
-    labels = [at for at in few if at not in texts]
-    splits = [at for at in labels if is_split(columns[at]) and len(labels) > 1][:1]
+    few_valued = [at for at in places if could_be_labels(columns[at])]
+    worded = [at for at in places if at not in few_valued and _has_words(columns[at])]
+    texts = [at for at in worded if _is_prose(columns[at])] or worded
+    if not texts:
+        texts = [at for at in few_valued if _is_prose(columns[at])]
+    labels = [at for at in few_valued if at not in texts]
+    splits = []
+    if len(labels) > 1:
+        splits = [at for at in labels if is_split(columns[at])][:1]
     labels = [at for at in labels if at not in splits]
-    labels = [at for at in labels if len(set(columns[at])) > 1] or labels
+    varying = [at for at in labels if len(set(columns[at])) > 1]
+    labels = varying or labels
     if splits == [0] and 1 in labels:  # SentEval's layout.
         labels = [1]
     return {"text": texts, "label": labels, SPLIT: splits}
@@ -51,11 +56,12 @@ def with_roles(table: Table) -> Table:
 
 
 def named_by_place(table: Table, roles: Sequence[str | None]) -> Table:
+    """The table with each column named after its role, or as `column_3` if it has none."""
     names = [role or f"column_{at}" for at, role in enumerate(roles, 1)]
     found = ", ".join(f"{at} ({role})" for at, role in enumerate(roles, 1) if role)
-    notes = [f"There is no header, so columns were told by their cells: {found}."]
-    is_usual = not found or names == ["label", "text"]
-    notes = [*table.notes, *([] if is_usual else notes)]
+    notes = list(table.notes)
+    if found and names != ["label", "text"]:  # The usual layout needs no note.
+        notes.append(f"There is no header, so columns were told by their cells: {found}.")
     return replace(table, columns=names, has_header=False, notes=notes)
 
 

@@ -1,4 +1,4 @@
-"""A notebook's rows: lists, a DataFrame or a Dataset."""
+"""Reads rows that are in memory: lists, dictionaries, a DataFrame or a Dataset."""
 
 import sys
 from collections.abc import Iterable, Mapping, Set, Sized
@@ -11,10 +11,10 @@ from cd_lightning.data.table import IN_MEMORY, Table, as_text
 
 
 def from_object(rows: Any, subset: str | None = None) -> Table:
-    if _is(rows, "pandas", "DataFrame"):
+    if _is_instance(rows, "pandas", "DataFrame"):
         cells = [rows.iloc[:, at].tolist() for at in range(rows.shape[1])]
         return Table(IN_MEMORY, list(map(str, rows.columns)), cells, range(len(rows)))
-    if _is(rows, "datasets", "Dataset") or _is(rows, "datasets", "DatasetDict"):
+    if _is_instance(rows, "datasets", "Dataset") or _is_instance(rows, "datasets", "DatasetDict"):
         table = arrow.from_dataset(rows, IN_MEMORY, subset)
     elif hasattr(rows, "column_names") and hasattr(rows, "schema"):
         table = arrow.from_arrow(rows, IN_MEMORY)
@@ -28,11 +28,14 @@ def from_object(rows: Any, subset: str | None = None) -> Table:
         table = Table(IN_MEMORY, ["text"], [items], range(len(items)))
         if any(isinstance(row, Mapping) for row in items):
             table = records.from_records(items, IN_MEMORY)
-    return replace(table, numbers=range(len(table)))  # As Python counts.
+    return replace(table, numbers=range(len(table)))  # Messages count from 0, as Python does.
 
 
 def with_column(table: Table, name: str, values: Any, argument: str) -> Table:
-    """The table with one more column, in place of any of that name."""
+    """The table with one more column, which replaces any of the same name.
+
+    `argument` is what error messages call the `values`.
+    """
     cells = as_list(values, argument)
     if len(cells) != len(table):
         raise InputError(
@@ -48,24 +51,25 @@ def with_column(table: Table, name: str, values: Any, argument: str) -> Table:
 
 
 def as_columns(values: Any, name: str) -> dict[str, list[Any]]:
-    """A DataFrame's or a dictionary's columns, those of [rows, columns], or else just one."""
-    if _is(values, "pandas", "DataFrame") or isinstance(values, Mapping):
+    """Columns by name, from a DataFrame, a dictionary, a [rows, columns] array or a flat list."""
+    if _is_instance(values, "pandas", "DataFrame") or isinstance(values, Mapping):
         return {str(key): as_list(cells, f"{name}s") for key, cells in values.items()}
     rows = as_list(values, f"{name}s")
     widths = {len(row) if isinstance(row, Sized) and as_text(row) is None else 0 for row in rows}
     if len(widths) > 1:
         raise InputError(f"The rows of {name}s differ in length. Pass as many numbers for each.")
-    if not (width := sum(widths)):
+    width = max(widths, default=0)
+    if not width:
         return {name: rows}
     return {f"{name}_{at}": [row[at] for row in rows] for at in range(width)}
 
 
 def check_aligned(*parts: Any) -> None:
-    """Refuses pandas objects whose indexes differ, since rows are paired by their places."""
+    """Refuses pandas objects whose indexes differ, since rows are paired by position."""
     indexes = [
         each.index
         for each in parts
-        if _is(each, "pandas", "Series") or _is(each, "pandas", "DataFrame")
+        if _is_instance(each, "pandas", "Series") or _is_instance(each, "pandas", "DataFrame")
     ]
     if any(len(each) == len(indexes[0]) and not each.equals(indexes[0]) for each in indexes):
         raise InputError(
@@ -82,6 +86,6 @@ def as_list(values: Any, argument: str) -> list[Any]:
     return list(values.tolist() if hasattr(values, "tolist") else values)
 
 
-def _is(value: object, library: str, kind: str) -> bool:
-    """Without importing the library, which whoever made `value` has done."""
+def _is_instance(value: object, library: str, kind: str) -> bool:
+    """`isinstance` without importing the library. If `value` is of its class, it is imported."""
     return isinstance(value, getattr(sys.modules.get(library), kind, ()))

@@ -1,4 +1,4 @@
-"""JSON, JSON Lines, and Python's own lists and dictionaries."""
+"""Reads JSON, JSON Lines, and Python's own lists and dictionaries."""
 
 import json
 import re
@@ -22,7 +22,7 @@ from cd_lightning.data.table import (
     too_deep,
 )
 
-_SPACE = re.compile(r"[\s\ufeff]*")
+_VALUE_START = re.compile(r"[^\s\ufeff]")
 
 
 def read(text: str, name: str, subset: str | None) -> Table:
@@ -34,7 +34,11 @@ def read(text: str, name: str, subset: str | None) -> Table:
 
 
 def from_document(document: Any, name: str, subset: str | None) -> Table:
-    """A list of rows; an object that holds one; or columns, as lists or in pandas' layouts."""
+    """Makes a table of one JSON value.
+
+    The value is a list of rows, an object that holds such lists, or an object of columns, which
+    may be in any of pandas' layouts.
+    """
     tables = {}
     if isinstance(document, Mapping):
         tables = {key: rows for key, rows in document.items() if _is_table(rows)}
@@ -52,7 +56,8 @@ def from_document(document: Any, name: str, subset: str | None) -> Table:
         rows = [{SPLIT: key, **row} for key, part in tables.items() for row in part]
         return from_records(rows, name)
     lengths = {len(each) if isinstance(each, list) else None for each in document.values()}
-    if not tables or (len(tables) < len(document) and len(lengths) == 1):
+    are_columns = len(tables) < len(document) and len(lengths) == 1
+    if not tables or are_columns:
         return _from_columns(document, name)
     if len(tables) > 1:
         raise InputError(
@@ -63,8 +68,12 @@ def from_document(document: Any, name: str, subset: str | None) -> Table:
 
 
 def from_records(rows: Sequence[Any], name: str, lines: Sequence[int] | None = None) -> Table:
-    """A table of objects. A row that is a string is a text. Nested keys become `outer.inner`."""
-    numbers, unit = (lines, "line") if lines else (range(1, len(rows) + 1), "row")
+    """Makes a table of objects, one per row. Nested keys become `outer.inner`.
+
+    A row that is a string is a text. `lines` are the rows' line numbers, if they have any.
+    """
+    numbers = lines or range(1, len(rows) + 1)
+    unit = "line" if lines else "row"
     flat: list[dict[str, object]] = []
     for number, row in zip(numbers, rows, strict=True):
         if not isinstance(row, Mapping | str | None):
@@ -72,16 +81,19 @@ def from_records(rows: Sequence[Any], name: str, lines: Sequence[int] | None = N
                 f"{unit.capitalize()} {number} of {name} is not an object. "
                 'Write each row as {"text": ..., "label": ...}.'
             )
-        flat.append({"text": row} if isinstance(row, str) else dict(_flat(row or {}, name)))
+        if isinstance(row, str):
+            flat.append({"text": row})
+        else:
+            flat.append(dict(_flattened(row or {}, name)))
     columns = list(dict.fromkeys(key for row in flat for key in row))
-    return Table(
-        name, columns, [Column(flat, methodcaller("get", key)) for key in columns], numbers, unit
-    )
+    cells = [Column(flat, methodcaller("get", key)) for key in columns]
+    return Table(name, columns, cells, numbers, unit)
 
 
 def _from_columns(document: Mapping[Any, Any], name: str) -> Table:
+    """Reads an object of columns, one of pandas' layouts, or else an object that is one row."""
     values = list(document.values())
-    if {"columns", "data"} <= set(document) <= {"columns", "data", "index"}:
+    if {"columns", "data"} <= set(document) <= {"columns", "data", "index"}:  # orient="split".
         try:
             rows = [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
         except (TypeError, ValueError) as error:
@@ -91,7 +103,7 @@ def _from_columns(document: Mapping[Any, Any], name: str) -> Table:
         return from_records(rows, name)
     if values and all(isinstance(each, Mapping) for each in values):
         if not all(str(key).isdecimal() for each in values for key in each):
-            return from_records(values, name)  # Rows by their ids.
+            return from_records(values, name)  # The object maps ids to rows.
         ids = dict.fromkeys(key for each in values for key in each)
         document = {key: [each.get(row) for row in ids] for key, each in document.items()}
     elif not values or not all(isinstance(each, list) for each in values):
@@ -107,31 +119,37 @@ def _is_table(rows: object) -> bool:
     return isinstance(rows, list) and bool(rows) and all(isinstance(row, Mapping) for row in rows)
 
 
-def _flat(item: Any, name: str, path: tuple[str, ...] = ()) -> Iterator[tuple[str, object]]:
+def _flattened(item: Any, name: str, path: tuple[str, ...] = ()) -> Iterator[tuple[str, object]]:
     if len(path) >= NESTING_LIMIT:
         raise too_deep(name)
     for key, value in item.items():
         if isinstance(value, Mapping):
-            yield from _flat(value, name, (*path, str(key)))
+            yield from _flattened(value, name, (*path, str(key)))
         else:
             yield ".".join((*path, str(key))), value
 
 
 def _documents(text: str, name: str) -> Iterator[tuple[int, Any]]:
-    """Each value at the top, with its line. Numbers stay as they are typed."""
+    """Each top-level JSON value, with its line number. Numbers stay as they are typed."""
 
-    def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(item := JsonObject(pairs)) < len(pairs):
+    def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        item = JsonObject(pairs)
+        if len(item) < len(pairs):
             ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
             raise InputError(f'An object in {name} has the key "{shown(key)}" twice. Rename one.')
         return item
 
     decoder = json.JSONDecoder(
-        parse_int=JsonNumber, parse_float=JsonNumber, object_pairs_hook=once_each, strict=False
+        parse_int=JsonNumber,
+        parse_float=JsonNumber,
+        object_pairs_hook=without_repeated_keys,
+        strict=False,
     )
-    line, start, end = 1, 0, 0
-    while (space := _SPACE.match(text, end)) and space.end() < len(text):
-        line, start = line + text.count("\n", start, space.end()), space.end()
+    line = 1
+    start = end = 0
+    while value_start := _VALUE_START.search(text, end):
+        line += text.count("\n", start, value_start.start())
+        start = value_start.start()
         try:
             document, end = decoder.raw_decode(text, start)
         except RecursionError as error:

@@ -1,4 +1,4 @@
-"""Excel's workbooks, through openpyxl."""
+"""Reads Excel workbooks, through openpyxl."""
 
 import re
 import warnings
@@ -18,17 +18,16 @@ UNPACKED_LIMIT = 10**9  # Bytes. A million rows of 500 characters take about tha
 
 
 def read(path: Path, name: str, hints: ReaderHints) -> Table:
-    """The sheet that is named, or else the only one whose header has a wanted column."""
-    every = _sheets(path, name)
-    filled = {
-        title: first
-        for title, rows in every.items()
-        if (first := list(islice(filter(_is_filled, rows), HEADER_SEARCH)))
-    }
+    """Reads the sheet that `hints.subset` names, or else the only one with an expected column."""
+    sheets = _sheets(path, name)
+    filled = {}  # The first filled rows of each sheet that has any.
+    for title, rows in sheets.items():
+        if first := list(islice(filter(_is_filled, rows), HEADER_SEARCH)):
+            filled[title] = first
     if not filled:
         raise InputError(f"{name} is empty. It needs a row for each text.")
     headers = {title: find_header(first, hints.names) for title, first in filled.items()}
-    titles = [title for title in filled if headers[title].known] or list(filled)
+    titles = [title for title in filled if headers[title].known_names] or list(filled)
     if hints.subset is not None:
         titles = [title for title in filled if title.casefold() == hints.subset.casefold()]
     if len(titles) != 1:
@@ -37,9 +36,11 @@ def read(path: Path, name: str, hints: ReaderHints) -> Table:
     (title,) = titles
     start = headers[title].number
     above = [number for number, _ in filled[title] if number < start]
-    table = to_table(name, every[title][start - 1 :], above, "row", headers[title].is_data)
+    table = to_table(name, sheets[title][start - 1 :], above, "row", headers[title].is_data)
+    if len(filled) == 1:
+        return table
     note = f'The rows are those of the sheet "{shown(title)}". The other sheets were not read.'
-    return replace(table, notes=[*table.notes, *[note] * (len(filled) > 1)])
+    return replace(table, notes=[*table.notes, note])
 
 
 def _is_filled(row: Row) -> bool:
@@ -58,7 +59,7 @@ def _sheets(path: Path, name: str) -> dict[str, list[Row]]:
                 f"{size_in_words(UNPACKED_LIMIT)}. Save the sheet as CSV."
             )
         with path.open("rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Of styles and extensions, which hold no data.
+            warnings.simplefilter("ignore")  # They concern styles and extensions, and not data.
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
                 return {sheet.title: _rows(sheet) for sheet in book.worksheets}
     except InputError:
@@ -76,15 +77,16 @@ def _rows(sheet: Any) -> list[Row]:
 
 
 def _value(cell: Any) -> object:
-    """What the sheet shows."""
+    """A cell's value as the sheet shows it."""
     value = cell.value
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, str):
         if cell.data_type == "e":  # A formula's error, such as #N/A.
             return None
+        # Excel spells out a control character, as in _x000D_.
         plain = re.sub("_x(00[01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value)
         return re.sub("\r\n?", "\n", plain)
     if isinstance(value, int) and re.fullmatch("0+", cell.number_format or ""):
-        return f"{value:0{len(cell.number_format)}}"
+        return f"{value:0{len(cell.number_format)}}"  # The format 000 shows 7 as 007.
     return value

@@ -1,14 +1,17 @@
-"""One LLM on one dataset: from the rows to the scored answers."""
+"""Evaluates one LLM on one dataset: asks it about every row, and scores its answers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from scipy.stats import binomtest
 from tqdm.auto import tqdm
 
+from cd_lightning.analysis.metrics import measure
+from cd_lightning.analysis.scores import Scores
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, non_default
 from cd_lightning.config.settings import DataSettings
@@ -20,15 +23,20 @@ from cd_lightning.experiments.anchor.hosted import Endpoint, HostedClient
 from cd_lightning.experiments.anchor.local import LocalClient
 from cd_lightning.experiments.anchor.question import Question, question_for
 from cd_lightning.experiments.anchor.replies import Reply, ReplyCache
-from cd_lightning.probes.metrics import layer_curves
 from cd_lightning.runs.anchors import Anchor, Concept
+from cd_lightning.tasks import task_for
 
-LIKELY = 0.5  # Below this probability for all answers together, the LLM would say something else.
-ONE_SIDED = 0.95
+# If all answers together have less probability than this, the LLM would say something else.
+MIN_ANSWER_PROBABILITY = 0.5
+ONE_SIDED_SHARE = 0.95  # The same answer to this share of the rows gets a warning.
 
 
 class ChatClient(Protocol):
-    """An LLM that can be asked. `questions` are by row, and `ask` adds to `replies`."""
+    """An LLM that can be asked, locally or at an endpoint.
+
+    `questions` has one question per row. `ask` puts the replies into `replies`, and calls `advance`
+    with the number of questions that it has just finished.
+    """
 
     replies: ReplyCache
     settings: dict[str, Any]
@@ -51,7 +59,7 @@ class AnchorSettings:
 class AnchorEvaluation:
     """One LLM's answers to one dataset's question.
 
-    Making one checks the rows and the question, and asks nothing. `left` is yet to be asked.
+    The constructor checks the rows and the question, but asks nothing until `run`.
     """
 
     def __init__(
@@ -63,43 +71,49 @@ class AnchorEvaluation:
     ) -> None:
         if data.random_weights:
             raise InputError("An untrained LLM has no answers. Leave out --data.random_weights.")
-        if data.is_regression:
-            raise InputError("An anchor answers with a class. Leave out --data.task regression.")
-        self._llm, self._loaded = data.llm, load_rows(data)
+        if data.reference_column:
+            raise InputError("An anchor answers with a class. Leave out --data.reference_column.")
+        refusal = "An anchor answers with a class. Leave out --data.task regression."
+        task_for(data).require_classes(refusal)
+        self._llm = data.llm
+        self._loaded = load_rows(data)
         if self._loaded.template.is_conversation or self._loaded.rows[0].word is not None:
             raise InputError("An anchor asks about texts, and not conversations or single words.")
-        self._question, texts = question_for(self._loaded, settings.answers), self._loaded.texts()
+        self._question = question_for(self._loaded, settings.answers)
+        texts = self._loaded.texts()
         self._client: ChatClient
         if settings.endpoint is None:
             self._client = LocalClient(data, self._question, texts, device, dry_run)
-            return
-        for name in (*non_default(data, Tag.LOADING), *["max_tokens"] * bool(data.max_tokens)):
-            if name != "llm":
-                raise InputError(f"--data.{name} has no hold on a hosted LLM. Leave it out.")
-        self._client = HostedClient(settings.endpoint, data, self._question, texts)
+        else:
+            _refuse_local_settings(data)
+            self._client = HostedClient(settings.endpoint, data, self._question, texts)
 
     @property
-    def left(self) -> list[Any]:
+    def unanswered(self) -> list[Any]:
+        """The distinct questions that have no cached reply yet."""
         distinct = dict.fromkeys(self._client.questions)
         return [each for each in distinct if self._client.replies.get(each) is None]
 
     def run(self, progress: bool = True) -> tuple[Anchor, bytes]:
-        """Asks what is left, and gives the result and answers.csv."""
+        """Asks the unanswered questions. Returns the scores, and the content of answers.csv."""
         client = self._client
-        if left := self.left:
+        left = self.unanswered
+        if left:
             client.replies.check_writable()
             with tqdm(
                 total=len(left), desc="Answers", unit=" prompts", disable=not progress
             ) as bar:
                 client.ask(left, bar.update)
         replies = [client.replies.get(each) or Reply() for each in client.questions]
-        said = [_answer(each, self._question) for each in replies]
-        return self._scored(replies, said, len(left)), self._table(replies, said)
+        predictions = [_predicted_class(each, self._question) for each in replies]
+        return self._score(replies, predictions, len(left)), self._answers_csv(replies, predictions)
 
-    def _scored(self, replies: list[Reply], said: list[int | None], n_asked: int) -> Anchor:
-        loaded, settings = self._loaded, self._loaded.settings
+    def _score(self, replies: list[Reply], predictions: list[int | None], n_asked: int) -> Anchor:
+        loaded = self._loaded
+        settings = loaded.settings
         labels = [row.label for row in loaded.rows]
-        right = sum(answer == label for answer, label in zip(said, labels, strict=True))
+        right = sum(answer == label for answer, label in zip(predictions, labels, strict=True))
+        interval = binomtest(right, len(labels)).proportion_ci(method="wilson")
         fields = [f"{{{name}}}" for name in self._question.template.fields]
         return Anchor(
             llm=self._llm,
@@ -108,10 +122,10 @@ class AnchorEvaluation:
             answers=self._question.answers,
             n_rows=len(labels),
             n_asked=n_asked,
-            n_unreadable=said.count(None),
-            answer_counts=[said.count(label) for label in range(len(loaded.classes))],
+            n_unreadable=predictions.count(None),
+            answer_counts=[predictions.count(label) for label in range(len(loaded.classes))],
             accuracy=right / len(labels),
-            interval=list(map(float, binomtest(right, len(labels)).proportion_ci(method="wilson"))),
+            interval=list(map(float, interval)),
             majority=max(map(labels.count, set(labels))) / len(labels),
             auc=_auc(replies, labels),
             settings={
@@ -122,40 +136,44 @@ class AnchorEvaluation:
             warnings=[
                 *loaded.row_log.all_notices(),
                 *self._client.notices,
-                *self._warnings(replies, said),
+                *self._warnings(replies, predictions),
             ],
         )
 
-    def _warnings(self, replies: list[Reply], said: list[int | None]) -> list[Notice]:
+    def _warnings(self, replies: list[Reply], predictions: list[int | None]) -> list[Notice]:
         found = {}
         if self._loaded.settings.template == PLAIN:
             found["no_question"] = (
                 "The prompt is the text alone. Unless it asks something, add a --data.template."
             )
-        if unread := said.count(None):
+        unread = predictions.count(None)
+        if unread:
             found["unreadable"] = (
-                f"{unread:,} of {len(said):,} replies are no clear answer, and count as not right."
+                f"{unread:,} of {len(predictions):,} replies are no clear answer, and count as "
+                "not right."
             )
         masses = [sum(each.probabilities) for each in replies if each.probabilities]
-        if masses and (usual := median(masses)) < LIKELY:
+        if masses and median(masses) < MIN_ANSWER_PROBABILITY:
             found["other_words"] = (
-                f"The answers have a median probability of {usual:.2f} together, so the LLM would "
-                "often begin with another word. Try other --answers or another --data.template."
+                f"The answers have a median probability of {median(masses):.2f} together, so the "
+                "LLM would often begin with another word. Try other --answers or another "
+                "--data.template."
             )
         for label, answer in enumerate(self._question.answers):
-            if (share := said.count(label) / len(said)) >= ONE_SIDED:
+            share = predictions.count(label) / len(predictions)
+            if share >= ONE_SIDED_SHARE:
                 found["one_answer"] = (
                     f'The LLM answers "{answer}" to {share:.0%} of the rows, so its accuracy says '
                     "little about their difficulty."
                 )
         return [Notice(*each) for each in found.items()]
 
-    def _table(self, replies: list[Reply], said: list[int | None]) -> bytes:
+    def _answers_csv(self, replies: list[Reply], predictions: list[int | None]) -> bytes:
         rows = self._loaded.rows
         columns: dict[str, Sequence[Cell]] = {
             "id": [row.id for row in rows],
             "label": [row.label for row in rows],
-            "answer": said,
+            "answer": predictions,
         }
         if replies[0].probabilities is None:
             return as_csv(columns | {"reply": [each.text for each in replies]})
@@ -163,16 +181,31 @@ class AnchorEvaluation:
         return as_csv(columns | {f"probability_{n}": each for n, each in enumerate(by_class)})
 
 
+def _refuse_local_settings(data: DataSettings) -> None:
+    """Refuses the settings that only a local LLM can follow, such as its dtype."""
+    names = [name for name in non_default(data, Tag.LOADING) if name != "llm"]
+    if data.max_tokens:
+        names.append("max_tokens")
+    if names:
+        raise InputError(f"--data.{names[0]} has no hold on a hosted LLM. Leave it out.")
+
+
 def _auc(replies: list[Reply], labels: list[int]) -> float | None:
-    odds = torch.tensor([each.probabilities or [] for each in replies], dtype=torch.float64)
-    if odds.shape[1] != 2:
+    """The area under the ROC curve. None unless the replies have probabilities of two classes."""
+    probabilities = torch.tensor(
+        [each.probabilities or [] for each in replies], dtype=torch.float64
+    )
+    if probabilities.shape[1] != 2:
         return None
-    logits = (odds[:, 1].log() - odds[:, 0].log()).nan_to_num()
-    auc: float | None = layer_curves(logits[None, None], torch.tensor(labels)).auc[0]
-    return auc
+    logits = (probabilities[:, 1].log() - probabilities[:, 0].log()).nan_to_num()
+    scores = Scores.of(logits[None, None].numpy(), np.array(labels))
+    return measure(scores, ["auc"])["auc"].values[0]
 
 
-def _answer(reply: Reply, question: Question) -> int | None:
-    if (odds := reply.probabilities) is None:
+def _predicted_class(reply: Reply, question: Question) -> int | None:
+    """The class that a reply answers with. None if it is unclear, or a tie."""
+    probabilities = reply.probabilities
+    if probabilities is None:
         return question.read(reply.text or "")
-    return odds.index(max(odds)) if odds.count(max(odds)) == 1 else None
+    highest = max(probabilities)
+    return probabilities.index(highest) if probabilities.count(highest) == 1 else None

@@ -22,11 +22,12 @@ from cd_lightning.experiments.anchor.replies import Reply, ReplyCache
 
 KEY = "OPENAI_API_KEY"
 RETRIES = 8  # The client waits as long as the server asks, or else longer each time.
-CLIENT_WAIT, LONGEST_WAIT = 120, 3600  # Seconds. Past the first, the client leaves it to us.
-HOPELESS = 8  # So many replies cut off before any answer, and none that had one, end the run.
+CLIENT_WAIT = 120  # The longest Retry-After, in seconds, that OpenAI's client waits out itself.
+LONGEST_WAIT = 3600  # A longer Retry-After ends the run.
+MAX_CUT_OFF = 8  # The run ends if this many replies are cut off before any holds an answer.
 TIMEOUT_SECONDS = 120.0
-_LONGER = "Pass a request such as --request '{\"max_completion_tokens\": 2000}'"
-_OURS = ("model", "messages", "stream", "n")
+_MORE_TOKENS_ADVICE = "Pass a request such as --request '{\"max_completion_tokens\": 2000}'"
+_RESERVED_FIELDS = ("model", "messages", "stream", "n")
 
 log = logging.getLogger(__name__)
 
@@ -45,19 +46,23 @@ class Endpoint:
             is_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             is_address = False
-        # The address is not repeated, in case that it holds a key.
+        # The message does not quote the address, which may hold a key.
         if not is_address or "@" in parts.netloc or parts.query or parts.fragment:
             raise InputError(
                 "--endpoint takes a plain address, such as https://api.openai.com/v1. It is "
                 f"stored with the result, so a key belongs in {KEY}."
             )
-        if taken := [name for name in self.request if name in _OURS or name.endswith("key")]:
+        taken = [name for name in self.request if name in _RESERVED_FIELDS or name.endswith("key")]
+        if taken:
             raise InputError(f"--request cannot set {shown(taken[0])}. Leave it out.")
         positive(int, "requests at a time")("--workers", self.workers)
 
 
 class HostedClient:
-    """Asks a hosted LLM. Of a reply that may quote confidential texts, it keeps only the answer."""
+    """Asks a hosted LLM.
+
+    For a confidential dataset it stores only the answer, since a reply may quote the text.
+    """
 
     def __init__(
         self,
@@ -66,8 +71,10 @@ class HostedClient:
         question: Question,
         texts: Sequence[Sequence[str]],
     ) -> None:
-        self._endpoint, self._llm = endpoint, data.llm
-        self._question, self._confidential = question, is_confidential(data.dataset)
+        self._endpoint = endpoint
+        self._llm = data.llm
+        self._question = question
+        self._confidential = is_confidential(data.dataset)
         self._key = os.environ.get(KEY, "").strip()
         self.questions = list(map(question.template.render, texts))
         self.settings: dict[str, Any] = {
@@ -76,37 +83,44 @@ class HostedClient:
         }
         self.replies = ReplyCache(data.cache_dir, [data.llm, self.settings])
         self.notices: list[Notice] = []
-        self._request, self._stop = dict(endpoint.request), threading.Event()
+        self._request = dict(endpoint.request)
+        self._stop = threading.Event()
         self._cut_off: list[str] = []
         self._has_answer = False
 
     def ask(self, questions: Sequence[str], advance: Callable[[int], object]) -> None:
         stop = self._stop
 
-        def one(prompt: str) -> None:
+        def ask_one(prompt: str) -> None:
             try:
                 if not stop.is_set():
-                    self._keep(prompt, *self._reply(client, prompt))
+                    text, is_cut_off = self._reply(client, prompt)
+                    self._keep(prompt, text, is_cut_off)
             except BaseException:
                 stop.set()
                 raise
 
         with self._client() as client, ThreadPoolExecutor(self._endpoint.workers) as pool:
             try:
-                for done in as_completed([pool.submit(one, each) for each in questions]):
+                futures = [pool.submit(ask_one, each) for each in questions]
+                for done in as_completed(futures):
                     done.result()
                     advance(1)
-            finally:  # Those under way are paid for, so they end and are kept.
+            finally:
+                # No new request starts. Running ones are paid for, so they finish and are kept.
                 stop.set()
         if self._cut_off:
             message = (
                 f"{len(self._cut_off):,} of {len(questions):,} replies were cut off at the limit "
-                f"of tokens. Only their whole clauses were read, and they are not kept. {_LONGER}."
+                f"of tokens. Only their whole clauses were read, and they are not kept. "
+                f"{_MORE_TOKENS_ADVICE}."
             )
             self.notices.append(Notice("cut_off", message))
 
     def _keep(self, prompt: str, text: str, is_cut_off: bool) -> None:
-        text = self._question.whole_clauses(text) if is_cut_off else text
+        """Stores a reply. A cut-off one is not written to disk, so a later run asks again."""
+        if is_cut_off:
+            text = self._question.whole_clauses(text)
         label = self._question.read(text)
         self._has_answer |= label is not None
         if self._confidential:
@@ -114,10 +128,12 @@ class HostedClient:
         if not is_cut_off:
             self.replies.add(prompt, Reply(text))
             return
-        self.replies.keep_for_now(prompt, Reply(text))
+        self.replies.add_in_memory(prompt, Reply(text))
         self._cut_off.append(prompt)
-        if len(self._cut_off) >= HOPELESS and not self._has_answer:
-            raise self._failure(f"cut off {HOPELESS} replies before any answer. {_LONGER}")
+        if len(self._cut_off) >= MAX_CUT_OFF and not self._has_answer:
+            raise self._failure(
+                f"cut off {MAX_CUT_OFF} replies before any answer. {_MORE_TOKENS_ADVICE}"
+            )
 
     def _client(self) -> Any:
         try:
@@ -148,13 +164,12 @@ class HostedClient:
                     model=self._llm, messages=messages, extra_body=request
                 )
                 choice = response.choices[0]
-                return self._without_key(
-                    choice.message.content or ""
-                ), choice.finish_reason == "length"
+                text = self._without_key(choice.message.content or "")
+                return text, choice.finish_reason == "length"
             except openai.APIStatusError as error:
                 if error.code == "content_filter":  # This prompt will never get an answer.
                     return "", False
-                if not retries_left or not self._can_retry(error, request):
+                if not retries_left or not self._prepare_retry(error, request):
                     raise self._failure(self._refusal(error)) from None
             except openai.APIConnectionError:
                 raise self._failure(
@@ -166,32 +181,41 @@ class HostedClient:
                 ) from None
         raise AssertionError("The last try returns or raises.")
 
-    def _can_retry(self, error: Any, sent: dict[str, Any]) -> bool:
-        """Renames the limit of tokens as newer models want it, or sits out a long wait."""
+    def _prepare_retry(self, error: Any, sent: dict[str, Any]) -> bool:
+        """Returns whether a refused request is worth sending again, and prepares for that.
+
+        It renames `max_tokens` as newer models want, or waits out a pause too long for the client.
+        """
         if error.status_code == 400 and "max_tokens" in sent:
             wants_new_name = error.param == "max_tokens" or "max_completion_tokens" in error.message
             if wants_new_name:
                 names = {"max_tokens": "max_completion_tokens"}
                 self._request = {names.get(name, name): value for name, value in sent.items()}
             return bool(wants_new_name)
-        if not CLIENT_WAIT < (seconds := _asked_wait(error)) <= LONGEST_WAIT:
+        seconds = _retry_after(error)
+        if not CLIENT_WAIT < seconds <= LONGEST_WAIT:
             return False
         log.warning("%s asks for a pause of %d s. Waiting.", self._endpoint.url, seconds)
         return not self._stop.wait(seconds)
 
     def _refusal(self, error: Any) -> str:
+        """Describes an HTTP error and what to do, in words that follow the endpoint's address."""
         status = error.status_code
         if status in (401, 403):
             return f"refused the key (HTTP {status}). Set {KEY} to one that may use {self._llm}"
-        if (seconds := _asked_wait(error)) > LONGEST_WAIT:
+        seconds = _retry_after(error)
+        if seconds > LONGEST_WAIT:
             return f"asks for a pause of {seconds / 3600:.1f} hours. Run the command again then"
         if status == 400 and error.param == "temperature":
-            return f"takes no temperature for {self._llm}, as reasoning models do not. {_LONGER}"
+            return (
+                f"takes no temperature for {self._llm}, as reasoning models do not. "
+                f"{_MORE_TOKENS_ADVICE}"
+            )
         if status == 429:
             return f"still limited the rate after {RETRIES} retries. Check the quota and --workers"
         words = "" if self._confidential else f": {shown(self._without_key(error.message), 200)}"
-        cure = "Try later" if status >= 500 else "Check the address, --data.llm and --request"
-        return f"answered HTTP {status}{words}. {cure}"
+        advice = "Try later" if status >= 500 else "Check the address, --data.llm and --request"
+        return f"answered HTTP {status}{words}. {advice}"
 
     def _failure(self, what: str) -> InputError:
         return InputError(
@@ -201,11 +225,11 @@ class HostedClient:
     def _without_key(self, text: str) -> str:
         """The text without the key. A local server's placeholder, such as "x", is no secret."""
         if not isinstance(text, str):
-            raise TypeError
+            raise TypeError  # `_reply` reports this as a malformed completion.
         return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
 
 
-def _asked_wait(error: Any) -> float:
+def _retry_after(error: Any) -> float:
     """The seconds of a Retry-After header, which is a number or a date. Without one, 0."""
     header = error.response.headers.get("retry-after", "0")
     with suppress(ValueError):

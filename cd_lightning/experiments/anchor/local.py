@@ -1,11 +1,14 @@
-"""A local LLM's probabilities of the answers' first tokens."""
+"""Asks a local LLM, by reading the probability of each answer's first token."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import listed
@@ -20,10 +23,11 @@ from cd_lightning.llm.drafts import Texts
 from cd_lightning.llm.saved import SavedLlm
 from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.store.extraction import check_finite, without_casting_notes
+from cd_lightning.store.redoing import gather_checked
 
 
 class LocalClient:
-    """Asks a local LLM, as the probes' states are made: with shared prefixes and the self-check."""
+    """Asks a local LLM. As in extraction, prefixes are shared and the self-check runs."""
 
     def __init__(
         self,
@@ -33,7 +37,8 @@ class LocalClient:
         device: torch.device,
         dry_run: bool = False,
     ) -> None:
-        self._llm = llm = SavedLlm(data, device, with_head=True)
+        llm = SavedLlm(data, device, with_head=True)
+        self._llm = llm
         if not llm.is_causal:
             raise InputError(f"{data.llm} is no decoder, and gives no next token. Ask another.")
         llm.settings = replace(llm.settings, chat_template=bool(llm.tokenizer.chat_template))
@@ -58,14 +63,29 @@ class LocalClient:
             self.notices.append(Notice("no_chat_template", message))
 
     def ask(self, questions: Sequence[TokenIds], advance: Callable[[int], object]) -> None:
+        group = ProcessGroup()
+        shown = 0
+
+        def show(done: int) -> None:
+            nonlocal shown
+            advance(done - shown)
+            shown = done
+
+        work = partial(self._ask_unanswered, group.advance)
+        gather_checked(group, self._llm, [self.replies], work, show)
+
+    def _ask_unanswered(self, advance: Callable[[int], object]) -> None:
+        """Asks all questions without a reply, which is all of them once replies were taken back."""
+        questions = [each for each in dict.fromkeys(self.questions) if not self.replies.get(each)]
         with without_casting_notes(), self._llm.loaded() as llm:
-            batcher = Batcher(Passes(llm, most_prompts=ROWS_AT_ONCE), causal=True)
+            batcher = Batcher(Passes(llm, max_prompts=ROWS_AT_ONCE), causal=True)
             for batch in batcher.batches([Request(ids, Read(HEAD)) for ids in questions]):
                 if not batch.states:
                     continue
-                odds = logits_of(llm.tower, torch.cat(list(batch.states.values()))).softmax(-1)
-                check_finite(odds, self._llm.settings.dtype)
-                sums = torch.stack([odds[:, tokens].sum(1) for tokens in self._tokens], dim=1)
+                states = torch.cat(list(batch.states.values()))
+                by_token = logits_of(llm.tower, states).softmax(-1)
+                check_finite(by_token, self._llm.settings.dtype)
+                sums = torch.stack([by_token[:, tokens].sum(1) for tokens in self._tokens], dim=1)
                 for request, probabilities in zip(batch.states, sums.tolist(), strict=True):
                     self.replies.add(request.ids, Reply(probabilities=probabilities))
                 advance(len(batch.states))
@@ -73,25 +93,24 @@ class LocalClient:
 
 
 def answer_tokens(tokenizer: Any, answers: Sequence[str]) -> list[list[int]]:
-    """Each answer's first tokens: as given, capitalized and small, with and without a space."""
+    """For each answer, the ids of the tokens that count as its beginning.
 
-    def first(spelling: str) -> int | None:
+    They are the first tokens of its spellings: as given, capitalized and in lower case, each with
+    and without a leading space. A token that several answers share counts for none.
+    """
+
+    def first_token(spelling: str) -> int | None:
         ids = tokenizer(spelling, add_special_tokens=False)["input_ids"]
         return ids[0] if ids and tokenizer.decode(ids[:1]).strip() else None
 
-    found = [
-        {
-            first(space + word)
-            for word in (each, each.capitalize(), each.lower())
-            for space in ("", " ")
-        }
-        for each in answers
-    ]
-    tokens = [
-        sorted(each for each in own if each is not None and sum(each in o for o in found) == 1)
-        for own in found
-    ]
-    if any(first(answer) not in own for answer, own in zip(answers, tokens, strict=True)):
+    candidates = []
+    for answer in answers:
+        words = [answer, answer.capitalize(), answer.lower()]
+        spellings = words + [f" {word}" for word in words]
+        candidates.append({token for token in map(first_token, spellings) if token is not None})
+    n_answers = Counter(token for each in candidates for token in each)
+    tokens = [sorted(token for token in each if n_answers[token] == 1) for each in candidates]
+    if any(first_token(answer) not in own for answer, own in zip(answers, tokens, strict=True)):
         raise InputError(
             f"The answers {listed(answers)} do not each begin with a token of their own. Choose "
             "other words, with --answers LABEL=WORD."

@@ -22,7 +22,10 @@ class Reply:
 
 
 class ReplyCache:
-    """The replies of one `client`, which is all that decides a reply but the question."""
+    """The cached replies of one LLM, by question.
+
+    `client` is hashed to name the file. It must hold all that affects a reply but the question.
+    """
 
     def __init__(self, cache_root: Path, client: object) -> None:
         self._path = cache_root / "answers" / f"v{FORMAT}" / f"{_key(client)}.jsonl"
@@ -40,17 +43,22 @@ class ReplyCache:
     def get(self, question: object) -> Reply | None:
         return self._replies.get(_key(question))
 
-    def keep_for_now(self, question: object, reply: Reply) -> None:
-        """For this run alone, so that a later one asks again."""
+    def add_in_memory(self, question: object, reply: Reply) -> None:
+        """Keeps a reply for this run only, so that a later run asks again."""
         self._replies[_key(question)] = reply
 
     def check_writable(self) -> None:
         self._append(b"")
 
     def add(self, question: object, reply: Reply) -> None:
-        # The line break comes first, and so ends any half line.
+        # The line break comes first, to end any half line that a killed run has left.
         self._append(b"\n" + json.dumps([_key(question), asdict(reply)]).encode())
         self._replies[_key(question)] = reply
+
+    def take_back(self) -> None:
+        """Removes all replies, since a local LLM's batches proved wrong."""
+        self._path.unlink(missing_ok=True)
+        self._replies.clear()
 
     def _append(self, content: bytes) -> None:
         with self._lock, writing_to(self._path.parent):

@@ -5,6 +5,7 @@ import math
 import re
 from pathlib import Path
 
+from cd_lightning.analysis.curve import Curve
 from cd_lightning.analysis.points import depth_points
 from cd_lightning.config.errors import InputError, described
 from cd_lightning.reporting.study.naming import family_of, size_in
@@ -17,40 +18,45 @@ _NAME = re.compile(
     r"(?P<dataset>common_claim|[^_]+)_(?P<model>.+?)"
     r"(_(?P<bits>8|16|32))?(_(?P<noise>(non-)?noise))?(_(?P<probe>LR|RF))?"
 )
-# Their prompts and split differ from ours, so their curves never pass for ours.
-_MARK = " (authors' code)"
-_START = 2**16
+# The authors' prompts and split differ from ours, so their curves are labelled as theirs.
+_SUFFIX = " (authors' code)"
+_SNIFFED_BYTES = 2**16
 
 
 def is_authors_file(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return b'"Acc"' in file.read(_START).replace(b"\0", b"")  # In UTF-16 too.
+            return b'"Acc"' in file.read(_SNIFFED_BYTES).replace(b"\0", b"")  # In UTF-16 too.
     except OSError:
         return False
 
 
 def read_authors(path: Path) -> Run:
     """A file of the authors' code as a run. Its name is all that says what was run."""
-    metrics, name = _metrics(path), _NAME.fullmatch(path.stem)
+    metrics = _metrics(path)
+    name = _NAME.fullmatch(path.stem)
     if name is None:
         raise InputError(f"{path} does not say what was run. Name it DATASET_MODEL.json.")
-    usual = {"common": "common_claim"}.get(name["dataset"].lower(), name["dataset"].lower())
-    dataset, bits = usual if usual in TABLE_5 else name["dataset"], f"{name['bits'] or 32}-bit"
-    departures = [
-        *([bits] if bits != "32-bit" else []),
-        *(["noise"] if name["noise"] == "noise" else []),
-        *(["random forest"] if name["probe"] == "RF" else []),
-    ]
+    lowered = name["dataset"].lower()
+    catalogue_name = "common_claim" if lowered == "common" else lowered
+    dataset = catalogue_name if catalogue_name in TABLE_5 else name["dataset"]
+    bits = f"{name['bits'] or 32}-bit"
+    departures = []
+    if bits != "32-bit":
+        departures.append(bits)
+    if name["noise"] == "noise":
+        departures.append("noise")
+    if name["probe"] == "RF":
+        departures.append("random forest")
     return Run(
-        model=name["model"] + _MARK,
+        model=name["model"] + _SUFFIX,
         dataset=dataset,
         variant=", ".join(departures) or bits,
         departures=departures,
-        family=family_of(name["model"]) + _MARK,
+        family=family_of(name["model"]) + _SUFFIX,
         n_parameters=size_in(name["model"]),
         source=Concept(dataset),
-        metrics=metrics,
+        metrics={name: Curve(name, values) for name, values in metrics.items()},
         points=depth_points([each or 0.0 for each in metrics["accuracy"]]),
         path=path,
     )
@@ -68,7 +74,8 @@ def _metrics(path: Path) -> dict[str, list[float | None]]:
         or not content["Acc"]
     ):
         raise InputError(f"{path} has no accuracies. {form}.")
-    layers, metrics = len(content["Acc"]), {}
+    layers = len(content["Acc"])
+    metrics = {}
     for metric, key in _KEYS.items():
         values = content.get(key) or [None] * layers
         if not isinstance(values, list) or len(values) != layers:

@@ -1,96 +1,59 @@
-"""Finds the results in any folders, and puts them in order under their names."""
+"""Reads the runs, traces and anchors under some folders, and names them, as a `Study`."""
 
-import os
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import TypeVar
 
-from cd_lightning.analysis.points import Points, constant_layers, depth_points
-from cd_lightning.base.records import ClassScores, Curves
-from cd_lightning.config.errors import InputError
-from cd_lightning.config.wording import shown
-from cd_lightning.data.catalogue import CATALOGUE
-from cd_lightning.data.template import PLAIN
-from cd_lightning.reporting.plot import scaling_departure
-from cd_lightning.reporting.result import Result, load
+from cd_lightning.analysis.by_class import ClassScores
+from cd_lightning.analysis.curve import Curve
+from cd_lightning.analysis.points import Points, constant_layers
+from cd_lightning.config.settings import Settings
+from cd_lightning.reporting.result import Result, load_result
 from cd_lightning.reporting.study import naming
-from cd_lightning.reporting.study.authors import is_authors_file, read_authors
-from cd_lightning.reporting.study.paper import TABLE_5
-from cd_lightning.reporting.study.records import (
-    USUAL,
-    NamedAnchor,
-    Run,
-    Study,
-    by_dataset,
-    by_size,
-    grouped,
-)
+from cd_lightning.reporting.study.authors import read_authors
+from cd_lightning.reporting.study.folders import result_files
+from cd_lightning.reporting.study.paths import tails
+from cd_lightning.reporting.study.records import USUAL, NamedAnchor, NamedTrace, Run, Study, grouped
+from cd_lightning.reporting.study.targets import scored_targets
+from cd_lightning.reporting.study.variants import as_variants
 from cd_lightning.runs.anchors import ANCHOR, Concept, load_anchor
 from cd_lightning.runs.cell_names import CellNames
 from cd_lightning.runs.files import RESULTS
-from cd_lightning.runs.record import Baselines, Statistics, short
+from cd_lightning.runs.record import SCORES, Baselines, RunRecord, Significance, short
+from cd_lightning.runs.traces import TRACE, TraceRecord, read_trace
+
+Named = Run | NamedTrace | NamedAnchor
+Kind = TypeVar("Kind", Run, NamedTrace, NamedAnchor)
+_IN_NAMES = ("llm", "revision", "dataset")
 
 
 def collect(places: Sequence[str | Path]) -> Study:
     """The study of the results in some places: folders, searched to any depth, or single files."""
-    files = list({path.resolve(): path for place in places for path in _files(place)}.values())
-    runs = [_run(path) for path in files if path.name != ANCHOR]
-    anchors = {path: _anchor(path) for path in files if path.name == ANCHOR}
-
-    sources = [run.source if run.result else None for run in runs]
-    sources += [each.anchor.source for each in anchors.values()]
-    names = [run.dataset for run in runs] + [each.dataset for each in anchors.values()]
-    datasets = naming.disambiguated(names, list(map(_facts, sources)))
-    models = naming.disambiguated([run.model for run in runs], list(map(_weights, runs)), True)
-    runs = [replace(r, model=m, dataset=d) for r, m, d in zip(runs, models, datasets, strict=False)]
-    for path, dataset in zip(anchors, datasets[len(runs) :], strict=True):
-        anchors[path] = replace(anchors[path], dataset=dataset)
-
-    runs = _with_scaling(runs)
-    for name_departures in (_with_class_weights, _with_templates):
-        runs = [run for own in by_dataset(runs).values() for run in name_departures(own)]
-    runs.sort(
-        key=lambda run: (
-            _rank(run.source),
-            run.dataset,
-            by_size(run)[:2],
-            run.model,
-            _usualness(run),
-        )
-    )
-    cells = grouped(runs, lambda run: (run.model, run.dataset)).values()
-    return Study([run for cell in cells for run in _with_variants(cell)], *_one_each(anchors))
+    found = [_read(path) for path in result_files(places)]
+    found = _with_distinct_datasets(found)
+    found = _with_distinct_models(found)
+    runs = as_variants(_of_kind(Run, found))
+    traces = _with_distinct_titles(_of_kind(NamedTrace, found))
+    anchors, notes = _one_anchor_each(_of_kind(NamedAnchor, found))
+    notes += [_on_lost_targets(run) for run in runs if run.n_targets > 1 and not run.targets]
+    return Study(runs, anchors, notes, traces)
 
 
-def _files(place: str | Path) -> list[Path]:
-    path = Path(place).expanduser()
-    if not path.exists():
-        raise InputError(f"There is no folder or file {path}. Pass one such as lightning_logs.")
-    if found := [path] if path.is_file() else list(_walk(path)):
-        return found
-    raise InputError(f"{path} holds no finished run, no anchor, and no file of the authors' code.")
+def _of_kind(kind: type[Kind], found: Sequence[Named]) -> list[Kind]:
+    return [each for each in found if isinstance(each, kind)]
 
 
-def _walk(top: Path) -> Iterator[Path]:
-    """The results under a folder. Hidden ones, such as a sweep's unfinished cells, are skipped."""
-    seen = set()
-    for folder, inner, names in os.walk(top, followlinks=True):
-        is_new = (real := os.path.realpath(folder)) not in seen
-        seen.add(real)
-        inner[:] = sorted(name for name in inner if is_new and not name.startswith("."))
-        for path in (Path(folder, name) for name in sorted(names) if is_new):
-            if path.name in (RESULTS, ANCHOR) or (path.suffix == ".json" and is_authors_file(path)):
-                yield path
+def _read(path: Path) -> Named:
+    readers: dict[str, Callable[[Path], Named]] = {RESULTS: _run, TRACE: _trace, ANCHOR: _anchor}
+    return readers.get(path.name, read_authors)(path)
 
 
 def _run(path: Path) -> Run:
-    if path.name != RESULTS:
-        return read_authors(path)
-    result = _on_unseen_rows(load(path))
+    result = _on_unseen_rows(load_result(path))
     typed = CellNames.read(path.parent)
     settings = result.settings
-    name = naming.model_name(result.settings.llm)
+    name = naming.model_name(settings.llm)
     mark = " (random weights)" if settings.random_weights else ""
     return Run(
         model=(typed.model or name) + mark,
@@ -100,150 +63,154 @@ def _run(path: Path) -> Run:
         family=naming.family_of(name) + mark,
         n_parameters=result.n_parameters,
         source=Concept.of(settings, result.classes),
-        metrics=dict(result.curves),
+        metrics=result.metrics,
         metric=result.metric,
         points=result.points,
         path=path,
-        result=result,
+        # A report reads no weights and no responses, which are most of a run's size.
+        result=replace(result, probes_file=b"", means_file=b"", responses_csv=b""),
+        concept_depth=result.concept_depth,
+        targets=scored_targets(result),
     )
+
+
+def _on_lost_targets(run: Run) -> str:
+    return f"{run.title} has only the mean of its targets. Each one's score needs its {SCORES}."
 
 
 def _on_unseen_rows(result: Result) -> Result:
-    """A transfer of format 1 or 2 as its unseen rows alone give it, less what is of all rows."""
-    if (met := result.transfer) is None or met.n_unseen == result.n_test:
+    """Restricts a `test` of format 1 or 2 to the rows that were not seen in training.
+
+    What was computed only on all rows, such as significance and baselines, is dropped.
+    """
+    transfer = result.transfer
+    if transfer is None or transfer.n_unseen == result.n_test:
         return result
-    curves = met.unseen or Curves({name: [None] * result.n_layers for name in result.curves})
-    points = Points(None, None, None, None, None)
-    if met.unseen and result.classes:
-        points = depth_points(
-            curves.accuracy, constant_layers(result.state_scale), len(result.classes)
-        )
+    no_values: list[float | None] = [None] * result.n_layers
+    curves = {}
+    for name, of_all_rows in result.metrics.items():
+        values = transfer.unseen[name] if transfer.unseen else no_values
+        chance = transfer.unseen_chance if name == result.metric else of_all_rows.chance
+        curves[name] = Curve(name, values, chance)
+    points = Points()
+    if transfer.unseen:
+        plain = curves[result.task.plain_metric]
+        points = result.task.points(plain, constant_layers(result.state_scale))
     return replace(
         result,
-        n_test=met.n_unseen,
+        n_test=transfer.n_unseen,
         curves=curves,
         points=points,
-        concept_depth=met.unseen_depth,
-        metric_chance=met.unseen_chance,
-        statistics=Statistics(),
+        concept_depth=transfer.unseen_depth,
+        significance=Significance(),
         baselines=Baselines(None),
         by_class=ClassScores(),
-        scored=b"",
+        scores_csv=b"",
     )
+
+
+def _trace(path: Path) -> NamedTrace:
+    trace = read_trace(path, TraceRecord)
+    settings = trace.settings
+    return NamedTrace(naming.model_name(settings.llm), short(settings.dataset), trace, path)
 
 
 def _anchor(path: Path) -> NamedAnchor:
     anchor = load_anchor(path.parent)
     typed = CellNames.read(path.parent)
     model = typed.model or naming.model_name(anchor.llm)
-    marks = [anchor.settings.get("noise") and "noise", anchor.settings.get("quantization")]
-    model += f" ({', '.join(filter(None, marks))})" if any(marks) else ""
-    return NamedAnchor(model, typed.dataset or short(anchor.source.dataset), anchor)
+    if marks := naming.marks(anchor.settings):
+        model += f" ({marks})"
+    return NamedAnchor(model, typed.dataset or short(anchor.source.dataset), anchor, path)
 
 
-def _facts(source: Concept | None) -> dict[str, object]:
-    if source is None:
-        return {}
-    return {"" if key == "dataset" else key: value for key, value in asdict(source).items()}
+def _with_distinct_datasets(found: list[Named]) -> list[Named]:
+    """Tells apart the datasets that have one name, but other files, columns or labels."""
+    records = [_record(each) for each in found]
+    references = [record and record.settings.reference_column for record in records]
+    kinds = [{"": "own answers" if column else ""} for column in references]
+    names = naming.disambiguated([each.dataset for each in found], kinds)
+
+    sources = [_source(each) for each in found]
+    files = tails(source.dataset for source in sources if source)
+
+    def facts(source: Concept | None, reference: object) -> dict[str, object]:
+        if source is None:
+            return {}
+        columns = {key: value for key, value in asdict(source).items() if key != "dataset"}
+        columns["classes"] = "/".join(source.classes) or None
+        return {"": files[source.dataset], **columns, "reference_column": reference}
+
+    names = naming.disambiguated(names, list(map(facts, sources, references)))
+    return [replace(each, dataset=name) for each, name in zip(found, names, strict=True)]
 
 
-def _weights(run: Run) -> dict[str, object]:
-    if run.result is None or run.result.settings.random_weights:
-        return {}
-    settings, weights = run.result.settings, run.result.provenance.fingerprints.weights
-    return {"": settings.llm, "revision": str(settings.revision)[:8], "weights": weights[-8:]}
+def _source(named: Named) -> Concept | None:
+    """What was probed for. None for a file of the authors' code, which does not say."""
+    if isinstance(named, NamedAnchor):
+        return named.anchor.source
+    record = _record(named)
+    return Concept.of(record.settings, record.settings.classes or []) if record else None
 
 
-def _rank(source: Concept) -> int:
-    """A dataset's place in a report: the paper's come first, in its order."""
-    return [*TABLE_5, source.dataset].index(source.dataset)
+def _record(named: Named) -> RunRecord | TraceRecord | None:
+    if isinstance(named, NamedAnchor):
+        return None
+    return named.result if isinstance(named, Run) else named.trace
 
 
-def _usualness(run: Run) -> tuple[object, ...]:
-    """Lowest for the run nearest to the paper's settings, then with most rows, then by seed.
+def _with_distinct_models(found: list[Named]) -> list[Named]:
+    """Tells apart the probed models that have one name, but other weights."""
+    records = [_record(each) for each in found]
+    llms = tails(record.settings.llm for record in records if record)
 
-    Dates play no part, so a copy of the runs gives the same report.
+    def facts(record: RunRecord | TraceRecord | None) -> dict[str, object]:
+        if record is None or record.settings.random_weights:
+            return {}
+        return {
+            "": llms[record.settings.llm],
+            "revision": str(record.settings.revision)[:8],
+            "weights": record.provenance.fingerprints.weights[-8:],
+        }
+
+    given = [each.model for each in found]
+    names = naming.disambiguated(given, list(map(facts, records)), only_first=True)
+    return [replace(each, model=name) for each, name in zip(found, names, strict=True)]
+
+
+def _with_distinct_titles(traces: list[NamedTrace]) -> list[NamedTrace]:
+    """Sorts the traces, and names those of one model and dataset by how they differ."""
+    traces = sorted(traces, key=lambda each: (each.dataset, each.model, each.path))
+    titles = []
+    for each in traces:
+        marks = naming.marks(vars(each.trace.settings))
+        titles.append(f"{each.model} on {each.dataset}" + (f", {marks}" if marks else ""))
+    titles = naming.disambiguated(titles, [_trace_facts(each.trace.settings) for each in traces])
+    titles = naming.with_folders(titles, [each.path.parent for each in traces])
+    return [replace(each, title=title) for each, title in zip(traces, titles, strict=True)]
+
+
+def _trace_facts(settings: Settings) -> dict[str, object]:
+    """The settings that a trace's model and dataset do not stand for."""
+    return {key: value for key, value in vars(settings).items() if key not in _IN_NAMES}
+
+
+def _one_anchor_each(anchors: list[NamedAnchor]) -> tuple[list[NamedAnchor], list[str]]:
+    """Keeps one anchor per LLM and dataset, and returns notes on those that are left out.
+
+    The one with most rows is kept. A tie goes to the first by path.
     """
-    if (result := run.result) is None:
-        return (len(run.departures),)
-    named, coarse = run.variant != USUAL, result.settings.dtype != "float32"
-    last = (result.settings.seed, repr(result.settings), repr(run.scores), run.path)
-    return len(run.departures), named, coarse, -result.n_test, *last
-
-
-def _with_scaling(runs: list[Run]) -> list[Run]:
-    """Where some runs standardize and others do not, those that depart from the default say so."""
-    if len({run.result.settings.standardize for run in runs if run.result}) < 2:
-        return runs
-    return _departing(runs, lambda result: scaling_departure(result.settings))
-
-
-def _with_class_weights(runs: list[Run]) -> list[Run]:
-    """One dataset's runs. Where their class weights differ, any but the default are a departure."""
-    if len({repr(run.result.settings.class_weight) for run in runs if run.result}) < 2:
-        return runs
-
-    def departure(result: Result) -> str | None:
-        weights = result.settings.class_weight
-        if weights == ("balanced" if result.is_imbalanced else None):
-            return None
-        return "no class weights" if weights is None else f"class weight {weights}"
-
-    return _departing(runs, departure)
-
-
-def _departing(runs: list[Run], departure: Callable[[Result], str | None]) -> list[Run]:
-    """The runs, each with the words that `departure` has for it, if any."""
-    marked = []
-    for run in runs:
-        words = departure(run.result) if run.result else None
-        marked.append(replace(run, departures=[*run.departures, words]) if words else run)
-    return marked
-
-
-def _with_templates(runs: list[Run]) -> list[Run]:
-    """One dataset's runs. Where their templates differ, any but its own is a departure."""
-    templates = sorted({str(run.result.settings.template) for run in runs if run.result})
-    known = CATALOGUE.get(runs[0].source.dataset)
-    names = {each: f'template "{shown(each, 30)}"' for each in templates}
-    if len(set(names.values())) < len(names):
-        names = {each: f'template {n} "{shown(each, 30)}"' for n, each in enumerate(templates, 1)}
-    names.pop(known.template if known else PLAIN, None)
-    return [
-        replace(run, departures=[*run.departures, names[template]])
-        if len(templates) > 1
-        and run.result
-        and (template := str(run.result.settings.template)) in names
-        else run
-        for run in runs
-    ]
-
-
-def _with_variants(runs: list[Run]) -> list[Run]:
-    """One model's runs on one dataset, each named by its sweep or by what sets it apart."""
-    names = [(r.variant == USUAL and ", ".join(r.departures)) or r.variant for r in runs]
-    facts = [naming.other_settings(run.result) if run.result else {} for run in runs]
-    names = naming.disambiguated(names, facts)
-    for length in (1, 0):  # Repeats of one run, by their folders.
-        counts = Counter(names)
-        names = [
-            f"{name} [{Path(*run.path.parent.parts[-length:])}]" if counts[name] > 1 else name
-            for name, run in zip(names, runs, strict=True)
-        ]
-    return [replace(run, variant=name) for run, name in zip(runs, names, strict=True)]
-
-
-def _one_each(anchors: dict[Path, NamedAnchor]) -> tuple[list[NamedAnchor], list[str]]:
-    """For each LLM and dataset, the one with most rows, and of equals the first by its folder."""
-    paths = sorted(anchors, key=lambda path: (-anchors[path].anchor.n_rows, path))
-    facts = [{"": each.anchor.llm} for each in map(anchors.__getitem__, paths)]
-    models = dict(
-        zip(paths, naming.disambiguated([anchors[p].model for p in paths], facts), strict=True)
-    )
-    groups = grouped(paths, lambda path: (models[path], anchors[path].dataset)).values()
-    notes = [
-        f"The anchor in {other.parent} is left out, for that in {first.parent}."
-        for first, *others in groups
-        for other in others
-    ]
-    return [replace(anchors[first], model=models[first]) for first, *_ in groups], notes
+    anchors = sorted(anchors, key=lambda each: (-each.anchor.n_rows, each.path))
+    llms = tails(each.anchor.llm for each in anchors)
+    facts = [{"": llms[each.anchor.llm]} for each in anchors]
+    models = naming.disambiguated([each.model for each in anchors], facts)
+    anchors = [replace(each, model=model) for each, model in zip(anchors, models, strict=True)]
+    folders = tails(str(each.path.parent) for each in anchors)
+    kept = []
+    notes = []
+    for first, *others in grouped(anchors, lambda each: (each.model, each.dataset)).values():
+        kept.append(first)
+        for other in others:
+            left_out, taken = (folders[str(each.path.parent)] for each in (other, first))
+            notes.append(f"The anchor in {left_out} is left out, for that in {taken}.")
+    return kept, notes

@@ -3,24 +3,28 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import combinations, pairwise
+from itertools import islice, pairwise, takewhile
 from typing import Literal
 
+from cd_lightning.assessment.comparison import Comparer, Difference
 from cd_lightning.config.errors import InputError
 from cd_lightning.data.writers import Cell
-from cd_lightning.reporting.study.records import Run, Study, by_dataset, by_size, grouped
+from cd_lightning.reporting.study.labels import score_words
+from cd_lightning.reporting.study.records import (
+    RAW,
+    Run,
+    Study,
+    by_dataset,
+    by_model,
+    by_size,
+    grouped,
+)
 from cd_lightning.reporting.study.table import Table
-from cd_lightning.runs.comparison import Difference, compare
 
 Kind = Literal["size", "family", "variant"]
 LIKE_SIZE = 1.5  # Gemma-7B has 1.3 times the parameters of Llama-2-7B.
-MEASURES = {
-    "concept_depth": "concept depth",
-    "peak": "peak score",
-    "peak_accuracy": "peak accuracy",
-    "saturation": "saturation",
-    "converge": "converge",
-}
+MOST_PARTNERS = 3  # All pairs of many like-sized models would grow with the square of their number.
+MEASURES = ("concept_depth", "peak", "saturation", "converge")
 
 
 @dataclass(frozen=True)
@@ -34,49 +38,63 @@ class Contrast:
 
     @property
     def names(self) -> tuple[str, str]:
-        if self.kind == "variant":
-            return f"{self.first.model} {self.first.variant}", self.second.variant
-        return self.first.label, self.second.label
+        return _name(self.first), _name(self.second)
 
 
-def are_alike(first: Run, second: Run) -> bool:
-    """Whether two models are of two families, and about one size."""
-    low, high = sorted(run.n_parameters or 0 for run in (first, second))
-    return first.family != second.family and low > 0 and high <= LIKE_SIZE * low
+def _name(run: Run) -> str:
+    """A run's name. A sweep's name for a variant must not hide that its states are raw."""
+    return f"{run.name} ({RAW})" if RAW in run.departures_beyond(run.variant) else run.name
 
 
 def like_sized(runs: Sequence[Run]) -> list[Run]:
-    """The largest set of models that are all alike, with all of their runs."""
-    models = [own[0] for own in grouped(runs, lambda run: run.model).values()]
-    best: list[str] = []
-    for seed in models:
-        chosen = [seed]
-        for other in sorted(
-            models, key=lambda m: abs((m.n_parameters or 0) - (seed.n_parameters or 0))
-        ):
-            if all(are_alike(other, each) for each in chosen):
-                chosen.append(other)
-        best = max(best, [each.model for each in chosen], key=len)
-    return [run for run in runs if run.model in best] if len(best) > 1 else []
+    """All runs of the largest set of models that have about one size and different families."""
+    models = _smallest_first([own[0] for own in by_model(runs).values()])
+    best: dict[str, str] = {}
+    for at, smallest in enumerate(models):
+        by_family: dict[str, str] = {}
+        for run in _of_like_size(smallest, models[at:]):
+            by_family.setdefault(run.family, run.model)
+        best = max(best, by_family, key=len)
+    chosen = set(best.values())
+    return [run for run in runs if run.model in chosen] if len(chosen) > 1 else []
+
+
+def _smallest_first(runs: Sequence[Run]) -> list[Run]:
+    """The runs whose model's size is known, in its order."""
+    return sorted((run for run in runs if run.n_parameters), key=lambda run: run.n_parameters or 0)
+
+
+def _of_like_size(smallest: Run, ascending: Sequence[Run]) -> Iterator[Run]:
+    most = LIKE_SIZE * (smallest.n_parameters or 0)
+    return takewhile(lambda run: (run.n_parameters or 0) <= most, ascending)
 
 
 def contrasts(study: Study) -> list[Contrast]:
-    return [Contrast(kind, a, b, _differences(a, b)) for kind, a, b in _pairs(study)]
+    pairs = list(_pairs(study))
+    differences: dict[tuple[Run, Run], dict[str, Difference]] = {}
+    for of_dataset in grouped(pairs, lambda pair: pair[1].dataset).values():
+        comparer = Comparer()  # It keeps the resamples of one dataset's runs at a time.
+        differences |= {(a, b): _differences(a, b, comparer) for _, a, b in of_dataset}
+    return [Contrast(kind, a, b, differences[a, b]) for kind, a, b in pairs]
 
 
 def differences_table(found: Sequence[Contrast]) -> Table:
-    rows: list[list[Cell]] = []
+    rows = []
     for each in found:
-        rows.append([each.kind, *each.names, each.first.dataset])
+        row: list[Cell] = [each.kind, *each.names, each.first.heading, each.first.score_words]
         for change in each.differences.values():
-            rows[-1] += [change.difference, *(change.interval or (None, None))]
-    header = ["differ in", "first", "second", "dataset"]
-    header += [title + end for title in MEASURES.values() for end in ("", " low", " high")]
+            row += [change.difference, *(change.interval or (None, None))]
+        rows.append(row)
+    peak = f"peak {score_words(each.first for each in found)}"
+    header = ["differ in", "first", "second", "dataset", "metric"]
+    for title in ("concept depth", peak, "saturation", "converge"):
+        header += [title, f"{title} low", f"{title} high"]
     caption = (
         "The second run minus the first, with the ends of the 95% interval where both were tested "
-        "on the same rows. The intervals are not corrected for their number."
+        "on the same rows. The intervals are not corrected for their number. Saturation and "
+        "converge are points of accuracy."
     )
-    return Table("differences", caption, header, rows)
+    return Table("differences", caption, header, rows, n_keys=4)
 
 
 def _pairs(study: Study) -> Iterator[tuple[Kind, Run, Run]]:
@@ -88,20 +106,31 @@ def _pairs(study: Study) -> Iterator[tuple[Kind, Run, Run]]:
             if a.family == b.family and 0 < (a.n_parameters or 0) < (b.n_parameters or 0):
                 yield "size", a, b
     for runs in together:
-        yield from (("family", a, b) for a, b in combinations(runs, 2) if are_alike(a, b))
+        yield from (("family", a, b) for a, b in _across_families(runs))
     for usual, *others in study.ablations:
         yield from (("variant", usual, other) for other in others if other.metric == usual.metric)
 
 
-def _differences(first: Run, second: Run) -> dict[str, Difference]:
+def _across_families(runs: Sequence[Run]) -> Iterator[list[Run]]:
+    """Pairs each run with the next few of other families that have about its model's size."""
+    ascending = _smallest_first(runs)
+    for at, run in enumerate(ascending):
+        others = (each for each in _of_like_size(run, ascending[at:]) if each.family != run.family)
+        for other in islice(others, MOST_PARTNERS):
+            yield sorted((run, other), key=by_size)
+
+
+def _differences(first: Run, second: Run, comparer: Comparer) -> dict[str, Difference]:
     if first.result and second.result:
-        with suppress(InputError):  # They have other rows.
-            paired = compare(first.result, second.result)
+        with suppress(InputError):  # Runs with different test rows cannot be paired.
+            paired = comparer.compare(first.result, second.result)
             known = {k: each for k, each in paired.depths.items() if k not in paired.meaningless}
-            known |= {"peak": paired.peak_score, "peak_accuracy": paired.peak_accuracy}
+            known["peak"] = paired.peak_score
             return {k: known.get(k, Difference(None, None, None, None, 0)) for k in MEASURES}
     found = {}
     for name in MEASURES:
-        a, b = (each[0] if each else None for each in (first.measure(name), second.measure(name)))
-        found[name] = Difference(a, b, None if a is None or b is None else b - a, None, 0)
+        a = first.value_of(name)
+        b = second.value_of(name)
+        change = None if a is None or b is None else b - a
+        found[name] = Difference(a, b, change, None, 0)
     return found

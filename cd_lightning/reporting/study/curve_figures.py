@@ -1,90 +1,121 @@
 """The score against relative depth: the paper's figures 3, 5 and 7."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 from matplotlib.axes import Axes
 
+from cd_lightning.base import style
+from cd_lightning.base.style import LineStyle, Picture
 from cd_lightning.config.wording import capitalized
-from cd_lightning.reporting import style
 from cd_lightning.reporting.plot import LOWEST_R2
+from cd_lightning.reporting.study.labels import footnote, score_name
+from cd_lightning.reporting.study.pens import Pens
 from cd_lightning.reporting.study.records import (
     Run,
     Study,
     by_dataset,
     by_model,
     grouped,
-    score_name,
 )
-from cd_lightning.reporting.style import LineStyle, Picture
+from cd_lightning.reporting.study.sections import numbered
 
 MOST_MODELS = 5  # With more, each family gets a figure of its own.
 MOST_PANELS = 12
 MOST_BANDS = 2  # More would blend into grey, so their intervals are drawn as bars.
 DEPTH = "Depth (layer / number of layers)"
 Panel = tuple[str, Sequence[Run]]
+"""What a panel's title has before the dataset, and its runs."""
 
 
-def figure_3(study: Study, styles: Mapping[str, LineStyle]) -> Iterator[Picture]:
+@dataclass(frozen=True)
+class _Lines:
+    """What a figure's lines stand for: each one's name in the legend, and its style."""
+
+    name_of: Callable[[Run], str]
+    style_of: Callable[[Run], LineStyle]
+
+
+def _models(pens: Pens) -> _Lines:
+    return _Lines(attrgetter("model"), pens.of_model)
+
+
+def figure_3(study: Study, pens: Pens) -> Iterator[Picture]:
     many = len(by_model(study.main)) > MOST_MODELS
     families = grouped(study.main, lambda run: run.family if many else "each model")
-    for number, (family, runs) in enumerate(families.items(), 1):
-        name = f"figure3-{number}" if len(families) > 1 else "figure3"
-        yield from _pictures(name, family, by_dataset(runs), styles, lambda run: run.label)
+    for name, (family, runs) in zip(
+        numbered("figure3", len(families)), families.items(), strict=True
+    ):
+        panels = [("", own) for own in by_dataset(runs).values()]
+        yield from _pictures(name, family, panels, _models(pens))
 
 
-def figure_5(alike: Sequence[Run], styles: Mapping[str, LineStyle]) -> Iterator[Picture]:
-    shared = {name: runs for name, runs in by_dataset(alike).items() if len(runs) > 1}
-    titled, subject = shared or by_dataset(alike), "models of about one size"
-    return _pictures("figure5", subject, titled, styles, lambda run: run.label)
+def figure_5(alike: Sequence[Run], pens: Pens) -> Iterator[Picture]:
+    panels = [("", runs) for runs in by_dataset(alike).values()]
+    shared = [panel for panel in panels if len(panel[1]) > 1]
+    return _pictures("figure5", "models of about one size", shared or panels, _models(pens))
 
 
-def figure_7(study: Study) -> Iterator[Picture]:
-    titled: dict[str, list[Run]] = {}
-    for runs in study.ablations:
-        title = f"{runs[0].model} on {runs[0].dataset}"
-        titled[title if title not in titled else f"{title}, sample {len(titled) + 1}"] = runs
-    styles = style.styles_for(run.variant for runs in study.ablations for run in runs)
-    subject = "one model's variants on the same rows"
-    return _pictures("figure7", subject, titled, styles, lambda run: run.variant)
+def figure_7(study: Study, pens: Pens) -> Iterator[Picture]:
+    panels = [(f"{cell[0].model} on ", cell) for cell in study.cells if len(cell) > 1]
+    same_rows = all(len({run.rows for run in cell}) == 1 for _, cell in panels)
+    subject = f"one model's variants{' ' if same_rows else ', not all '}on the same rows"
+    return _pictures("figure7", subject, panels, _Lines(attrgetter("variant"), pens.of_variant))
 
 
-def _pictures(
-    name: str,
-    subject: str,
-    titled: Mapping[str, Sequence[Run]],
-    styles: Mapping[str, LineStyle],
-    name_of: Callable[[Run], str],
-) -> Iterator[Picture]:
-    for own_name, panels in style.pages(name, list(titled.items()), MOST_PANELS):
-        drawn = [run for _, runs in panels for run in runs]
-        figure, axes = style.panels(len(panels), 3, 1.75 if len(panels) > 2 else 2.6, sharey=True)
-        for panel, (title, runs) in zip(axes, panels, strict=True):
-            _draw_panel(panel, runs, [styles[name_of(run)] for run in runs])
-            told_apart = score_name(drawn) != score_name(runs)
-            panel.set_title(style.folded(title + f" ({score_name(runs)})" * told_apart))
+def target_figures(study: Study, pens: Pens) -> Iterator[Picture]:
+    """A panel for each target of the regressions that have several."""
+    runs = [each for run in study.main for each in run.by_target()]
+    panels = [("", own) for own in grouped(runs, lambda run: (run.dataset, run.target)).values()]
+    return _pictures("targets", "each target alone", panels, _models(pens))
+
+
+def _pictures(name: str, subject: str, panels: Sequence[Panel], lines: _Lines) -> Iterator[Picture]:
+    for own_name, own in style.pages(name, panels, MOST_PANELS):
+        drawn = [run for _, runs in own for run in runs]
+        figure, axes = style.panels(len(own), 3, 1.75 if len(own) > 2 else 2.6, sharey=True)
+        for panel, (start, runs) in zip(axes, own, strict=True):
+            _draw_panel(panel, runs, list(map(lines.style_of, runs)))
+            panel.set_title(style.folded(start + runs[0].heading))
         floor = min(axes[0].get_ylim()[0], *(_chance(run) - 0.05 for run in drawn))
         axes[0].set_ylim(max(floor, LOWEST_R2), 1.01)
-        figure.supxlabel(DEPTH, fontsize=8)
         figure.supylabel(score_name(drawn), fontsize=8)
-        looks = {key: pen.line for key, pen in styles.items() if key in map(name_of, drawn)}
-        if not all(all(run.result.training.converged) for run in drawn if run.result):
-            looks["Not converged"] = {"color": "red", "marker": "x", "linestyle": ""}
-        style.add_legend(figure, looks)
-        yield Picture(own_name, _caption(subject, panels), figure)
+        style.add_footer(figure, DEPTH, footnote(drawn, lines.name_of))
+        style.add_legend(figure, _legend(drawn, lines))
+        yield Picture(own_name, _caption(subject, own), figure)
 
 
-def _draw_panel(panel: Axes, runs: Sequence[Run], pens: Sequence[LineStyle]) -> None:
-    for number, (run, pen) in enumerate(zip(runs, pens, strict=True)):
-        scores, band = style.heights(run.scores), run.band() or []
-        panel.plot(run.depths, scores, **pen.line)
+def _legend(drawn: Sequence[Run], lines: _Lines) -> dict[str, dict[str, Any]]:
+    looks = {}
+    for name, runs in grouped(drawn, lines.name_of).items():
+        looks[name] = _look(lines.style_of(runs[0]))
+        if len({lines.style_of(run).colour for run in runs}) > 1:  # A variant of several models.
+            looks[name]["color"] = style.GREY
+    if not all(all(run.result.training.converged) for run in drawn if run.result):
+        looks["Not converged"] = {"color": "red", "marker": "x", "linestyle": ""}
+    return looks
+
+
+def _draw_panel(panel: Axes, runs: Sequence[Run], line_styles: Sequence[LineStyle]) -> None:
+    for number, (run, line_style) in enumerate(zip(runs, line_styles, strict=True)):
+        scores = style.heights(run.scores)
+        band = run.band() or []
+        # Each line has its bars and markers at other layers, so that they do not overlap.
+        some = slice(number % run.n_layers, None, max(len(runs), run.n_layers // 5))
+        panel.plot(run.depths, scores, markevery=some, **_look(line_style))
         low, high = style.edges(band)
         if band and len(runs) <= MOST_BANDS:
-            panel.fill_between(run.depths, low, high, color=pen.colour, alpha=0.18, linewidth=0)
-        elif band:  # Each line at layers of its own, so that the bars do not hide each other.
-            some = slice(number % run.n_layers, None, max(len(runs), run.n_layers // 5))
-            panel.vlines(run.depths[some], low[some], high[some], color=pen.colour, linewidth=0.7)
+            panel.fill_between(
+                run.depths, low, high, color=line_style.colour, alpha=0.18, linewidth=0
+            )
+        elif band:
+            panel.vlines(
+                run.depths[some], low[some], high[some], color=line_style.colour, linewidth=0.7
+            )
         if point := run.concept_depth:
-            panel.plot(point.depth, point.score, "o", color=pen.colour, mec="black", mew=0.6)
+            panel.plot(point.depth, point.score, "o", color=line_style.colour, mec="black", mew=0.6)
         for layer, converged in enumerate(run.result.training.converged if run.result else ()):
             if not converged:
                 panel.plot(run.depths[layer], scores[layer], "x", color="red")
@@ -94,19 +125,31 @@ def _draw_panel(panel: Axes, runs: Sequence[Run], pens: Sequence[LineStyle]) -> 
     panel.grid()
 
 
+def _look(line_style: LineStyle) -> dict[str, Any]:
+    """Variants may share their model's colour, so their lines have markers too."""
+    if line_style.pattern is None:
+        return line_style.line
+    return line_style.line | line_style.mark | {"markersize": 3.5, "markerfacecolor": "white"}
+
+
 def _chance(run: Run) -> float:
     return 0.5 if run.chance is None else run.chance
 
 
 def _caption(subject: str, panels: Sequence[Panel]) -> str:
-    """Names only what is drawn."""
+    """A caption that explains only the marks that the panels have."""
     drawn = [run for _, runs in panels for run in runs]
-    kinds = {len(runs) <= MOST_BANDS for _, runs in panels if any(run.band() for run in runs)}
-    marks = " and ".join("bands" if each else "bars" for each in sorted(kinds, reverse=True))
-    parts = {
-        f"{score_name(drawn)} of {subject}, by depth.": True,
-        "Dots mark the concept depth.": any(run.concept_depth for run in drawn),
-        f"{capitalized(marks)} are 95% intervals.": bool(marks),
-        "The grey line is chance.": any(run.chance is not None for run in drawn),
-    }
-    return " ".join(words for words, applies in parts.items() if applies)
+    sizes = [len(runs) for _, runs in panels if any(run.band() for run in runs)]
+    interval_marks = []
+    if any(size <= MOST_BANDS for size in sizes):
+        interval_marks.append("bands")
+    if any(size > MOST_BANDS for size in sizes):
+        interval_marks.append("bars")
+    sentences = [f"{score_name(drawn)} of {subject}, by depth."]
+    if any(run.concept_depth for run in drawn):
+        sentences.append("Dots mark the concept depth.")
+    if interval_marks:
+        sentences.append(f"{capitalized(' and '.join(interval_marks))} are 95% intervals.")
+    if any(run.chance is not None for run in drawn):
+        sentences.append("The grey line is chance.")
+    return " ".join(sentences)

@@ -22,7 +22,7 @@ _MEASURES = ("peak", "concept_depth", "comprehension", "saturation", "converge")
 def table_2(study: Study) -> Table:
     rows: list[list[Cell]] = [
         [name, mean, count, paper.mean_accuracy(source)]
-        for name, source, mean, count in _ranked(study)
+        for name, source, mean, count in _hardest_first(study)
     ]
     caption = (
         "The anchors' mean accuracy, from the hardest dataset on, beside that in Jin et al. 2025."
@@ -34,7 +34,7 @@ def table_5(study: Study) -> Table:
     found = {(each.model, each.dataset): each.anchor for each in study.anchors}
     models = sorted({model for model, _ in found})
     rows: list[list[Cell]] = []
-    for name, source, *_ in _ranked(study):
+    for name, source, *_ in _hardest_first(study):
         rows.append([name])
         for own in (found.get((model, name)) for model in models):
             rows[-1] += [own.accuracy, own.auc, own.n_rows, own.n_unreadable] if own else [None] * 4
@@ -55,29 +55,55 @@ def correlations(study: Study) -> Table:
         model: {each.dataset: each.anchor.accuracy for each in own}
         for model, own in grouped(study.anchors, lambda each: each.model).items()
     }
-    theirs = {run.dataset: paper.mean_accuracy(run.source.dataset) for run in study.main}
+    probed = [run for run in study.main if not run.is_on_own_answers]
+    theirs = {run.dataset: paper.mean_accuracy(run.source.dataset) for run in probed}
     rankings[PAPERS] = {name: value for name, value in theirs.items() if value is not None}
     rows: list[list[Cell]] = []
+    models = by_model(probed)
     for anchor, accuracies in rankings.items():
-        for model, runs in by_model(study.main).items():
-            if len(both := [run for run in runs if run.dataset in accuracies]) >= FEWEST_DATASETS:
-                rows.append([anchor, model, len(both)])
-                for name in _MEASURES:
-                    own = [_value(run, name) for run in both]
-                    rows[-1] += spearman([accuracies[run.dataset] for run in both], own)
-    header, names = ["anchor", "probed model", "datasets"], (n.replace("_", " ") for n in _MEASURES)
-    header += [each for name in names for each in (name, f"p ({name})")]
+        for model, runs in models.items():
+            shared = [run for run in runs if run.dataset in accuracies]
+            if len(shared) < FEWEST_DATASETS:
+                continue
+            row: list[Cell] = [anchor, model, len(shared)]
+            of_anchor = [accuracies[run.dataset] for run in shared]
+            for name in _MEASURES:
+                row += spearman(of_anchor, [_value_or_never(run, name) for run in shared])
+            rows.append(row)
+    header = ["anchor", "probed model", "datasets"]
+    for name in _MEASURES:
+        title = name.replace("_", " ")
+        header += [title, f"p ({title})"]
     caption = (
         "Spearman's rank correlation, over the datasets, of an anchor's accuracy with the probes' "
         "peak score and with four depths, each with its two-sided p. A depth that is never "
         f"reached counts as the deepest. It takes {FEWEST_DATASETS} datasets."
     )
-    doubts = (f" {model} {words}" for model, words in one_sided(study))
-    return Table("correlations", caption + "".join(doubts), header, rows)
+    doubts = (f" {model} {words}" for model, words in (*one_sided(study), *mixed_runs(study, rows)))
+    return Table("correlations", caption + "".join(doubts), header, rows, n_keys=2)
+
+
+def mixed_runs(study: Study, rows: Sequence[Sequence[Cell]]) -> list[tuple[str, str]]:
+    """The models in the `rows` of `correlations` whose runs are unlike, each with a warning."""
+    ranked = {model for _, model, *_ in rows}
+    found = []
+    probed = (run for run in study.main if run.model in ranked and not run.is_on_own_answers)
+    for model, runs in by_model(probed).items():
+        mixed = []
+        if len({run.is_standardized for run in runs}) > 1:
+            mixed.append("raw and standardized states")
+        if len({run.metric for run in runs}) > 1:
+            mixed.append("several metrics")
+        if mixed:
+            found.append((model, f"is ranked over runs with {', and '.join(mixed)}."))
+    return found
 
 
 def one_sided(study: Study) -> list[tuple[str, str]]:
-    """Anchors that hardly vary their answer. Their accuracy only ranks the labels' shares."""
+    """The anchor models that nearly always give one answer, each with a warning.
+
+    Their accuracy reflects only how common that label is in each dataset.
+    """
     found = []
     for model, own in grouped(study.anchors, lambda each: each.model).items():
         codes = [warning.code for each in own for warning in each.anchor.warnings]
@@ -103,11 +129,12 @@ def spearman(first: Sequence[float], second: Sequence[float]) -> list[float | No
     return [float(x @ y / scale), float(test.pvalue)]
 
 
-def _value(run: Run, name: str) -> float:
-    return found[0] if (found := run.measure(name)) else NEVER
+def _value_or_never(run: Run, name: str) -> float:
+    value = run.value_of(name)
+    return NEVER if value is None else value
 
 
-def _ranked(study: Study) -> list[tuple[str, str, float, int]]:
+def _hardest_first(study: Study) -> list[tuple[str, str, float, int]]:
     """Each dataset's name and source, its anchors' mean accuracy, and their number."""
     found = [
         (name, own[0].anchor.source.dataset, fmean(each.anchor.accuracy for each in own), len(own))

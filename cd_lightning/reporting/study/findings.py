@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from cd_lightning.config.wording import counted
 from cd_lightning.reporting.study import paper
 from cd_lightning.reporting.study.contrasts import Contrast, Kind
-from cd_lightning.reporting.study.difficulty import one_sided
-from cd_lightning.reporting.study.records import Run, Study, by_model, grouped
+from cd_lightning.reporting.study.difficulty import mixed_runs, one_sided
+from cd_lightning.reporting.study.labels import score_words
+from cd_lightning.reporting.study.records import Run, Study, grouped
 from cd_lightning.reporting.study.table import Table
 
 _VERDICTS = {
@@ -21,9 +22,9 @@ _VERDICTS = {
     "undecided": "Undecided",
     None: "Without a verdict",
 }
-_WAYS = {
+_CHANGE_WORDS = {
     "concept_depth": ("The concept depth is", "later", "earlier"),
-    "peak": ("The peak score is", "higher", "lower"),
+    "peak": ("The peak {score} is", "higher", "lower"),
 }
 _TITLES: dict[Kind, str] = {
     "size": "Larger models of one family",
@@ -41,14 +42,15 @@ class Finding:
 
 
 def findings(study: Study, contrasts: Sequence[Contrast], correlations: Table) -> list[Finding]:
-    models = by_model(study.distinct)
-    found = [Finding("Where each concept can be read", [(k, _types(v)) for k, v in models.items()])]
+    verdicts = [(name, _verdicts(name, runs)) for name, runs in study.rows.items()]
+    found = [Finding("Where each concept can be read", verdicts)]
     for kind, title in _TITLES.items():
         pairs = grouped((each for each in contrasts if each.kind == kind), lambda each: each.names)
         found.append(
             Finding(title, [(f"{b} against {a}", _changes(v)) for (a, b), v in pairs.items()])
         )
     doubts = [(model, f"As an anchor, it {words}") for model, words in one_sided(study)]
+    doubts += [(model, f"It {words}") for model, words in mixed_runs(study, correlations.rows)]
     agreements = [
         (
             f"Probes of {model}, against {anchor}",
@@ -61,50 +63,64 @@ def findings(study: Study, contrasts: Sequence[Contrast], correlations: Table) -
     return [each for each in found if each.items]
 
 
-def _types(runs: Sequence[Run]) -> str:
+def _verdicts(row: str, runs: Sequence[Run]) -> str:
     by_type = grouped(runs, lambda run: run.verdict)
     sentences = []
     for kind, words in _VERDICTS.items():
         if kind in by_type:
-            sentences.append(f"{words}: {'; '.join(map(_gist, by_type[kind]))}.")
-    known = [run for run in runs if run.source.dataset in paper.TYPES and run.verdict]
+            listed = "; ".join(_depth_and_peak(run, row) for run in by_type[kind])
+            sentences.append(f"{words}: {listed}.")
+    judged = (run for run in runs if run.verdict and not run.is_on_own_answers)
+    known = [run for run in judged if run.source.dataset in paper.TYPES]
     if known:
         same = sum(run.verdict == paper.TYPES[run.source.dataset] for run in known)
         sentences.append(f"The type is the paper's on {same} of {counted(len(known), 'dataset')}.")
     return " ".join(sentences)
 
 
-def _gist(run: Run) -> str:
+def _depth_and_peak(run: Run, row: str) -> str:
     point = run.concept_depth
     peak = run.measure("peak")
-    parts = [f"layer {point.layer} of {run.n_layers}"] if point else []
-    parts += [f"peak {peak[0]:.2f}"] if peak else []
-    return f"{run.dataset} ({', '.join(parts)})" if parts else run.dataset
+    parts = run.differences_from(row)
+    if point:
+        parts.append(f"layer {point.layer} of {run.n_layers}")
+    if peak:
+        parts.append(f"peak {run.score_words} {peak[0]:z.2f}")
+    return f"{run.heading} ({', '.join(parts)})" if parts else run.heading
 
 
 def _changes(contrasts: Sequence[Contrast]) -> str:
-    """The differences in words. One counts only if its interval leaves out 0."""
+    """A sentence each on how the concept depth and the peak change, dataset by dataset."""
+    score = score_words(contrast.first for contrast in contrasts)
     sentences = []
-    for name, (start, more, less) in _WAYS.items():
-
-        def way(contrast: Contrast, name: str = name, ways: Sequence[str] = (more, less)) -> str:
-            if contrast.differences[name].difference is None:
-                return "not there in both runs"
-            if (interval := contrast.differences[name].interval) is None:
-                return "not tested, for lack of shared test rows,"
-            return ways[0] if interval[0] > 0 else ways[1] if interval[1] < 0 else "not told apart"
-
-        parts = [
-            f"{words} on " + ", ".join(_change(each, name) for each in own)
-            for words, own in sorted(grouped(contrasts, way).items(), key=lambda p: "not" in p[0])
-        ]
-        sentences.append(f"{start} {'; '.join(parts)}.")
+    for name, (start, more, less) in _CHANGE_WORDS.items():
+        by_direction: dict[str, list[str]] = {}
+        for contrast in contrasts:
+            direction = _direction(contrast, name, more, less)
+            by_direction.setdefault(direction, []).append(_change(contrast, name))
+        clear_first = sorted(by_direction, key=lambda direction: direction not in (more, less))
+        parts = [f"{words} on {', '.join(by_direction[words])}" for words in clear_first]
+        sentences.append(f"{start.format(score=score)} {'; '.join(parts)}.")
     return " ".join(sentences)
+
+
+def _direction(contrast: Contrast, name: str, more: str, less: str) -> str:
+    """Words for the sign of a difference. It has one only if its interval excludes 0."""
+    change = contrast.differences[name]
+    if change.difference is None:
+        return "not there in both runs"
+    if change.interval is None:
+        return "not tested, for lack of shared test rows and labels,"
+    if change.interval[0] > 0:
+        return more
+    if change.interval[1] < 0:
+        return less
+    return "not told apart"
 
 
 def _change(contrast: Contrast, name: str) -> str:
     change = contrast.differences[name].difference
-    return contrast.first.dataset + ("" if change is None else f" ({change:+z.2f})")
+    return contrast.first.heading + ("" if change is None else f" ({change:+z.2f})")
 
 
 def _rho(value: object, p: object) -> str:

@@ -1,28 +1,36 @@
 """Names for models, datasets and variants, such that things which differ never share one."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from pathlib import PurePath
+from dataclasses import fields, replace
+from pathlib import Path, PurePath
 
-from cd_lightning.config.fields import Tag, non_default, tagged
-from cd_lightning.config.settings import PAPERS_L2, PAPERS_SITE, Settings
+from cd_lightning.config.fields import Tag, names, non_default, tagged
+from cd_lightning.config.settings import ProbeSettings, Settings
 from cd_lightning.reporting.result import Result
+from cd_lightning.reporting.study.paths import tails
 from cd_lightning.reporting.study.records import grouped
-from cd_lightning.runs.anchors import Concept
+from cd_lightning.runs.record import short
 
 _SIZE = re.compile(
     r"[-_](?:(\d+(?:\.\d+)?)([mb])|tiny|small|base|medium|large|x+l)(?![a-z\d])", re.I
 )
-# Each of these has its place in a model's or a dataset's name.
-_IN_NAMES = {
-    "llm",
-    "revision",
-    "random_weights",
-    "template",
-    "special_tokens",
-    *asdict(Concept("")),
-}
+
+
+class _Titled(Result):
+    """A result whose figures call its model and its dataset what a report calls them."""
+
+    @property
+    def title(self) -> str:
+        source = f" (trained on {short(self.transfer.trained_on)})" if self.transfer else ""
+        return f"{self.llm} on {self.dataset}{source}"
+
+
+def titled(result: Result, model: str, dataset: str) -> Result:
+    parts = {each.name: getattr(result, each.name) for each in fields(result)}
+    parts["settings"] = replace(result.settings, llm=model, dataset=dataset)
+    return _Titled(**parts)
 
 
 def model_name(llm: str) -> str:
@@ -36,30 +44,45 @@ def family_of(name: str) -> str:
 
 def size_in(name: str) -> int | None:
     size = _SIZE.search(name)
-    return (
-        round(float(size[1]) * {"m": 1e6, "b": 1e9}[size[2].lower()]) if size and size[1] else None
-    )
+    if size is None or not size[1]:
+        return None
+    unit = {"m": 1e6, "b": 1e9}[size[2].lower()]
+    return round(float(size[1]) * unit)
+
+
+def marks(settings: Mapping[str, object]) -> str:
+    """Words for the noise and the quantization of an anchor or a trace. Empty without either."""
+    found = [settings.get("noise") and "noise", settings.get("quantization")]
+    return ", ".join(str(each) for each in found if each)
 
 
 def departures(result: Result) -> list[str]:
     """The ways in which a run departs from the paper's usual one, but for its template."""
-    settings, words = result.settings, _departure_words()
+    settings = result.settings
     found = [f"trained on {model_name(result.transfer.trained_on)}"] if result.transfer else []
-    usual = {
-        "site": PAPERS_SITE,
-        "pooling": "last",
-        "l2": None if settings.is_regression else PAPERS_L2,
-    }
-    for name, value in non_default(settings, Tag.STATES | Tag.PROBES).items():
-        if name in words and value != usual.get(name):
-            found.append(words[name].format(name=name, value=value))
-    found += ["EOS kept"] * (settings.special_tokens == "keep_eos")
-    return found + [f"cut to {settings.max_tokens} tokens"] * bool(result.n_truncated)
+    found += setting_departures(result, Tag.STATES | Tag.PROBES)
+    if settings.special_tokens == "keep_eos":
+        found.append("EOS kept")
+    if result.n_truncated:
+        found.append(f"cut to {settings.max_tokens} tokens")
+    return found
+
+
+def setting_departures(result: Result, tags: Tag) -> list[str]:
+    """Words for those of a run's settings with any of `tags` that are not the usual ones."""
+    words = _departure_words()
+    usual = {each.name: each.metadata["usual"] for each in fields(result.settings)}
+    usual |= non_default(result.task.with_defaults(ProbeSettings()), Tag.PROBES)
+    return [
+        words[name].format(name=name, value=value)
+        for name, value in non_default(result.settings, tags).items()
+        if name in words and value != usual[name]
+    ]
 
 
 def other_settings(result: Result) -> dict[str, object]:
     """The settings that stand neither in a name nor among the departures."""
-    named = {*_IN_NAMES, *_departure_words()}
+    named = {*names(Settings, Tag.TITLE), *_departure_words()}
     return {key: value for key, value in vars(result.settings).items() if key not in named}
 
 
@@ -69,19 +92,41 @@ def _departure_words() -> dict[str, str]:
 
 
 def disambiguated(
-    names: Sequence[str], facts: Sequence[Mapping[str, object]], only_first: bool = False
+    given: Sequence[str], facts: Sequence[Mapping[str, object]], only_first: bool = False
 ) -> list[str]:
-    """Adds to a name the facts in which its bearers differ, or `only_first` that parts them all."""
-    told = list(names)
-    for name, places in grouped(range(len(names)), names.__getitem__).items():
-        known = [facts[at] for at in places if facts[at]]
-        kinds = {key: len({repr(each[key]) for each in known}) for key in (known or [{}])[0]}
-        keys = [key for key, count in kinds.items() if count > 1]
-        if only_first:  # The last fact decides what differs, and the others read better.
-            *_, last = kinds or [""]
-            pairs = {key: len({(each[key], each[last]) for each in known}) for key in keys}
-            keys = [key for key in keys if kinds[key] == pairs[key] == kinds[last]][:1]
-        for at in places if keys else ():
-            added = ", ".join(f"{key} {facts[at][key]}".strip() for key in keys if facts[at])
-            told[at] = f"{name} ({added})" if added else name
-    return told
+    """Tells equal names apart, by appending the facts in which their bearers differ.
+
+    `facts` has a mapping for each name. With `only_first`, the last fact is the identity, such
+    as a hash of the weights, and only the first fact that groups the bearers alike is appended.
+    """
+    distinct = list(given)
+    for name, places in grouped(range(len(given)), given.__getitem__).items():
+        described = [at for at in places if facts[at]]
+        keys = _differing_keys([facts[at] for at in described], only_first)
+        for at in described:
+            if added := ", ".join(f"{key} {facts[at][key]}".strip() for key in keys):
+                distinct[at] = f"{name} ({added})"
+    return distinct
+
+
+def with_folders(given: Sequence[str], folders: Sequence[Path]) -> list[str]:
+    """Tells apart the repeats of one run, by as much of their folders' paths as that takes."""
+    counts = Counter(given)
+    pairs = list(zip(given, (str(folder.absolute()) for folder in folders), strict=True))
+    ends = tails(folder for name, folder in pairs if counts[name] > 1)
+    return [f"{name} [{ends[folder]}]" if counts[name] > 1 else name for name, folder in pairs]
+
+
+def _differing_keys(facts: Sequence[Mapping[str, object]], only_first: bool) -> list[str]:
+    if not facts:
+        return []
+    n_values = {key: len({repr(each[key]) for each in facts}) for key in facts[0]}
+    keys = [key for key, count in n_values.items() if count > 1]
+    if not only_first:
+        return keys
+    identity = list(n_values)[-1]
+    for key in keys:
+        n_pairs = len({(each[key], each[identity]) for each in facts})
+        if n_values[key] == n_pairs == n_values[identity]:
+            return [key]
+    return []

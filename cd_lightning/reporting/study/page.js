@@ -2,7 +2,6 @@
 // Names are the user's text, so they only ever enter the page as text nodes.
 const data = JSON.parse(document.getElementById("data").textContent);
 const BOX = { width: 360, height: 230, left: 34, right: 350, top: 8, bottom: 194 };
-const DASHES = ["", "7 3", "2 3", "9 3 2 3", "14 4"];
 const field = (id) => document.getElementById(id);
 
 function make(space, tag, attributes, children) {
@@ -19,12 +18,7 @@ function ticked(id, names) {
   return names.filter((_, place) => boxes[place].checked);
 }
 
-function pen(run) {
-  const model = data.models.findIndex((each) => each.name === run.model);
-  const colour = data.models[model].colour;
-  const dashes = DASHES[(run.place + model) % DASHES.length];
-  return { stroke: colour, "stroke-dasharray": dashes, "stroke-width": 2, fill: "none" };
-}
+const pen = (run) => ({ stroke: run.colour, "stroke-dasharray": run.dashes, "stroke-width": 2, fill: "none" });
 
 function frame(x, y, floor) {
   const parts = [];
@@ -41,26 +35,26 @@ function frame(x, y, floor) {
 }
 
 const metricOf = (run) => field("metric").value || run.metric;
+const curveOf = (run) => run.metrics[metricOf(run)];
 
 function shapes(run, x, y) {
-  const metric = metricOf(run);
-  const values = run.values[metric];
+  const { values, band } = curveOf(run);
   const place = (layer, value) => `${x(layer / values.length)},${y(value)}`;
   const step = (value, layer) =>
     value === null ? "" : `${values[layer - 1] == null ? "M" : "L"}${place(layer, value)}`;
   const parts = [svg("path", { class: "curve", d: values.map(step).join(""), ...pen(run) })];
-  if (field("bands").checked && run.bands[metric]) {
-    const edge = (end) => run.bands[metric].flatMap((ends, layer) => (ends ? [place(layer, ends[end])] : []));
+  if (field("bands").checked && band) {
+    const edge = (end) => band.flatMap((ends, layer) => (ends ? [place(layer, ends[end])] : []));
     const points = [...edge(0), ...edge(1).reverse()].join(" ");
     parts.unshift(svg("polygon", { class: "band", points, fill: pen(run).stroke, opacity: 0.13 }));
   }
-  if (metric === run.metric && run.depth !== null) {
+  if (metricOf(run) === run.metric && run.depth !== null) {
     parts.push(svg("circle", { cx: x(run.depth / values.length), cy: y(values[run.depth]), r: 3.5, fill: pen(run).stroke }));
   }
   return svg("g", {}, ...parts);
 }
 
-const chancesOf = (runs) => [...new Set(runs.map((run) => run.chances[metricOf(run)] ?? null))].filter((v) => v !== null);
+const chancesOf = (runs) => [...new Set(runs.map((run) => curveOf(run).chance))].filter((v) => v !== null);
 
 function chanceLines(runs, y) {
   const levels = chancesOf(runs);
@@ -70,17 +64,16 @@ function chanceLines(runs, y) {
 }
 
 function reading(run, depth) {
-  const metric = metricOf(run);
-  const values = run.values[metric];
+  const { values, band, points } = curveOf(run);
   const layer = Math.min(values.length - 1, Math.round(depth * values.length));
-  const ends = run.bands[metric]?.[layer];
+  const ends = band?.[layer];
   const interval = ends ? ` (${ends[0].toFixed(3)} to ${ends[1].toFixed(3)})` : "";
-  const points = run.points[layer].map((name) => `, ${name.replace("_", " ")}`).join("");
-  return `layer ${layer}: ${values[layer]?.toFixed(3) ?? "undefined"}${interval}${points}`;
+  const value = `layer ${layer}: ${values[layer]?.toFixed(3) ?? "undefined"}${interval}`;
+  return [value, ...(points[layer] ?? [])].join(", ");
 }
 
-function chart(dataset, runs) {
-  const scores = runs.flatMap((run) => [run.values[metricOf(run)], ...(run.bands[metricOf(run)] ?? [])].flat());
+function chart(heading, runs) {
+  const scores = runs.flatMap((run) => [curveOf(run).values, ...(curveOf(run).band ?? [])].flat());
   const lowest = Math.min(0.5, ...chancesOf(runs).map((level) => level - 0.06), ...scores.filter((v) => v !== null));
   const floor = Math.max(-0.5, Math.floor(10 * lowest) / 10);
   const x = (depth) => BOX.left + depth * (BOX.right - BOX.left);
@@ -89,15 +82,17 @@ function chart(dataset, runs) {
   const drawn = runs.map((run) => shapes(run, x, y));
   const plot = svg(
     "svg",
-    { viewBox: `0 0 ${BOX.width} ${BOX.height}`, role: "img", tabindex: 0, "aria-label": dataset },
+    { viewBox: `0 0 ${BOX.width} ${BOX.height}`, role: "img", tabindex: 0, "aria-label": heading },
     ...frame(x, y, floor),
     ...chanceLines(runs, y),
     ...drawn,
     cursor,
   );
   const readings = runs.map(() => html("span", {}));
-  const sample = (run) => svg("svg", {}, svg("path", { d: "M0,5H28", ...pen(run) }));
-  const legend = runs.map((run, place) => html("li", {}, html("button", { type: "button" }, sample(run), run.name), readings[place]));
+  const sample = (run) => svg("svg", {}, svg("path", { d: "M0,5H40", ...pen(run) }));
+  const titles = new Set(runs.map((run) => curveOf(run).title));
+  const remark = (run) => html("small", {}, ...[titles.size > 1 && curveOf(run).title, run.settings].filter(Boolean).map((each) => ` (${each})`));
+  const legend = runs.map((run, place) => html("li", {}, html("button", { type: "button" }, sample(run), run.name), remark(run), readings[place]));
   let chosen = null;
   legend.forEach((entry, place) =>
     entry.addEventListener("click", () => {
@@ -123,23 +118,20 @@ function chart(dataset, runs) {
   }
   plot.addEventListener("keydown", (event) => {
     const way = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    if (way) point(depth + way / Math.max(...runs.map((run) => run.points.length)));
+    if (way) point(depth + way / Math.max(...runs.map((run) => curveOf(run).values.length)));
   });
-  return html("figure", {}, html("h3", {}, dataset, html("small", {}, ...new Set(runs.map(metricName)))), plot, html("ul", {}, ...legend));
+  return html("figure", {}, html("h3", {}, heading, html("small", {}, ` ${[...titles].join(" or ")}`)), plot, html("ul", {}, ...legend));
 }
-
-const metricName = (run) => ` ${[...field("metric").options].find((each) => each.value === metricOf(run)).text}`;
 
 function draw() {
   const models = ticked("models", data.models.map((each) => each.name));
   const datasets = ticked("datasets", data.datasets);
   const runs = data.runs.filter(
-    (run) => models.includes(run.model) && datasets.includes(run.dataset) && (field("variants").checked || !run.place) && run.values[metricOf(run)],
+    (run) => models.includes(run.model) && datasets.includes(run.dataset) && (field("variants").checked || run.isMain) && curveOf(run),
   );
-  const charts = datasets
-    .map((dataset) => [dataset, runs.filter((run) => run.dataset === dataset)])
-    .filter(([, own]) => own.length)
-    .map(([dataset, own]) => chart(dataset, own));
+  const byHeading = new Map(runs.map((run) => [run.heading, []]));
+  for (const run of runs) byHeading.get(run.heading).push(run);
+  const charts = [...byHeading].map(([heading, own]) => chart(heading, own));
   field("charts").replaceChildren(...(charts.length ? charts : [html("p", {}, "No run has these models, datasets and metric.")]));
 }
 

@@ -7,104 +7,84 @@ from typing import Any
 
 import jinja2
 
-from cd_lightning.analysis.use import edited_tokens
-from cd_lightning.base.records import METRIC_WORDS
 from cd_lightning.config import VERSION
-from cd_lightning.config.wording import capitalized, counted
+from cd_lightning.config.wording import counted, listed
+from cd_lightning.reporting.result import Result
+from cd_lightning.reporting.study.cautions import MARKS, TITLES, cautions
+from cd_lightning.reporting.study.charts import chart_data, charted_metrics
 from cd_lightning.reporting.study.findings import Finding
-from cd_lightning.reporting.study.records import Run, Study, by_dataset, by_model, by_size, grouped
+from cd_lightning.reporting.study.overview import overview
+from cd_lightning.reporting.study.pens import Pens
+from cd_lightning.reporting.study.records import NamedTrace, Run, Study, by_dataset
+from cd_lightning.reporting.study.sections import Section
 from cd_lightning.reporting.study.table import Table
-from cd_lightning.reporting.terminal import answer
-
-# Nine that can be told apart on white and on black. Dashes and marks differ too.
-_COLOURS = (
-    *("#1F78C8", "#E68A00", "#009E73", "#CC5FA8", "#D0391B"),
-    *("#3DB8E0", "#8A63D2", "#8C8C1E", "#8A8A8A"),
-)
+from cd_lightning.reporting.terminal import conclusion
 
 
 def page(
     study: Study,
+    pens: Pens,
     found: Sequence[Finding],
+    sections: Sequence[Section],
     captions: Mapping[str, str],
     tables: Sequence[Table],
     notes: Sequence[str],
     files: Mapping[str, bytes],
 ) -> bytes:
-    """`captions` are the figures', by name. The page holds `files` itself, for downloads."""
-    models = list(dict.fromkeys(run.model for run in sorted(study.runs, key=by_size)))
-    datasets = list(by_dataset(study.runs))
-    cells = grouped(study.runs, lambda run: (run.model, run.dataset)).values()
-    counts: dict[str, Sized] = {
-        "run": study.runs,
-        "model": models,
-        "dataset": datasets,
-        "anchor": study.anchors,
-    }
-    data = {
-        "models": [
-            {"name": m, "colour": _COLOURS[n % len(_COLOURS)]} for n, m in enumerate(models)
-        ],
-        "datasets": datasets,
-        "runs": [_curve(run, place) for runs in cells for place, run in enumerate(runs)],
-    }
+    """Renders index.html. `captions` are by figure name, and `files` are embedded as downloads."""
     only = study.runs[0].result if len(study.runs) == 1 else None
-    metrics = dict.fromkeys(name for run in study.runs for name in run.metrics if name != "mae")
+    warnings = cautions(study)
+    in_sections = {section.name for section in sections}
+    answer = _answer(only) if only else []
+    if only and only.responses:  # Its section has its sentence and its curve.
+        in_sections.add("curve")
+        answer = []
     options: dict[str, Any] = {"autoescape": True, "undefined": jinja2.StrictUndefined}
-    text: str = jinja2.Template(_own("page.html"), trim_blocks=True, **options).render(
+    text: str = jinja2.Template(_read_asset("page.html"), trim_blocks=True, **options).render(
         version=VERSION,
-        counts=", ".join(counted(len(own), noun) for noun, own in counts.items() if own),
-        answer=answer(only) if only else [],
-        overview={name: by_dataset(runs) for name, runs in by_model(study.distinct).items()},
+        counts=_counts(study),
+        answer=answer,
+        sections_lead=len(study.runs) == 1 or all(run.is_on_own_answers for run in study.runs),
+        headings=[runs[0].heading for runs in by_dataset(study.runs).values()],
+        overview=overview(study, warnings),
+        warnings=warnings,
+        marks=MARKS,
+        gravities=TITLES,
+        data=chart_data(study, pens),
+        has_variants=study.has_variants,
+        metrics=charted_metrics(study),
         findings=[] if only and not study.anchors else found,
-        warnings=_warnings(study),
-        notes=notes,
-        words=METRIC_WORDS,
-        edited_tokens=edited_tokens,
-        metrics={name: capitalized(METRIC_WORDS[name]) for name in metrics},
-        data=data,
+        sections=sections,
         captions=captions,
+        figures=[name for name in captions if name not in in_sections],
         tables=tables,
+        notes=notes,
         encoded=lambda name: base64.b64encode(files[name]).decode(),
-        style=_own("page.css"),
-        script=_own("page.js"),
+        style=_read_asset("page.css"),
+        script=_read_asset("page.js"),
     )
     return text.encode(errors="replace")
 
 
-def _own(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text("utf-8")
+def _answer(result: Result) -> list[str]:
+    """What the run printed at its end, less the concept depth, which the overview has."""
+    lines = conclusion(result)[1:]
+    if len(targets := result.settings.label_columns) > 1:
+        lines.append(f"These scores are the mean over the targets: {listed(targets)}.")
+    return lines
 
 
-def _curve(run: Run, place: int) -> dict[str, Any]:
-    """A run for the page's script. `place` is among its variants, and 0 for the main run."""
-    chances = {"auc": 0.5, "r2": 0, "spearman": 0, run.metric: run.chance}
-    if run.result and run.result.classes:
-        chances = {"balanced_accuracy": 1 / len(run.result.classes), **chances}
-        chances["accuracy"] = run.result.statistics.chance or chances.get("accuracy")
-    named = run.result.points_at if run.result else run.points.at
-    return {
-        "model": run.model,
-        "dataset": run.dataset,
-        "name": f"{run.model}, {run.variant}" if place else run.label,
-        "place": place,
-        "metric": run.metric,
-        "depth": run.concept_depth and run.concept_depth.layer,
-        "chances": chances,
-        "values": run.metrics,
-        "bands": {metric: run.band(metric) for metric in run.metrics},
-        "points": list(map(named, range(run.n_layers))),
+def _counts(study: Study) -> str:
+    probed: list[Run | NamedTrace] = [*study.runs, *study.traces]
+    things: dict[str, Sized] = {
+        "run": study.runs,
+        "trace": study.traces,
+        "model": {each.model for each in probed},
+        "dataset": {each.dataset for each in probed},
+        "anchor": study.anchors,
     }
+    return ", ".join(counted(len(own), noun) for noun, own in things.items() if own)
 
 
-def _warnings(study: Study) -> list[tuple[str, str]]:
-    ours = [
-        (f"{run.model} on {run.dataset}, {run.variant}", each.message)
-        for run in study.runs
-        for each in (run.result.warnings if run.result else ())
-    ]
-    return ours + [
-        (f"{own.model} on {own.dataset}, anchor", each.message)
-        for own in study.anchors
-        for each in own.anchor.warnings
-    ]
+def _read_asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text("utf-8")

@@ -14,7 +14,7 @@ TABLE_5 = {
     "strategyqa": (0.7035, 0.8803, 0.5069),
     "coinflip": (0.5080, 0.7620, 0.5060),
 }
-# Its remark 1, in the words of our verdicts.
+# The paper's remark 1, in the words of our verdicts.
 TYPES = {
     **dict.fromkeys(("cities", "stsa", "imdb", "sarcasm"), "sudden"),
     **dict.fromkeys(("common_claim", "hateeval"), "early"),
@@ -23,5 +23,8 @@ TYPES = {
 
 
 def mean_accuracy(dataset: str) -> float | None:
-    """Its table 2, which has 0.7640 for hateeval, where this mean of table 5 is 0.7631."""
+    """The anchors' mean accuracy on a dataset, from the paper's table 5.
+
+    It matches table 2 but for hateeval, where the paper prints 0.7640 and the mean is 0.7631.
+    """
     return fmean(TABLE_5[dataset]) if dataset in TABLE_5 else None

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from cd_lightning.reporting import style
+from cd_lightning.base import style
+from cd_lightning.base.style import LineStyle, Picture
 from cd_lightning.reporting.plot import LOWEST_R2
+from cd_lightning.reporting.study.labels import footnote, score_words
 from cd_lightning.reporting.study.records import Run, by_dataset, by_model, grouped
-from cd_lightning.reporting.style import LineStyle, Picture
 
 FEWEST_SPOKES, MOST_DATASETS = 3, 12
 _MEASURES = {
     "concept_depth": "Concept depth",
     "converge": "Converge (depth)",
     "saturation": "Saturation (depth)",
-    "peak": "Peak score",
 }
 
 
@@ -27,31 +27,35 @@ def figure_4(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Iterator[P
 
 
 def _figure_4(file: str, runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
-    models, datasets = by_model(runs), by_dataset(runs)
+    models = by_model(runs)
+    datasets = by_dataset(runs)
+    measures = _measures(runs)
     offsets = {name: (at + 0.5) / len(models) * 0.8 - 0.4 for at, name in enumerate(models)}
-    figure, axes = style.panels(len(measures := _measures(runs)), 1, 1.45, sharex=True)
+    figure, axes = style.panels(len(measures), 1, 1.45, sharex=True)
     for panel, (measure, title) in zip(axes, measures.items(), strict=True):
         for place, own in enumerate(datasets.values()):
             for family in grouped(own, lambda run: run.family).values():
-                places = [place + offsets[run.label] for run in family]
+                places = [place + offsets[run.model] for run in family]
                 panel.plot(
                     places, [_value(run, measure) for run in family], color="#888888", lw=0.7
                 )
                 for at, run in zip(places, family, strict=True):
-                    _draw_point(panel, at, run, measure, styles[run.label])
+                    _draw_point(panel, at, run, measure, styles[run.model])
             if place % 2:
                 panel.axvspan(place - 0.5, place + 0.5, color="#F2F2F2", zorder=0, linewidth=0)
-        panel.set_ylabel(title)
+        panel.set_ylabel(style.folded(title, 22))
         panel.set_ylim(_floor(runs, measure) - 0.03, 1.03)
         panel.grid(axis="y")
     axes[-1].set_xlim(-0.5, len(datasets) - 0.5)
-    names = [style.folded(name, 24) for name in datasets]
+    names = [style.folded(own[0].heading, 18) for own in datasets.values()]
     axes[-1].set_xticks(range(len(names)), names, rotation=20, ha="right", rotation_mode="anchor")
-    looks = {_sized(own[0]): styles[name].mark | {"linestyle": ""} for name, own in models.items()}
+    looks = {name: styles[name].mark | {"linestyle": ""} for name in models}
     style.add_legend(figure, looks)
+    style.add_footer(figure, footnote(runs))
     has_lines = len(models) > len({run.family for run in runs})
-    lines = " A line joins a family, from small to large." * has_lines
-    return Picture(file, f"Depths and peak by model.{lines}{_about_marks(runs)}", figure)
+    lines = " A line joins a family, from small to large." if has_lines else ""
+    caption = f"Depths and peak by model.{lines}{_about_marks(runs)}{_sizes(models)}"
+    return Picture(file, caption, figure)
 
 
 def shared_datasets(runs: Sequence[Run]) -> list[str]:
@@ -61,11 +65,14 @@ def shared_datasets(runs: Sequence[Run]) -> list[str]:
 
 
 def figure_6(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
-    spokes, models = shared_datasets(runs), by_model(runs)
+    spokes = shared_datasets(runs)
+    runs = [run for run in runs if run.dataset in spokes]
+    models = by_model(runs)
+    measures = _measures(runs)
+    datasets = by_dataset(runs)
+    headings = [style.folded(datasets[spoke][0].heading, 14) for spoke in spokes]
     angles = np.linspace(0, 2 * math.pi, len(spokes), endpoint=False)
-    figure, axes = style.panels(
-        len(measures := _measures(runs)), 3, 2.6, subplot_kw={"projection": "polar"}
-    )
+    figure, axes = style.panels(len(measures), 3, 2.6, subplot_kw={"projection": "polar"})
     for panel, (measure, title) in zip(axes, measures.items(), strict=True):
         polar: Any = panel
         polar.set_theta_offset(math.pi / 2)
@@ -79,30 +86,38 @@ def figure_6(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Picture:
             for angle, run in zip(turned, ring, strict=True):
                 _draw_point(panel, angle, run, measure, styles[name])
         panel.set_xticks(angles, [""] * len(spokes))
-        for angle, name in zip(angles, spokes, strict=True):  # Along the rim, and upright.
+        for angle, name in zip(angles, headings, strict=True):  # Along the rim, and upright.
             turn = -math.degrees(angle) + (180 if math.cos(angle) < 0 else 0)
             place = {"rotation": turn, "ha": "center", "va": "center", "rotation_mode": "anchor"}
-            panel.text(angle, 1.16, style.folded(name, 14), place, fontsize=7)
+            panel.text(angle, 1.14 + 0.06 * name.count("\n"), name, place, fontsize=7)
         panel.set_ylim(0, 1.02)
         panel.set_yticks([0.25, 0.5, 0.75, 1], ["", "0.5", "", "1"], fontsize=style.SMALLEST)
         polar.set_rlabel_position(180 / len(spokes))
         polar.spines["polar"].set_visible(False)
-        panel.set_title(title, pad=16)
+        panel.set_title(title, pad=16 + 9 * headings[0].count("\n"))
     style.add_legend(figure, {name: styles[name].line | styles[name].mark for name in models})
+    style.add_footer(figure, footnote(runs))
     return Picture(
         "figure6", f"Depths and peak on the datasets in common.{_about_marks(runs)}", figure
     )
 
 
 def _measures(runs: Sequence[Run]) -> dict[str, str]:
-    having = (name for name in _MEASURES if name == "peak" or any(r.measure(name) for r in runs))
-    return {name: _MEASURES[name] for name in having}
+    """The titles of the depths that any of the runs has, and of the peak."""
+    having = (name for name in _MEASURES if any(run.measure(name) for run in runs))
+    return {name: _MEASURES[name] for name in having} | {"peak": f"Peak {score_words(runs)}"}
 
 
 def _about_marks(runs: Sequence[Run]) -> str:
-    lacking = any(not run.measure(name) for run in runs for name in _measures(runs))
-    absent = " A point that is absent or meaningless has no mark." * lacking
-    return " Bars are 95% intervals." * any(run.band() for run in runs) + absent
+    text = ""
+    if any(run.band() for run in runs):
+        text += " Bars are 95% intervals."
+    measures = _measures(runs)
+    if "saturation" in measures and any(run.metric != "accuracy" for run in runs):
+        text += " Converge and saturation are points of accuracy."
+    if any(not run.measure(name) for run in runs for name in measures):
+        text += " A point that is absent or meaningless has no mark."
+    return text
 
 
 def _draw_point(panel: Axes, at: float, run: Run, measure: str, pen: LineStyle) -> None:
@@ -114,7 +129,8 @@ def _draw_point(panel: Axes, at: float, run: Run, measure: str, pen: LineStyle) 
 
 
 def _value(run: Run, measure: str) -> float:
-    return found[0] if (found := run.measure(measure)) else math.nan
+    value = run.value_of(measure)
+    return math.nan if value is None else value
 
 
 def _floor(runs: Sequence[Run], measure: str) -> float:
@@ -124,8 +140,10 @@ def _floor(runs: Sequence[Run], measure: str) -> float:
     return max(LOWEST_R2, min([0.5, *(min(interval or [value]) for value, interval in found)]))
 
 
-def _sized(run: Run) -> str:
-    if not (count := run.n_parameters):
-        return run.label
-    size = f"{count / 1e9:.3g}B" if count >= 999.5e6 else f"{count / 1e6:.3g}M"
-    return f"{run.label}: {size}"
+def _sizes(models: Mapping[str, Sequence[Run]]) -> str:
+    sizes = []
+    for name, runs in models.items():
+        if count := runs[0].n_parameters:
+            size = f"{count / 1e9:.3g}B" if count >= 999.5e6 else f"{count / 1e6:.3g}M"
+            sizes.append(f"{name} has {size}")
+    return f" Parameters: {', '.join(sizes)}." if sizes else ""

@@ -1,21 +1,27 @@
-"""Makes all that a study's runs allow, and says what they do not."""
+"""Makes every table and figure that a study's runs allow, with notes on what is missing."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
+from cd_lightning.base import style
 from cd_lightning.base.files import write_together, writing_to
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed
-from cd_lightning.reporting import style
 from cd_lightning.reporting.pictures import run_pictures
 from cd_lightning.reporting.study import curve_figures, difficulty, point_figures, run_tables
+from cd_lightning.reporting.study.answer_sections import answer_sections, answers_table
 from cd_lightning.reporting.study.contrasts import contrasts, differences_table, like_sized
 from cd_lightning.reporting.study.findings import Finding, findings
 from cd_lightning.reporting.study.heat_maps import heat_maps, span_maps
+from cd_lightning.reporting.study.naming import titled
 from cd_lightning.reporting.study.page import page
-from cd_lightning.reporting.study.records import Run, Study, by_model
+from cd_lightning.reporting.study.pens import Pens
+from cd_lightning.reporting.study.records import Run, Study
+from cd_lightning.reporting.study.sections import Section, numbered
 from cd_lightning.reporting.study.state_figure import figure_1
+from cd_lightning.reporting.study.trace_sections import trace_sections
 
 PAGE, MANIFEST = "index.html", ".report-files"
 
@@ -25,13 +31,18 @@ class Report:
     files: dict[str, bytes]
     findings: list[Finding]
     notes: list[str]
+    sections: Sequence[Section] = ()
 
 
 def make_report(study: Study, projected: Sequence[Run] = ()) -> Report:
     """The report's files. Figure 1 shows the `projected` runs, or the one with the highest peak."""
-    paired, correlations = contrasts(study), difficulty.correlations(study)
+    pens = Pens(study)
+    paired = contrasts(study)
+    correlations = difficulty.correlations(study)
     tables = [
         run_tables.depths_table(study),
+        answers_table(study),
+        run_tables.targets_table(study),
         run_tables.causal_table(study),
         run_tables.classes_table(study),
         run_tables.points_table(study),
@@ -41,17 +52,24 @@ def make_report(study: Study, projected: Sequence[Run] = ()) -> Report:
         correlations,
         run_tables.table_3(study),
     ]
-    tables, found = [each for each in tables if each.rows], findings(study, paired, correlations)
-    files = {name: content for table in tables for name, content in table.files().items()}
-    notes, captions = list(study.notes), {}
+    tables = [table for table in tables if table.rows]
+    found = findings(study, paired, correlations)
+    sections = [*trace_sections(study, pens), *answer_sections(study, pens)]
+    files: dict[str, bytes] = {}
+    for table in chain(tables, *(section.tables for section in sections)):
+        files |= table.files()
+    notes = list(study.notes)
+    captions = {}
     with style.house_style():
-        for picture in _pictures(study, projected, notes):  # One at a time, since each is large.
-            files |= {f"{picture.name}.{kind}": picture.rendered(kind) for kind in ("png", "pdf")}
+        of_sections = (section.draw() for section in sections)
+        # One at a time, since each is large.
+        for picture in chain(of_sections, _pictures(study, pens, projected, notes)):
+            files |= picture.files()
             captions[picture.name] = picture.caption
     if len(study.runs) > 1 and not study.anchors:
         notes.append("Tables 2 and 5 need runs of `anchor`.")
-    files[PAGE] = page(study, found, captions, tables, notes, files)
-    return Report(files, found, notes)
+    files[PAGE] = page(study, pens, found, sections, captions, tables, notes, files)
+    return Report(files, found, notes, sections)
 
 
 def write_report(folder: Path, report: Report) -> None:
@@ -70,45 +88,47 @@ def write_report(folder: Path, report: Report) -> None:
     write_together(folder, {MANIFEST: "\n".join(report.files).encode(), **report.files})
 
 
-def _pictures(study: Study, projected: Sequence[Run], notes: list[str]) -> Iterator[style.Picture]:
-    """Those that the runs allow. What they do not is added to `notes`."""
+def _pictures(
+    study: Study, pens: Pens, projected: Sequence[Run], notes: list[str]
+) -> Iterator[style.Picture]:
+    """Yields the figures that the runs allow, and adds to `notes` why others are missing."""
     if not (main := study.main):
-        notes.append("Figures need runs of `fit`.")
+        if not study.traces:
+            notes.append("Figures need runs of `fit` or `trace`.")
         return
     if len(study.runs) == 1 and (result := main[0].result):
-        yield from run_pictures(result)
+        yield from run_pictures(titled(result, main[0].model, main[0].dataset))
     else:
-        yield from _of_many(study, notes)
-    having = [run for run in main if run.result and run.result.projected]
-    projected = projected or sorted(having, key=lambda run: (run.measure("peak") or [0])[0])[-1:]
-    for number, run in enumerate(projected, 1):
-        yield figure_1(run, f"figure1-{number}" if len(projected) > 1 else "figure1")
+        yield from _pictures_of_many_runs(study, pens, notes)
+    yield from curve_figures.target_figures(study, pens)
+    if not projected:
+        candidates = [run for run in main if run.result and run.result.projection_csv]
+        projected = sorted(candidates, key=lambda run: run.value_of("peak") or 0)[-1:]
+    yield from map(figure_1, projected, numbered("figure1", len(projected)))
     if not projected:
         notes.append("Figure 1 needs a run with its projection.csv.")
 
 
-def _of_many(study: Study, notes: list[str]) -> Iterator[style.Picture]:
+def _pictures_of_many_runs(study: Study, pens: Pens, notes: list[str]) -> Iterator[style.Picture]:
     main = study.main
-    styles, alike = style.styles_for(by_model(main)), like_sized(main)
+    alike = like_sized(main)
     yield from span_maps(study)
-    yield from curve_figures.figure_3(study, styles)
-    yield from point_figures.figure_4(main, styles)
+    yield from curve_figures.figure_3(study, pens)
+    yield from point_figures.figure_4(main, pens.models)
     if alike:
-        yield from curve_figures.figure_5(alike, styles)
+        yield from curve_figures.figure_5(alike, pens)
     else:
         notes.append("Figure 5 needs models of two families and about one size.")
-    fewest, most = point_figures.FEWEST_SPOKES, point_figures.MOST_DATASETS
+    fewest = point_figures.FEWEST_SPOKES
+    most = point_figures.MOST_DATASETS
     for runs in (alike, main):
         if fewest <= len(point_figures.shared_datasets(runs)) <= most:
-            yield point_figures.figure_6(runs, styles)
+            yield point_figures.figure_6(runs, pens.models)
             break
     else:
-        notes.append(
-            f"Figure 6 needs {fewest} to {most} datasets that the models have in common, all with "
-            "the same settings."
-        )
-    if study.ablations:
-        yield from curve_figures.figure_7(study)
+        notes.append(f"Figure 6 needs {fewest} to {most} datasets that the models have in common.")
+    if study.has_variants:
+        yield from curve_figures.figure_7(study, pens)
     else:
-        notes.append("Figure 7 needs variants of one model on the same rows.")
+        notes.append("Figure 7 needs variants of one model on one dataset.")
     yield from heat_maps(study)

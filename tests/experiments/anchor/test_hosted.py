@@ -31,19 +31,25 @@ def failure(status, headers=AT_ONCE, **error):
 
 @pytest.fixture
 def chat(server, monkeypatch):
-    """Right about geography, once the responses in `first` are used up. None there is no slip."""
+    """A chat server that first sends the responses in `first`, and then the right answers.
+
+    A None in `first` stands for a right answer. `asked` records every request.
+    """
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     truth = {row.text: row.label for row in rows_of("geography")}
 
     def respond(path, headers, body):
         request = json.loads(body)
         server.asked.append((path, headers["Authorization"], request, time.monotonic()))
-        if server.first and (response := server.first.pop(0)):
+        response = server.first.pop(0) if server.first else None
+        if response:
             return response
         text = request["messages"][0]["content"].split("False. ")[1].splitlines()[0]
         return completion(str(bool(truth[text])))
 
-    server.asked, server.first, server.respond = [], [], respond
+    server.asked = []
+    server.first = []
+    server.respond = respond
     return server
 
 
@@ -196,10 +202,14 @@ def test_a_model_that_only_ever_thinks_is_not_paid_for_every_row(chat):
 
 
 def test_a_long_pause_is_sat_out_and_one_of_hours_ends_the_run(chat, monkeypatch):
-    waits, usual = [], threading.Event.wait
+    waits = []
+    usual = threading.Event.wait
 
     def wait(event, seconds=None):
-        return waits.append(seconds) if seconds == 300 else usual(event, seconds)
+        if seconds != 300:
+            return usual(event, seconds)
+        waits.append(seconds)
+        return False
 
     monkeypatch.setattr(threading.Event, "wait", wait)
     chat.first = [failure(429, {"Retry-After": each}) for each in ("300", "7200")]

@@ -22,7 +22,7 @@ def anchor(llm, *flags):
 
 @torch.no_grad()
 def plain_odds(model, tokenizer, ids):
-    """Of False and True, from the whole model on one prompt."""
+    """The probabilities of False and of True, from the whole model on one prompt."""
     odds = model(torch.tensor([ids])).logits[0, -1].double().softmax(0)
     spellings = [[w, f" {w}", w.lower(), f" {w.lower()}"] for w in ("False", "True")]
     firsts = [{tokenizer.encode(s, add_special_tokens=False)[0] for s in own} for own in spellings]
@@ -31,7 +31,9 @@ def plain_odds(model, tokenizer, ids):
 
 
 def assert_equals_the_plain_pass(folder, model, tokenizer, encode, limit=20):
-    right, odds, rows = 0, [], rows_of("geography", limit=limit)
+    right = 0
+    odds = []
+    rows = rows_of("geography", limit=limit)
     for row, stored in zip(rows, table(folder / "answers.csv"), strict=True):
         prompt = JUDGE.format(text=row.text) + "\nAnswer with one word: True or False."
         false, true = plain_odds(model, tokenizer, encode(prompt))
@@ -87,7 +89,8 @@ def test_a_sweep_probes_and_asks_one_model(llama, capsys):
     for _ in range(2):
         main(["sweep", "--config", "s.yaml"])
     assert capsys.readouterr().out.count("(done before)") == 2
-    folder, tokenizer = Path("lightning_logs/s/m/geography/anchor"), tiny.tokenizer()
+    folder = Path("lightning_logs/s/m/geography/anchor")
+    tokenizer = tiny.tokenizer()
     assert_equals_the_plain_pass(folder, tiny.model(), tokenizer, tokenizer.encode)
 
 

@@ -60,9 +60,9 @@ def test_other_labels_of_one_file_are_other_datasets():
 def test_the_usual_run_is_the_main_one_and_no_other_passes_for_it():
     store(noise=True), store(dtype="float16"), (usual := store()), store(dataset="b", noise=True)
     study = collect(["logs", usual])
-    assert [(run.label, run.variant) for run in study.main] == [
-        ("m", "default (dtype float32)"),
-        ("m (noise)", "noise"),
+    assert [run.title for run in study.main] == [
+        "m, default (dtype float32) on cities",
+        "m on b (noise)",
     ]
     assert [[run.variant for run in runs] for runs in study.ablations] == [
         ["default (dtype float32)", "default (dtype float16)", "noise"]
@@ -70,7 +70,8 @@ def test_the_usual_run_is_the_main_one_and_no_other_passes_for_it():
 
 
 def test_repeats_are_named_by_their_folders_and_hidden_folders_are_passed_over():
-    first, second = store(), store()
+    first = store()
+    second = store()
     store().rename("logs/.default.partial")
     Path("logs/loop").symlink_to(".")
     assert names("variant") == sorted(f"default [{each.name}]" for each in (first, second))
@@ -130,6 +131,14 @@ def test_the_papers_models_pair_up_as_in_the_paper():
     assert not any(each.interval for each in steps)
 
 
+def test_the_pairs_of_many_like_sized_models_grow_no_faster_than_their_number():
+    for number in range(40):
+        theirs(f"cities_family{number}-7b")
+    pairs = [(each.first.model, each.second.model) for each in contrasts(collect(["logs"]))]
+    assert len(set(pairs)) == len(pairs) <= 3 * 40
+    assert len({model for pair in pairs for model in pair}) == 40
+
+
 def test_a_family_is_a_name_without_its_size():
     found = ["Llama-2-13b-chat-hf", "Qwen1.5-0.5B", "gpt2-xl", "gpt2", "SmolLM2-360M-Instruct"]
     assert list(map(family_of, found)) == ["Llama-2", "Qwen1.5", "gpt2", "gpt2", "SmolLM2"]
@@ -158,9 +167,8 @@ def test_anchors_meet_the_probes_and_the_paper_by_dataset():
         theirs(f"{name}_m", curve)
         for llm, rows, gain in (("a", 10, 0), ("a", 5, 0.2), ("b", 10, 0.1)):
             counts = (rows, 0, 1, [], accuracy + gain, [0, 1], 0.5, 0.8)
-            anchor = Anchor(
-                llm, Concept(name), "", [], *counts, {}, [Notice("one_answer", "")] * (llm == "b")
-            )
+            notices = [Notice("one_answer", "")] if llm == "b" else []
+            anchor = Anchor(llm, Concept(name), "", [], *counts, {}, notices)
             write_anchor(Path("logs", name, f"{llm}{rows}"), anchor, b"")
     study = collect(["logs"])
     assert len(study.notes) == 3

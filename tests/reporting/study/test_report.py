@@ -1,8 +1,6 @@
 """A real sweep of tiny models, its report, and its page in a real browser."""
 
 import json
-import os
-import re
 import shutil
 import subprocess
 import sys
@@ -12,18 +10,18 @@ import numpy as np
 import pytest
 import yaml
 from matplotlib.image import imread
-from playwright.sync_api import sync_playwright
 from sklearn.decomposition import PCA
 
 from cd_lightning import compare, load
+from cd_lightning.base import style
 from cd_lightning.cli import main
-from cd_lightning.reporting import style
 from cd_lightning.reporting.study import curve_figures
 from cd_lightning.reporting.study.collecting import collect
 from cd_lightning.reporting.study.contrasts import contrasts
-from cd_lightning.reporting.study.table import Table
+from cd_lightning.reporting.study.pens import Pens
 from cd_lightning.runs.projection import Projection
 from tests import tiny
+from tests.reporting.study.typesetting import smallest_type
 from tests.run_folders import scores, table
 from tests.tables import facts, write_csv
 
@@ -35,7 +33,8 @@ LOGS = Path("lightning_logs/s")
 def make_study():
     files = [write_csv(f"{n}.csv", ["text", "label", "city"], facts(60, 60 * n)) for n in range(3)]
     datasets = [{"name": ODD, "data.dataset": files[0]}, *files[1:]]
-    small, other = tiny.save("one-1m"), {"name": SCRIPT, "data.llm": tiny.save("two", "mistral")}
+    small = tiny.save("one-1m")
+    other = {"name": SCRIPT, "data.llm": tiny.save("two", "mistral")}
     grids = [
         {"models": [small, other], "datasets": datasets},
         {"models": [tiny.save("one-2m", num_hidden_layers=7)]},
@@ -49,7 +48,7 @@ def make_study():
     Path("lightning_logs/cities_gemma-2b.json").write_text(json.dumps({"Acc": [0.5, 0.9, 0.8]}))
 
 
-def test_from_a_sweep_to_the_page(tmp_path):
+def test_from_a_sweep_to_the_page(tmp_path, request):
     """One test, since each worker would make the study anew."""
     make_study()
     for folder in ("one-1m", "one-2m", "two", "cache"):
@@ -61,9 +60,9 @@ def test_from_a_sweep_to_the_page(tmp_path):
     run = load(LOGS / "one-1m/_b_x__b____50_/default")
     check_files(run)
     check_figure(run)
-    check_latex(Path("report").glob("*.tex"))
+    assert smallest_type(Path("report").glob("*.tex")) >= 7
     shutil.move("report/index.html", "alone.html")
-    check_page(tmp_path / "alone.html", run)
+    check_page(request.getfixturevalue("browser"), tmp_path / "alone.html", run)
 
 
 def check_files(run):
@@ -79,30 +78,10 @@ def check_files(run):
     assert list(map(float, row[4:10])) == [run.auc[int(layer)] for layer in row[10].split()]
     pairs = {(row["differ in"], row["second"]): row for row in table("report/differences.csv")}
     assert {kind for kind, _ in pairs} == {"size", "family", "variant"}
-    expected, row = compare(run, run.folder.with_name("aaa")).peak_accuracy, pairs["variant", "aaa"]
+    expected = compare(run, run.folder.with_name("aaa")).peak_accuracy
+    row = pairs["variant", "one-1m, aaa"]
     found = [float(row[f"peak accuracy{end}"]) for end in ("", " low", " high")]
     assert found == [expected.difference, *expected.interval]
-
-
-def check_latex(files):
-    """In a paper of two columns, nothing may stick out of the page."""
-    if shutil.which("pdflatex") is None and not os.environ.get("CI"):
-        return
-    start = r"\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\begin{document}"
-    inputs = "".join(rf"Text.\input{{{file}}}\clearpage " for file in files)
-    Path("paper.tex").write_text(start + inputs + r"\end{document}")
-    done = subprocess.run(
-        ["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True, input=b""
-    )
-    assert done.returncode == 0, done.stdout[-800:]
-    assert not re.search(b"Overfull|Float too large", done.stdout)
-
-
-def test_a_long_table_of_any_text_fits_a_paper():
-    rows = [[f"模型 {SCRIPT} é {'wide ' * 30}", "R²", n / 7] for n in range(900)]
-    Path("long.tex").write_bytes(Table("long", "Long.", ["a", "b", "c"], rows).files()["long.tex"])
-    assert Path("long.tex").read_text().count("U+6A21") == 900
-    check_latex(["long.tex"])
 
 
 def test_runs_with_other_prompts_or_states_are_named_and_never_stand_in(fit):
@@ -123,71 +102,70 @@ def test_runs_with_other_prompts_or_states_are_named_and_never_stand_in(fit):
 
 
 def check_figure(run):
+    study = collect([LOGS])
     with style.house_style():
-        (panel,) = next(curve_figures.figure_7(collect([LOGS]))).figure.axes
+        (panel,) = next(curve_figures.figure_7(study, Pens(study))).figure.axes
     assert panel.get_title() == f"one-1m on {ODD}"
     assert panel.lines[0].get_xydata().tolist() == [
         [layer / run.n_layers, value] for layer, value in enumerate(run.accuracy)
     ]
 
 
-def check_page(path, run):
-    chromium = shutil.which("chromium")
-    if chromium is None and not os.environ.get("CI"):
-        pytest.skip("the page needs chromium on the PATH")
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=chromium) as it,
-    ):
-        page, events = it.new_context(offline=True, has_touch=True).new_page(), []
-        for event in ("pageerror", "console", "dialog", "request"):
-            page.on(event, lambda what: events.append(getattr(what, "url", what)))
-        page.goto(path.as_uri())
-        titles, curves = page.locator("#charts h3"), page.locator("#charts .curve")
-        assert page.locator("h2").all_inner_texts() == ["Curves", "Findings", "Figures", "Tables"]
-        assert f"{ODD} (" in page.text_content("#findings")
-        assert f"peak {run.peak.accuracy:.2f})" in page.text_content("#findings")
-        assert page.locator("#overview").bounding_box()["y"] < 150
-        for name in ("figure3.pdf", "figure3.png", "table3.tex"):
-            page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
-            with page.expect_download() as download:
-                page.click(f"[download='{name}']")
-            assert download.value.path().read_bytes() == Path("report", name).read_bytes()
-        page.check("#bands")
-        assert titles.all_inner_texts() == [
-            f"{n} Accuracy" for n in ("cities", "1.csv", "2.csv", ODD)
-        ]
-        assert curves.count() == 8
-        assert "x" not in page.locator("b").all_inner_texts()
-        assert (
-            page.evaluate("[...document.images].map(each => each.naturalWidth > 0)") == [True] * 7
-        )
+def check_page(browser, path, run):
+    page = browser.new_context(offline=True, has_touch=True).new_page()
+    events = []
+    for event in ("pageerror", "console", "dialog", "request"):
+        page.on(event, lambda what: events.append(getattr(what, "url", what)))
+    page.goto(path.as_uri())
+    titles = page.locator("#charts h3")
+    curves = page.locator("#charts .curve")
+    assert page.locator("h2").all_inner_texts() == [
+        "Curves",
+        "Warnings",
+        "Findings",
+        "Figures",
+        "Tables",
+    ]
+    assert f"{ODD} (" in page.text_content("#findings")
+    assert f"peak accuracy {run.peak.accuracy:.2f})" in page.text_content("#findings")
+    assert page.locator("#overview").bounding_box()["y"] < 150
+    for name in ("figure3.pdf", "figure3.png", "table3.tex"):
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        with page.expect_download() as download:
+            page.click(f"[download='{name}']")
+        assert download.value.path().read_bytes() == Path("report", name).read_bytes()
+    page.check("#bands")
+    page.uncheck("#variants")
+    assert titles.all_inner_texts() == [f"{n} Accuracy" for n in ("cities", "1.csv", "2.csv", ODD)]
+    assert curves.count() == 8
+    assert "x" not in page.locator("b").all_inner_texts()
+    assert page.evaluate("[...document.images].map(each => each.naturalWidth > 0)") == [True] * 7
 
-        page.locator("#datasets").get_by_text("None").click()
-        assert "No run has" in page.inner_text("#charts")
-        page.locator("#datasets").get_by_label(ODD).check()
-        assert (titles.all_inner_texts(), curves.count()) == ([f"{ODD} Accuracy"], 3)
-        assert SCRIPT in page.inner_text("#charts")
-        for model in (SCRIPT, "one-2m"):
-            page.locator("#models").get_by_label(model).uncheck()
-        assert (curves.count(), page.locator(".band").count()) == (1, 1)
-        page.select_option("#metric", "auc")
-        page.locator("#charts [role=img]").press("ArrowRight")
-        low, high = run.statistics.auc_interval[1]
-        assert f"layer 1: {run.auc[1]:.3f} ({low:.3f} to {high:.3f})" in page.inner_text("#charts")
-        page.locator("#charts [role=img]").tap(position={"x": 5, "y": 50})
-        assert f"layer 0: {run.auc[0]:.3f}" in page.inner_text("#charts")
-        assert page.locator("#charts text", has_text="chance").count() == 1
-        page.check("#variants")
-        page.uncheck("#bands")
-        assert (curves.count(), page.locator(".band").count()) == (2, 0)
+    page.locator("#datasets").get_by_text("None").click()
+    assert "No run has" in page.inner_text("#charts")
+    page.locator("#datasets").get_by_label(ODD).check()
+    assert (titles.all_inner_texts(), curves.count()) == ([f"{ODD} Accuracy"], 3)
+    assert SCRIPT in page.inner_text("#charts")
+    for model in (SCRIPT, "one-2m"):
+        page.locator("#models").get_by_label(model).uncheck()
+    assert (curves.count(), page.locator(".band").count()) == (1, 1)
+    page.select_option("#metric", "auc")
+    page.locator("#charts [role=img]").press("ArrowRight")
+    low, high = run.statistics.auc_interval[1]
+    assert f"layer 1: {run.auc[1]:.3f} ({low:.3f} to {high:.3f})" in page.inner_text("#charts")
+    page.locator("#charts [role=img]").tap(position={"x": 5, "y": 50})
+    assert f"layer 0: {run.auc[0]:.3f}" in page.inner_text("#charts")
+    assert page.locator("#charts text", has_text="chance").count() == 1
+    page.check("#variants")
+    page.uncheck("#bands")
+    assert (curves.count(), page.locator(".band").count()) == (2, 0)
     assert events == [path.as_uri()]
 
 
 def test_a_run_keeps_its_states_principal_components_and_its_models_size(fit, llama_truth):
     states, labels = llama_truth
     run = load(fit("--data.test_size", 0.5, "--model.statistics", False))
-    found = Projection.from_csv(run.projected, run.n_layers)
+    found = Projection.from_csv(run.projection_csv, run.n_layers)
     assert len(set(found.ids) & set(scores(run.folder)[0])) == 300
     assert found.labels == [labels[row] for row in found.ids]
     for layer, points in enumerate(found.points):

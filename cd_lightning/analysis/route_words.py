@@ -1,0 +1,125 @@
+"""A trace in a few sentences, which name only effects that are large and certain enough."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+
+from cd_lightning.analysis.arrays import Flags
+from cd_lightning.analysis.effects import USED
+from cd_lightning.analysis.route import NOTABLE, Effect, Route
+
+_CAVEAT = "A patch shows what is enough to change the answer, not what is needed"
+_DRAWN = "Twins were drawn at random, so the effects take in all else that differs between them."
+
+
+def route_in_words(
+    route: Route, names: Sequence[str], ends_prompt: Sequence[bool], twins_are_drawn: bool
+) -> str:
+    """The sentence of a trace.
+
+    Args:
+        names: The spans', of which the last is the last token.
+        ends_prompt: For each span, whether it holds the last token.
+    """
+    if route.lack is not None:
+        return (
+            "The LLM's answers do not significantly follow the labels, so no effect is given. The "
+            "probes show only where the labels can be read."
+        )
+    sentences = _span_sentences(route, names, ends_prompt)
+    if route.heads:
+        sentences += [_head_sentence(route), f"{_CAVEAT}, and heads may stand in for each other."]
+    else:
+        sentences += ["The LLM's heads were not found.", f"{_CAVEAT}."]
+    if twins_are_drawn:
+        sentences.append(_DRAWN)
+    return " ".join(sentences)
+
+
+def _span_sentences(route: Route, names: Sequence[str], ends_prompt: Sequence[bool]) -> list[str]:
+    last_token = route.spans[-1]
+    main = []
+    minor = []
+    for name, effect, is_at_end in zip(names, route.spans, ends_prompt, strict=True):
+        values = effect.curve.array
+        notable = np.array(effect.notable)
+        words = "the last token" if effect is last_token else _quoted(name)
+        if is_at_end and effect is not last_token:  # It counts only for what it adds to that token.
+            notable &= np.abs(values - last_token.curve.array) >= NOTABLE
+        used = notable & (values >= USED)
+        if used.any():
+            main.append((used.argmax(), f"from {words} {_layers(used)}"))
+        elif (notable & (values > 0)).any():
+            minor.append(_in_part(words, effect, notable & (values > 0), "carries"))
+        if (notable & (values < 0)).any():
+            minor.append(_in_part(words, effect, notable & (values < 0), "works against it with"))
+    sentences = ["No span's patch clearly moves the answer halfway."]
+    if main:
+        in_order = [words for _, words in sorted(main, key=lambda each: each[0])]
+        sentences = [f"The model takes it {_joined(in_order, ', and ')}."]
+    if minor:
+        sentences.append(f"Besides, {'; '.join(minor)}.")
+    return sentences
+
+
+def _in_part(words: str, effect: Effect, layers: Flags, verb: str) -> str:
+    size = np.abs(effect.curve.array[layers]).max()
+    return f"{words} {verb} as much as {size:.2f} {_layers(layers)}"
+
+
+def _head_sentence(route: Route) -> str:
+    helping = route.helping_heads
+    opposing = route.opposing_heads
+    if route.together is not None:
+        size = _with_interval(route.together.array[0], route.together.interval, 0)
+        sentence = f"Heads {_heads(helping)} together bring {size} of it to the last token"
+    elif helping:
+        ((layer, number),) = helping
+        curve = route.heads[number].curve
+        size = _with_interval(curve.array[layer], curve.interval, layer)
+        sentence = f"Head {_heads(helping)} brings {size} of it to the last token"
+    else:
+        sentence = "No single head clearly brings a tenth of it to the last token"
+    if opposing:
+        verb = "works" if len(opposing) == 1 else "work"
+        sentence += f", and {_heads(opposing)} {verb} against {'them' if helping[1:] else 'it'}"
+    return f"{sentence}."
+
+
+def _with_interval(value: float, band: Sequence[list[float] | None] | None, at: int) -> str:
+    low, high = (band and band[at]) or (value, value)
+    return f"{value:.2f} (95% interval {low:.2f} to {high:.2f})"
+
+
+def _heads(heads: Sequence[tuple[int, int]]) -> str:
+    return _joined([f"{layer}.{number}" for layer, number in heads], " and ")
+
+
+def _layers(flags: Flags) -> str:
+    """Where flags are set, such as "up to layer 7" or "at layers 2 to 4"."""
+    stretches = []
+    for is_set, run in groupby(range(len(flags)), flags.__getitem__):
+        first, *others = run
+        last = others[-1] if others else first
+        if not is_set:
+            continue
+        if not others:
+            stretches.append(f"at layer {first}")
+        elif first == 0:
+            stretches.append("at every layer" if last == len(flags) - 1 else f"up to layer {last}")
+        elif last == len(flags) - 1:
+            stretches.append(f"from layer {first}")
+        else:
+            stretches.append(f"at layers {first} to {last}")
+    return _joined(stretches, " and ")
+
+
+def _quoted(name: str) -> str:
+    """A field's name in backticks. A stretch of fixed text has its own quotes or brackets."""
+    return name if name[0] in '"(' else f"`{name}`"
+
+
+def _joined(parts: Sequence[str], last_joint: str) -> str:
+    *others, last = parts
+    return f"{', '.join(others)}{last_joint}{last}" if others else last

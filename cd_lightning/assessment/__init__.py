@@ -1,0 +1,1 @@
+"""From trained probes to the record of a run: scores, baselines, statistics and comparisons."""

@@ -1,0 +1,1 @@
+"""Changes to the forward pass that show where an LLM uses a concept, and steering."""

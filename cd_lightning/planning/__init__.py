@@ -1,0 +1,1 @@
+"""Planning a run before any weights load, and then loading its states."""

@@ -1,0 +1,298 @@
+"""Turns the LLM's own responses into a run's labels, and into responses.csv."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cd_lightning.base.records import ResponseSummary
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.settings import RESPONSE
+from cd_lightning.config.wording import counted, listed, shown
+from cd_lightning.data.catalogue import is_confidential
+from cd_lightning.data.columns import matching
+from cd_lightning.data.examples import Example
+from cd_lightning.data.grading import Grader, comparable
+from cd_lightning.data.input_columns import input_columns
+from cd_lightning.data.loading import LabelledRows
+from cd_lightning.data.references import holds_lists, references_in
+from cd_lightning.data.regraded import (
+    GRADES,
+    OWN_COLUMNS,
+    as_grade,
+    given_grades,
+)
+from cd_lightning.data.spellings import TEST, TRAIN
+from cd_lightning.data.split import Split
+from cd_lightning.data.writers import Cell, as_csv
+from cd_lightning.llm.endings import Response
+from cd_lightning.llm.prompts import Prompts
+from cd_lightning.store.responses import Responses
+
+# A run stops if one grade has fewer rows than this, or is both a small share and few.
+FEWEST_ROWS = 5
+SMALL_SHARE = 0.05
+FEW_ROWS = 25
+MOST_CHANGED = 0.2  # If more of a file's responses differ from the LLM's, they are another LLM's.
+MANY_CUT_OFF = 0.1
+_AGAINST_EMPTY = (
+    'End --data.template where an answer begins, as in "Q: {question} A:", or for a chat model '
+    "pass --data.chat_template true."
+)
+Grade = Callable[[Example, str], bool | None]
+"""Whether a row's response is right. None leaves the row out."""
+
+
+class OneSidedError(InputError):
+    """Nearly all responses got the same grade. `responses_csv` is for the user to look at."""
+
+    responses_csv = b""
+
+
+@dataclass(frozen=True)
+class OwnAnswers:
+    """The LLM's responses to a run's rows.
+
+    Attributes:
+        rows: All rows that were answered, with their labels if they were graded.
+        prompts: Those that were answered. `places` has each row's index in them, by its id.
+        responses: By row id.
+        summary: None for the rows of `predict`, which are not graded.
+    """
+
+    rows: LabelledRows
+    prompts: Prompts
+    places: dict[int, int]
+    responses: dict[int, Response]
+    summary: ResponseSummary | None
+    notices: list[Notice]
+
+    def is_right(self, row: Example) -> bool:
+        return self.rows.classes[row.stratum] == GRADES[1]
+
+    def to_read(self) -> tuple[LabelledRows, Prompts]:
+        """The rows whose span can be read, and their prompts, with any response that is read."""
+        rows = self.rows.rows
+        if not self.rows.settings.reads_response:
+            return self.rows, self.prompts.only([self.places[row.id] for row in rows])
+        empty = [row.id for row in rows if not self.responses[row.id].words]
+        self.rows.row_log.leave_out("whose response is empty", empty)
+        rows = [row for row in rows if self.responses[row.id].words]
+        if not rows:
+            raise InputError(f"Every response is empty. {_AGAINST_EMPTY}")
+        asked = self.prompts.only([self.places[row.id] for row in rows])
+        prompts = replace(asked, texts=[], ids=[], spans=[])
+        for row, texts, ids in zip(rows, asked.texts, asked.ids, strict=True):
+            response = self.responses[row.id]
+            words = response.words
+            prompts.texts.append((*texts, response.text))  # For the baseline of the words alone.
+            prompts.ids.append((*ids, *response.ids[: words.stop]))
+            prompts.spans.append(range(len(ids) + words.start, len(ids) + words.stop))
+        return replace(self.rows, rows=rows), prompts
+
+    def described(self, rows: Sequence[Example]) -> list[str]:
+        """For each row, a line with its texts and one with its response and its grade."""
+        lines = []
+        for row, question in zip(rows, self.rows.described(rows, with_labels=False), strict=True):
+            line = f'  answered "{shown(self.responses[row.id].text, 36)}"'
+            if self.summary is not None:
+                wanted = shown(" | ".join(row.references), 24)
+                line += f': {self.rows.classes[row.label]}, for "{wanted}"'
+            lines += [question, line]
+        return lines
+
+    def as_csv(self, split: Split | None = None) -> bytes:
+        """responses.csv. A row that is on neither side of the `split` has an empty cell there."""
+        rows = self.rows.rows
+        split = split or Split([], [])
+        sides = {row.id: TRAIN for row in split.train} | {row.id: TEST for row in split.test}
+        ours: dict[str, Sequence[Cell]] = {
+            "response": [self.responses[row.id].text for row in rows],
+            "reference": [_as_cell(row.references) for row in rows],
+            "label": [self.rows.classes[row.label] for row in rows],
+            "confidence": [self.responses[row.id].confidence for row in rows],
+            "group": [row.group for row in rows],
+            "split": [sides.get(row.id) for row in rows],
+        }
+        if split.folds:
+            ours["fold"] = [split.folds.get(row.id) for row in rows]
+        inputs = self._inputs(["id", *ours])
+        own_inputs = {name: [cells[row.id] for row in rows] for name, cells in inputs.items()}
+        return as_csv({"id": [row.id for row in rows], **own_inputs, **ours})
+
+    def check_both_grades(self) -> None:
+        """Refuses to train where nearly all responses are right, or nearly all are wrong."""
+        summary = self.summary
+        assert summary is not None
+        rarer = min(summary.n_right, summary.n_rows - summary.n_right)
+        if rarer >= FEWEST_ROWS and (rarer >= FEW_ROWS or rarer >= SMALL_SHARE * summary.n_rows):
+            return
+        error = OneSidedError(
+            f"{summary.n_right:,} of {counted(summary.n_rows, 'response')} are right, which leaves "
+            f"too few {GRADES[summary.n_right == rarer]} ones for a probe to learn from. "
+            f"{_cure(summary)}"
+        )
+        error.responses_csv = self.as_csv()
+        raise error
+
+    def _inputs(self, taken: Sequence[str]) -> dict[str, Sequence[Cell]]:
+        """The input's columns, less those that ours repeat or replace."""
+        settings = self.rows.settings
+        table = self.rows.row_log.table
+        if is_confidential(settings.dataset):
+            return {}
+        roles = {"reference": settings.reference_column, "group": settings.group_column}
+        roles["split"] = settings.split_column
+        replaced = [column for name, column in roles.items() if column == name]
+        if all(matching(table.columns, name) for name in OWN_COLUMNS):
+            replaced += [column for name in taken for column in matching(table.columns, name)]
+        return input_columns(table, taken, replaced)
+
+
+def ungraded(rows: LabelledRows, prompts: Prompts, made: Responses) -> OwnAnswers:
+    """The answers to some rows, which need no references."""
+    places = {row.id: at for at, row in enumerate(rows.rows)}
+    by_id = {row: made.by_prompt[prompts.ids[at]] for row, at in places.items()}
+    return OwnAnswers(rows, prompts, places, by_id, None, made.notices)
+
+
+def graded(
+    rows: LabelledRows, prompts: Prompts, made: Responses, own_grade: Grade | None
+) -> OwnAnswers:
+    """Labels the rows by their responses: with `own_grade`, the file's grades or the references."""
+    answers = ungraded(rows, prompts, made)
+    by_id = answers.responses
+    row_log = rows.row_log
+    if own_grade is not None:
+        grader = "function"
+        grade = own_grade
+    elif rows.settings.label_column:
+        rows = _with_same_responses(rows, by_id)
+        grader = "column"
+        grade = _by_column(rows)
+    else:
+        grader = "references"
+        grade = _by_references(rows, prompts)
+    grades = {row.id: grade(row, by_id[row.id].text) for row in rows.rows}
+    row_log.leave_out("without a grade", (row for row in grades if grades[row] is None))
+    labelled = [
+        replace(row, label=rows.classes.index(GRADES[is_right]))
+        for row in rows.rows
+        if (is_right := grades[row.id]) is not None
+    ]
+    if not labelled:
+        raise InputError(f"No row of {row_log.table.name} has a grade. Give each right or wrong.")
+    used = [by_id[row.id] for row in labelled]
+    summary = ResponseSummary(
+        n_rows=len(labelled),
+        n_right=sum(map(bool, grades.values())),
+        n_cut_off=sum(each.is_cut_off for each in used),
+        n_empty=sum(not each.text for each in used),
+        grader=grader,
+        generated=made.generated,
+        seconds=made.seconds,
+    )
+    answers = replace(answers, rows=replace(rows, rows=labelled), summary=summary)
+    return replace(answers, notices=made.notices + _cut_off_notices(answers))
+
+
+def by_function(rows: LabelledRows, function: Callable[[str, Any], object]) -> Grade:
+    """A user's `grade=`. It gets a row's reference as the data has it: a text, or a list."""
+    table = rows.row_log.table
+    as_lists = holds_lists(table, str(rows.settings.reference_column))
+
+    def grade(row: Example, response: str) -> bool | None:
+        found = function(response, list(row.references) if as_lists else row.references[0])
+        is_right = as_grade(found)
+        if is_right is None and found is not None:
+            raise InputError(
+                f"grade gave {shown(repr(found))} for {table.place(row.id)}. Let it return True "
+                "for a right response, False for a wrong one, or None to leave the row out."
+            )
+        return is_right
+
+    return grade
+
+
+def by_row_id(grades: Mapping[int, bool]) -> Grade:
+    return lambda row, _: grades.get(row.id)
+
+
+def _by_references(rows: LabelledRows, prompts: Prompts) -> Grade:
+    # All rows of the file decide what the options are, so that a sample is graded as the whole is.
+    grader = Grader(references_in(rows.row_log.table, str(rows.settings.reference_column)))
+    if grader.options:
+        rows.row_log.notes.append(
+            f"The references are a few options ({listed(grader.options)}), so the first that a "
+            "response names counts."
+        )
+    is_reasoning = any(notice.code == "inside_think" for notice in prompts.notices)
+    opening = "<think>" if is_reasoning else ""  # The prompts have opened it for the response.
+    return lambda row, response: grader.is_right(opening + response, row.references)
+
+
+def _by_column(rows: LabelledRows) -> Grade:
+    column = str(rows.settings.label_column)
+    grades = given_grades(rows.row_log.table, column)
+    rows.row_log.notes.append(
+        f'The grades are those in "{shown(column)}". --data.label_column none grades anew.'
+    )
+    return lambda row, _: grades[row.id]
+
+
+def _with_same_responses(rows: LabelledRows, responses: dict[int, Response]) -> LabelledRows:
+    """Leaves out the rows whose grade in the file is of another response than the LLM gives."""
+    table = rows.row_log.table
+    if not matching(table.columns, RESPONSE):
+        return rows
+    then = table.texts(matching(table.columns, RESPONSE)[0])
+    changed = {
+        row.id
+        for row in rows.rows
+        if comparable(then[row.id]) != comparable(responses[row.id].text)
+    }
+    if len(changed) > MOST_CHANGED * len(rows.rows):
+        first = min(changed)
+        raise InputError(
+            f"The grades in {table.name} are of other responses than the LLM gives, in "
+            f'{counted(len(changed), "row")}: {table.place(first)} has "{shown(then[first])}", and '
+            f'the LLM says "{shown(responses[first].text)}". Pass the --data.llm, --data.template '
+            "and --data.max_new_tokens that made the file, or --data.label_column none to grade "
+            "the new responses."
+        )
+    rows.row_log.leave_out("whose grade is of another response", changed)
+    return replace(rows, rows=[row for row in rows.rows if row.id not in changed])
+
+
+def _cut_off_notices(answers: OwnAnswers) -> list[Notice]:
+    """The warning that many responses may be graded wrong only because they were cut off."""
+    assert answers.summary is not None
+    wrong = [row for row in answers.rows.rows if not answers.is_right(row)]
+    count = sum(answers.responses[row.id].is_cut_off for row in wrong)
+    if answers.summary.grader == "column" or count <= MANY_CUT_OFF * len(wrong):
+        return []
+    message = (
+        f"{count:,} of the {counted(len(wrong), 'wrong response')} were cut off at "
+        f"{counted(answers.rows.settings.max_new_tokens, 'token')}, and may not have come to their "
+        "answer. Look at responses.csv. Raise --data.max_new_tokens, or ask for short answers in "
+        "--data.template."
+    )
+    return [Notice("responses_cut_off", message)]
+
+
+def _cure(summary: ResponseSummary) -> str:
+    if summary.share_right > 0.5:
+        return "Add harder questions, or pass a smaller --data.llm."
+    if summary.n_empty > summary.n_rows / 2:
+        return f"{summary.n_empty:,} are empty. {_AGAINST_EMPTY}"
+    cure = (
+        "Check --data.reference_column, put a few solved examples into --data.template, add easier "
+        "questions, or pass a larger --data.llm."
+    )
+    if summary.n_cut_off > summary.n_rows / 2:
+        return f"{summary.n_cut_off:,} were cut off, so try a higher --data.max_new_tokens. {cure}"
+    return cure
+
+
+def _as_cell(references: Sequence[str]) -> str:
+    return references[0] if len(references) == 1 else json.dumps(references, ensure_ascii=False)

@@ -1,0 +1,81 @@
+"""Cuts a prompt into the spans that a trace reads and patches."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from cd_lightning.config.settings import WHOLE_PROMPT
+from cd_lightning.config.wording import shown
+from cd_lightning.data.template import TEXT, Template
+from cd_lightning.llm.token_ids import TokenIds, shared_length
+
+LAST_TOKEN = WHOLE_PROMPT
+AROUND_DIFFERENCE = ("before", "difference", "after")
+
+
+class SpanCutter:
+    """Cuts prompts of one template into spans, in the order in which they stand.
+
+    The spans are the template's fields, each stretch of fixed text around them, and the last token.
+    If the only field is `{text}`, it is cut in three at the twins' difference.
+
+    Attributes:
+        names: Those of all spans. A stretch is named by its text, in quotes.
+    """
+
+    def __init__(self, template: Template, is_chat: bool) -> None:
+        self._cuts_text = [template.fields[slot] for slot in template.slots] == [TEXT]
+        self._has_opening = is_chat or bool(template.parts[0].strip())
+        stretches = [f'"{shown(part.strip() or part, 30)}"' for part in template.parts]
+        if is_chat:  # The chat's markers are fixed text too.
+            stretches[0] = stretches[0] if template.parts[0].strip() else "(start of the chat)"
+            stretches[-1] = stretches[-1] if template.parts[-1].strip() else "(end of the turn)"
+        names = stretches[:1]
+        for slot, stretch in zip(template.slots, stretches[1:], strict=True):
+            names += AROUND_DIFFERENCE if self._cuts_text else [template.fields[slot]]
+            names.append(stretch)
+        self.names = [*_numbered(names), LAST_TOKEN]
+
+    def spans(self, prompt: TokenIds, slots: Sequence[range], twin: TokenIds) -> list[range]:
+        """Each span's tokens, which may be none. `slots` has the tokens of the template's slots."""
+        length = len(prompt)
+        fields = [range(min(each.start, length), min(each.stop, length)) for each in slots]
+        if self._cuts_text:
+            (text,) = fields
+            changed = difference(prompt, twin)
+            inner = [
+                range(min(text.start, changed.start), changed.start),
+                changed,
+                range(changed.stop, max(text.stop, changed.stop)),
+            ]
+        else:
+            inner = fields[:1]
+            for field in fields[1:]:
+                inner += [range(inner[-1].stop, field.start), field]
+        # Without fixed text there, the opening would be only the token that begins every prompt.
+        opening = range(inner[0].start if self._has_opening else 0)
+        closing = range(inner[-1].stop, length)
+        if len(closing) == 1:  # It is the last token, which is a span of its own.
+            closing = range(length, length)
+        return [opening, *inner, closing, range(length - 1, length)]
+
+
+def difference(prompt: TokenIds, twin: TokenIds) -> range:
+    """The prompt's tokens from the first to the last that differ from the twin's.
+
+    Where one only inserts tokens, a neighbour is taken in, so that both have some.
+    """
+    shorter = min(len(prompt), len(twin))
+    before = min(shared_length(prompt, twin), shorter - 1)
+    after = min(shared_length(prompt[::-1], twin[::-1]), shorter - before - 1)
+    return range(before, len(prompt) - after)
+
+
+def _numbered(names: list[str]) -> list[str]:
+    """The names, with a number after any that occurs twice or is the last token's."""
+    counts = Counter([*names, LAST_TOKEN])
+    seen: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        seen[name] += 1
+        numbered.append(f"{name} ({seen[name]})" if counts[name] > 1 else name)
+    return numbered

@@ -1,0 +1,102 @@
+"""Finds each row's twin: a row with another label, whose states will be patched into its prompt."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+
+import numpy as np
+
+from cd_lightning.data.examples import Example
+from cd_lightning.data.split import group_numbers, linked_rows
+from cd_lightning.llm.token_ids import TokenIds
+
+SHORTLIST = 8  # In a large group, only so many rows with the most tokens in common are aligned.
+
+
+@dataclass(frozen=True)
+class TwinFinder:
+    """Finds twins among rows. By each row's id, it knows the prompt and the row's own answer."""
+
+    prompts: Mapping[int, TokenIds]
+    answers: Mapping[int, TokenIds]
+
+    def in_groups(self, rows: Sequence[Example], among: Sequence[Example]) -> dict[int, Example]:
+        """By id, the row of its group whose prompt differs least. Some rows may have none.
+
+        The `rows` must be `among` the candidates.
+        """
+        groups = defaultdict(list)
+        for number, row in zip(group_numbers(among), among, strict=True):
+            groups[number].append(row)
+        wanted = {row.id for row in rows}
+        twins: dict[int, Example] = {}
+        for group in groups.values():
+            if len({row.label for row in group}) > 1:
+                twins |= self._within(group, wanted)
+        return twins
+
+    def drawn(
+        self, rows: Sequence[Example], seed: int
+    ) -> tuple[dict[int, Example], dict[int, int]]:
+        """By id, a twin drawn at random, and the number of the small block that both are in.
+
+        Blocks share no group, prompt or twin, so they can be resampled as independent units.
+        """
+        generator = np.random.RandomState(seed)
+        units = linked_rows(rows, self.prompts)
+        blocks: list[list[Example]] = []
+        open_block: list[Example] = []
+        labels = set()
+        for at in generator.permutation(len(units)):
+            open_block += units[at]
+            labels |= {row.label for row in units[at]}
+            if len(labels) > 1:
+                blocks.append(open_block)
+                open_block = []
+                labels = set()
+        if blocks:
+            blocks[-1] += open_block
+        twins = {}
+        numbers = {}
+        for number, block in enumerate(blocks):
+            for row in block:
+                numbers[row.id] = number
+                candidates = [other for other in block if self._can_pair(row, other)]
+                if candidates:
+                    twins[row.id] = candidates[generator.randint(len(candidates))]
+        return twins, numbers
+
+    def _within(self, group: list[Example], wanted: set[int]) -> dict[int, Example]:
+        from sklearn.feature_extraction.text import CountVectorizer  # Both are slow to import.
+        from sklearn.metrics.pairwise import manhattan_distances
+
+        counts = None
+        if len(group) > SHORTLIST:
+            counts = CountVectorizer(analyzer=list).fit_transform(self.prompts[r.id] for r in group)
+        twins = {}
+        for at, row in enumerate(group):
+            if row.id not in wanted:
+                continue
+            places = [place for place, other in enumerate(group) if self._can_pair(row, other)]
+            if counts is not None:
+                distances = manhattan_distances(counts[at], counts)[0]
+                places = sorted(sorted(places, key=distances.__getitem__)[:SHORTLIST])
+            if len(places) > 1:
+                places.sort(key=lambda place: self._distance(row, group[place]))
+            if places:
+                twins[row.id] = group[places[0]]
+        return twins
+
+    def _can_pair(self, row: Example, other: Example) -> bool:
+        return (
+            row.label != other.label
+            and self.prompts[row.id] != self.prompts[other.id]
+            and self.answers[row.id] != self.answers[other.id]
+        )
+
+    def _distance(self, row: Example, other: Example) -> int:
+        """The number of tokens that must change to make one prompt of the other."""
+        matcher = SequenceMatcher(None, self.prompts[row.id], self.prompts[other.id], False)
+        changes = (each[1:] for each in matcher.get_opcodes() if each[0] != "equal")
+        return sum(max(stop - start, until - since) for start, stop, since, until in changes)

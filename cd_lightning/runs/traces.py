@@ -1,0 +1,182 @@
+"""What a trace is on disk: trace.json, and its three tables."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from cd_lightning.analysis.curve import Curve
+from cd_lightning.analysis.route import Route
+from cd_lightning.analysis.route_words import route_in_words
+from cd_lightning.base.files import write_together, writing_to
+from cd_lightning.base.records import ExtractionSummary
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.settings import Settings
+from cd_lightning.data.row_log import RowReport
+from cd_lightning.data.writers import Cell, as_csv
+from cd_lightning.runs.files import CONFIG, METHODS, claim_version
+from cd_lightning.runs.formats import from_plain, reading_stored, stored_json
+from cd_lightning.runs.layout import curve_columns
+from cd_lightning.runs.record import Provenance, short
+
+TRACE = "trace.json"
+_FILES = ("trace.csv", "heads.csv", "lens.csv", "trace.png", "trace.pdf", METHODS, CONFIG)
+_NO_EFFECT = ("effect", "effect_low", "effect_high")
+Columns = dict[str, list[Cell]]
+
+
+@dataclass(frozen=True)
+class TracedSpan:
+    """A span, with its text in an example prompt and in that one's twin, and its probes' scores.
+
+    Attributes:
+        ends_prompt: Whether it holds the last token in most rows.
+        n_test: The test rows that have tokens in it, on which the probes were scored.
+    """
+
+    name: str
+    text: str
+    twin_text: str
+    ends_prompt: bool
+    n_test: int
+    score: Curve
+
+
+@dataclass(frozen=True, repr=False)
+class TraceRecord:
+    """Where a concept can be read, and where the LLM takes it from.
+
+    Attributes:
+        n_patched: The test rows that have a twin, in `n_units` independent sets.
+        twins_are_drawn: Whether twins were drawn at random, for lack of groups with two labels.
+        metric: The one that the probes are scored in.
+        route: The patches' findings. Its effects are in the order of `spans`.
+    """
+
+    settings: Settings
+    data: RowReport
+    n_layers: int
+    n_train: int
+    n_test: int
+    n_patched: int
+    n_units: int
+    twins_are_drawn: bool
+    metric: str
+    spans: list[TracedSpan]
+    extraction: ExtractionSummary
+    warnings: list[Notice]
+    provenance: Provenance
+    route: Route | None = None
+    sentence: str = ""
+    folder: Path | None = field(default=None, compare=False)
+
+    def with_route(self, route: Route) -> Self:
+        names = [span.name for span in self.spans]
+        ends_prompt = [span.ends_prompt for span in self.spans]
+        sentence = route_in_words(route, names, ends_prompt, self.twins_are_drawn)
+        return replace(self, route=route, sentence=sentence)
+
+    @property
+    def findings(self) -> Route:
+        """The route of a finished trace."""
+        assert self.route is not None
+        return self.route
+
+    @property
+    def gap(self) -> float | None:
+        """The mean shift of the log-odds from swapping the whole prompt for its twin."""
+        return self.findings.gap.values[0]
+
+    @property
+    def title(self) -> str:
+        return f"{short(self.settings.llm)} on {short(self.settings.dataset)}"
+
+    def span_columns(self) -> Columns:
+        """The columns of trace.csv. Those of the effect are empty without the behaviour."""
+        blank: Columns = {name: [None] * self.n_layers for name in _NO_EFFECT}
+        effects = [curve_columns(each.curve) for each in self.findings.spans]
+        parts = []
+        for span, effect in zip(self.spans, effects or [blank] * len(self.spans), strict=True):
+            place: Columns = {"span": [span.name] * self.n_layers, "layer": self._layers}
+            place["score"] = list(span.score.values)
+            parts.append(place | effect)
+        return {name: [cell for part in parts for cell in part[name]] for name in parts[0]}
+
+    def head_columns(self) -> Columns:
+        """The columns of heads.csv."""
+        by_head = [curve_columns(each.curve) for each in self.findings.heads]
+        places = [(layer, head) for layer in range(self.n_layers) for head in range(len(by_head))]
+        return {
+            "layer": [layer for layer, _ in places],
+            "head": [head for _, head in places],
+            **{name: [by_head[head][name][at] for at, head in places] for name in _NO_EFFECT},
+        }
+
+    def lens_columns(self) -> Columns:
+        """The columns of lens.csv."""
+        return {"layer": self._layers, **curve_columns(self.findings.lens)}
+
+    @property
+    def _layers(self) -> list[Cell]:
+        return list(range(self.n_layers))
+
+
+Traced = TypeVar("Traced", bound=TraceRecord)
+
+
+@contextmanager
+def trace_folder(
+    output: str | os.PathLike[str] | None, root: str | os.PathLike[str] | None
+) -> Iterator[Path | None]:
+    """The `output`, or else a new folder in the lightning_logs of `root`, or else none.
+
+    A new folder is removed again if nothing is written to it.
+    """
+    if output is not None or root is None:
+        yield None if output is None else Path(output).expanduser()
+        return
+    logs = Path(root).expanduser() / "lightning_logs"
+    folder = logs / f"version_{claim_version(logs)}"
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):  # It is not empty.
+            folder.rmdir()
+
+
+def check_trace_folder(folder: Path) -> None:
+    """Refuses a folder that cannot be written, or where files of no trace would be replaced."""
+    present = [name for name in _FILES if (folder / name).exists()]
+    if present and not (folder / TRACE).exists():
+        raise InputError(f"{folder} has a {present[0]} of no trace. Pass another --output.")
+    with writing_to(folder):
+        existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise PermissionError(0, "It is no folder that you may write to")
+
+
+def write_trace(folder: Path, trace: TraceRecord, others: Mapping[str, bytes]) -> None:
+    """Writes a trace's files, and some `others`. trace.json comes last."""
+    content: dict[str, Any] = {"gap": trace.gap, "sentence": trace.sentence, **vars(trace)}
+    del content["folder"]
+    files = {
+        "trace.csv": as_csv(trace.span_columns()),
+        "heads.csv": as_csv(trace.head_columns()),
+        "lens.csv": as_csv(trace.lens_columns()),
+    }
+    if CONFIG not in others:  # That of an earlier trace in this folder would pass for this one's.
+        with writing_to(folder):
+            (folder / CONFIG).unlink(missing_ok=True)
+    write_together(folder, {**files, **others, TRACE: stored_json("trace", content)})
+
+
+def read_trace(path: Path, kind: type[Traced]) -> Traced:
+    """A trace, from its folder or its trace.json."""
+    file = path if path.is_file() else path / TRACE
+    with reading_stored(file, "trace") as content:
+        trace = from_plain(kind, content)
+        if trace.route is None:
+            raise KeyError("route")
+    return replace(trace, folder=file.parent)
