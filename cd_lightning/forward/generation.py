@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from cd_lightning.base.devices import (
     exact_inference,
@@ -15,6 +16,7 @@ from cd_lightning.base.devices import (
 from cd_lightning.config.errors import InputError, Notice, described
 from cd_lightning.forward.greedy import Generated, GreedyDecoder
 from cd_lightning.forward.linear_kernels import fast_products, layers_to_speed_up
+from cd_lightning.forward.tolerance import is_rounding
 from cd_lightning.llm.architecture import (
     hidden_width,
     input_device,
@@ -32,6 +34,8 @@ CPU_BATCH = (128, 4096)
 GPU_BATCH = (512, 65536)
 # How far a response's log-probabilities may lie from the plain pass's, on average.
 TOLERANCE = {torch.float64: 1e-3, torch.float32: 1e-3, torch.float16: 0.1, torch.bfloat16: 0.5}
+# And the most that they may, where the plain pass's own rounding moves them about as far.
+CEILING = {torch.float64: 1e-3, torch.float32: 0.1, torch.float16: 1.0, torch.bfloat16: 1.0}
 WORK_VECTORS = 32  # Of a prompt's token inside one layer, each as wide as the model.
 Strategy = Literal["shrinking", "padded", "single"]
 _SLOWER: dict[Strategy, Strategy] = {"shrinking": "padded", "padded": "single"}
@@ -99,26 +103,41 @@ class Generator:
                 decode = self._decoder.shrinking if is_shrinking else self._decoder.padded
                 with fast_products(self._fast_layers if is_shrinking else []):
                     found = decode(prompts)
-                error = self._error(prompts, found)
+                fault = self._fault(prompts, found)
         except Exception as failure:  # Models fail in every possible way.
             self._recover(failure, prompts)
             return None
-        if error <= TOLERANCE[self._llm.tower.dtype]:
+        if fault is None:
             return found
-        self._slow_down(f"was off by {error:.1e} against the plain forward pass")
+        self._slow_down(fault)
         return None
 
-    def _error(self, prompts: list[TokenIds], found: list[Generated]) -> float:
-        """How far one row's log-probabilities lie from those of the plain pass.
+    def _fault(self, prompts: list[TokenIds], found: list[Generated]) -> str | None:
+        """How one row's log-probabilities differ from the plain pass's, unless it is by rounding.
 
         It is the row that a fault would hit most: the most padded, with the longest response.
         """
         rows = zip(prompts, found, strict=True)
         prompt, row = min(rows, key=lambda each: (len(each[0]), -len(each[1].tokens)))
-        plain = self._decoder.plain_log_probs(prompt, row.tokens).cpu()
-        of_chosen = plain[range(len(plain)), row.tokens]
-        own = torch.tensor(row.log_probs)
-        return float(torch.maximum((own - of_chosen).abs(), (own - plain.amax(-1)).abs()).mean())
+
+        def plain_log_probs() -> Tensor:
+            """[2, tokens]: those of the row's tokens, and of the likeliest ones."""
+            plain = self._decoder.plain_log_probs(prompt, row.tokens).cpu()
+            return torch.stack([plain[range(len(plain)), row.tokens], plain.amax(-1)])
+
+        expected = plain_log_probs()
+
+        def error_of(log_probs: Tensor) -> Tensor:
+            return (log_probs - expected).abs().amax(0).mean(0, keepdim=True)
+
+        def error_of_plain_pass() -> Tensor:
+            return error_of(plain_log_probs())
+
+        error = error_of(torch.tensor(row.log_probs))
+        dtype = self._llm.tower.dtype
+        if is_rounding(self._llm, error, TOLERANCE[dtype], error_of_plain_pass, CEILING[dtype]):
+            return None
+        return f"was off by {float(error):.1e} against the plain forward pass"
 
     def _recover(self, failure: Exception, prompts: list[TokenIds]) -> None:
         longest = len(prompts[0])

@@ -17,15 +17,17 @@ from cd_lightning.forward.forks import can_fork
 from cd_lightning.forward.near_ties import NearTies
 from cd_lightning.forward.passes import PLAIN, BatchingStrategy, Passes, StrategyName
 from cd_lightning.forward.requests import Read, Request
+from cd_lightning.forward.tolerance import (
+    TOLERANCE,
+    is_rounding,
+    relative_errors,
+)
 from cd_lightning.forward.tree import build_tree
 from cd_lightning.llm.architecture import has_experts, text_config
 
 MAX_UNCHECKED_PROMPTS = 3  # Up to this many prompts cost less one at a time than a self-check.
 # Of longer prompts, the sample has only the longest. `SpotCheck` compares some of the others.
 SHORT_PROMPT = 32
-TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-# Past this many layers, the tolerance in 16 bits grows with the depth's root, as rounding does.
-SHALLOW_LAYERS = 12
 # For the user's notice: what each strategy is called when it fails, and what is said when it is
 # used in place of a faster one.
 _WORDING = {
@@ -52,11 +54,10 @@ class SelfCheck:
         self._passes = passes
         self._requests = requests
         self._sample = _sample(requests)
-        dtype = passes.llm.dtype
-        self._tolerances = tolerance_by_layer(dtype, passes.layers or len(passes.loaded.layers))
+        self._tolerance = TOLERANCE[passes.llm.dtype]
         is_mixture = has_experts(text_config(passes.llm.config))
-        self._ties = NearTies(passes.loaded.layers, TOLERANCE[dtype]) if is_mixture else None
-        self._expected = self._states(PLAIN, 0)
+        self._ties = NearTies(passes.loaded.layers, self._tolerance) if is_mixture else None
+        self._expected = self._states(PLAIN, self._sample, records_ties=True)
 
     def choose(self, batch_tokens: int, causal: bool) -> StrategyChoice:
         """Tries the strategies from the fastest on, until one agrees with the plain pass."""
@@ -96,21 +97,32 @@ class SelfCheck:
     def _fault(self, strategy: BatchingStrategy, size: int, should_fit: bool) -> str | None:
         """What goes wrong with a strategy, in words, or None if it agrees with the plain pass."""
         try:
-            found = self._states(strategy, size)
+            found = self._states(strategy, self._sample, size)
         except Exception as error:  # Models reject what they cannot do in every possible way.
             if is_out_of_memory(error) and should_fit:
                 raise  # Not the strategy's fault: the caller tries smaller batches.
             return f"raised {type(error).__name__}"
-        errors = [relative_errors(found[each], self._expected[each]) for each in self._sample]
-        # A read at the head has a single state, which gets the last layer's tolerance.
-        if all((each <= self._tolerances[-len(each) :]).all() for each in errors):
+        errors = {each: relative_errors(found[each], self._expected[each]) for each in self._sample}
+        if all(self._is_rounding(request, own) for request, own in errors.items()):
             return None
-        return f"was off by {float(torch.cat(errors).max()):.1e}"
+        return f"was off by {float(torch.cat(list(errors.values())).max()):.1e}"
 
-    def _states(self, strategy: BatchingStrategy, size: int) -> dict[Request, Tensor]:
+    def _is_rounding(self, request: Request, errors: Tensor) -> bool:
+        def errors_of_plain_pass() -> Tensor:
+            return relative_errors(self._states(PLAIN, [request])[request], self._expected[request])
+
+        return is_rounding(self._passes.loaded, errors, self._tolerance, errors_of_plain_pass)
+
+    def _states(
+        self,
+        strategy: BatchingStrategy,
+        requests: Sequence[Request],
+        size: int = 0,
+        records_ties: bool = False,
+    ) -> dict[Request, Tensor]:
         found: dict[Request, Tensor] = {}
-        with self._ties.watching(records=strategy == PLAIN) if self._ties else nullcontext():
-            for batch in self._passes.run(strategy, self._sample, size):
+        with self._ties.watching(records=records_ties) if self._ties else nullcontext():
+            for batch in self._passes.run(strategy, requests, size):
                 self.tokens += batch.tokens
                 found |= batch.states
         return found
@@ -126,15 +138,6 @@ def kind_of(request: Request) -> Hashable:
     _, read, edits = request
     where = frozenset((edit.site, min(edit.layer, 2), edit.replaces is None) for edit in edits)
     return read.site, read.pooling, read.positions is None, can_fork(request), where
-
-
-def tolerance_by_layer(dtype: torch.dtype, n_layers: int) -> Tensor:
-    """The relative error that is allowed in each layer: [layers]."""
-    growth = torch.ones(n_layers)
-    if dtype.itemsize == 2:
-        depths = torch.arange(1, n_layers + 1)
-        growth = (depths / SHALLOW_LAYERS).clamp(min=1).sqrt()
-    return TOLERANCE[dtype] * growth
 
 
 def _notices(faults: list[str], instead: str, doubts_cache: bool) -> tuple[Notice, ...]:
@@ -170,10 +173,3 @@ def _sample(requests: Sequence[Request]) -> list[Request]:
         if group[0].edits:  # A second one shows whether an edit leaks into another request.
             sample.append(group[0])
     return list(dict.fromkeys(sample))
-
-
-def relative_errors(found: Tensor, expected: Tensor) -> Tensor:
-    """found, expected: [layers, width] -> each layer's relative error: [layers]."""
-    errors: Tensor = (found.float() - expected).norm(dim=-1)
-    sizes: Tensor = expected.float().norm(dim=-1)
-    return errors / sizes.clamp(min=1e-30)

@@ -15,7 +15,11 @@ from cd_lightning.forward.batch_size import BatchSize
 from cd_lightning.forward.near_ties import OppositeTies
 from cd_lightning.forward.passes import PLAIN, Batch, BatchingStrategy, Passes
 from cd_lightning.forward.requests import Request
-from cd_lightning.forward.self_check import TOLERANCE, relative_errors, tolerance_by_layer
+from cd_lightning.forward.tolerance import (
+    TOLERANCE,
+    is_rounding,
+    relative_errors,
+)
 from cd_lightning.llm.architecture import has_experts, text_config
 
 SHARE = 0.02  # Of the batches' work, which the comparisons may add.
@@ -88,15 +92,16 @@ class SpotCheck:
         llm = self._passes.loaded
         dtype = llm.tower.dtype
         errors = relative_errors(found, expected)
-        by_layer = tolerance_by_layer(dtype, self._passes.layers or len(llm.layers))
-        # A read at the head has a single state, which gets the last layer's tolerance.
-        allowed = (SLACK * by_layer[-len(errors) :]).clamp(min=LEAST_TOLERANCE)
-        if _exceeds(errors, allowed, dtype) and has_experts(text_config(llm.tower.config)):
+        allowed = torch.full_like(errors, max(SLACK * TOLERANCE[dtype], LEAST_TOLERANCE))
+
+        def errors_of_plain_pass() -> Tensor:
+            return relative_errors(self._plain_states(request), expected)
+
+        if (errors > allowed).any() and has_experts(text_config(llm.tower.config)):
             # The batch's routers may have broken near ties otherwise. How far could that lead?
             with OppositeTies(TOLERANCE[dtype]):
-                rerouted = self._plain_states(request)
-            allowed += SLACK * relative_errors(rerouted, expected).cummax(0).values
-        if _exceeds(errors, allowed, dtype):
+                allowed += SLACK * errors_of_plain_pass().cummax(0).values
+        if not is_rounding(llm, errors, allowed, errors_of_plain_pass):
             fault = f"was off by {float(errors.max()):.1e} on a real batch"
             llm.check_results.faults[strategy.name] = fault
             raise WrongBatchError(strategy.name, fault)
@@ -108,13 +113,3 @@ class SpotCheck:
         states = batch.states[request]
         self._count(batch.tokens, time.perf_counter() - started)
         return states
-
-
-def _exceeds(errors: Tensor, allowed: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a row's errors, [layers], are more than rounding. One that is not a number is.
-
-    In 16 bits, rounding alone puts a few layers of some rows far off, so the median layer decides.
-    """
-    shares = errors / allowed
-    deciding = shares.quantile(0.5) if dtype.itemsize == 2 else shares.max()
-    return not deciding <= 1

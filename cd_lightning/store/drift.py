@@ -5,12 +5,15 @@ The cache's key covers the weights, but not the libraries, whose versions can co
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import safetensors.torch
 from torch import Tensor
 
 from cd_lightning.base.files import write_whole
 from cd_lightning.config.errors import InputError
+from cd_lightning.forward.tolerance import is_rounding, relative_errors
+from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.store.cache import StateCache
 from cd_lightning.store.keys import Key, ids_of
@@ -23,6 +26,7 @@ LOW_PRECISION_TOLERANCE = 0.1
 
 
 def check_no_drift(
+    llm: LoadedLlm,
     cache: StateCache,
     cached: Sequence[Key],
     own_reference: tuple[TokenIds, Tensor],
@@ -37,7 +41,7 @@ def check_no_drift(
     file = cache.folder / REFERENCE
     middle = len(by_length) // 2
     prompts = list(dict.fromkeys(by_length[:1] + by_length[middle : middle + 1]))
-    pairs = [(states_of(key), cache.read([key])[:, :][:, 0]) for key in prompts]
+    compared = [(key, states_of(key), cache.read([key])[:, :][:, 0]) for key in prompts]
     made_up, reference = own_reference
     reference_name = str(list(made_up))
     stored = None
@@ -45,9 +49,9 @@ def check_no_drift(
         with suppress(OSError, safetensors.SafetensorError):
             stored = safetensors.torch.load(file.read_bytes()).get(reference_name)
     if stored is not None:
-        pairs.append((reference, stored))
-    for fresh, old in pairs:
-        error = _drift(fresh, old, cache)
+        compared.append((made_up, reference, stored))
+    for key, fresh, old in compared:
+        error = _drift(llm, cache, fresh, old, partial(states_of, key))
         if error is not None:
             raise InputError(
                 f"The LLM now gives other states than those in its cache, by {error:.1%}, most "
@@ -59,17 +63,22 @@ def check_no_drift(
         write_whole(file, safetensors.torch.save({reference_name: reference.contiguous()}))
 
 
-def _drift(fresh: Tensor, old: Tensor, cache: StateCache) -> float | None:
-    """The relative distance of two states, [layers, width], or None if it is only rounding."""
+def _drift(
+    llm: LoadedLlm, cache: StateCache, fresh: Tensor, old: Tensor, again: Callable[[], Tensor]
+) -> float | None:
+    """The relative distance of two states, [layers, width], or None if it is only rounding.
+
+    `again` computes the `fresh` states once more.
+    """
     if fresh.shape != old.shape:
         return 1.0
-    distances = (fresh.float() - old.float()).norm(dim=-1)
-    errors = distances / old.float().norm(dim=-1).clamp(min=1e-30)
-    if cache.spec.dtype.itemsize >= 4 and cache.spec.settings.quantization is None:
-        error = float(errors.max())
-        tolerance = FULL_PRECISION_TOLERANCE
-    else:
+    is_precise = cache.spec.dtype.itemsize >= 4 and cache.spec.settings.quantization is None
+
+    def distance(states: Tensor) -> Tensor:
+        errors = relative_errors(states, fresh)
         # In fewer bits, a near tie in a mixture of experts' router can move some layers far.
-        error = float(errors.median())
-        tolerance = LOW_PRECISION_TOLERANCE
-    return error if error > tolerance else None
+        return (errors.max() if is_precise else errors.median())[None]
+
+    error = distance(old)
+    tolerance = FULL_PRECISION_TOLERANCE if is_precise else LOW_PRECISION_TOLERANCE
+    return None if is_rounding(llm, error, tolerance, lambda: distance(again())) else float(error)

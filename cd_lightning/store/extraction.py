@@ -191,7 +191,8 @@ def _check_drift(llm: LoadedLlm, batcher: Batcher, missing: MissingStates) -> No
     name = missing.extractor.cache.folder.name
     if name not in known:
         known[name] = states_of(made_up)
-    check_no_drift(missing.extractor.cache, missing.cached, (made_up, known[name]), states_of)
+    reference = (made_up, known[name])
+    check_no_drift(llm, missing.extractor.cache, missing.cached, reference, states_of)
 
 
 def plan_states(

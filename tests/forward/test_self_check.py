@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cd_lightning import hidden_states
-from cd_lightning.forward import self_check, tree_batch
+from cd_lightning.forward import self_check, tolerance, tree_batch
 from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import Passes
 from cd_lightning.forward.requests import Request
@@ -65,7 +65,7 @@ def test_rounding_that_adds_up_over_many_layers_is_no_fault_but_a_leak_is(monkey
         layer.register_forward_hook(lambda _, __, x: x + 5e-3 * x * torch.randn_like(x))
     assert notices_of(deep) == []
     with monkeypatch.context() as patch:
-        patch.setattr(self_check, "SHALLOW_LAYERS", 80)
+        patch.setattr(tolerance, "MOST_TRIES", 0)
         assert "one at a time" in notices_of(deep)[0]
     monkeypatch.setattr(tree_batch, "Keys", leaking)
     assert "prefix sharing was off" in notices_of(deep)[0]

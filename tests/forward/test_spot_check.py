@@ -1,7 +1,6 @@
 """A kernel that is wrong only on shapes that the self-check does not try leaves nothing behind."""
 
 import os
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -106,23 +105,21 @@ def test_rows_are_compared_all_through_a_run_for_a_few_percent_of_its_tokens(mon
     assert spent[-1] > spent[len(spent) // 2] > spent[0]
 
 
-@pytest.mark.parametrize(("dtype", "is_fault"), [(torch.bfloat16, False), (torch.float32, True)])
-def test_one_layer_that_is_far_off_is_rounding_only_in_16_bits(dtype, is_fault, monkeypatch):
-    """In bfloat16, some rows of SmolLM2-135M are 20% off at one layer."""
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_fault_in_the_last_layer_alone_is_found(dtype, monkeypatch):
     use_small_batches(monkeypatch)
     tree = Passes.tree
 
     def with_an_outlier(passes, requests, batch_tokens):
         for batch in tree(passes, requests, batch_tokens):
             for states in batch.states.values() if batch.tokens == BATCH else ():
-                states[1] *= 1.25
+                states[-1] *= 1.25
             yield batch
 
     monkeypatch.setattr(Passes, "tree", with_an_outlier)
     batcher = Batcher(Passes(LoadedLlm(tiny.model().to(dtype).model)), causal=True)
-    with pytest.raises(spot_check.WrongBatchError) if is_fault else nullcontext():
+    with pytest.raises(spot_check.WrongBatchError):
         list(batcher.batches(list(map(Request, MANY))))
-    assert batcher.notices == []
 
 
 def run_a_mixture(monkeypatch, model, prompts=PROMPTS):
