@@ -12,9 +12,10 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from threadpoolctl import threadpool_limits
 
 from cd_lightning.analysis.arrays import Array
+from cd_lightning.data.scripts import WITHOUT_SPACES
 
-# A character of a script that has no spaces, a word, or a mark.
-_WORD = r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]|\w+|[^\w\s]"
+# A word of a script with spaces, or any other character.
+_WORD = rf"[^\W{WITHOUT_SPACES}]+|\S"
 _C = 10.0  # scikit-learn's default of 1 underfits TF-IDF rows, which have length 1.
 
 

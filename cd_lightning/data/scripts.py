@@ -3,10 +3,12 @@
 import re
 import unicodedata
 
-# Thai, Lao, Tibetan, Myanmar, Khmer, and Chinese and Japanese with their marks.
-_WITHOUT_SPACES = re.compile(
-    "[\u0e00-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef\U00020000-\U0002ffff]"
+# Thai, Lao, Tibetan, Myanmar, Khmer, and Chinese and Japanese with their marks, as the ranges of a
+# regular expression's set.
+WITHOUT_SPACES = (
+    "\u0e00-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef\U00020000-\U0002ffff"
 )
+_WITHOUT_SPACES = re.compile(f"[{WITHOUT_SPACES}]")
 
 
 def has_no_spaces(character: str) -> bool:

@@ -197,6 +197,18 @@ def test_the_text_baseline_reads_any_script(words):
     assert (text_logits(words * 3, [1, 0] * 3, [1, 1], words) > 0).tolist() == [[1, 0]]
 
 
+@pytest.mark.parametrize(
+    ("good", "bad", "frames"),
+    [("好", "差", ("GPT很{}", "BERT真{}", "T5太{}")), ("ງາມ", "ຍາກ", ("ລາວ{}", "ນາງ{}", "ປາ{}"))],
+    ids=["Chinese after a Latin word", "Lao"],
+)
+def test_the_text_baseline_finds_a_word_in_a_new_text_without_spaces(good, bad, frames):
+    *known, new_good, new_bad = (Document(each.format(w)) for each in frames for w in (good, bad))
+    logits = text_logits(known * 3, [1, 0] * 6, [1, 1], [new_good, new_bad])
+    assert logits[0, 0] > 0.5
+    assert logits[0, 1] < -0.5
+
+
 def test_in_a_split_by_group_words_that_mislead_are_no_sign_of_twins():
     assert not doubts([0.5, 0.9], 0.2, split="by group")
 
