@@ -24,8 +24,8 @@ def route_in_words(
     """
     if route.lack is not None:
         return (
-            "The LLM's answers do not significantly follow the labels, so no effect is given. The "
-            "probes show only where the labels can be read."
+            "The LLM's answers do not significantly follow the labels, so no effect is given. "
+            "Probes show only where the labels can be read."
         )
     sentences = _span_sentences(route, names, ends_prompt)
     if route.heads:

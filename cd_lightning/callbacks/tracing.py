@@ -77,7 +77,9 @@ class TraceWriter(Callback):
         from cd_lightning.reporting.trace_plot import trace_files
 
         batch = fit_batch(trainer)
-        record = assess_spans(cast("TracePlan", batch.plan), batch.loader, batch.scored_probes())
+        plan = cast("TracePlan", batch.plan)
+        probes = batch.scored_probes() if plan.has_probes else None
+        record = assess_spans(plan, batch.loader, probes)
         for findings in batch.findings:
             record = findings.added_to(record)
         self.trace = Trace(**vars(record))

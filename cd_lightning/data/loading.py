@@ -15,6 +15,7 @@ from cd_lightning.data.conversations import holds_conversations, with_conversati
 from cd_lightning.data.examples import Example, Mark
 from cd_lightning.data.label_kinds import CLASSES, LabelKind
 from cd_lightning.data.marks import as_conversation, with_marks
+from cd_lightning.data.pairs import PAIR
 from cd_lightning.data.references import grouped_by_question, reference_column, with_references
 from cd_lightning.data.regraded import grade_columns, grades_as_classes, input_column
 from cd_lightning.data.row_log import RowLog
@@ -56,6 +57,11 @@ class LabelledRows:
     template: Template
     settings: DataSettings
     row_log: RowLog
+
+    @property
+    def are_pairs(self) -> bool:
+        """Whether each row of the source became two, which are grouped as its reader chose."""
+        return self.settings.group_column == self.row_log.table.group_column == PAIR
 
     def texts(self) -> list[tuple[str, ...]]:
         """Each row's texts, as they go into the template."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.wording import listed, shown
+from cd_lightning.config.wording import counted, listed, shown
 from cd_lightning.data.examples import Example
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import SIDES, TEST, TRAIN, VALIDATION, label_key
@@ -54,7 +54,10 @@ def sample(
     if size >= len(rows):
         return list(rows)
     quotas = stratum_quotas(rows, size)
-    chosen = draw_units(linked_rows(rows), quotas, seed) if whole_groups else set()
+    chosen: set[int] = set()
+    if whole_groups:
+        all_unlike = {row.id: row.id for row in rows}  # So that only groups link rows.
+        chosen = draw_units(linked_rows(rows, all_unlike), quotas, seed)
     chosen = chosen or draw_units([[row] for row in rows], quotas, seed)
     return [row for row in rows if row.id in chosen]
 
@@ -80,10 +83,21 @@ def split(
     )
     if side := _side_without_labels(result, classes):
         raise InputError(
-            f"{len(rows)} rows in {len(units)} groups leave the {side}. Add rows or raise "
-            "--data.limit, or change --data.test_size or --data.group_column."
+            f"{_rows_in_units(rows, units)} leave the {side}. {_why_joined(rows, units)}Add rows "
+            "or raise --data.limit, or change --data.test_size or --data.group_column."
         )
     return result
+
+
+def _rows_in_units(rows: Sized, units: Sized) -> str:
+    return f"{counted(len(rows), 'row')} in {counted(len(units), 'group')}"
+
+
+def _why_joined(rows: Sequence[Example], units: Sized) -> str:
+    """A sentence for an error, if repeated prompts leave far fewer units than there are groups."""
+    if 2 * len(units) > len(set(group_numbers(rows))):
+        return ""
+    return "Rows with the same prompt count as one group, and here the prompts recur. "
 
 
 def with_user_sides(row_log: RowLog, rows: Sequence[Example], column: str) -> list[Example]:
@@ -256,8 +270,8 @@ def fold_numbers(
         if not chosen or trained_on != strata:
             lost = _lacking_classes(strata - trained_on, classes)
             raise InputError(
-                f"{len(rows)} rows in {len(units)} groups cannot make {count} folds that each "
-                f"leave every label to train on{lost}. Add rows, or change {flag} or "
+                f"{_rows_in_units(rows, units)} cannot make {count} folds that each leave every "
+                f"label to train on{lost}. {_why_joined(rows, units)}Add rows, or change {flag} or "
                 "--data.group_column."
             )
         folds |= dict.fromkeys(chosen, fold)

@@ -1,6 +1,6 @@
 """A trace is a `fit` of the probes of all spans at once, with callbacks of its own."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -10,10 +10,12 @@ from cd_lightning.config.fields import Tag, tagged, takes_flags
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.datamodule import HiddenStateDataModule
 from cd_lightning.module import LayerProbes
+from cd_lightning.run_batch import RunBatch
 from cd_lightning.tasks import task_for
 
 if TYPE_CHECKING:
     from cd_lightning.planning.plan import Plan
+    from cd_lightning.planning.trace_plan import TracePlan
 
 DATA_DEFAULTS: dict[str, Any] = {"site": "residual"}
 PROBE_DEFAULTS: dict[str, Any] = {"statistics": False}  # A trace has no use for the control.
@@ -39,6 +41,12 @@ class SpanProbes(LayerProbes):
     """One probe per span and layer, all trained at once. Its Trainer needs a `TraceWriter`."""
 
     needed_callbacks = (TwinPatching,)
+
+    def training_step(self, batch: RunBatch) -> None:
+        if cast("TracePlan", batch.plan).has_probes:
+            super().training_step(batch)
+        else:
+            self.trainer.should_stop = True
 
 
 def check_traceable(given: DataSettings) -> None:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,6 @@ from cd_lightning.config.wording import counted, shown
 from cd_lightning.data.catalogue import is_confidential
 from cd_lightning.data.examples import Example, data_fingerprint, fingerprint
 from cd_lightning.data.loading import LabelledRows, load_rows
-from cd_lightning.data.pairs import PAIR
 from cd_lightning.data.split import PromptsById, Split, fold_numbers, split, user_split
 from cd_lightning.llm.drafts import Texts
 from cd_lightning.llm.prompts import Prompts
@@ -61,6 +60,7 @@ def draft_fit(
     """
     rows = rows_to_fit(given, in_memory)
     if not given.reference_column:
+        check_splittable(rows)
         return plan_rows(given, rows, device, in_memory, dry_run)
     grade = by_function(rows, in_memory.grade) if in_memory.grade else None
     if grades is not None:
@@ -100,12 +100,15 @@ def plan_of_responses(
 def rows_to_fit(
     given: DataSettings, in_memory: InMemory, whole_groups: bool = False
 ) -> LabelledRows:
-    """The dataset's rows with their labels. Too few to split are refused at once."""
+    """The dataset's rows with their labels."""
     kind = task_for(given).label_kind
-    rows = load_rows(given, kind, in_memory.table, to_split=True, whole_groups=whole_groups)
-    if rows.settings.split_column is None and not given.reference_column:
+    return load_rows(given, kind, in_memory.table, to_split=True, whole_groups=whole_groups)
+
+
+def check_splittable(rows: LabelledRows) -> None:
+    """Refuses rows that are too few to split, before the LLM is looked for."""
+    if rows.settings.split_column is None:
         _split(rows, {row.id: row.texts for row in rows.rows})
-    return rows
 
 
 def plan_rows(
@@ -117,20 +120,26 @@ def plan_rows(
 ) -> Plan:
     """The plan for training probes on rows that are already read."""
     if in_memory.states is None:
-        plan = _plan_with_llm(given, rows, device, in_memory, dry_run)
+        plan = plan_with_llm(given, rows, device, in_memory, _split, dry_run)
     else:
         plan = _plan_with_states(given, rows, device, in_memory)
     return replace(plan, notices=plan.notices + _contradictions(rows, plan.keys))
 
 
-def _plan_with_llm(
-    given: DataSettings, rows: LabelledRows, device: torch.device, own: InMemory, dry_run: bool
+def plan_with_llm(
+    given: DataSettings,
+    rows: LabelledRows,
+    device: torch.device,
+    own: InMemory,
+    splitter: Callable[[LabelledRows, PromptsById], Split],
+    dry_run: bool = False,
 ) -> Plan:
+    """The plan for rows that an LLM is to read, with any answers, as `splitter` splits them."""
     templates = answer_texts(rows) if given.answers else []
     filled = filled_answers(rows, templates) if templates else None
     kept, extractor, prompts = with_prompts(rows, rows.settings, device, own, dry_run, filled)
     ids = [row.id for row in kept.rows]
-    parts = _split(kept, dict(zip(ids, prompts.ids, strict=True)))
+    parts = splitter(kept, dict(zip(ids, prompts.ids, strict=True)))
     plan = plan_of_prompts(given, kept, extractor, prompts, parts)
     if filled is None:
         return plan
@@ -161,7 +170,7 @@ def with_prompts(
     extractor, prompts = plan_states(
         settings, rows.template, rows.texts(), device, in_memory, dry_run, rows.marks(), answers
     )
-    if rows.settings.group_column == rows.row_log.table.group_column == PAIR:
+    if rows.are_pairs:
         prompts = _without_cut_pairs(rows, prompts)
     for row, span in zip(rows.rows, prompts.spans, strict=True):
         if isinstance(span, str):  # It says why the row cannot be read.

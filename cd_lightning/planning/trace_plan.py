@@ -14,7 +14,15 @@ from cd_lightning.data.split import unit_numbers
 from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.planning.answers import filled_answers
 from cd_lightning.planning.plan import Plan
-from cd_lightning.planning.planner import plan_rows, rows_to_fit
+from cd_lightning.planning.planner import check_splittable, plan_rows, plan_with_llm, rows_to_fit
+from cd_lightning.planning.recurring_prompts import (
+    are_tied_together,
+    by_source_row,
+    distinct_groups,
+    has_clean_split,
+    recurring_notice,
+    without_training,
+)
 from cd_lightning.planning.spans import SpanCutter
 from cd_lightning.planning.twin_rows import TwinFinder
 from cd_lightning.store.keys import Key, SpanKey
@@ -60,12 +68,14 @@ class TracePlan(Plan):
         pairs: The test rows that have a twin, with those of one unit together.
         units: For each pair, the number of the set of rows that is resampled with it.
         twins_are_drawn: Whether twins were drawn at random, for lack of groups with two labels.
+        has_probes: False if recurring prompts leave no rows to test probes on.
     """
 
     spans: list[Span]
     pairs: list[TwinPair]
     units: list[int]
     twins_are_drawn: bool
+    has_probes: bool
 
 
 def plan_trace(given: DataSettings, device: torch.device, in_memory: InMemory) -> TracePlan:
@@ -75,11 +85,22 @@ def plan_trace(given: DataSettings, device: torch.device, in_memory: InMemory) -
     if not given.answers:
         rows = _with_own_answers(rows)
         given = replace(given, answers="auto")
-    plan = plan_rows(given, rows, device, in_memory)
+    are_tied = are_tied_together(rows)
+    has_probes = not are_tied or has_clean_split(rows)
+    if has_probes:
+        check_splittable(rows)
+        plan = plan_rows(given, rows, device, in_memory)
+    else:
+        plan = plan_with_llm(given, rows, device, in_memory, without_training)
     assert plan.answers is not None
     rows = replace(rows, rows=[row for row in rows.rows if row.id in plan.prompts])
     own_answers = {row.id: plan.answers.tokens[row.id][row.label] for row in rows.rows}
-    twins, units, are_drawn = _twins(plan, rows.rows, TwinFinder(plan.prompts, own_answers))
+    grouped = by_source_row(rows)
+    twins, units, are_drawn = _twins(plan, grouped, TwinFinder(plan.prompts, own_answers))
+    notices = _twin_notices(sum(row.id not in twins for row in plan.split.test), are_drawn)
+    if are_tied and not are_drawn:
+        units = distinct_groups(grouped)
+        notices.append(recurring_notice(has_probes))
     tested = [row for row in plan.split.test if row.id in twins]
     tested.sort(key=lambda row: (units[row.id], row.id))
     cutter = _RowCutter(plan, rows)
@@ -107,7 +128,7 @@ def plan_trace(given: DataSettings, device: torch.device, in_memory: InMemory) -
         plan,
         source=SpanStates(plan.extractor, len(kept)),
         keys=keys,
-        notices=plan.notices + _twin_notices(len(plan.split.test) - len(tested), are_drawn),
+        notices=plan.notices + notices,
         first_rows=plan.first_rows[:-1],  # The last says where `fit` would read.
     )
     return TracePlan(
@@ -116,6 +137,7 @@ def plan_trace(given: DataSettings, device: torch.device, in_memory: InMemory) -
         pairs=pairs,
         units=[units[row.id] for row in tested],
         twins_are_drawn=are_drawn,
+        has_probes=has_probes,
     )
 
 
@@ -169,7 +191,9 @@ def _twins(
     """
     split = plan.split
     seed = plan.settings.seed
-    twins = finder.drawn(split.train, seed)[0] | finder.in_groups(split.train, split.train)
+    training = {row.id for row in split.train}
+    twins = finder.drawn(split.train, seed)[0]
+    twins |= finder.in_groups(split.train, [row for row in rows if row.id in training])
     for row in split.test:
         twins.pop(row.id, None)
     found = finder.in_groups(split.test, rows)

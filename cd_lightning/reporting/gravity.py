@@ -13,7 +13,7 @@ _NUMBERS_MAY_BE_WRONG = (
 )
 _NUMBERS_SHOW_LESS = (
     *("no_behaviour", "text_baseline", "few_test_rows", "label_untested", "rare_label"),
-    *("twins_drawn", "no_heads", "constant_layer", "imbalanced"),
+    *("twins_drawn", "prompts_recur", "no_heads", "constant_layer", "imbalanced"),
 )
 _NUMBERS_ARE_RIGHT = (
     *("seen_in_training", "rows_left_out", "rows_without_twin", "over_budget", "slow_path"),

@@ -56,10 +56,11 @@ def trace_methods(trace: TraceRecord) -> str:
     sentences = [
         _states(settings, trace.provenance, trace.n_layers, tokens),
         _prompts(settings, 0),
-        _probes(settings, "span and layer"),
-        _split(settings, trace.n_train, trace.n_test),
-        f"Each of {counted(trace.n_patched, 'test row')} had as its twin {twin}.",
     ]
+    if trace.has_probes:
+        sentences.append(_probes(settings, "span and layer"))
+        sentences.append(_split(settings, trace.n_train, trace.n_test))
+    sentences.append(f"Each of {counted(trace.n_patched, 'test row')} had as its twin {twin}.")
     if trace.findings.spans:
         heads = ""
         if trace.findings.heads:

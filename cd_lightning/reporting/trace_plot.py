@@ -48,14 +48,15 @@ def trace_picture(
 def _caption(trace: TraceRecord) -> str:
     route = trace.findings
     metric = METRICS[trace.metric].words
-    sentences = [
-        f"Above, by span of an example prompt: the {metric} of probes on {trace.n_test:,} test rows"
-    ]
+    above = []
+    if trace.has_probes:
+        above.append(f"the {metric} of probes on {trace.n_test:,} test rows")
     if route.spans:
-        sentences[0] += (
-            ", and the effect of patching in the twin's states, where 1 is as much as swapping the "
-            "whole prompt"
+        above.append(
+            "the effect of patching in the twin's states, where 1 is as much as swapping the whole "
+            "prompt"
         )
+    sentences = [f"Above, by span of an example prompt: {', and '.join(above)}"] if above else []
     sentences.append("Below: the logit lens with its 95% interval")
     if route.heads:
         sentences[-1] += ", and the effect of patching each head at the last token"
@@ -71,8 +72,11 @@ def _draw_scores(figure: Figure, axes: Axes, trace: TraceRecord) -> None:
     scores = np.array([span.score.array for span in trace.spans])
     chance = min(0.9, trace.spans[-1].score.chance or 0)
     mesh = _draw_cells(axes, scores, "Greens", Normalize(chance, 1))
-    words = capitalized(METRICS[trace.metric].words)
-    figure.colorbar(mesh, ax=axes, label=f"{words}, from chance", extend="min", fraction=0.05)
+    if trace.has_probes:
+        words = capitalized(METRICS[trace.metric].words)
+        figure.colorbar(mesh, ax=axes, label=f"{words}, from chance", extend="min", fraction=0.05)
+    else:
+        _draw_note(axes, "No probes: the same prompts\nrecur in many twins.")
     labels = [_span_label(span, span is trace.spans[-1]) for span in trace.spans]
     axes.set_yticks(range(len(labels)), labels)
     for label, span in zip(axes.get_yticklabels(), trace.spans, strict=True):

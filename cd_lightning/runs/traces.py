@@ -85,6 +85,11 @@ class TraceRecord:
         return self.route
 
     @property
+    def has_probes(self) -> bool:
+        """False where the prompts recur so often that no probe could be tested on new ones."""
+        return self.n_train > 0
+
+    @property
     def gap(self) -> float | None:
         """The mean shift of the log-odds from swapping the whole prompt for its twin."""
         return self.findings.gap.values[0]
