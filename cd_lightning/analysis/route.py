@@ -125,5 +125,5 @@ class TwinRows:
             )
         return (
             "Swapping a prompt for its twin does not significantly move the LLM's log-odds towards "
-            f"the twin's answer (by {gap.array[0]:z.2f}). So there is nothing to trace. {cure}"
+            f"the twin's answer (by {gap.array[0]:z.2f}). So no effect is given. {cure}"
         )

@@ -43,13 +43,18 @@ def _span_sentences(route: Route, names: Sequence[str], ends_prompt: Sequence[bo
     minor = []
     for name, effect, is_at_end in zip(names, route.spans, ends_prompt, strict=True):
         values = effect.curve.array
-        notable = np.array(effect.notable)
+        counts = np.ones(len(values), dtype=bool)
         words = "the last token" if effect is last_token else _quoted(name)
         if is_at_end and effect is not last_token:  # It counts only for what it adds to that token.
-            notable &= np.abs(values - last_token.curve.array) >= NOTABLE
+            counts = np.abs(values - last_token.curve.array) >= NOTABLE
+        notable = counts & effect.notable
         used = notable & (values >= USED)
         if used.any():
-            main.append((used.argmax(), f"from {words} {_layers(used)}"))
+            where = _layers(used)
+            # Otherwise a layer that is only uncertain would read as one without an effect.
+            if (unsure := counts & ~notable & (values >= USED)).any():
+                where += f" (and less surely {_layers(unsure)})"
+            main.append((used.argmax(), f"from {words} {where}"))
         elif (notable & (values > 0)).any():
             minor.append(_in_part(words, effect, notable & (values > 0), "carries"))
         if (notable & (values < 0)).any():

@@ -4,13 +4,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from cd_lightning.analysis.route import FEW_UNITS
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.config.wording import counted
 from cd_lightning.data.catalogue import CATALOGUE, is_confidential
+from cd_lightning.data.clean_corrupted import SIDES
 from cd_lightning.data.examples import Example
 from cd_lightning.data.loading import LabelledRows
-from cd_lightning.data.split import unit_numbers
+from cd_lightning.data.split import fold_numbers, linked_rows, unit_numbers
 from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.planning.answers import filled_answers
 from cd_lightning.planning.plan import Plan
@@ -27,6 +29,9 @@ from cd_lightning.planning.spans import SpanCutter
 from cd_lightning.planning.twin_rows import TwinFinder
 from cd_lightning.store.keys import Key, SpanKey
 from cd_lightning.store.span_states import SpanStates
+
+FOLDS = 5
+UNITS_PER_DRAWN_TWIN = 3  # So many draws it takes on average to meet both of two even labels.
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,7 @@ def plan_trace(given: DataSettings, device: torch.device, in_memory: InMemory) -
     are_tied = are_tied_together(rows)
     has_probes = not are_tied or has_clean_split(rows)
     if has_probes:
+        rows = _in_folds_if_few(rows)
         check_splittable(rows)
         plan = plan_rows(given, rows, device, in_memory)
     else:
@@ -175,11 +181,32 @@ def _with_own_answers(rows: LabelledRows) -> LabelledRows:
     cure = """such as '{singular: " is", plural: " are"}'"""
     if rows.settings.dataset in CATALOGUE:
         cure = "or auto for the dataset's own"
+    elif set(rows.classes) == set(SIDES):
+        cure = "or add the columns clean_answer and corrupted_answer"
     raise InputError(
         "A trace measures how patches move the LLM's answer, so it needs one for each label. Pass "
         f"--data.answers, {cure}. Without answers, `fit` with --data.span shows where the labels "
         "can be read."
     )
+
+
+def _in_folds_if_few(rows: LabelledRows) -> LabelledRows:
+    """Asks for folds, which test every row, if the default split would leave too few twins."""
+    settings = rows.settings
+    if settings.split_column or settings.folds or settings.test_size != DataSettings.test_size:
+        return rows
+    texts = {row.id: row.texts for row in rows.rows}
+    units = linked_rows(rows.rows, texts)
+    with_twins = sum(len({row.label for row in unit}) > 1 for unit in units)
+    if (with_twins or len(units) / UNITS_PER_DRAWN_TWIN) * settings.test_size >= FEW_UNITS:
+        return rows
+    folds = min(FOLDS, len(units))
+    try:
+        fold_numbers(rows.rows, folds, settings.seed, texts, "")
+    except InputError:  # Then the split's own error says what is lacking.
+        return rows
+    rows.row_log.notes.append(f"The rows are few, so all are tested and patched, in {folds} folds.")
+    return replace(rows, settings=replace(settings, folds=folds))
 
 
 def _twins(

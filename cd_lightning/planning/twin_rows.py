@@ -83,9 +83,11 @@ class TwinFinder:
                 distances = manhattan_distances(counts[at], counts)[0]
                 places = sorted(sorted(places, key=distances.__getitem__)[:SHORTLIST])
             if len(places) > 1:
-                places.sort(key=lambda place: self._distance(row, group[place]))
-            if places:
-                twins[row.id] = group[places[0]]
+                changes = {place: self._distance(row, group[place]) for place in places}
+                fewest = min(changes.values())
+                places = [place for place in places if changes[place] == fewest]
+            if places:  # Equally near rows take turns, so that no single one sets the effects.
+                twins[row.id] = group[places[at % len(places)]]
         return twins
 
     def _can_pair(self, row: Example, other: Example) -> bool:

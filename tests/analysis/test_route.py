@@ -50,6 +50,12 @@ def test_a_large_effect_that_the_rows_cannot_tell_from_0_is_not_named():
     assert "No single head" in words(route)
 
 
+def test_a_large_but_uncertain_effect_is_not_told_as_the_end_of_the_route():
+    route = route_of([EARLY, LATE])
+    route.spans[1].notable[4:] = [False, False]
+    assert "from the last token at layer 3 (and less surely from layer 4)." in words(route)
+
+
 def test_a_span_that_ends_the_prompt_is_named_only_for_what_it_adds_to_the_last_token():
     names = ("giver", "object", "prompt")
     at_end = (False, True, True)

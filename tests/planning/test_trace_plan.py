@@ -129,7 +129,7 @@ def test_clean_and_corrupted_rows_need_no_flag(llama, space):
 def test_contrast_pairs_are_twins(llama):
     rows = [{"good": f"{city} is in", "bad": f"{city} of in"} for city in CITIES]
     plan = planned(llama, rows, answers={"good": " True", "bad": " False"})
-    assert (len(plan.pairs), plan.twins_are_drawn) == (4, False)
+    assert (len(plan.pairs), plan.twins_are_drawn) == (20, False)
     assert texts(plan, plan.pairs[0])["difference"] == (" is", " of")
 
 
@@ -171,3 +171,31 @@ def test_a_limit_keeps_twins_together(seed, llama):
     plan = planned(llama, rows, group_column="pair", limit=10, folds=2, seed=seed)
     assert len(plan.pairs) == len(plan.prompts) == 10
     assert not plan.twins_are_drawn
+
+
+@pytest.mark.parametrize(
+    ("cities", "flags", "patched"),
+    [(49, {}, 98), (50, {}, 20), (20, {"test_size": 0.25}, 10), (20, {"group_column": "none"}, 40)],
+)
+def test_all_rows_are_patched_where_the_default_split_leaves_few_twins(
+    llama, cities, flags, patched
+):
+    rows = [
+        {"text": f"{n} {verb}", "label": label, "pair": n}
+        for n in range(cities)
+        for verb, label in (("is", "a"), ("of", "b"))
+    ]
+    plan = planned(llama, rows, **{"group_column": "pair"} | flags)
+    assert len(plan.pairs) == patched
+    assert plan.settings.folds == (5 if patched == len(rows) else None)
+
+
+def test_rows_that_differ_equally_little_take_turns_as_twins(llama):
+    rows = [
+        {"text": f"{city} {word}", "label": label, "pair": city}
+        for city in CITIES
+        for label, words in (("a", ["is", "of", "in"]), ("b", ["the", "city", "or"]))
+        for word in words
+    ]
+    plan = planned(llama, rows, group_column="pair")
+    assert {pair.twin_ids for pair in plan.pairs} == {pair.ids for pair in plan.pairs}
