@@ -184,6 +184,7 @@ def test_a_run_with_nearly_all_wrong_stops_and_saves_the_responses(ask):
         ask(rows=rows)
     path = re.search(r"are in (.*)\.$", str(stop.value))[1]
     assert [row["label"] for row in read_rows(path)] == ["wrong"] * 60
+    assert re.search(rf'In \w+ \d the LLM answered ".+", for "{NEVER_SAID}"', str(stop.value))
 
 
 def test_regraded_responses_can_be_given_back_and_their_text_stays_text(ask, fit):

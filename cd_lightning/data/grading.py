@@ -9,6 +9,8 @@ from functools import lru_cache
 from cd_lightning.data.scripts import has_no_spaces
 
 MOST_OPTIONS = 12
+# Options that mean the same. BoolQ's references are true and false, and a model says yes or no.
+_SAME_OPTIONS = {"true": "yes", "false": "no", "yes": "true", "no": "false"}
 Words = tuple[str, ...]
 # It reads a text's shape, in which a letter is "a", a digit "0", and a word of one character "x".
 _WORD = re.compile(
@@ -48,14 +50,17 @@ class Grader:
         distinct = {comparable(each): each for own in references for each in own}
         are_options = 1 < len(distinct) <= min(MOST_OPTIONS, len(references) / 2)
         self.options = sorted(distinct.values()) if are_options else []
+        words = {" ".join(each) for each in distinct}
+        self._are_yes_and_no = are_options and words <= _SAME_OPTIONS.keys()
 
     def is_right(self, response: str, references: Sequence[str]) -> bool:
         answer = _after_reasoning(response)
-        own = _first_named(answer, references)
-        if own is None:
-            return False
         first_option = _first_named(answer, self.options)
-        return first_option is None or own <= first_option
+        if self._are_yes_and_no and first_option is None:
+            references = [_SAME_OPTIONS["".join(comparable(each))] for each in references]
+            first_option = _first_named(answer, list(_SAME_OPTIONS))
+        own = _first_named(answer, references)
+        return own is not None and (first_option is None or own <= first_option)
 
 
 def comparable(text: str) -> Words:

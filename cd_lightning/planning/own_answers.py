@@ -130,10 +130,20 @@ class OwnAnswers:
         error = OneSidedError(
             f"{summary.n_right:,} of {counted(summary.n_rows, 'response')} are right, which leaves "
             f"too few {GRADES[summary.n_right == rarer]} ones for a probe to learn from. "
-            f"{_cure(summary)}"
+            f"{self._example_of(summary.share_right > 0.5)}{_cure(summary)}"
         )
         error.responses_csv = self.as_csv()
         raise error
+
+    def _example_of(self, is_right: bool) -> str:
+        """A sentence with the first response of one grade, and its references."""
+        if is_confidential(self.rows.settings.dataset):
+            return ""
+        row = next(row for row in self.rows.rows if self.is_right(row) == is_right)
+        place = self.rows.row_log.table.place(row.id)
+        response = shown(self.responses[row.id].text, 40)
+        wanted = shown(" | ".join(row.references), 40)
+        return f'In {place} the LLM answered "{response}", for "{wanted}". '
 
     def _inputs(self, taken: Sequence[str]) -> dict[str, Sequence[Cell]]:
         """The input's columns, less those that ours repeat or replace."""

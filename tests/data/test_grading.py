@@ -130,6 +130,24 @@ def test_a_row_without_a_reference_is_left_out_and_counted():
     assert "2 without a reference" in rows.row_log.all_notices()[0].message
 
 
+@pytest.mark.parametrize(
+    ("options", "response", "right"),
+    [
+        (("true", "false"), "Yes, it is.", "true"),
+        (("True", "False"), "No, and yes", "False"),
+        (("true", "false"), "No doubt true", "true"),
+        (("yes", "no"), "False.", "no"),
+        (("yes", "no"), "It is not true, so no", "no"),
+        (("true", "false"), "Maybe", None),
+        (("true", "false", "unknown"), "No idea", None),
+    ],
+)
+def test_yes_and_no_answer_for_true_and_false(options, response, right):
+    grader = Grader([[each] for each in options] * 5)
+    for each in options:
+        assert grader.is_right(response, [each]) == (each == right)
+
+
 def test_countries_has_each_city_once_with_all_names_of_its_country():
     settings = DataSettings(dataset="countries", reference_column="answer")
     names = {row.texts[0]: row.references for row in load_rows(settings).rows}
