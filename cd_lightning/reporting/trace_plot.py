@@ -89,7 +89,7 @@ def _draw_span_effects(figure: Figure, axes: Axes, trace: TraceRecord) -> None:
     route = trace.findings
     axes.set_title("Where it is used (patching)")
     if not route.spans:
-        _draw_note(axes, "No effects: the LLM's answers\ndo not follow the labels.")
+        _draw_note(axes, "No effects: the LLM's answers do not\nsignificantly follow the labels.")
         return
     _draw_effects(figure, axes, route.spans, least_reach=1.0)
     axes.set_yticks(range(len(trace.spans)), [""] * len(trace.spans))

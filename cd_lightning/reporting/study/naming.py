@@ -104,9 +104,13 @@ def disambiguated(
         described = [at for at in places if facts[at]]
         keys = _differing_keys([facts[at] for at in described], only_first)
         for at in described:
-            if added := ", ".join(f"{key} {facts[at][key]}".strip() for key in keys):
+            if added := ", ".join(_fact(key, facts[at][key]) for key in keys):
                 distinct[at] = f"{name} ({added})"
     return distinct
+
+
+def _fact(key: str, value: object) -> str:
+    return f"no {key}" if value is None else f"{key} {value}".strip()
 
 
 def with_folders(given: Sequence[str], folders: Sequence[Path]) -> list[str]:
