@@ -9,6 +9,7 @@ from cd_lightning.analysis.arrays import Flags
 from cd_lightning.analysis.effects import USED
 from cd_lightning.analysis.route import NOTABLE, Effect, Route
 
+MOST_OF_SHIFT = 0.8
 _CAVEAT = "A patch shows what is enough to change the answer, not what is needed"
 _DRAWN = "Twins were drawn at random, so the effects take in all else that differs between them."
 
@@ -28,6 +29,12 @@ def route_in_words(
             "Probes show only where the labels can be read."
         )
     sentences = _span_sentences(route, names, ends_prompt)
+    # After the last layer, the last token is all that the answers' first token is read from.
+    if (share := route.spans[-1].curve.array[-1]) < MOST_OF_SHIFT:
+        sentences.append(
+            f"Only {share:z.2f} of the shift is in the answers' first token, and their later "
+            "tokens can get the rest without the prompt's last token."
+        )
     if route.heads:
         sentences += [_head_sentence(route), f"{_CAVEAT}, and heads may stand in for each other."]
     else:
@@ -60,6 +67,8 @@ def _span_sentences(route: Route, names: Sequence[str], ends_prompt: Sequence[bo
         if (notable & (values < 0)).any():
             minor.append(_in_part(words, effect, notable & (values < 0), "works against it with"))
     sentences = ["No span's patch clearly moves the answer halfway."]
+    if any((effect.curve.array >= USED).any() for effect in route.spans):
+        sentences = ["These rows cannot tell from which span the model takes it."]
     if main:
         in_order = [words for _, words in sorted(main, key=lambda each: each[0])]
         sentences = [f"The model takes it {_joined(in_order, ', and ')}."]

@@ -25,7 +25,7 @@ class LeftOut:
         if not self.first:
             return summary
         places = ", ".join(self.first)
-        if self.count > len(self.first):
+        if self.count > len(self.first) == PLACES_SHOWN:
             places += ", ..."
         return f"{summary} ({places})"
 
@@ -80,5 +80,5 @@ class RowLog:
 
     def _entry(self, reason: str) -> LeftOut:
         numbers = self._numbers[reason]
-        first = [] if reason in self._by_choice else sorted(numbers)[:PLACES_SHOWN]
+        first = [] if reason in self._by_choice else sorted(set(numbers))[:PLACES_SHOWN]
         return LeftOut(reason, len(numbers), [f"{self.table.unit} {number}" for number in first])

@@ -18,9 +18,10 @@ from cd_lightning.llm.layout import LoadedLlm
 TOLERANCE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # A relative error above this is a fault, however much the model magnifies rounding.
 CEILING = {torch.float64: 1e-4, torch.float32: 1e-2, torch.float16: 0.5, torch.bfloat16: 0.5}
-# Rounding errors vary from pass to pass, so an error may be SLACK times the largest of a few.
+# Rounding errors vary from pass to pass, so an error may be SLACK times the largest of a few. In 16
+# bits there is less room between rounding and a fault.
 MOST_TRIES = 6
-SLACK = 4
+SLACK = {torch.float64: 10, torch.float32: 10, torch.float16: 4, torch.bfloat16: 4}
 NUDGE = 0.1  # The noise that makes a pass round otherwise, as a share of the tolerance.
 
 
@@ -47,7 +48,8 @@ def is_rounding(
             It is called while the LLM rounds otherwise, and only if an error is above `allowed`.
         ceiling: What no magnified rounding may reach. By default that of relative errors.
     """
-    ceiling = ceiling or CEILING[llm.tower.dtype]
+    dtype = llm.tower.dtype
+    ceiling = ceiling or CEILING[dtype]
     unexplained = ~(errors <= allowed)
     if not (errors[unexplained] <= ceiling).all():
         return False
@@ -56,7 +58,7 @@ def is_rounding(
             break
         with _rounding_otherwise(llm.layers[0], seed):
             own_errors = errors_of_plain_pass()
-        unexplained &= ~(errors <= SLACK * own_errors.cummax(0).values)
+        unexplained &= ~(errors <= SLACK[dtype] * own_errors.cummax(0).values)
     return not unexplained.any()
 
 

@@ -19,7 +19,7 @@ from cd_lightning.data.spellings import TEST, TRAIN
 from cd_lightning.data.split import PromptsById, Split, group_numbers, unit_numbers
 
 # Recurring prompts tie rows together if they leave so many times fewer units than the groups do.
-TYING = 3
+TYING = 2
 
 
 def by_source_row(loaded: LabelledRows) -> list[Example]:
@@ -75,4 +75,4 @@ def recurring_notice(has_probes: bool) -> Notice:
 
 
 def _effective_count(units: dict[int, int]) -> float:
-    return Units(np.array(list(units.values()))).effective_count
+    return round(Units(np.array(list(units.values()))).effective_count, 6)

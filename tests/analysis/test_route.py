@@ -56,6 +56,19 @@ def test_a_large_but_uncertain_effect_is_not_told_as_the_end_of_the_route():
     assert "from the last token at layer 3 (and less surely from layer 4)." in words(route)
 
 
+def test_large_effects_that_are_all_uncertain_are_not_told_as_none():
+    route = route_of([EARLY, LATE])
+    for span in route.spans:
+        span.notable[:] = [False] * LAYERS
+    assert words(route).startswith("These rows cannot tell from which span")
+
+
+def test_a_shift_that_is_mostly_in_the_answers_later_tokens_is_pointed_out():
+    assert "first token" not in words(route_of([EARLY, LATE]))
+    sentence = words(route_of([EARLY, [0, 0, 0, 0.2, 0.25, 0.25]]))
+    assert "Only 0.25 of the shift is in the answers' first token" in sentence
+
+
 def test_a_span_that_ends_the_prompt_is_named_only_for_what_it_adds_to_the_last_token():
     names = ("giver", "object", "prompt")
     at_end = (False, True, True)

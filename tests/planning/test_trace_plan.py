@@ -126,6 +126,21 @@ def test_clean_and_corrupted_rows_need_no_flag(llama, space):
     assert (corrupted.ids, corrupted.answers) == (clean.twin_ids, clean.answers[::-1])
 
 
+def test_clean_and_corrupted_conversations_are_twins(tmp_path):
+    folder = tiny.save(tmp_path / "chat")
+    (tmp_path / "chat/chat_template.jinja").write_text("<u>{{ messages[0].content }}<a>")
+    rows = [
+        {"clean": [{"role": "user", "content": f"{city} is"}], "clean_answer": " in"}
+        | {"corrupted": [{"role": "user", "content": f"{city} of"}], "corrupted_answer": " city"}
+        for city in CITIES
+    ]
+    rows.append(rows[0] | {"corrupted": None})
+    pd.DataFrame(rows).to_json("rows.jsonl", orient="records", lines=True)
+    plan = planned(folder, [], dataset="rows.jsonl", answers=None)
+    assert len(plan.pairs) == 20
+    assert texts(plan, plan.pairs[0])["difference"] == (" is", " of")
+
+
 def test_contrast_pairs_are_twins(llama):
     rows = [{"good": f"{city} is in", "bad": f"{city} of in"} for city in CITIES]
     plan = planned(llama, rows, answers={"good": " True", "bad": " False"})
