@@ -22,7 +22,6 @@ CEILING = {torch.float64: 1e-4, torch.float32: 1e-2, torch.float16: 0.5, torch.b
 # bits there is less room between rounding and a fault.
 MOST_TRIES = 6
 SLACK = {torch.float64: 10, torch.float32: 10, torch.float16: 4, torch.bfloat16: 4}
-NUDGE = 0.1  # The noise that makes a pass round otherwise, as a share of the tolerance.
 
 
 def relative_errors(found: Tensor, expected: Tensor) -> Tensor:
@@ -64,15 +63,14 @@ def is_rounding(
 
 @contextmanager
 def _rounding_otherwise(first_layer: nn.Module, seed: int) -> Iterator[None]:
-    """Adds a little noise to the first layer's input, so that all later sums round anew."""
+    """Moves some of the first layer's input by its last bit, so that all later sums round anew."""
     generator = torch.Generator().manual_seed(seed)
 
     def nudged(values: Any) -> Any:
         if not (isinstance(values, Tensor) and values.is_floating_point()):
             return values
-        noise = 2 * torch.rand(values.shape, generator=generator, device="cpu") - 1
-        factors = 1 + NUDGE * TOLERANCE[values.dtype] * noise.to(values.device)
-        return (values * factors).to(values.dtype)
+        signs = torch.randint(-1, 2, values.shape, generator=generator, device="cpu").to(values)
+        return values + values * signs * torch.finfo(values.dtype).eps / 2
 
     def on_input(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if args:
