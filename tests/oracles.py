@@ -8,6 +8,7 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
+import transformers
 from scipy.special import logsumexp
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
@@ -140,3 +141,16 @@ def sklearn_probe(states, labels, l2=1.0, row_weights=None, standardize=False):
 
     shares = 1.0 if row_weights is None else row_weights
     return objective(states, labels, probe.coef_, logits(states), l2, shares), logits
+
+
+def quantized_model(folder, quantization, device="cpu"):
+    """A saved model as transformers quantizes it. For nf4, plain layers hold its weights."""
+    config = transformers.BitsAndBytesConfig(
+        load_in_8bit=quantization == "int8",
+        load_in_4bit=quantization == "nf4",
+        bnb_4bit_quant_type="nf4",
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, device_map={"": device}
+    )
+    return model.dequantize() if quantization == "nf4" else model

@@ -13,7 +13,7 @@ from cd_lightning.base.devices import release_memory
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DeviceMap, RecordedSettings
 from cd_lightning.llm import device_maps, offloaded_quantization
-from cd_lightning.llm.quantization import saved_quantization
+from cd_lightning.llm.quantization import keep_4bit_products_in_dtype, saved_quantization
 from cd_lightning.llm.source import Source
 
 
@@ -88,4 +88,5 @@ def load_placed(
         release_memory()
         model, report = load({"": "cpu"})
         model.hf_device_map = places
+    keep_4bit_products_in_dtype(model)
     return model, report

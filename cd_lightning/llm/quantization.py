@@ -19,6 +19,17 @@ def computes_in_int8(llm: Any) -> bool:
     )
 
 
+def keep_4bit_products_in_dtype(model: Any) -> None:
+    """Makes a model's 4-bit layers multiply in its dtype, on every CPU.
+
+    Where a CPU has bfloat16, bitsandbytes would take a kernel that rounds to it whatever the dtype,
+    and that fails unless a layer's width is a multiple of 64.
+    """
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+
+
 def notices(asked: str | None, config: Any, skeleton: Callable[[], Any]) -> list[Notice]:
     """Warns where the flag has no effect, or leaves a mixture's experts unquantized."""
     if in_effect(asked, config) != asked:

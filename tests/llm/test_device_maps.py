@@ -3,7 +3,6 @@
 import accelerate.utils
 import pytest
 import torch
-import transformers
 from peft import LoraConfig, PromptTuningConfig
 from transformers.integrations import accelerate as placing
 
@@ -13,9 +12,10 @@ from cd_lightning.llm.saved import SavedLlm
 from cd_lightning.store.extraction import without_casting_notes
 from tests import tiny
 from tests.llm.test_weights import IDS, LORA, saved_adapter, states
-from tests.oracles import plain_states, relative_error
+from tests.oracles import plain_states, quantized_model, relative_error
 from tests.store.test_extraction import spread
 
+CPU = torch.device("cpu")
 OFFLOADING = spread("cpu", "cpu", "disk", "disk")
 WITH_THE_HEAD = {f"model.{name}": place for name, place in OFFLOADING.items()} | {"lm_head": "cpu"}
 
@@ -83,22 +83,14 @@ def test_offloaded_layers_are_quantized_as_the_others_are(
     family, device_map, quantization, offloaded, tmp_path, monkeypatch
 ):
     folder = tiny.save(tmp_path / "llm", family)
-    config = transformers.BitsAndBytesConfig(
-        load_in_8bit=quantization == "int8",
-        load_in_4bit=quantization == "nf4",
-        bnb_4bit_quant_type="nf4",
-    )
-    whole = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=config, device_map={"": "cpu"}
-    )
     with without_casting_notes():
-        expected = plain_states(whole, IDS)
-    leave_room(monkeypatch, 0.8 * whole.base_model.get_memory_footprint())
+        expected = plain_states(quantized_model(folder, quantization), IDS)
+    with SavedLlm(DataSettings(llm=folder, quantization=quantization), CPU).loaded() as whole:
+        leave_room(monkeypatch, 0.8 * whole.tower.get_memory_footprint())
     found = states(folder, quantization=quantization, device_map=device_map)
     assert offloaded
-    unquantized = relative_error(plain_states(tiny.model(family), IDS), expected)
-    # On some CPUs, bitsandbytes computes nf4 in bfloat16.
-    assert relative_error(found, expected) < (1e-4 if quantization == "int8" else unquantized / 5)
+    assert relative_error(found, expected) < 1e-4
+    assert relative_error(found, plain_states(tiny.model(family), IDS)) > 1e-3
 
 
 def test_a_quantized_model_beneath_an_adapter_cannot_be_offloaded(tmp_path):
@@ -110,7 +102,7 @@ def test_a_quantized_model_beneath_an_adapter_cannot_be_offloaded(tmp_path):
 def test_a_mapping_with_the_heads_names_may_leave_out_a_head_that_shares_its_weights(tmp_path):
     folder = tiny.save(tmp_path / "llm", tie_word_embeddings=True)
     settings = DataSettings(llm=folder, device_map={"model": "cpu"})
-    with SavedLlm(settings, torch.device("cpu"), with_head=True).loaded() as llm:
+    with SavedLlm(settings, CPU, with_head=True).loaded() as llm:
         assert llm.tower.lm_head.weight is llm.tower.model.embed_tokens.weight
 
 
@@ -120,7 +112,7 @@ def test_one_mapping_serves_runs_with_and_without_the_head(first, is_tied, tmp_p
     folder = tiny.save(tmp_path / "llm", tie_word_embeddings=is_tied)
     settings = DataSettings(llm=folder, device_map=spread(first, "cpu", "disk", "disk"))
     ids = torch.tensor(IDS[:1])
-    with SavedLlm(settings, torch.device("cpu"), with_head=True).loaded() as llm, torch.no_grad():
+    with SavedLlm(settings, CPU, with_head=True).loaded() as llm, torch.no_grad():
         assert llm.tower.lm_head.weight.is_meta == (first == "disk")
         expected = tiny.model(tie_word_embeddings=is_tied)(ids).logits
         assert relative_error(llm.tower(ids).logits, expected) < 1e-4

@@ -12,7 +12,7 @@ from cd_lightning.llm.saved import SavedLlm
 from cd_lightning.store import extraction
 from tests import tiny
 from tests.extracting import PROMPTS
-from tests.oracles import plain_states, relative_error
+from tests.oracles import plain_states, quantized_model, relative_error
 from tests.run_folders import plan_of, results
 from tests.tables import labelled
 
@@ -42,17 +42,10 @@ def test_quantized_states_equal_the_quantized_plain_pass(
     )
     states = extract(folder, quantization=quantization, device=device).states
     assert "will be cast" not in caplog.text
-    config = transformers.BitsAndBytesConfig(
-        load_in_8bit=quantization == "int8",
-        load_in_4bit=quantization == "nf4",
-        bnb_4bit_quant_type="nf4",
-    )
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    quantized = load(folder, quantization_config=config, device_map={"": device})
-    # On some CPUs nf4's products are in bfloat16, whatever the dtype.
-    tolerance = 1e-4 if quantization == "int8" else 0.05
-    assert relative_error(states, plain_states(quantized, PROMPTS)) < tolerance
-    assert relative_error(states, plain_states(load(folder), PROMPTS)) > 2 * tolerance
+    quantized = quantized_model(folder, quantization, device)
+    assert relative_error(states, plain_states(quantized, PROMPTS)) < 1e-4
+    unquantized = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert relative_error(states, plain_states(unquantized, PROMPTS)) > 1e-3
 
 
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
