@@ -32,7 +32,7 @@ def onednn_linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Te
 
 def fastest_linear(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """Computes `linear` in float32 by the faster of MKL and oneDNN, on a CPU that `has_onednn`."""
-    if left.numel() and prefers_onednn(rows=prod(left.shape[:-1])):
+    if left.numel() and _has_no_gaps(right) and prefers_onednn(rows=prod(left.shape[:-1])):
         return onednn_linear(left, right, bias)
     return torch.nn.functional.linear(left, right, bias)
 
@@ -50,6 +50,13 @@ def prefers_onednn(rows: int) -> bool:
     return bool(cpu.get("avx512_f"))
 
 
+def columns_of(rows: Tensor) -> Tensor:
+    """The transpose of a matrix, laid out so that `inner_products` is fastest on slices of it."""
+    if rows.is_cpu and has_onednn() and prefers_onednn(MANY_ROWS):
+        return rows.T.contiguous()
+    return rows.T
+
+
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
     """The inner products of all pairs of rows: [stack, m, k] and [stack, n, k] -> [stack, m, n]."""
     sizes = (*left.shape[1:], right.shape[1])
@@ -63,6 +70,11 @@ def inner_products(left: Tensor, right: Tensor) -> Tensor:
 def product_dtype(values: Tensor) -> torch.dtype:
     """The dtype to multiply in. A CPU without 16-bit instructions is far faster in float32."""
     return torch.float32 if values.is_cpu and _lacks_instructions(values.dtype) else values.dtype
+
+
+def _has_no_gaps(matrix: Tensor) -> bool:
+    """Whether a matrix fills its memory. oneDNN is a thousand times slower on any other weights."""
+    return matrix.is_contiguous() or matrix.T.is_contiguous()
 
 
 def _lacks_instructions(dtype: torch.dtype) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import hardshrink
 
 from cd_lightning.base.devices import large_empty, widest_float
-from cd_lightning.base.products import inner_products
+from cd_lightning.base.products import columns_of, inner_products
 from cd_lightning.config.errors import InputError
 from cd_lightning.probes.batch import ALL, Ranks, StateBatch
 from cd_lightning.probes.rounding import varying_features, varying_layers
@@ -310,10 +310,11 @@ def _add_gram(total: Tensor, states: Tensor, roots: Tensor, gain: Tensor | None)
     torch.mul(states.index_select(0, kept), rows[:count, -1:], out=rows[:count, :-1])
     if gain is not None:
         rows[:, :-1] *= gain
+    columns = columns_of(rows)
     stripe = max(NARROWEST_STRIPE, math.ceil(size / STRIPES))
     for start in range(0, size, stripe):
         part = slice(start, start + stripe)
-        total[part, start:] += inner_products(rows.T[None, part], rows.T[None, start:])[0]
+        total[part, start:] += inner_products(columns[None, part], columns[None, start:])[0]
 
 
 def _without_denormals(per_row: Tensor) -> Tensor:
