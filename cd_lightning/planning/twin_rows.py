@@ -1,9 +1,10 @@
 """Finds each row's twin: a row with another label, whose states will be patched into its prompt."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from typing import Any
 
 import numpy as np
 
@@ -68,19 +69,14 @@ class TwinFinder:
         return twins, numbers
 
     def _within(self, group: list[Example], wanted: set[int]) -> dict[int, Example]:
-        from sklearn.feature_extraction.text import CountVectorizer  # Both are slow to import.
-        from sklearn.metrics.pairwise import manhattan_distances
-
-        counts = None
-        if len(group) > SHORTLIST:
-            counts = CountVectorizer(analyzer=list).fit_transform(self.prompts[r.id] for r in group)
+        distances_from = self._count_distances(group) if len(group) > SHORTLIST else None
         twins = {}
         for at, row in enumerate(group):
             if row.id not in wanted:
                 continue
             places = [place for place, other in enumerate(group) if self._can_pair(row, other)]
-            if counts is not None:
-                distances = manhattan_distances(counts[at], counts)[0]
+            if distances_from is not None:
+                distances = distances_from(at)
                 places = sorted(sorted(places, key=distances.__getitem__)[:SHORTLIST])
             if len(places) > 1:
                 changes = {place: self._distance(row, group[place]) for place in places}
@@ -89,6 +85,14 @@ class TwinFinder:
             if places:  # Equally near rows take turns, so that no single one sets the effects.
                 twins[row.id] = group[places[at % len(places)]]
         return twins
+
+    def _count_distances(self, group: list[Example]) -> Callable[[int], Any]:
+        """From a row's place in the group to how far each row's counts of tokens are from its."""
+        from sklearn.feature_extraction.text import CountVectorizer  # Both are slow to import.
+        from sklearn.metrics.pairwise import manhattan_distances
+
+        counts = CountVectorizer(analyzer=list).fit_transform(self.prompts[r.id] for r in group)
+        return lambda at: manhattan_distances(counts[at], counts)[0]
 
     def _can_pair(self, row: Example, other: Example) -> bool:
         return (
