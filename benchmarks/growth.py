@@ -91,9 +91,7 @@ def cells(root: Path) -> None:
         sweep = ["sweep", "--config", study, "--trainer.default_root_dir", root]
         report = ["report", root / "lightning_logs" / study.stem, "--output", root / "report"]
         for name, arguments in {"sweep": sweep, "again": sweep, "report": report}.items():
-            # A process for each, so that its peak of memory is its own.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                seconds, peak = process.submit(_cost, list(map(str, arguments))).result()
+            seconds, peak = _cost_alone(list(map(str, arguments)))
             line = f"{8 * count} cells, {name}: {seconds:.0f} s of CPU, {peak:.2f} GB at most"
             print(line, flush=True)
         print(f"The page has {(root / 'report/index.html').stat().st_size / 1e6:.1f} MB")
@@ -111,8 +109,7 @@ def reports(root: Path) -> None:
                 family, size = divmod(model, 4)
                 store(f"family{family}-{2**size}b", f"{dataset}.csv", run, size=2**size * 1e9)
         report = ["report", str(folder / "logs"), "--output", str(folder / "report")]
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            seconds, peak = fresh.submit(_cost, report).result()
+        seconds, peak = _cost_alone(report)
         first = first or (seconds, peak)
         page = (folder / "report/index.html").stat().st_size
         print(
@@ -121,6 +118,12 @@ def reports(root: Path) -> None:
             f"({peak / first[1]:.1f} times), a page of {page / 1e6:.1f} MB",
             flush=True,
         )
+
+
+def _cost_alone(arguments: list[str]) -> tuple[float, float]:
+    """A command's cost in a process of its own, so that its peak of memory is its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_cost, arguments).result()
 
 
 def _cost(arguments: list[str]) -> tuple[float, float]:

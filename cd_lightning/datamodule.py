@@ -59,7 +59,8 @@ class HiddenStateDataModule(RunDataModule):
 
     def setup(self, stage: str) -> None:
         """Plans `fit`. The LLM runs only if its responses are the labels, and else later."""
-        self._on_sigterm = signal.getsignal(signal.SIGTERM)
+        handler = signal.getsignal(signal.SIGTERM)
+        self._on_sigterm = terminate if handler == signal.SIG_DFL else handler
         if self.trainer is not None:
             check_device_map(self.trainer, self.settings)
         if stage == "fit":
@@ -130,9 +131,7 @@ class HiddenStateDataModule(RunDataModule):
         group.check_same(draft.facts)
         if self.trainer is not None and group.rank == 0 and self._shows_progress:
             show_device(self.trainer, draft.extractor.llm)  # Before the longest wait.
-        with handling_sigterm(
-            terminate if self._on_sigterm == signal.SIG_DFL else self._on_sigterm
-        ):
+        with handling_sigterm(self._on_sigterm):
             responses = draft.responses(group, self._shows_progress)
         plans = []
 

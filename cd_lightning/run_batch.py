@@ -5,7 +5,6 @@ the plan. The module takes its states, and adds the probes' scores. An intervent
 `ConceptDepth` makes the result of all that. None of them reads an attribute of another.
 """
 
-import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from lightning.pytorch import LightningDataModule, Trainer
 
 from cd_lightning.base.process_group import ProcessGroup
-from cd_lightning.base.signals import handling_sigterm, terminate
+from cd_lightning.base.signals import handling_sigterm
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
 
@@ -42,7 +41,7 @@ class RunBatch:
         layer: In `predict`, the one that the user asked for, if any.
 
     Args:
-        on_sigterm: The program's handler of SIGTERM, from before Lightning set its own.
+        on_sigterm: The handler of SIGTERM during long work, in place of Lightning's.
         companions: A sweep's later runs, whose states the same pass over the prompts can give.
     """
 
@@ -60,7 +59,7 @@ class RunBatch:
         self.layer: int | None = None
         self._group = group
         self._progress = progress
-        self._on_sigterm = terminate if on_sigterm == signal.SIG_DFL else on_sigterm
+        self._on_sigterm = on_sigterm
         self._companions = companions
 
     @cached_property

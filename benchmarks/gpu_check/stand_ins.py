@@ -13,15 +13,8 @@ _SIZES = (
     *("hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size"),
 )
-_TINY = (
-    32,
-    48,
-    3,
-    4,
-    2,
-    8,
-    2 * WORDS,
-)  # As the real ones, they have words that the tokenizer lacks.
+# As the real ones, the tiny models have words that the tokenizer lacks.
+_TINY = (32, 48, 3, 4, 2, 8, 2 * WORDS)
 MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {
     "Gemma 2B": ("gemma", (2048, 16384, 18, 8, 1, 256, 256_000), {}),
     "Llama 3 8B": ("llama", (4096, 14336, 32, 32, 8, 128, 128_256), {}),

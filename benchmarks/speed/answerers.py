@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-import transformers
 
+from benchmarks.speed.editors import _model
+from benchmarks.speed.extractors import LLM, _tokenizer
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.data.readers import memory
@@ -16,7 +17,6 @@ from cd_lightning.llm.saved import reusing_llms
 from cd_lightning.planning.planner import plan_fit
 from cd_lightning.store.coverage import fill_cache
 
-LLM = "HuggingFaceTB/SmolLM2-135M"
 MAX_NEW_TOKENS = 32
 Answerer = Callable[[list[str], int], list[str]]
 """From prompts and a batch size to the responses."""
@@ -47,9 +47,8 @@ def ours(device: str) -> Answerer:
 
 def generate(device: str) -> Answerer:
     """Batches of sorted prompts, in which each row stops at its first line end."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(LLM, padding_side="left")
-    tokenizer.pad_token = tokenizer.eos_token
-    model = transformers.AutoModelForCausalLM.from_pretrained(LLM, dtype=torch.float32).to(device)
+    tokenizer = _tokenizer()
+    model = _model(device)
     pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
     ends = [tokenizer.eos_token_id, *(token for token, text in enumerate(pieces) if "\n" in text)]
 

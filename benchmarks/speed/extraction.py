@@ -20,7 +20,11 @@ import transformers
 from benchmarks.speed.extractors import LLM
 from benchmarks.speed.lines import Line, note
 from benchmarks.speed.workers import PEERS, Bench, Worker, prompts_and_labels
-from cd_lightning.base.products import MANY_ROWS, has_onednn, onednn_linear, prefers_onednn
+from cd_lightning.base.products import (
+    has_onednn,
+    onednn_linear,
+    uses_onednn,
+)
 from cd_lightning.forward.tree import build_tree
 
 ROWS = {"cities": 1496, "strategyqa": 512, "stsa": 512, "imdb": 192}
@@ -68,7 +72,7 @@ def _contest(bench: Bench, team: dict[str, Worker], dataset: str, loaded: float)
     batches = batches[(skip := max(1, len(batches) // most)) // 2 :: skip]
     # The last batch may be short, and stays last in its half.
     halves = [[each for batch in batches[half::2] for each in batch] for half in (0, 1)]
-    has_own_products = bench.device.type == "cpu" and has_onednn() and prefers_onednn(MANY_ROWS)
+    has_own_products = bench.device.type == "cpu" and uses_onednn()
     first = peer(halves[0], size, has_own_products)
     first_plain = team["baseline"](prompts[spread], 1)
     before = _rates(bench.device)
@@ -94,6 +98,7 @@ def _contest(bench: Bench, team: dict[str, Worker], dataset: str, loaded: float)
     unsorted = scaled(peer(mixed, size, has_own_products)[0], mixed)
     yield Line(work, f"{name}, unsorted, scaled", unsorted, ours, over_peer)
     if has_own_products:
+        # The heats ran on the default products too, so the others are scaled from this time.
         theirs = scaled(peer(halves[0], size)[0], halves[0])
         yield Line(work, f"{name} on torch's default products, scaled", theirs, ours)
     for other, (seconds, its_size) in heats.items():

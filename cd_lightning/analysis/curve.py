@@ -67,6 +67,10 @@ class Curve:
         assert self.chance is not None, f"{self.name} has no chance level"
         return self.chance
 
+    def interval_at(self, layer: int) -> list[float] | None:
+        """The two ends of one layer's interval, if it has one."""
+        return self.interval[layer] if self.interval else None
+
     def stored(self) -> Self:
         return replace(self, resamples=None)
 

@@ -6,6 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from cd_lightning.analysis.arrays import Flags
+from cd_lightning.analysis.curve import Curve
 from cd_lightning.analysis.effects import USED
 from cd_lightning.analysis.route import NOTABLE, Effect, Route
 
@@ -86,12 +87,11 @@ def _head_sentence(route: Route) -> str:
     helping = route.helping_heads
     opposing = route.opposing_heads
     if route.together is not None:
-        size = _with_interval(route.together.array[0], route.together.interval, 0)
+        size = _with_interval(route.together, 0)
         sentence = f"Heads {_heads(helping)} together bring {size} of it to the last token"
     elif helping:
         ((layer, number),) = helping
-        curve = route.heads[number].curve
-        size = _with_interval(curve.array[layer], curve.interval, layer)
+        size = _with_interval(route.heads[number].curve, layer)
         sentence = f"Head {_heads(helping)} brings {size} of it to the last token"
     else:
         sentence = "No single head clearly brings a tenth of it to the last token"
@@ -101,8 +101,9 @@ def _head_sentence(route: Route) -> str:
     return f"{sentence}."
 
 
-def _with_interval(value: float, band: Sequence[list[float] | None] | None, at: int) -> str:
-    low, high = (band and band[at]) or (value, value)
+def _with_interval(curve: Curve, layer: int) -> str:
+    value = curve.array[layer]
+    low, high = curve.interval_at(layer) or (value, value)
     return f"{value:.2f} (95% interval {low:.2f} to {high:.2f})"
 
 

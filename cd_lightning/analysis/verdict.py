@@ -162,7 +162,7 @@ def _top(curve: Curve) -> float:
 
 def _ceiling(curve: Curve) -> float:
     """The upper end of the peak's interval."""
-    ends = curve.interval[curve.peak or 0] if curve.interval else None
+    ends = curve.interval_at(curve.peak or 0)
     return ends[1] if ends else _top(curve)
 
 

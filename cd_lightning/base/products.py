@@ -41,8 +41,8 @@ def prefers_onednn(rows: int) -> bool:
     """Whether oneDNN multiplies so many rows faster than MKL, to which torch sends float32.
 
     On Intel's processors it does so for few rows. On AMD's, it is up to twice as fast as MKL with
-    AVX-512, and a tenth slower without. The choice rests on no timing, so
-    that one machine always gives the same digits.
+    AVX-512, and a tenth slower without. The choice rests on no timing, so that one machine always
+    gives the same digits.
     """
     cpu = torch.cpu.get_capabilities()
     if "Intel" in str(cpu.get("cpu_name")):
@@ -50,9 +50,14 @@ def prefers_onednn(rows: int) -> bool:
     return bool(cpu.get("avx512_f"))
 
 
+def uses_onednn() -> bool:
+    """Whether this CPU's products of many rows go through oneDNN."""
+    return has_onednn() and prefers_onednn(MANY_ROWS)
+
+
 def columns_of(rows: Tensor) -> Tensor:
     """The transpose of a matrix, laid out so that `inner_products` is fastest on slices of it."""
-    if rows.is_cpu and has_onednn() and prefers_onednn(MANY_ROWS):
+    if rows.is_cpu and uses_onednn():
         return rows.T.contiguous()
     return rows.T
 

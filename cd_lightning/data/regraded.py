@@ -45,9 +45,14 @@ def grade_columns(table: Table, given: Sequence[str]) -> list[str]:
     return matching(table.columns, "label")[:1] if is_regraded else []
 
 
+def is_responses_file(table: Table) -> bool:
+    """Whether a table has the columns that every responses.csv has."""
+    return all(matching(table.columns, name) for name in OWN_COLUMNS)
+
+
 def as_it_was_written(table: Table) -> Table:
     """A responses.csv without the apostrophes that kept its texts from being read as formulas."""
-    if not all(matching(table.columns, name) for name in OWN_COLUMNS):
+    if not is_responses_file(table):
         return table
     cells = [
         [unescaped(cell) if isinstance(cell, str) else cell for cell in table.values(at)]
@@ -61,7 +66,7 @@ def as_it_was_written(table: Table) -> Table:
 
 def input_column(table: Table, name: str) -> str:
     """The name that an input's column has in a responses.csv, where ours may have taken its own."""
-    is_ours = all(matching(table.columns, each) for each in OWN_COLUMNS)
+    is_ours = is_responses_file(table)
     was_renamed = name_key(name) in ("id", "response", "label", "confidence")
     renamed = matching(table.columns, f"input_{name}") if is_ours and was_renamed else []
     return renamed[0] if renamed else name

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from cd_lightning.forward.blocks import is_misread_length
 from cd_lightning.llm.architecture import input_device, narrowest_window, text_config
 from cd_lightning.llm.endings import Ending
 from cd_lightning.llm.layout import LoadedLlm
@@ -95,8 +96,7 @@ class GreedyDecoder:
     def _laid_out(self, prompts: Sequence[TokenIds], prefix: int) -> tuple[Tensor, Tensor]:
         """The token ids and their mask, each [prompts, length], padded after the `prefix`."""
         width = max(map(len, prompts))
-        # On a GPU, one attention kernel misreads a mask of 32n + 1 tokens (pytorch#191937).
-        while len(prompts) > 1 and 1 in (width % 32, (width - prefix) % 32):
+        while len(prompts) > 1 and (is_misread_length(width) or is_misread_length(width - prefix)):
             width += 1
         ids = []
         mask = []

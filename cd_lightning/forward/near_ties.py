@@ -6,6 +6,7 @@ of either pass. So the self-check removes this effect, and can keep a tight tole
 The spot check, whose batch has already run, measures the effect instead.
 """
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,17 +20,38 @@ from torch.overrides import TorchFunctionMode
 ROWS_AT_ONCE = 1024
 
 
-class NearTies(TorchFunctionMode):
-    """Intercepts `topk` in the given layers, and breaks near ties as a recorded pass did.
+class _Rerouting(TorchFunctionMode, ABC):
+    """Intercepts the `topk` of routers, and lets a subclass choose the experts.
 
     Two scores of a token are tied if they differ by at most `tolerance` times its largest
     absolute score.
     """
 
-    def __init__(self, layers: Sequence[nn.Module], tolerance: float) -> None:
+    def __init__(self, tolerance: float) -> None:
         super().__init__()
-        self._layers = layers
         self._tolerance = tolerance
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not _is_routing(func, args, result):
+            return result
+        scores = args[0]
+        indices = self._experts(scores, result.indices)
+        return type(result)((scores.gather(-1, indices), indices))
+
+    @abstractmethod
+    def _experts(self, scores: Tensor, indices: Tensor) -> Tensor:
+        """The experts to take in place of `indices`: [..., chosen]. scores: [..., all experts]."""
+
+
+class NearTies(_Rerouting):
+    """Breaks the near ties of the routers in the given layers as a recorded pass did."""
+
+    def __init__(self, layers: Sequence[nn.Module], tolerance: float) -> None:
+        super().__init__(tolerance)
+        self._layers = layers
         # For each router, the scores and the chosen experts of each recorded call.
         self._recorded: defaultdict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._is_recording = True
@@ -49,14 +71,7 @@ class NearTies(TorchFunctionMode):
         self._layer = layer
         self._calls_in_layer = 0
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not _is_routing(func, args, result):
-            return result
-        scores = args[0]
-        indices = result.indices
+    def _experts(self, scores: Tensor, indices: Tensor) -> Tensor:
         self._calls_in_layer += 1
         router = self._layer, self._calls_in_layer, scores.shape[-1], indices.shape[-1]
         recorded = self._recorded[router]
@@ -66,8 +81,7 @@ class NearTies(TorchFunctionMode):
             experts = self._break_ties(rows, experts, recorded)
         if self._is_recording:
             recorded.append((rows.clone(), experts.clone()))
-        indices = experts.reshape_as(indices)
-        return type(result)((scores.gather(-1, indices), indices))
+        return experts.reshape_as(indices)
 
     def _break_ties(
         self, scores: Tensor, experts: Tensor, recorded: list[tuple[Tensor, Tensor]]
@@ -92,29 +106,16 @@ class NearTies(TorchFunctionMode):
         return earlier_experts.where(is_tied[:, None], experts)
 
 
-class OppositeTies(TorchFunctionMode):
-    """Intercepts `topk`, and takes the best expert left out wherever it ties with the last chosen.
+class OppositeTies(_Rerouting):
+    """Makes a router take the best expert left out wherever it ties with the last chosen."""
 
-    `tolerance` is as in `NearTies`.
-    """
-
-    def __init__(self, tolerance: float) -> None:
-        super().__init__()
-        self._tolerance = tolerance
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not _is_routing(func, args, result):
-            return result
-        scores = args[0]
-        ranked = scores.float().topk(result.indices.shape[-1] + 1)
+    def _experts(self, scores: Tensor, indices: Tensor) -> Tensor:
+        ranked = scores.float().topk(indices.shape[-1] + 1)
         margin = self._tolerance * scores.float().nan_to_num(0, 0, 0).abs().amax(-1)
         is_tied = ranked.values[..., -2] - ranked.values[..., -1] <= margin
-        indices = ranked.indices[..., :-1].clone()
-        indices[..., -1] = ranked.indices[..., -1].where(is_tied, indices[..., -1])
-        return type(result)((scores.gather(-1, indices), indices))
+        experts = ranked.indices[..., :-1].clone()
+        experts[..., -1] = ranked.indices[..., -1].where(is_tied, experts[..., -1])
+        return experts
 
 
 def _is_routing(func: Callable[..., Any], args: Any, result: Any) -> bool:

@@ -122,7 +122,7 @@ def is_read_at_input(site: str) -> bool:
 
 def head_count(text: Any) -> int:
     """The attention heads of each layer. 0 if the model has none, or its layers differ in them."""
-    by_layer = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
+    by_layer = _layer_configs(text)
     first, *others = (getattr(layer, "num_attention_heads", 0) for layer in by_layer)
     return first if isinstance(first, int) and all(each == first for each in others) else 0
 
@@ -200,7 +200,7 @@ def _site_in_layer(layer: nn.Module, number: int, site: str) -> nn.Module:
 
 def narrowest_window(text: Any) -> float:
     """The model's smallest sliding window or attention chunk, in tokens. Infinite without one."""
-    by_layer = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
+    by_layer = _layer_configs(text)
     windows = [getattr(layer, name, None) for layer in by_layer for name in _WINDOWS]
     return _smallest_limit(windows) or math.inf
 
@@ -232,6 +232,11 @@ def context_length(text: Any, tokenizer: Any) -> int | None:
 def runs_past_context(text: Any) -> bool:
     """Whether the model runs at all past its context. One with a table of positions does not."""
     return bool(getattr(text, "rope_parameters", None)) or _max_positions(text) is None
+
+
+def _layer_configs(text: Any) -> Any:
+    """Each layer's configuration, or only the tower's if its layers are all alike."""
+    return text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
 
 
 def _max_positions(text: Any) -> int | None:

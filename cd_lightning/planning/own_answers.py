@@ -18,9 +18,9 @@ from cd_lightning.data.loading import LabelledRows
 from cd_lightning.data.references import holds_lists, references_in
 from cd_lightning.data.regraded import (
     GRADES,
-    OWN_COLUMNS,
     as_grade,
     given_grades,
+    is_responses_file,
 )
 from cd_lightning.data.spellings import TEST, TRAIN
 from cd_lightning.data.split import Split
@@ -154,7 +154,7 @@ class OwnAnswers:
         roles = {"reference": settings.reference_column, "group": settings.group_column}
         roles["split"] = settings.split_column
         replaced = [column for name, column in roles.items() if column == name]
-        if all(matching(table.columns, name) for name in OWN_COLUMNS):
+        if is_responses_file(table):
             replaced += [column for name in taken for column in matching(table.columns, name)]
         return input_columns(table, taken, replaced)
 

@@ -84,7 +84,7 @@ def _heading(trace: TraceRecord) -> str:
 def _ending(trace: TraceRecord) -> list[str]:
     lines = [trace.sentence]
     route = trace.findings
-    if route.lack is None and route.gap.interval and (ends := route.gap.interval[0]):
+    if route.lack is None and (ends := route.gap.interval_at(0)):
         gap = f"{trace.gap:.2f} (95% interval {ends[0]:.2f} to {ends[1]:.2f})"
         lines.insert(0, f"Swapping a prompt for its twin moves the log-odds by {gap}.")
     return [*terminal.wrapped(lines), *terminal.warnings(trace.warnings)]

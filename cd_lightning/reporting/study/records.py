@@ -172,8 +172,7 @@ class Run:
         layer = curve.peak
         if layer is None:
             return None
-        interval = curve.interval[layer] if curve.interval else None
-        return curve.values[layer] or 0, interval
+        return curve.values[layer] or 0, curve.interval_at(layer)
 
 
 @dataclass(frozen=True)

@@ -94,5 +94,5 @@ def _about_effects(trace: TraceRecord) -> str:
 
 
 def _with_interval(curve: Curve, layer: int) -> list[Cell]:
-    ends = curve.interval[layer] if curve.interval else None
+    ends = curve.interval_at(layer)
     return [curve.values[layer], *(ends or (None, None))]
