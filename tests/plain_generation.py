@@ -66,8 +66,3 @@ def write_rows(path, rows, names=("question", "answer")):
         writer.writeheader()
         writer.writerows(rows)
     return path
-
-
-def read_rows(path):
-    with open(path, newline="", encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))

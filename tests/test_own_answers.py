@@ -14,7 +14,6 @@ import cd_lightning
 from cd_lightning import InputError, load, probe
 from cd_lightning.cli import main
 from cd_lightning.forward import generation
-from cd_lightning.llm import loading
 from tests import processes, tiny
 from tests.oracles import states_of_equal_lengths
 from tests.plain_generation import (
@@ -27,9 +26,9 @@ from tests.plain_generation import (
     columns,
     greedy,
     questions,
-    read_rows,
     write_rows,
 )
+from tests.run_folders import table
 
 QUICK = ("--model.statistics", "false")
 
@@ -51,13 +50,12 @@ def quick_probe(llama):
     return lambda rows, **options: probe(rows, **usual | options)
 
 
-def test_one_command_answers_grades_and_compares_with_the_confidence(ask, capsys, monkeypatch):
+def test_one_command_answers_grades_and_compares_with_the_confidence(ask, capsys, on_load):
     loads = []
-    load_llm = loading.load_llm
-    monkeypatch.setattr(loading, "load_llm", lambda *args: loads.append(1) or load_llm(*args))
+    on_load(loads.append)
     folder = ask()
     result = load(folder)
-    rows = read_rows(folder / "responses.csv")
+    rows = table(folder / "responses.csv")
     assert len(loads) == 1
     assert list(rows[0]) == [
         *("id", "question", "answer", "response", "reference", "label", "confidence"),
@@ -70,7 +68,7 @@ def test_one_command_answers_grades_and_compares_with_the_confidence(ask, capsys
     expected = [row["confidence"] for row in questions()]
     assert [float(row["confidence"]) for row in rows] == pytest.approx(expected, abs=1e-4)
     tested = [at for at, row in enumerate(rows) if row["split"] == "test"]
-    assert tested == [int(row["id"]) for row in read_rows(folder / "test_scores.csv")]
+    assert tested == [int(row["id"]) for row in table(folder / "test_scores.csv")]
     auc = roc_auc_score([at % 2 == 0 for at in tested], [expected[at] for at in tested])
     assert result.baselines.confidence == pytest.approx(auc)
     assert (result.metric, result.classes) == ("auc", ["wrong", "right"])
@@ -183,13 +181,13 @@ def test_a_run_with_nearly_all_wrong_stops_and_saves_the_responses(ask):
     with pytest.raises(SystemExit, match=r"0 of 60 responses are right.*max_new_tokens") as stop:
         ask(rows=rows)
     path = re.search(r"are in (.*)\.$", str(stop.value))[1]
-    assert [row["label"] for row in read_rows(path)] == ["wrong"] * 60
+    assert [row["label"] for row in table(path)] == ["wrong"] * 60
     assert re.search(rf'In \w+ \d the LLM answered ".+", for "{NEVER_SAID}"', str(stop.value))
 
 
 def test_regraded_responses_can_be_given_back_and_their_text_stays_text(ask, fit):
     rows = [*questions(), {"question": "=1+1", "answer": "@x"}]
-    written = read_rows(ask(*QUICK, rows=rows) / "responses.csv")
+    written = table(ask(*QUICK, rows=rows) / "responses.csv")
     assert (written[-1]["question"], written[-1]["reference"]) == ("'=1+1", "'@x")
     for row in written[:10]:
         row["label"] = "right"
@@ -198,7 +196,7 @@ def test_regraded_responses_can_be_given_back_and_their_text_stays_text(ask, fit
     folder = fit(*given_back, *FLAGS)
     again = load(folder)
     assert (again.data.class_counts, again.responses.generated) == ([26, 35], 0)
-    assert read_rows(folder / "responses.csv")[-1] == written[-1]
+    assert table(folder / "responses.csv")[-1] == written[-1]
     plain = load(fit(*given_back, *FLAGS[:2], "--data.baseline_column", "confidence"))
     assert (plain.classes, plain.auc, plain.extraction.computed) == (again.classes, again.auc, 0)
     assert load(fit(*given_back, *FLAGS, "--data.label_column", "none")).responses.n_right == 30
@@ -239,9 +237,7 @@ def test_test_predict_and_transfer_answer_other_questions_as_the_run_did(ask, co
     new = questions()[36:]
     other = write_rows("other.csv", questions()[30:])
     tested = load(command("test", "--ckpt_path", run, "--data.dataset", other))
-    unseen = [
-        questions()[30 + int(row["id"])] for row in read_rows(tested.folder / "responses.csv")
-    ]
+    unseen = [questions()[30 + int(row["id"])] for row in table(tested.folder / "responses.csv")]
     assert unseen[-24:] == new
     is_right = [row["answer"] == row["said"] for row in unseen]
     auc = roc_auc_score(is_right, [row["confidence"] for row in unseen])
@@ -251,7 +247,7 @@ def test_test_predict_and_transfer_answer_other_questions_as_the_run_did(ask, co
     command("predict", "--ckpt_path", run, "--data.dataset", unlabelled, "--output", "out.jsonl")
     predicted = list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
     layer = load(run).predict_layer
-    logits = [float(row[f"layer_{layer}"]) for row in read_rows(tested.folder / "test_scores.csv")]
+    logits = [float(row[f"layer_{layer}"]) for row in table(tested.folder / "test_scores.csv")]
     probabilities = torch.tensor(logits[-24:]).sigmoid().tolist()
     assert [row["probability"] for row in predicted] == pytest.approx(probabilities, abs=1e-4)
     if span == "response":
@@ -268,8 +264,9 @@ def test_test_predict_and_transfer_answer_other_questions_as_the_run_did(ask, co
 def test_each_model_of_a_sweep_has_its_own_labels(llama, tmp_path, capsys):
     other = tiny.save(tmp_path / "other", seed=1)
     rows = copy.deepcopy(questions())
+    model = tiny.model(seed=1)
     for row in rows[1:20:2]:
-        tokens, _ = greedy(tiny.model(seed=1), row["ids"], NEW_TOKENS)
+        tokens, _ = greedy(model, row["ids"], NEW_TOKENS)
         row["answer"] = tiny.tokenizer().decode(tokens)
     dataset = {"data.dataset": str(write_rows("questions.csv", rows))}
     flags = {"data": OPTIONS, "model.statistics": False, "trainer.accelerator": "cpu"}

@@ -21,8 +21,9 @@ from cd_lightning.llm import loading
 from cd_lightning.llm.saved import reusing_llms
 from cd_lightning.runs.scores import stored_scores
 from tests import pretend_device, shortcuts, tiny
-from tests.plain_generation import OPTIONS, questions, read_rows, write_rows
+from tests.plain_generation import OPTIONS, questions, write_rows
 from tests.processes import FORKS
+from tests.run_folders import table
 
 pytestmark = pytest.mark.filterwarnings("ignore:The dirpath has changed")
 NUMBERS = {"dataset": "table.csv", "task": "regression", "label_column": "length"}
@@ -238,7 +239,7 @@ def responses(device, llm):
     fitting.fit(LayerProbes(statistics=False), datamodule=rows)
     result = result_of(fitting)
     assert "slow_path" not in [each.code for each in result.warnings]
-    return [float(row["confidence"]) for row in read_rows(result.folder / "responses.csv")]
+    return [float(row["confidence"]) for row in table(result.folder / "responses.csv")]
 
 
 def test_the_llm_answers_on_a_device_as_on_the_cpu(elsewhere, llama, tmp_path):

@@ -88,6 +88,8 @@ _HEADS = {
     "t5": "AutoModelForSeq2SeqLM",
     **dict.fromkeys(MULTIMODAL, "AutoModelForImageTextToText"),
 }
+DECODERS = [name for name in (*FAMILIES, *MULTIMODAL) if name not in ENCODERS]
+CANNOT_SHARE = ("bloom", "lfm2", "mamba")  # Prefix sharing fails their self-check.
 
 
 @cache

@@ -32,7 +32,6 @@ FRAME = pd.DataFrame(
 )
 FLAGS = {"template": "{city} {verb} the", "split_column": "split", "statistics": False, **QUIET}
 ONE, SEVERAL = {"is": " in", "of": " city"}, {"is": " in Peru", "of": " xq."}
-DECODERS = [name for name in (*tiny.FAMILIES, *tiny.MULTIMODAL) if name not in tiny.ENCODERS]
 
 
 def run(model, answers=ONE, **flags):
@@ -66,7 +65,7 @@ def by_hand(model, answers, span="prompt", pooling="last"):
     return gap, ((odds[:, 1:] - odds[:, :1]) * (1 - 2 * labels[:4, None])).mean(0) / gap
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", tiny.DECODERS)
 def test_effects_equal_plain_hooks(family):
     model = tiny.model(family)
     answers = [ONE, SEVERAL][len(family) % 2]
@@ -75,7 +74,7 @@ def test_effects_equal_plain_hooks(family):
     assert found.causal.gap == pytest.approx(gap, rel=1e-3)
     assert found.causal.effect == pytest.approx(effect, abs=1e-3, rel=1e-3)
     is_slow = "slow_path" in [each.code for each in found.warnings]
-    assert is_slow == (family in ("bloom", "lfm2", "mamba"))
+    assert is_slow == (family in tiny.CANNOT_SHARE)
 
 
 @pytest.mark.parametrize("answers", [ONE, SEVERAL])

@@ -1,7 +1,6 @@
 """A trace's effects and lens, against plain hooks."""
 
 import json
-from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -40,7 +39,6 @@ FRAME = pd.DataFrame(
 FLAGS = {"template": TEMPLATE, "group_column": "pair", "split_column": "split"}
 ONE = (" in", " city")
 SEVERAL = (" in {country}", " xq")
-DECODERS = [name for name in (*tiny.FAMILIES, *tiny.MULTIMODAL) if name not in tiny.ENCODERS]
 WITHOUT_HEADS = ("lfm2", "mamba")
 
 
@@ -92,14 +90,20 @@ def plain_rows(model, answers):
     return found
 
 
-def traced(model, answers=ONE, **flags):
-    """The trace and its oracles, with the answers in the order that the model prefers."""
+def preferred(model, answers):
+    """The answers by label, in the order that the model prefers, and their oracles."""
     rows = plain_rows(model, answers)
     if sum(oracle.gap for oracle, *_ in rows) < 0:
         answers = answers[::-1]
         rows = plain_rows(model, answers)
+    return dict(zip("ab", answers, strict=True)), rows
+
+
+def traced(model, answers=ONE, **flags):
+    """The trace and its oracles, with the answers in the order that the model prefers."""
+    by_label, rows = preferred(model, answers)
     options = {"llm": model, "tokenizer": tiny.tokenizer(), "progress": False} | FLAGS | flags
-    return trace(FRAME, answers=dict(zip("ab", answers, strict=True)), **options), rows
+    return trace(FRAME, answers=by_label, **options), rows
 
 
 def assert_equals_plain_hooks(found, rows, has_heads=True):
@@ -123,13 +127,13 @@ def codes(found):
     return [each.code for each in found.warnings]
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", tiny.DECODERS)
 def test_spans_heads_and_the_lens_equal_plain_hooks(family):
     answers = SEVERAL if family in ("llama", "gemma2", "gpt_neox", "mixtral", "bloom") else ONE
     cap = {"final_logit_softcapping": 2.0} if family == "gemma2" else {}
     found, rows = traced(tiny.model(family, **cap), answers)
     assert_equals_plain_hooks(found, rows, has_heads=family not in WITHOUT_HEADS)
-    assert ("slow_path" in codes(found)) == (family in ("bloom", "lfm2", "mamba"))
+    assert ("slow_path" in codes(found)) == (family in tiny.CANNOT_SHARE)
     assert ("no_heads" in codes(found)) == (family in WITHOUT_HEADS)
     assert ("heads were not found" in found.sentence) == (family in WITHOUT_HEADS)
 
@@ -178,15 +182,9 @@ def test_each_spans_probes_are_scikit_learns_on_its_last_token():
         assert found.to_dataframe().query("span == @name").score.tolist() == pytest.approx(expected)
 
 
-@cache
-def preferred_answers():
-    rows = plain_rows(tiny.model(), ONE)
-    answers = ONE if sum(oracle.gap for oracle, *_ in rows) > 0 else ONE[::-1]
-    return dict(zip("ab", answers, strict=True))
-
-
 def test_a_stopped_trace_goes_on_and_a_finished_one_loads_no_llm(llama, monkeypatch):
-    flags = {"llm": llama, "answers": preferred_answers(), "progress": False, **FLAGS}
+    answers, rows = preferred(tiny.model(), ONE)
+    flags = {"llm": llama, "answers": answers, "progress": False, **FLAGS}
     monkeypatch.setattr(twin_patching, "CPU_TOKENS_AT_ONCE", 1)
     patched = []
     usual = Patcher.shifts
@@ -203,7 +201,7 @@ def test_a_stopped_trace_goes_on_and_a_finished_one_loads_no_llm(llama, monkeypa
         trace(FRAME, **flags)
     first = trace(FRAME, **flags)
     assert patched == [1, 1, 1, 0, 1]
-    assert_equals_plain_hooks(first, plain_rows(tiny.model(), list(flags["answers"].values())))
+    assert_equals_plain_hooks(first, rows)
     monkeypatch.setattr("cd_lightning.llm.loading.load_llm", None)
     reordered = trace(FRAME.iloc[::-1], **flags)
     assert reordered.heads.effect.tolist() == pytest.approx(first.heads.effect.tolist())

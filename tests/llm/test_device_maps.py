@@ -11,7 +11,7 @@ from cd_lightning.config.settings import DataSettings
 from cd_lightning.llm.saved import SavedLlm
 from cd_lightning.store.extraction import without_casting_notes
 from tests import tiny
-from tests.llm.test_weights import IDS, LORA, saved_adapter, states
+from tests.llm.test_weights import IDS, LORA, saved_adapter, states, tuned_states
 from tests.oracles import plain_states, quantized_model, relative_error
 from tests.store.test_extraction import spread
 
@@ -32,17 +32,6 @@ def leave_room(monkeypatch, room):
     """Makes `auto` find only so many bytes of memory."""
     for library in (accelerate.utils, placing):
         monkeypatch.setattr(library, "get_max_memory", lambda *_: {"cpu": room})
-
-
-def tuned_states(tuned):
-    seen = []
-    for name, module in tuned.named_modules():
-        if name.endswith(".mlp"):
-            module.register_forward_pre_hook(lambda _, given: seen.append(given[0][0, -1]))
-    with torch.no_grad():
-        for ids in IDS:
-            tuned(input_ids=torch.tensor([ids]))
-    return torch.stack(seen).view(len(IDS), 3, -1)
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,6 @@ from tests import tiny
 from tests.extracting import PROMPTS
 from tests.oracles import plain_states, relative_error
 
-CANNOT_SHARE = ("bloom", "lfm2", "mamba")
-
 
 @pytest.fixture(scope="module", params=[*tiny.FAMILIES, *tiny.MULTIMODAL])
 def family(request, tmp_path_factory):
@@ -41,7 +39,7 @@ def test_states_equal_the_plain_forward_pass(family, other, extract, device):
     found = extract(folder, device=device, site=site, pooling=pooling)
     expected = plain_states(tiny.model(name), PROMPTS, site, pooling)
     assert relative_error(found.states, expected) < 1e-4
-    assert found.notices == (["slow_path"] if name in CANNOT_SHARE else [])
+    assert found.notices == (["slow_path"] if name in tiny.CANNOT_SHARE else [])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -49,7 +47,7 @@ def test_16_bits_run_and_the_self_check_tells_rounding_from_a_leak(family, dtype
     name, folder, site = family
     found = extract(folder, site=site, dtype=dtype)
     assert found.states.dtype == getattr(torch, dtype)
-    assert found.notices == (["slow_path"] if name in CANNOT_SHARE else [])
+    assert found.notices == (["slow_path"] if name in tiny.CANNOT_SHARE else [])
     model = tiny.auto_class(name).from_pretrained(folder, dtype=found.states.dtype)
     expected = plain_states(model, PROMPTS, site)
     errors = sorted(map(relative_error, found.states, expected))

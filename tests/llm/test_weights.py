@@ -32,6 +32,17 @@ def change_weights(file, change):
     save_file(change(load_file(file)), file, {"format": "pt"})
 
 
+def tuned_states(tuned):
+    seen = []
+    for name, module in tuned.named_modules():
+        if name.endswith(".mlp"):
+            module.register_forward_pre_hook(lambda _, given: seen.append(given[0][0, -1]))
+    with torch.no_grad():
+        for ids in IDS:
+            tuned(input_ids=torch.tensor([ids]))
+    return torch.stack(seen).view(len(IDS), 3, -1)
+
+
 def saved_adapter(tmp_path, config, auto=transformers.AutoModelForCausalLM, **options):
     base = auto.from_pretrained(tiny.save(tmp_path / "base"), **options)
     tuned = get_peft_model(base, config).eval()
@@ -119,14 +130,7 @@ def test_a_tokenizer_may_be_a_sentencepiece_model_alone(tmp_path):
 )
 def test_an_adapters_folder_gives_the_tuned_models_states(config, options, tmp_path):
     tuned = saved_adapter(tmp_path, config, **options)
-    seen = []
-    for name, module in tuned.named_modules():
-        if name.endswith(".mlp"):
-            module.register_forward_pre_hook(lambda _, given: seen.append(given[0][0, -1]))
-    with torch.no_grad():
-        for ids in IDS:
-            tuned(input_ids=torch.tensor([ids]))
-    expected = torch.stack(seen).view(len(IDS), 3, -1)
+    expected = tuned_states(tuned)
     assert relative_error(states(tmp_path / "base"), expected) > 0.01
     assert relative_error(states(tmp_path / "adapter"), expected) < 1e-4
 

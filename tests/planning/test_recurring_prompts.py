@@ -75,11 +75,12 @@ def test_the_trace_has_the_effects_of_plain_hooks_and_no_scores(llama, monkeypat
     trace(pd.DataFrame(pairs(CROSSED)), llm=llama, output="found", progress=False)
     found = load("found")
     tokenizer = tiny.tokenizer()
+    model = tiny.model()
     oracles = []
     for both in CROSSED:
         ids = tokenizer([f"{city} is" for city in both])["input_ids"]
         answers = tokenizer([f" {city}" for city in both], add_special_tokens=False)["input_ids"]
-        oracle = PlainPatching(tiny.model(), *ids, answers)
+        oracle = PlainPatching(model, *ids, answers)
         oracles.append((oracle.gap, oracle.span_shifts(*([len(each) - 1] for each in ids))))
     gap, shifts = (np.mean(each, axis=0) for each in zip(*oracles, strict=True))
     table = found.to_dataframe()
