@@ -1,0 +1,102 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+output: null
+data:
+  llm: llm
+  dataset: rows.csv
+  revision: null
+  template: null
+  noise: false
+  dtype: auto
+  quantization: null
+  site: residual
+  span: prompt
+  span_start_column: null
+  occurrence: null
+  pooling: null
+  chat_template: false
+  special_tokens: null
+  max_tokens: null
+  max_new_tokens: 32
+  random_weights: false
+  text_column: null
+  label_column: null
+  reference_column: null
+  baseline_column: null
+  task: null
+  classes: null
+  answers:
+    '0': ' sen'
+    '1': ' sure'
+  subset: null
+  limit: null
+  test_size: 0.4
+  group_column: city
+  split_column: null
+  folds: null
+  repeats: null
+  seed: null
+  positive_label: null
+  encoding: null
+  decimal_mark: null
+  missing_value: null
+  prompt_column: null
+  subject_column: null
+  answers_are_endings: false
+  trust_remote_code: null
+  device_map: null
+  memory_gb: null
+  data_dir: null
+  cache_dir: cache
+model:
+  probe: logistic
+  standardize: null
+  l2: null
+  l2_per_target: true
+  class_weight: auto
+  choose_layer: false
+  metric: auto
+  statistics: false
+  optimizer: null
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: false
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 1000
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: false
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: false
+  model_registry: null

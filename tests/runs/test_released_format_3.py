@@ -1,0 +1,177 @@
+"""What format 3 stored opens whole, and comes out the same again. The LLM is that of format 2."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from cd_lightning import load
+from cd_lightning.cli import main
+from tests.conftest import ROOT
+from tests.run_folders import results, table
+
+RUNS = Path("runs")
+CELLS = Path("lightning_logs/study/tiny/rows.csv")
+FITS = ["plain", "folds", "repeats", "mlp", "regression", "baseline"]
+# These depend on the machine, on what the cache held, or on the way to the optimum.
+INCIDENTAL = (
+    "extraction.",
+    "provenance.versions.",
+    "provenance.ranks.0.computed",
+    "responses.generated",
+    "responses.seconds",
+    "training.gap",
+    "training.iterations",
+    "training.seconds",
+    "probes_sha256",
+)
+
+
+@pytest.fixture(autouse=True)
+def released(tmp_path):
+    shutil.copytree(ROOT / "tests/released/format-3", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "tests/released/format-2/llm", tmp_path / "llm")
+
+
+def flattened(value, path=""):
+    """Each plain value of nested dictionaries and lists, by its dotted path."""
+    if isinstance(value, list) and value:
+        value = dict(enumerate(value))
+    if not isinstance(value, dict) or not value:
+        return {path: value}
+    flat = {}
+    for key, each in value.items():
+        flat |= flattened(each, f"{path}{key}.")
+    return flat
+
+
+def rounded(value):
+    return pytest.approx(value, rel=2e-3, abs=2e-3) if isinstance(value, float) else value
+
+
+def findings(file):
+    flat = flattened(json.loads(file.read_text()))
+    return {key: each for key, each in flat.items() if not key.startswith(INCIDENTAL)}
+
+
+def cells(file):
+    def parsed(cell):
+        try:
+            return float(cell)
+        except ValueError:
+            return cell
+
+    return {key: parsed(cell) for key, cell in flattened(table(file)).items()}
+
+
+def assert_close(new, stored):
+    assert new == {key: rounded(each) for key, each in stored.items()}
+
+
+def file_names(folder):
+    """Less the pictures and TensorBoard's events, which are not stored."""
+    paths = (path for path in folder.iterdir() if path.suffix not in (".png", ".pdf"))
+    return {path.name for path in paths if not path.name.startswith("events.")}
+
+
+def shards():
+    return set(Path("cache").rglob("*.safetensors"))
+
+
+def assert_repeats(command, subcommand, old, record="results.json"):
+    """The stored config gives the stored files, from the stored cache."""
+    cached = shards()
+    new = command(subcommand, "--config", old / "config.yaml")
+    assert shards() == cached
+    assert load(new).extraction.computed == 0
+    assert file_names(new) == file_names(old)
+    assert_close(findings(new / record), findings(old / record))
+    assert (new / "methods.txt").read_text() == (old / "methods.txt").read_text()
+    for file in old.glob("*.csv"):
+        assert_close(cells(new / file.name), cells(file))
+    return load(new)
+
+
+def assert_opens(folder):
+    stored = results(folder)
+    run = load(folder)
+    assert all(hasattr(run, key) for key in stored.keys() - {"format"})
+    assert vars(run.verdict) == stored["verdict"]
+    assert getattr(run, run.metric) == stored[stored["metric"]]
+    assert [vars(each) for each in run.warnings] == stored["warnings"]
+    assert run.methods.split() == (folder / "methods.txt").read_text().split()
+    assert list(run.to_dataframe()) == list(table(folder / "layers.csv")[0])
+    return run
+
+
+def assert_probes_work(command, folder, dataset="rows.csv"):
+    """`test` gives the stored curve, and `predict` the stored scores' answers."""
+    stored = results(folder)
+    if not stored["settings"]["folds"]:
+        tested = results(command("test", "--ckpt_path", folder))
+        assert tested[stored["metric"]] == pytest.approx(stored[stored["metric"]], abs=1e-6)
+    command("predict", "--ckpt_path", folder, "--data.dataset", dataset, "--output", "new.csv")
+    predicted = table("new.csv")
+    assert len(predicted) == stored["data"]["n_rows"]
+    if stored["classes"] and not stored["settings"]["folds"]:
+        for row in table(folder / "test_scores.csv"):
+            is_positive = float(row[f"layer_{stored['predict_layer']}"]) > 0
+            assert predicted[int(row["id"])]["prediction"] == stored["classes"][is_positive]
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_a_run_opens_repeats_and_predicts(name, command):
+    assert_opens(RUNS / name)
+    assert_repeats(command, "fit", RUNS / name)
+    assert_probes_work(command, RUNS / name)
+
+
+def test_a_test_on_another_dataset_opens_and_repeats(command):
+    assert assert_opens(RUNS / "tested").transfer.trained_on == "rows.csv"
+    assert_repeats(command, "test", RUNS / "tested")
+
+
+def test_a_run_with_edits_opens_repeats_and_predicts(command):
+    folder = RUNS / "edits"
+    stored = results(folder)["causal"]
+    causal = assert_opens(folder).causal
+    assert (causal.effect, causal.gap) == (stored["effect"], stored["gap"])
+    assert causal.used_from.layer == stored["used_from"]["layer"]
+    assert_repeats(command, "fit", folder)
+    assert_probes_work(command, folder)
+
+
+def test_a_run_on_own_answers_opens_repeats_and_predicts(command):
+    folder = RUNS / "own_answers"
+    stored = results(folder)
+    run = assert_opens(folder)
+    assert run.responses.n_right == stored["responses"]["n_right"]
+    assert run.baselines.confidence == stored["baselines"]["confidence"]
+    assert assert_repeats(command, "fit", folder).responses.generated == 0
+    assert_probes_work(command, folder, "questions.csv")
+
+
+def test_a_trace_opens_and_repeats(command):
+    folder = RUNS / "trace"
+    stored = json.loads((folder / "trace.json").read_text())
+    trace = load(folder)
+    assert all(hasattr(trace, key) for key in stored.keys() - {"format"})
+    assert (trace.sentence, trace.gap) == (stored["sentence"], stored["gap"])
+    assert trace.methods.split() == (folder / "methods.txt").read_text().split()
+    frames = {"trace": trace.to_dataframe(), "heads": trace.heads, "lens": trace.lens}
+    for name, frame in frames.items():
+        assert_close(flattened(frame.to_dict("records")), cells(folder / f"{name}.csv"))
+    assert_repeats(command, "trace", folder, "trace.json")
+
+
+def test_the_sweep_has_nothing_left_to_do(capsys):
+    main(["sweep", "--config", "study.yaml"])
+    assert capsys.readouterr().out.count("(done before)") == 2
+    for folder in CELLS.iterdir():
+        assert_opens(folder)
+
+
+def test_a_report_takes_them_all(capsys):
+    main(["report", "runs", "lightning_logs"])
+    assert "from 11 runs, 1 trace." in capsys.readouterr().out
