@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import random
+import re
 import zipfile
 from itertools import chain
 from pathlib import Path
@@ -71,7 +72,7 @@ def test_a_csv_file_gives_the_same_rows_however_it_is_saved(seed):
     name = pick(["a.csv", "a.CSV", "a.tsv", "a.txt", "a"])
     write_csv(name, rows[0], rows[1:], delimiter=delimiter, quoting=quoting)
     text = Path(name).read_text().replace("\n", pick(["\n", "\r\n", "\r"]))
-    encoding = pick(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+    encoding = pick(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
     assert read(saved(name, text.encode(encoding))) == ROWS
 
 
@@ -163,21 +164,69 @@ def test_every_row_that_is_left_out_is_named():
     assert notice.message.startswith("Left out 4 rows of a.csv: 1 without a text (line 3); 3 ")
 
 
-def test_another_encoding_is_never_guessed_in_silence():
-    assert "é" in loaded(write_csv("a.csv", list(FRAME), ROWS, "cp1252")).row_log.notices[0].message
-    for encoding, text in (("cp1251", "Привет"), ("gbk", "你好世界"), ("shift_jis", "こんにちは")):
-        saved("b.csv", (f"text,label\n{FILLER}" + f"{text},1\n" * 10).encode(encoding))
-        with pytest.raises(InputError, match=r"Line 12 of b.csv .* --data.encoding"):
-            read("b.csv")
-        assert read("b.csv", encoding=encoding)[-1] == (text, 1)
+FRENCH = "Hier, nous sommes allés à la boulangerie près de l’église, et c’était très bon."  # noqa: RUF001
+RUSSIAN = "Вчера мы пошли в город и купили свежий хлеб."
+SENTENCES = {
+    "cp1250": "Včera jsme šli do města a koupili čerstvý chléb, máslo a žlutý sýr.",
+    "iso8859_2": "Wczoraj poszliśmy do miasta i kupiliśmy świeży chleb, masło oraz żółty ser.",
+    "cp1251": RUSSIAN,
+    "koi8_r": RUSSIAN,
+    "gbk": "昨天我们去城里买了新鲜的面包。",
+    "shift_jis": "昨日は町へ行って、新しいパンを買いました。",
+    "euc_jp": "昨日は町へ行って、新しいパンを買いました。",
+    "cp1252": FRENCH,
+    **dict.fromkeys(["utf-8", "utf-8-sig", "utf-16", "utf-16-le"], FRENCH),
+}
 
 
-def test_a_stray_word_in_another_encoding_is_shown_as_it_was_read():
-    for stray, shown in (("Привет".encode("cp1251"), "Ï"), ("é".encode() + b" \xe9", "Ã")):
-        saved("b.csv", f"text,label\n{FILLER}".encode() + stray + b",1")
-        (notice,) = loaded("b.csv").row_log.notices
-        assert notice.code == "encoding"
-        assert shown in notice.message
+@pytest.mark.parametrize("encoding", SENTENCES)
+def test_a_files_encoding_is_detected_and_named_unless_it_is_unicode(encoding):
+    rows = [(f"{SENTENCES[encoding]} {i}", i % 2) for i in range(10)]
+    assert read(write_csv("a.csv", list(FRAME), rows, encoding)) == rows
+    notices = loaded("a.csv").row_log.notices
+    if encoding.startswith("utf"):
+        assert not notices
+        return
+    (notice,) = notices
+    named = re.search(r"read as (\S+),", notice.message)[1]
+    assert read("a.csv", encoding=named) == rows
+    assert not loaded("a.csv", encoding=named).row_log.notices
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_first_accent_may_come_late(encoding):
+    rows = [(f"{i} We went for a long walk." * 1000, i % 2) for i in range(10)] + [("A café", 1)]
+    assert read(write_csv("a.csv", list(FRAME), rows, encoding)) == rows
+    assert Path("a.csv").read_bytes().index(b"A caf") > 200_000
+
+
+@pytest.mark.parametrize("word", ["café", "naïve", "señor", "£5"])
+def test_a_single_accent_is_right_in_utf8_and_otherwise_shown_as_it_was_read(word):
+    content = f"text,label\n{FILLER}{word},1\n"
+    assert read(saved("a.csv", content))[-1] == (word, 1)
+    found = loaded(saved("a.csv", content.encode("cp1252")))
+    (notice,) = found.row_log.notices
+    assert notice.code == "encoding"
+    assert f"{max(found.rows[-1].text)}. If they are wrong, pass --data.encoding" in notice.message
+    assert read("a.csv", encoding="cp1252")[-1] == (word, 1)
+
+
+@pytest.mark.parametrize("text", ["\x1b[31mred\x1b[m" * 9, "+ZeVnLIqe- and +AOk-"])
+def test_ascii_is_read_as_it_is(text):
+    assert read(saved("a.csv", f"text,label\n{text},1\n{FILLER}"))[0] == (text, 1)
+
+
+def test_a_stray_byte_in_utf8_is_never_read_in_silence():
+    saved("a.csv", f"text,label\n{FILLER}“é”,1\n".encode() + b"\xe9,0")
+    assert [notice.code for notice in loaded("a.csv").row_log.notices] == ["encoding"]
+    with pytest.raises(InputError, match=r"Line 13 of a.csv is not valid utf-8.* --data.encoding"):
+        read("a.csv", encoding="utf-8")
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "base64"])
+def test_an_unknown_encoding_is_refused(encoding):
+    with pytest.raises(InputError, match=f'--data.encoding "{encoding}" is unknown'):
+        read(saved("a.csv", f"text,label\n{FILLER}"), encoding=encoding)
 
 
 def test_one_of_several_tables_must_be_chosen():
@@ -221,7 +270,7 @@ REFUSED = {
     "stray quotes": ("a.csv", f'text,label\n{FILLER}"a,1\nb,0\nc",1\n', "quote in line 12"),
     "a column twice": ("a.csv", f"text,label,label\n{FILLER}", '2 columns "label"'),
     "two texts": ("a.csv", f"review,label,comment\n{FILLER}", "review, comment.* --data.text_col"),
-    "damaged UTF-8": ("a.csv", "text,label\n“é”,1\n".encode() + b"\xe9,0", "Line 3 .* not valid"),
+    "cut UTF-16": ("a.csv", "text,label\né,1".encode("utf-16")[:-1], "Line 2 .* --data.encoding"),
     "huge cell": ("a.csv", f"text,label\n{'x' * (CELL_LIMIT + 1)},1", "line 2 .* 1,000,000"),
     "huge string": ("a.json", json.dumps([{"text": "x" * (CELL_LIMIT + 1), "y": 1}]), "1,000,000"),
     "deep objects": ("a.json", f"[{NESTED}]", "more than 32 levels"),

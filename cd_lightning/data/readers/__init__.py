@@ -8,9 +8,11 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from cd_lightning.config.errors import InputError
+import chardet
+
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.wording import listed
 from cd_lightning.data.readers import arrow, delimited, lines, records, sheets, treebank, word_lines
-from cd_lightning.data.readers.decoding import decode
 from cd_lightning.data.table import ReaderHints, Table, check_no_subset
 
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -51,11 +53,52 @@ def _read_file(path: Path, name: str, hints: ReaderHints) -> Table:
     if start.startswith(b"PAR1"):
         check_no_subset(name, hints.subset)
         return arrow.read_parquet(path, name)
-    text, notices = decode(path.read_bytes(), name, hints.encoding)
+    text, notices = _decode(path.read_bytes(), name, hints.encoding)
     if not text.strip():
         raise InputError(f"{name} is empty. It needs a row for each text.")
     table = _read_text(text, name, path.suffix.lower(), hints)
     return replace(table, notices=[*notices, *table.notices])
+
+
+def _decode(content: bytes, name: str, encoding: str | None) -> tuple[str, list[Notice]]:
+    """The file's text, and a notice if its encoding was guessed and is not Unicode.
+
+    Every line ending becomes \\n, inside cells too.
+    """
+    chosen = encoding
+    if not chosen:
+        # By default chardet reads only the start of a file. Plain ASCII can pass for UTF-7.
+        found = chardet.detect(
+            content, max_bytes=len(content), prefer_superset=True, exclude_encodings=["utf-7"]
+        )
+        chosen = found["encoding"] or "utf-8"  # It names none for many control characters.
+    try:
+        text = content.decode(chosen)
+    except LookupError as error:
+        raise InputError(
+            f'--data.encoding "{chosen}" is unknown. Pass one such as utf-8, cp1252 or gbk.'
+        ) from error
+    except UnicodeDecodeError as error:
+        line = content[: error.start].decode(chosen, "replace").count("\n") + 1
+        raise InputError(
+            f"Line {line} of {name} is not valid {chosen}. Name its encoding with "
+            "--data.encoding, or save it as UTF-8."
+        ) from error
+    if "\x00" in text:
+        line = text.count("\n", 0, text.index("\x00")) + 1
+        raise InputError(
+            f"{name} is not text, xlsx or Parquet: line {line} has a NUL character. If it is "
+            "text, remove that, or name its encoding with --data.encoding."
+        )
+    notices = []
+    if not (encoding or text.isascii() or chosen.lower().startswith("utf")):
+        special = sorted(each for each in set(text) if not each.isascii())
+        message = (
+            f"{name} was read as {chosen}, and not as UTF-8, which gives these characters: "
+            f"{listed(special)}. If they are wrong, pass --data.encoding."
+        )
+        notices.append(Notice("encoding", message))
+    return re.sub("\r{0,2}\n|\r", "\n", text.removeprefix("\ufeff")), notices
 
 
 def _read_text(text: str, name: str, suffix: str, hints: ReaderHints) -> Table:
