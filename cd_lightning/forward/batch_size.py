@@ -1,10 +1,8 @@
 """How many tokens go through the LLM at once: as many as the memory and the clock allow."""
 
-from typing import Any
-
 import torch
 
-from cd_lightning.llm.architecture import input_device
+from cd_lightning.llm.layout import LoadedLlm
 
 CPU_BATCH_TOKENS = 1024
 GPU_BATCH_TOKENS = 8192
@@ -23,14 +21,14 @@ LEAST_PASS_SHARE = 1 / 8
 class BatchSize:
     """A batch size in tokens that adapts as batches run. `int(size)` gives the current one."""
 
-    def __init__(self, llm: Any) -> None:
-        is_cpu = input_device(llm).type == "cpu"
+    def __init__(self, llm: LoadedLlm) -> None:
+        is_cpu = llm.device.type == "cpu"
         self._max_tokens = CPU_BATCH_TOKENS if is_cpu else GPU_BATCH_TOKENS
         self._tokens = self._max_tokens
         # Offloaded weights are fetched once per batch, however small it is.
         self._shrinks_when_slow = not is_offloaded(llm)
         if is_cpu:
-            flop = 2 * llm.num_parameters(exclude_embeddings=True) * self._tokens
+            flop = 2 * llm.tower.num_parameters(exclude_embeddings=True) * self._tokens
             expected_seconds = BATCH_SECONDS * flop / THREAD_FLOP / torch.get_num_threads()
             self.pace(self._tokens, expected_seconds)
 
@@ -65,6 +63,6 @@ class BatchSize:
         return True
 
 
-def is_offloaded(llm: Any) -> bool:
+def is_offloaded(llm: LoadedLlm) -> bool:
     """Whether a device map keeps some weights off their device, and fetches them for each pass."""
-    return any(each.is_meta for each in llm.parameters())
+    return any(each.is_meta for each in llm.tower.parameters())

@@ -15,11 +15,9 @@ from torch import Tensor, nn
 
 from cd_lightning.base.devices import to_device
 from cd_lightning.forward.blocks import Blocks, Keys
-from cd_lightning.forward.changes import Changes
-from cd_lightning.forward.pooling import Places
+from cd_lightning.forward.pooling import Changes, Places
 from cd_lightning.forward.requests import Edit, Request
-from cd_lightning.forward.tree import PrefixTree, build_tree, is_ancestor
-from cd_lightning.forward.tree_batch import TreeBatch
+from cd_lightning.forward.tree import PrefixTree, TreeBatch, build_tree
 from cd_lightning.llm.architecture import ATTENTION_HEADS, HEAD
 from cd_lightning.llm.hooks import first_tensor, replaced_forward
 from cd_lightning.llm.layout import LoadedLlm
@@ -64,11 +62,7 @@ class Trunk(TreeBatch):
         super().__init__(self.tree, 0, len(self.tree), None, device)
         self.keys_and_values: dict[Hashable, Tensor] = {}
         self.outputs: list[Any] = []
-        on_path = is_ancestor(self.tree.last_nodes, self.nodes, self.tree.ends)
-        self.paths = {
-            prompt: row.nonzero()[:, 0].tolist()
-            for prompt, row in zip(self.tree.prompts, on_path, strict=True)
-        }
+        self.paths = dict(zip(self.tree.prompts, map(list, self.tree.paths()), strict=True))
 
     def with_earlier(self, name: Hashable, values: Tensor) -> Tensor:
         self.keys_and_values[name] = values

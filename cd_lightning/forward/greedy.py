@@ -11,8 +11,9 @@ import transformers
 from torch import Tensor
 
 from cd_lightning.forward.blocks import is_misread_length
-from cd_lightning.llm.architecture import input_device, narrowest_window, text_config
+from cd_lightning.llm.architecture import narrowest_window
 from cd_lightning.llm.endings import Ending
+from cd_lightning.llm.hooks import plain_pass
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.token_ids import TokenIds, shared_length
 
@@ -34,10 +35,11 @@ class GreedyDecoder:
 
     def __init__(self, llm: LoadedLlm, ending: Ending, max_new_tokens: int) -> None:
         self._inner = llm.tower
-        self._model = llm.tower if llm.wrapper is None else llm.wrapper
+        self._model = llm.model
+        self._text = llm.text
         self._ending = ending
         self._max_new_tokens = max_new_tokens
-        self._device = input_device(llm.tower)
+        self._device = llm.device
         takes = inspect.signature(llm.tower.forward).parameters
         self._cache_name = "cache" if "cache" in takes else "past_key_values"
         self._can_skip_logits = "logits_to_keep" in takes
@@ -53,7 +55,7 @@ class GreedyDecoder:
         """Decodes with the prompts' common beginning computed once, and finished rows taken out."""
         prefix = self.shared_prefix(prompts)
         ids, mask = self._laid_out(prompts, prefix)
-        cache = transformers.DynamicCache(config=text_config(self._inner.config))
+        cache = transformers.DynamicCache(config=self._text)
         with_cache = {self._cache_name: cache}
         if prefix:
             self._model(input_ids=ids[:1, :prefix], use_cache=True, **with_cache, **self._last(1))
@@ -76,7 +78,7 @@ class GreedyDecoder:
         """How many first tokens `shrinking` computes only once."""
         longest = max(map(len, prompts))
         # Padding follows the prefix, and would push it out of a sliding window.
-        window = narrowest_window(text_config(self._inner.config))
+        window = narrowest_window(self._text)
         if len(prompts) == 1 or longest + self._max_new_tokens + 2 > window:
             return 0
         prefix = min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
@@ -84,9 +86,10 @@ class GreedyDecoder:
 
     def plain_log_probs(self, prompt: TokenIds, tokens: Sequence[int]) -> Tensor:
         """The plain pass's log-probabilities before each of `tokens`: [tokens, vocabulary]."""
-        ids = torch.tensor([[*prompt, *tokens[:-1]]], device=self._device)
-        options = {"attention_mask": torch.ones_like(ids), **self._last(len(tokens))}
-        logits: Tensor = self._model(input_ids=ids, use_cache=False, **options).logits
+        ids = [*prompt, *tokens[:-1]]
+        logits: Tensor = plain_pass(
+            self._model, ids, self._device, **self._last(len(tokens))
+        ).logits
         return logits[0, -len(tokens) :].float().log_softmax(-1)
 
     def _last(self, positions: int) -> dict[str, int]:

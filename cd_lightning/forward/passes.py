@@ -9,17 +9,17 @@ Prompts are handled as symbols. A symbol encodes a token's id together with the 
 So an edited token is just another token, and prompts share a prefix exactly as far as they may.
 """
 
+import copy
 import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, Literal, SupportsInt, TypeVar
+from itertools import chain
+from typing import Any, SupportsInt, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
@@ -30,27 +30,21 @@ from cd_lightning.base.devices import (
     without_cudnn_attention,
 )
 from cd_lightning.forward.blocks import is_misread_length
-from cd_lightning.forward.changes import Changes
 from cd_lightning.forward.forks import Forks, Trunk, last_shared_layer, needs_fork, up_to_read
 from cd_lightning.forward.linear_kernels import fast_products, layers_to_speed_up
-from cd_lightning.forward.pooling import Places, pools_by_site
+from cd_lightning.forward.pooling import Changes, Places, pools_by_site
 from cd_lightning.forward.requests import Edit, Request, sites_of
-from cd_lightning.forward.tree import build_tree
+from cd_lightning.forward.tree import PrefixTree, TreeBatch, build_tree
 from cd_lightning.forward.tree_attention import AttendingBatch, tree_attention
-from cd_lightning.forward.tree_batch import TreeBatch
 from cd_lightning.llm.architecture import (
     HEAD,
-    input_device,
     longest_batchable,
     narrowest_window,
-    text_config,
 )
-from cd_lightning.llm.hooks import SiteHooks
-from cd_lightning.llm.layout import LoadedLlm, not_one_vector_error
-from cd_lightning.llm.token_ids import TokenIds, shared_length
+from cd_lightning.llm.layout import LoadedLlm, Visit, not_one_vector_error
+from cd_lightning.llm.token_ids import TokenIds, unshared_lengths
 
 Item = TypeVar("Item")
-StrategyName = Literal["forked", "tree", "padded", "plain"]
 # symbol = token id + _EDIT_STRIDE * the number that stands for the token's edits, 0 for none.
 _EDIT_STRIDE = 2**32
 
@@ -81,7 +75,7 @@ class Batch:
 class BatchingStrategy:
     """A way to batch requests. `name` is a method of `Passes`."""
 
-    name: StrategyName
+    name: str
     fast_products: bool = False
 
 
@@ -98,27 +92,40 @@ class Passes:
         layers: How many layers to read, from the first. By default all.
         max_prompts: The most prompts that a batch finishes, which bounds its states' memory.
             `forked` ignores it.
+
+    Attributes:
+        check_tokens: The tokens that checks have sent through the LLM so far.
+        check_seconds: The time that those have taken.
     """
 
     def __init__(self, llm: LoadedLlm, layers: int | None = None, max_prompts: int = 2**31) -> None:
-        self.loaded = llm
-        self.llm = llm.tower
+        self.llm = llm
         self.layers = layers
-        self.layers_to_speed_up = layers_to_speed_up(self.llm)
+        self.layers_to_speed_up = layers_to_speed_up(llm.tower)
+        self.check_tokens = 0
+        self.check_seconds = 0.0
         self._most_prompts = max_prompts
-        self._hooks = SiteHooks(llm, layers)
-        self._device = input_device(self.llm)
         # The number in a symbol, by the token's position and its edits.
         self._edit_numbers: dict[tuple[int, tuple[Edit, ...]], int] = {}
-        config = text_config(self.llm.config)
-        self._window = narrowest_window(config)
-        self._longest_batchable = longest_batchable(config)
+        self._window = narrowest_window(llm.text)
+
+    def for_check(
+        self, strategy: BatchingStrategy, requests: Sequence[Request], batch_tokens: int = 0
+    ) -> dict[Request, Tensor]:
+        """The requests' states, counted as a check's work. It may come in the middle of a `run`."""
+        started = time.monotonic()
+        found: dict[Request, Tensor] = {}
+        for batch in copy.copy(self).run(strategy, requests, batch_tokens):
+            self.check_tokens += batch.tokens
+            found |= batch.states
+        self.check_seconds += time.monotonic() - started
+        return found
 
     def run(
         self, strategy: BatchingStrategy, requests: Sequence[Request], batch_tokens: SupportsInt
     ) -> Iterator[Batch]:
         # Finding a site may take a trial pass, which must see the model before it is patched.
-        self._hooks.prepare(sites_of(requests))
+        self._modules(sites_of(requests))
         reuse_freed_memory()
         self._edit_numbers = {}
         batches = getattr(self, strategy.name)(requests, batch_tokens)
@@ -136,13 +143,8 @@ class Passes:
         for request in requests:
             by_prompt[up_to_read(request)].append(request)
         ordered = sorted(by_prompt)
-        new_tokens = (
-            len(prompt) - shared_length(previous, prompt)
-            for previous, prompt in pairwise([(), *ordered])
-        )
-        layers = self.loaded.layers
-        for prompts in _split_by_cost(ordered, new_tokens, batch_tokens):
-            trunk = Trunk(prompts, self._device)
+        for prompts in _split_by_cost(ordered, unshared_lengths(ordered), batch_tokens):
+            trunk = Trunk(prompts, self.llm.device)
             unedited: Places = {}
             by_layer = defaultdict(list)
             for prompt in prompts:
@@ -151,29 +153,16 @@ class Passes:
                         by_layer[last_shared_layer(request.edits[0])].append(request)
                     else:
                         unedited[request] = trunk.paths[prompt][-1:]
-            yield self._run_nodes(trunk, trunk, trunk.nodes, unedited, trunk.recording(layers))
+            with trunk.recording(self.llm.layers):
+                batch = self._on_tree(trunk.tree, trunk, trunk.nodes, [HEAD], unedited)
+            yield batch
             for edited in by_layer.values():
                 lengths = (len(up_to_read(each)) - each.edits[0].positions[0] for each in edited)
                 for group in _split_by_cost(edited, lengths, batch_tokens):
                     forks = Forks(trunk, group)
-                    resuming = forks.resuming(self.loaded)
-                    yield self._run_nodes(trunk, forks, forks.nodes, forks.places, resuming)
-
-    def _run_nodes(
-        self,
-        trunk: Trunk,
-        batch: AttendingBatch,
-        nodes: Tensor,
-        places: Places,
-        context: AbstractContextManager[None],
-    ) -> Batch:
-        """One pass of the trunk or of its forks, inside `context`. nodes: [tokens]."""
-        tree = trunk.tree
-        is_windowed = max(map(len, tree.prompts)) > self._window
-        symbols = tree.tokens[None, nodes]
-        depths = tree.depths[None, nodes]
-        with context, tree_attention(self.llm, batch, depths, is_windowed) as arguments:
-            return self._forward(self.llm, symbols, arguments, [HEAD], places)
+                    with forks.resuming(self.llm):
+                        batch = self._on_tree(trunk.tree, forks, forks.nodes, [HEAD], forks.places)
+                    yield batch
 
     def tree(self, requests: Sequence[Request], batch_tokens: SupportsInt) -> Iterator[Batch]:
         """Every node of the prefix tree goes through the LLM once, and there is no padding."""
@@ -189,25 +178,20 @@ class Passes:
             each.read.site for each in requests if each.read.pooling not in ("last", "first")
         }
         sites = sites_of(requests)
-        is_windowed = max(map(len, by_prompt)) > self._window
         batch = None
         start = 0
         first_read = 0  # The index of the first of `read_nodes` that no batch has reached.
         while start < len(tree):
             last_allowed_read = min(first_read + self._most_prompts, len(read_nodes)) - 1
             stop = min(start + int(batch_tokens), read_nodes[last_allowed_read] + 1)
-            batch = TreeBatch(tree, start, stop, batch, self._device, pooled_sites)
+            batch = TreeBatch(tree, start, stop, batch, self.llm.device, pooled_sites)
             next_read = bisect_left(read_nodes, stop)
             places: Places = {}
             for node in read_nodes[first_read:next_read]:
                 for request in by_node[node]:
                     positions = request.read.tokens(len(request.ids))
                     places[request] = batch.places(node, request.read.site, positions)
-            symbols = tree.tokens[None, start:stop]
-            depths = tree.depths[None, start:stop]
-            with tree_attention(self.llm, batch, depths, is_windowed) as arguments:
-                finished = self._forward(self.llm, symbols, arguments, sites, places, batch)
-            yield finished
+            yield self._on_tree(tree, batch, slice(start, stop), sites, places, batch.readable)
             start = stop
             first_read = next_read
 
@@ -218,10 +202,10 @@ class Passes:
         # Shortest first, which also suits dynamic RoPE: it remembers the longest prompt so far.
         for prompt in sorted(by_prompt, key=len):
             if rows and len(rows) >= min(self._most_prompts, int(batch_tokens) // len(prompt)):
-                yield self._padded_batch(self.llm, rows, is_masked=True)
+                yield self._padded_batch(self.llm.tower, rows, is_masked=True)
                 rows = {}
             rows[prompt] = by_prompt[prompt]
-        yield self._padded_batch(self.llm, rows, is_masked=True)
+        yield self._padded_batch(self.llm.tower, rows, is_masked=True)
 
     def plain(self, requests: Sequence[Request], batch_tokens: SupportsInt = 0) -> Iterator[Batch]:
         """Runs one prompt at a time, whatever `batch_tokens` is.
@@ -230,12 +214,11 @@ class Passes:
         sees whatever the wrapper adds.
         """
         by_prompt = self._by_prompt(requests)
-        model = self.llm if self.loaded.wrapper is None else self.loaded.wrapper
         for prompt in sorted(by_prompt, key=len):
             # A single prompt gets a mask only from a sliding window. The longest must not be
             # padded even then, since one more token would rescale their RoPE.
-            is_masked = self._window <= len(prompt) < self._longest_batchable
-            yield self._padded_batch(model, {prompt: by_prompt[prompt]}, is_masked)
+            is_masked = self._window <= len(prompt) < longest_batchable(self.llm.text)
+            yield self._padded_batch(self.llm.model, {prompt: by_prompt[prompt]}, is_masked)
 
     def _by_prompt(
         self, requests: Sequence[Request], cut: bool = False
@@ -265,6 +248,22 @@ class Passes:
             symbols[position] += _EDIT_STRIDE * number
         return tuple(symbols)
 
+    def _on_tree(
+        self,
+        tree: PrefixTree,
+        batch: AttendingBatch,
+        nodes: Tensor | slice,
+        sites: Iterable[str],
+        places: Places,
+        readable: Visit | None = None,
+    ) -> Batch:
+        """One pass of some nodes of a tree, which attend as the `batch` says."""
+        tower = self.llm.tower
+        is_windowed = tree.longest > self._window
+        with tree_attention(tower, batch, tree.depths[None, nodes], is_windowed) as arguments:
+            symbols = tree.tokens[None, nodes]
+            return self._forward(tower, symbols, arguments, sites, places, readable)
+
     def _padded_batch(
         self, model: Any, rows: dict[TokenIds, list[Request]], is_masked: bool
     ) -> Batch:
@@ -290,11 +289,14 @@ class Passes:
         arguments: dict[str, Any],
         sites: Iterable[str],
         places: Places,
-        tree: TreeBatch | None = None,
+        readable: Visit | None = None,
     ) -> Batch:
-        """Calls the model once, with hooks that edit and read. symbols: [rows, length]."""
+        """Calls the model once, with hooks that edit and read. symbols: [rows, length].
+
+        `readable` gives the values that `places` index, if those are more than the batch's own.
+        """
         started = time.monotonic()
-        device = self._device
+        device = self.llm.device
         pools = pools_by_site(places, device)
         changes = self._changes_in(symbols.flatten())
         widths: dict[str, int] = {}
@@ -304,26 +306,29 @@ class Passes:
                 raise not_one_vector_error()
             if (site, layer) in changes:
                 values = changes[site, layer].applied_to(values)
-            readable = values if tree is None else tree.readable(site, layer, values)
+            to_read = readable(site, layer, values) if readable else values
             for pool in pools.get(site, ()):
-                pool.add_layer(readable, device, self.llm.dtype)
+                pool.add_layer(to_read, device, self.llm.tower.dtype)
             return values
 
         arguments = {
             name: to_device(value, device) if isinstance(value, Tensor) else value
             for name, value in {"input_ids": symbols % _EDIT_STRIDE, **arguments}.items()
         }
-        hooks = self._hooks.visiting(sites, visit, symbols.shape, model is self.loaded.wrapper)
+        is_wrapped = model is self.llm.wrapper
+        hooks = self.llm.visiting(self._modules(sites), visit, symbols.shape, is_wrapped)
         with exact_inference(device), without_cudnn_attention(), hooks:
             model(use_cache=False, **arguments)
         states: dict[Request, Tensor] = {}
         waits = []
-        for site_pools in pools.values():
-            for pool in site_pools:
-                pooled, wait = pool.states()
-                states |= pooled
-                waits.append(wait)
+        for pool in chain(*pools.values()):
+            pooled, wait = pool.states()
+            states |= pooled
+            waits.append(wait)
         return Batch(states, waits, symbols.numel(), time.monotonic() - started)
+
+    def _modules(self, sites: Iterable[str]) -> dict[str, list[nn.Module]]:
+        return {site: self.llm.modules(site, self.layers) for site in sites}
 
     def _changes_in(self, symbols: Tensor) -> dict[tuple[str, int], Changes]:
         """Decodes the edits in symbols, [tokens], by site and layer."""

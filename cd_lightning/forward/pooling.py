@@ -1,7 +1,7 @@
-"""Pools the per-token values of a batch into the states that its requests read."""
+"""Reads and edits of a batch's values, for all of its requests at once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 import torch
@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from cd_lightning.base.devices import to_device, to_host
-from cd_lightning.forward.requests import Request
+from cd_lightning.forward.requests import Edit, Request
 
 Places = dict[Request, Sequence[int]]
 """For each request, the indices of the batch's tokens whose values it pools."""
+_Channels = tuple[int | None, int | None] | None  # The ends of those replaced, or None to add.
 
 
 class Pool:
@@ -54,3 +55,33 @@ def pools_by_site(places: Places, device: torch.device) -> dict[str, list[Pool]]
     for (site, pooling), group in groups.items():
         pools[site].append(Pool(group, pooling, device))
     return pools
+
+
+class Changes:
+    """The edits that some tokens of a batch get at one site and layer."""
+
+    def __init__(self) -> None:
+        self._tokens: defaultdict[_Channels, list[int]] = defaultdict(list)
+        self._vectors: defaultdict[_Channels, list[Tensor]] = defaultdict(list)
+
+    def add(self, tokens: Iterable[int], edit: Edit, position: int) -> None:
+        """Gives the batch's `tokens` what `edit` does at one `position` of its prompt."""
+        channels = None if edit.replaces is None else (edit.replaces.start, edit.replaces.stop)
+        vector = edit.vector_at(position)
+        for token in tokens:
+            self._tokens[channels].append(token)
+            self._vectors[channels].append(vector)
+
+    def applied_to(self, values: Tensor) -> Tensor:
+        """A changed copy of the values: [tokens, width]."""
+        values = values.clone()
+        for channels, tokens in self._tokens.items():
+            # Under a device map, each layer has a device of its own.
+            indices = to_device(torch.tensor(tokens), values.device)
+            vectors = torch.stack(self._vectors[channels]).to(values.dtype)
+            vectors = to_device(vectors, values.device)
+            if channels is None:
+                values.index_put_((indices,), vectors, accumulate=True)
+            else:
+                values[indices, slice(*channels)] = vectors
+        return values

@@ -7,34 +7,24 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
-import torch
 from torch import Tensor
 
 from cd_lightning.base.devices import is_out_of_memory
 from cd_lightning.config.errors import Notice
+from cd_lightning.forward.fallbacks import Fallbacks
 from cd_lightning.forward.forks import can_fork
 from cd_lightning.forward.near_ties import NearTies
-from cd_lightning.forward.passes import PLAIN, BatchingStrategy, Passes, StrategyName
+from cd_lightning.forward.passes import PLAIN, BatchingStrategy, Passes
 from cd_lightning.forward.requests import Read, Request
-from cd_lightning.forward.tolerance import (
-    TOLERANCE,
-    is_rounding,
-    relative_errors,
-)
+from cd_lightning.forward.tolerance import OF_SAMPLE, tie_margin
 from cd_lightning.forward.tree import build_tree
-from cd_lightning.llm.architecture import has_experts, text_config
+from cd_lightning.llm.architecture import has_experts
 
 MAX_UNCHECKED_PROMPTS = 3  # Up to this many prompts cost less one at a time than a self-check.
 # Of longer prompts, the sample has only the longest. `SpotCheck` compares some of the others.
 SHORT_PROMPT = 32
-# For the user's notice: what each strategy is called when it fails, and what is said when it is
-# used in place of a faster one.
-_WORDING = {
-    "forked": ("starting at the edited layer", ""),
-    "tree": ("prefix sharing", "All layers were computed"),
-    "padded": ("padding", "Slower padded batches were used"),
-}
 
 
 @dataclass(frozen=True)
@@ -43,47 +33,24 @@ class StrategyChoice:
 
     strategy: BatchingStrategy
     longest: int
-    notices: tuple[Notice, ...] = ()
+    notices: Sequence[Notice] = ()
 
 
 class SelfCheck:
-    """Compares the strategies on a sample of the requests. `tokens` counts the tokens it ran."""
+    """Compares the strategies with the plain pass, on a sample of the requests."""
 
     def __init__(self, passes: Passes, requests: Sequence[Request]) -> None:
-        self.tokens = 0
+        llm = passes.llm
         self._passes = passes
         self._requests = requests
         self._sample = _sample(requests)
-        self._tolerance = TOLERANCE[passes.llm.dtype]
-        is_mixture = has_experts(text_config(passes.llm.config))
-        self._ties = NearTies(passes.loaded.layers, self._tolerance) if is_mixture else None
+        self._ties = NearTies(llm.layers, tie_margin(llm)) if has_experts(llm.text) else None
         self._expected = self._states(PLAIN, self._sample, records_ties=True)
 
-    def choose(self, batch_tokens: int, causal: bool) -> StrategyChoice:
+    def choose(self, fallbacks: Fallbacks, batch_tokens: int, causal: bool) -> StrategyChoice:
         """Tries the strategies from the fastest on, until one agrees with the plain pass."""
         longest = max(len(each.ids) for each in self._sample)
-        on_real_batches = self._passes.loaded.check_results.faults
-        may_speed_up = self._passes.layers_to_speed_up and not on_real_batches
-        fast_products_options = (True, False) if may_speed_up else (False,)
-        faults: list[str] = []
-        for name, size in self._candidates(batch_tokens, causal, longest).items():
-            description, instead = _WORDING[name]
-            if known := known_fault(name, on_real_batches):
-                faults.append(f"{description} {known}")
-                continue
-            for fast_products in fast_products_options:
-                strategy = BatchingStrategy(name, fast_products)
-                fault = self._fault(strategy, size, should_fit=size <= batch_tokens)
-                if fault is None:
-                    notices = _notices(faults, instead, bool(on_real_batches))
-                    return StrategyChoice(strategy, longest, notices)
-            faults.append(f"{description} {fault}")
-        notices = _notices(faults, "Prompts went one at a time", bool(on_real_batches))
-        return StrategyChoice(PLAIN, longest, notices)
-
-    def _candidates(self, batch_tokens: int, causal: bool, longest: int) -> dict[StrategyName, int]:
-        """The strategies to try, fastest first, each with the batch size to try it at."""
-        sizes: dict[StrategyName, int] = {}
+        sizes: dict[str, int] = {}  # The batch size to try each strategy at.
         if causal:  # Otherwise a prefix's states depend on what follows, and cannot be shared.
             has_edits = any(each.edits for each in self._requests)
             if has_edits and all(map(can_fork, self._requests)):
@@ -92,7 +59,21 @@ class SelfCheck:
             n_nodes = len(build_tree([each.ids for each in self._sample]))
             sizes["tree"] = min(batch_tokens, n_nodes * 2 // 3)
         sizes["padded"] = len(self._sample) * longest
-        return sizes
+        was_wrong = self._passes.llm.check_results.faults
+        may_speed_up = self._passes.layers_to_speed_up and not was_wrong
+        passed = {"plain": PLAIN}
+
+        def trial(name: str) -> str | None:
+            for fast_products in (True, False) if may_speed_up else (False,):
+                strategy = BatchingStrategy(name, fast_products)
+                fault = self._fault(strategy, sizes[name], should_fit=sizes[name] <= batch_tokens)
+                if fault is None:
+                    passed[name] = strategy
+                    break
+            return fault
+
+        name, notices = fallbacks.choose(sizes, trial)
+        return StrategyChoice(passed[name], longest, notices)
 
     def _fault(self, strategy: BatchingStrategy, size: int, should_fit: bool) -> str | None:
         """What goes wrong with a strategy, in words, or None if it agrees with the plain pass."""
@@ -102,16 +83,14 @@ class SelfCheck:
             if is_out_of_memory(error) and should_fit:
                 raise  # Not the strategy's fault: the caller tries smaller batches.
             return f"raised {type(error).__name__}"
-        errors = {each: relative_errors(found[each], self._expected[each]) for each in self._sample}
-        if all(self._is_rounding(request, own) for request, own in errors.items()):
-            return None
-        return f"was off by {float(torch.cat(list(errors.values())).max()):.1e}"
+        for request, expected in self._expected.items():
+            plain = partial(self._plain_states, request)
+            if excess := OF_SAMPLE.excess(self._passes.llm, found[request], expected, plain):
+                return f"was off by {excess:.1e}"
+        return None
 
-    def _is_rounding(self, request: Request, errors: Tensor) -> bool:
-        def errors_of_plain_pass() -> Tensor:
-            return relative_errors(self._states(PLAIN, [request])[request], self._expected[request])
-
-        return is_rounding(self._passes.loaded, errors, self._tolerance, errors_of_plain_pass)
+    def _plain_states(self, request: Request) -> Tensor:
+        return self._states(PLAIN, [request])[request]
 
     def _states(
         self,
@@ -120,17 +99,8 @@ class SelfCheck:
         size: int = 0,
         records_ties: bool = False,
     ) -> dict[Request, Tensor]:
-        found: dict[Request, Tensor] = {}
         with self._ties.watching(records=records_ties) if self._ties else nullcontext():
-            for batch in self._passes.run(strategy, requests, size):
-                self.tokens += batch.tokens
-                found |= batch.states
-        return found
-
-
-def known_fault(name: StrategyName, faults: dict[str, str]) -> str | None:
-    """What a real batch has shown to be wrong with a strategy. Forks are built on the tree."""
-    return faults.get(name) or (faults.get("tree") if name == "forked" else None)
+            return self._passes.for_check(strategy, requests, size)
 
 
 def kind_of(request: Request) -> Hashable:
@@ -138,18 +108,6 @@ def kind_of(request: Request) -> Hashable:
     _, read, edits = request
     where = frozenset((edit.site, min(edit.layer, 2), edit.replaces is None) for edit in edits)
     return read.site, read.pooling, read.positions is None, can_fork(request), where
-
-
-def _notices(faults: list[str], instead: str, doubts_cache: bool) -> tuple[Notice, ...]:
-    if not faults:
-        return ()
-    message = f"Checked against the plain forward pass, {', and '.join(faults)}. {instead} instead."
-    if doubts_cache:
-        message += (
-            " What the step had stored was computed again. If earlier runs on this device stored "
-            "states of this LLM, remove them with `cd-lightning cache`."
-        )
-    return (Notice("slow_path", message),)
 
 
 def _sample(requests: Sequence[Request]) -> list[Request]:

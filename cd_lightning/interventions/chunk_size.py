@@ -1,37 +1,57 @@
-"""How many edited tokens are scored and stored at once. A killed run loses one such chunk."""
+"""How many rows are edited, scored and stored at once. A killed run loses one such chunk."""
 
 import time
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from cd_lightning.forward.batch_size import BATCH_SECONDS, BatchSize, is_offloaded
-from cd_lightning.llm.architecture import input_device
+from cd_lightning.llm.layout import LoadedLlm
+from cd_lightning.store.keyed_store import Item
 
 FIRST_GPU_TOKENS = 32
 
 
-class ChunkSize:
-    """A chunk's size in edited tokens per layer. `int(size)` gives the current one.
+class Cost(NamedTuple):
+    """A row's longest prompt, its edited tokens per layer, and its share of the memory budget."""
+
+    length: int
+    tokens: int
+    memory: float = 0
+
+
+def in_chunks(
+    llm: LoadedLlm,
+    rows: Sequence[Item],
+    cost: Callable[[Item], Cost],
+    cpu_tokens: int,
+    gpu_tokens: int,
+) -> Iterator[list[Item]]:
+    """Yields the rows in chunks of about so many edited tokens, within the memory budget.
 
     GPUs differ a hundredfold in speed. So there a chunk starts small, and doubles up to
-    `gpu_tokens` for as long as it is quick. On a CPU it has `cpu_tokens`, or fewer if the LLM is
-    so large that its batches are smaller.
+    `gpu_tokens` for as long as the caller is quick with it. On a CPU it has `cpu_tokens`, or fewer
+    if the LLM is so large that its batches are smaller.
     """
-
-    def __init__(self, llm: Any, cpu_tokens: int, gpu_tokens: int) -> None:
-        is_cpu = input_device(llm).type == "cpu"
-        cpu_tokens = min(cpu_tokens, int(BatchSize(llm)))
-        self._tokens = cpu_tokens if is_cpu else FIRST_GPU_TOKENS
-        self._max_tokens = cpu_tokens if is_cpu else gpu_tokens
-        # Offloaded weights are fetched as often for a small chunk as for a large one.
-        self._always_grows = is_offloaded(llm)
-        self._started = time.monotonic()
-
-    def __int__(self) -> int:
-        return self._tokens
-
-    def pace(self) -> None:
-        """Adapts the size to the time of the chunk that has just been finished."""
-        now = time.monotonic()
-        if self._always_grows or 2 * (now - self._started) < BATCH_SECONDS:
-            self._tokens = min(2 * self._tokens, self._max_tokens)
-        self._started = now
+    is_cpu = llm.device.type == "cpu"
+    most = min(cpu_tokens, int(BatchSize(llm))) if is_cpu else gpu_tokens
+    size = most if is_cpu else FIRST_GPU_TOKENS
+    longest = max(rows, key=lambda row: cost(row).length)
+    chunk: list[Item] = []
+    tokens = 0
+    memory = 0.0
+    # The longest row comes first, so that one self-check holds for all.
+    for row in sorted(rows, key=lambda row: row is not longest):
+        own = cost(row)
+        if chunk and (tokens >= size or memory + own.memory > 1):
+            started = time.monotonic()
+            yield chunk
+            # Offloaded weights are fetched as often for a small chunk as for a large one.
+            if 2 * (time.monotonic() - started) < BATCH_SECONDS or is_offloaded(llm):
+                size = min(2 * size, most)
+            chunk = []
+            tokens = 0
+            memory = 0
+        chunk.append(row)
+        tokens += own.tokens
+        memory += own.memory
+    yield chunk

@@ -2,28 +2,32 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, groupby
+from functools import cached_property, partial
+from itertools import chain
+from operator import attrgetter
 
 import torch
 import xxhash
 from torch import Tensor
 
 from cd_lightning.base.devices import release_memory
+from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import Notice
 from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import Passes
 from cd_lightning.forward.requests import Edit, Read, Request
-from cd_lightning.interventions.chunk_size import ChunkSize
+from cd_lightning.interventions.chunk_size import Cost, in_chunks
 from cd_lightning.llm.answers import AnswerScorer, answer_prefixes
 from cd_lightning.llm.architecture import HEAD
 from cd_lightning.llm.base import Llm
+from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.prompts import AnswerIds
 from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.store.extraction import Extractor, check_finite, without_casting_notes
 from cd_lightning.store.keyed_store import KeyedStore
+from cd_lightning.store.redoing import Computed, compute_missing
 
-# Rows are scored and stored in chunks of up to this many edited tokens: see `ChunkSize`.
+# Rows are scored and stored in chunks of up to this many edited tokens: see `in_chunks`.
 CPU_TOKENS_AT_ONCE = 160
 GPU_TOKENS_AT_ONCE = 1024
 
@@ -45,17 +49,27 @@ class EditedRow:
         return digest.digest()
 
 
+def edited_scores(
+    llm: Llm,
+    rows: Sequence[EditedRow],
+    store: KeyedStore[EditedRow],
+    group: ProcessGroup,
+    progress: bool,
+) -> Computed:
+    """Scores this rank's `rows`, each [1 + kinds × layers, answers]: unedited, and under each edit.
+
+    All ranks must call it together. The `store` must be from `store_of_scores`.
+    """
+    compute = partial(_scored_chunks, llm.settings.dtype)
+    title = "Edits" if progress else None
+    return compute_missing(llm, store, rows, compute, group, title, are_own=True)
+
+
 def store_of_scores(extractor: Extractor, n_edits: int, n_answers: int) -> KeyedStore[EditedRow]:
     """The store of an LLM's scores for rows with so many edits and answers."""
-    facts = {
-        **extractor.cache.spec.facts(),
-        "content": "answers under edits",
-        "head": extractor.llm.head_fingerprint(),
-        "edits": n_edits,
-        "answers": n_answers,
-    }
-    root = extractor.cache.root
-    return KeyedStore(root, facts, 1 + n_edits, torch.float64, lambda row: row.digest)
+    digest = attrgetter("digest")
+    content = "answers under edits"
+    return extractor.store_of(content, 1 + n_edits, digest, edits=n_edits, answers=n_answers)
 
 
 def score_edits(
@@ -72,48 +86,37 @@ def score_edits(
     notices = []
     missing = [row for row, has in zip(rows, store.holds(rows), strict=True) if not has]
     advance(len(rows) - len(missing))
-    longest = max(missing, key=lambda row: len(row.ids), default=None)
-    missing.sort(key=lambda row: row is not longest)  # So that one self-check holds for all.
     if missing:
-        with without_casting_notes(), llm.loaded() as loaded, store.writing() as add:
-            batcher = Batcher(Passes(loaded), causal=True)
-            scorer = AnswerScorer(loaded.tower)
-            size = ChunkSize(loaded.tower, CPU_TOKENS_AT_ONCE, GPU_TOKENS_AT_ONCE)
-            for chunk in _chunks(missing, size):
-                scores = _scores(batcher, scorer, chunk)
-                check_finite(scores, llm.settings.dtype)
-                add(chunk, scores)
-                advance(len(chunk))
-            notices = batcher.notices
-        del loaded, batcher, scorer
-        release_memory(llm.owns_weights)
+        with llm.kept():
+            with without_casting_notes(), llm.loaded() as loaded, store.writing() as add:
+                for chunk, scores in _scored_chunks(llm.settings.dtype, loaded, missing):
+                    add(chunk, scores)
+                    advance(len(chunk))
+            notices = loaded.notices
+            del loaded
+        release_memory(collect=False)
     return store.read(rows, n_answers)[:, :].transpose(0, 1), notices
 
 
-def _chunks(rows: Sequence[EditedRow], size: ChunkSize) -> Iterator[Sequence[EditedRow]]:
-    start = 0
-    tokens = 0
-    for stop, row in enumerate(rows, 1):
-        tokens += len(row.ids) - row.positions[0]
-        if tokens >= int(size) or stop == len(rows):
-            yield rows[start:stop]
-            size.pace()
-            start = stop
-            tokens = 0
+def _scored_chunks(
+    dtype: str, llm: LoadedLlm, rows: list[EditedRow]
+) -> Iterator[tuple[list[EditedRow], list[Tensor]]]:
+    def cost(row: EditedRow) -> Cost:
+        return Cost(len(row.ids), len(row.ids) - row.positions[0])
+
+    batcher = Batcher(Passes(llm), causal=True)
+    scorer = AnswerScorer(llm.tower)
+    for chunk in in_chunks(llm, rows, cost, CPU_TOKENS_AT_ONCE, GPU_TOKENS_AT_ONCE):
+        scores = _scores(batcher, scorer, chunk)
+        check_finite(scores, dtype)
+        yield chunk, scores
 
 
-def _scores(batcher: Batcher, scorer: AnswerScorer, rows: Sequence[EditedRow]) -> Tensor:
+def _scores(batcher: Batcher, scorer: AnswerScorer, rows: Sequence[EditedRow]) -> list[Tensor]:
     requests = list(map(_requests, rows))
-    found: dict[Request, Tensor] = {}
-    for batch in batcher.batches(list(dict.fromkeys(chain(*requests)))):
-        found |= batch.states
-    scores = []
-    for answers, alike in groupby(zip(rows, requests, strict=True), lambda row: row[0].answers):
-        states = torch.cat([found[each] for _, own in alike for each in own])
-        scores.append(
-            scorer.scores(states.unflatten(0, (-1, len(answer_prefixes(answers)))), answers)
-        )
-    return torch.unflatten(torch.cat(scores), 0, (len(rows), -1))
+    found = batcher.states(chain(*requests))
+    states = [torch.cat([found[each] for each in own]) for own in requests]
+    return scorer.scores(states, [row.answers for row in rows])
 
 
 def _requests(row: EditedRow) -> list[Request]:

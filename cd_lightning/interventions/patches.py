@@ -3,7 +3,7 @@
 Every result is a log-odds: that of the twin's answer against the row's own.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import chain, product
 
 import torch
@@ -14,7 +14,7 @@ from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import Passes
 from cd_lightning.forward.requests import Edit, Read, Request
 from cd_lightning.llm.answers import AnswerScorer, answer_prefixes
-from cd_lightning.llm.architecture import ATTENTION_HEADS, HEAD, head_count, text_config
+from cd_lightning.llm.architecture import ATTENTION_HEADS, HEAD, head_count
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.token_ids import TokenIds, shared_length
 from cd_lightning.planning.trace_plan import TwinPair
@@ -33,11 +33,10 @@ class Patcher:
 
     def __init__(self, llm: LoadedLlm, dtype: str) -> None:
         self.batcher = Batcher(Passes(llm), causal=True)
-        self.llm = llm
         self._dtype = dtype
         self._scorer = AnswerScorer(llm.tower)
         self._layers = len(llm.layers)
-        self._heads = head_count(text_config(llm.tower.config))
+        self._heads = head_count(llm.text)
         self._finds_heads: bool | None = None
 
     def unpatched(self, pairs: Sequence[TwinPair]) -> Tensor:
@@ -47,7 +46,7 @@ class Patcher:
         norm and unembedding follow. It does so for each of the answers' tokens.
         """
         continued = [[pair.ids + each for each in answer_prefixes(pair.answers)] for pair in pairs]
-        states = self._states(_read(ids, len(ids) - 1) for ids in chain(*continued))
+        states = self.batcher.states(_read(ids, len(ids) - 1) for ids in chain(*continued))
         trials = []
         for pair, prompts in zip(pairs, continued, strict=True):
             own = [_trial(pair.ids, pair), _trial(pair.twin_ids, pair)]
@@ -71,7 +70,7 @@ class Patcher:
         has_heads = self._has_heads(pairs[0])
         if has_heads:
             reads += [_read_heads(pair) for pair in pairs]
-        states = self._states(reads)
+        states = self.batcher.states(reads)
         trials = []
         for pair, own_spans in zip(pairs, spans, strict=True):
             by_tokens = {each: self._span_trials(pair, *each, states) for each in set(own_spans)}
@@ -87,7 +86,7 @@ class Patcher:
 
     def shifts_together(self, pairs: Sequence[TwinPair], heads: Sequence[Head]) -> Tensor:
         """[pairs, 1]: how far the log-odds move when all these heads are patched at once."""
-        states = self._states(map(_read_heads, pairs))
+        states = self.batcher.states(map(_read_heads, pairs))
         trials = []
         for pair in pairs:
             edits = (self._head_edit(pair, head, states) for head in heads)
@@ -100,7 +99,7 @@ class Patcher:
             self._finds_heads = False
             if self._heads:
                 try:
-                    (states,) = self._states([_read_heads(pair)]).values()
+                    (states,) = self.batcher.states([_read_heads(pair)]).values()
                 except InputError:
                     return False
                 self._finds_heads = states.shape[1] % self._heads == 0
@@ -139,24 +138,17 @@ class Patcher:
     def _log_odds(self, pairs: Sequence[TwinPair], trials: list[list[Trial]]) -> Tensor:
         """[pairs, trials]. A trial that occurs twice is run and scored once."""
         distinct = [list(dict.fromkeys(own)) for own in trials]
-        states = self._states(request for own in distinct for trial in own for request in trial)
-        by_pair = []
-        for own in distinct:
-            inputs = torch.cat([states[request] for trial in own for request in trial])
-            by_pair.append(torch.unflatten(inputs, 0, (len(own), -1)))
-        scores = self._scorer.scores_of_prompts(by_pair, [pair.answers for pair in pairs])
+        states = self.batcher.states(
+            request for own in distinct for trial in own for request in trial
+        )
+        by_pair = [torch.cat([states[each] for each in chain(*own)]) for own in distinct]
+        scores = self._scorer.scores(by_pair, [pair.answers for pair in pairs])
         check_finite(scores, self._dtype)
         odds = []
         for own, own_distinct, own_scores in zip(trials, distinct, scores, strict=True):
             places = {trial: at for at, trial in enumerate(own_distinct)}
             odds.append(own_scores.diff(dim=1)[[places[trial] for trial in own], 0])
         return torch.stack(odds)
-
-    def _states(self, requests: Iterable[Request]) -> dict[Request, Tensor]:
-        found: dict[Request, Tensor] = {}
-        for batch in self.batcher.batches(list(dict.fromkeys(requests))):
-            found |= batch.states
-        return found
 
 
 def _changing(pair: TwinPair, own: range, theirs: range) -> tuple[range, range]:

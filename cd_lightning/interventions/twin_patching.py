@@ -2,31 +2,28 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from cd_lightning.analysis.arrays import Array
 from cd_lightning.analysis.route import Route, TwinRows
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.wording import counted
-from cd_lightning.interventions.chunk_size import ChunkSize
+from cd_lightning.interventions.chunk_size import Cost, in_chunks
 from cd_lightning.interventions.patches import Patcher
 from cd_lightning.llm.answers import answer_prefixes
 from cd_lightning.llm.architecture import head_count, text_config
+from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.planning.trace_plan import TracePlan, TwinPair
 from cd_lightning.runs.traces import TraceRecord
-from cd_lightning.store import inventory
-from cd_lightning.store.extraction import without_casting_notes
-from cd_lightning.store.keyed_store import KeyedStore
-from cd_lightning.store.redoing import gather_checked
+from cd_lightning.store.extraction import Extractor
+from cd_lightning.store.redoing import compute_missing
 
 # Rows are finished in chunks of about so many patched tokens a layer. A kill loses one chunk.
 CPU_TOKENS_AT_ONCE = 320
@@ -41,7 +38,7 @@ NO_HEADS = Notice(
 )
 
 log = logging.getLogger(__name__)
-Compute = Callable[[Patcher, Sequence[TwinPair]], Tensor]
+Patch = Callable[[Patcher, Sequence[TwinPair]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -62,15 +59,25 @@ def patch_twins(plan: TracePlan, group: ProcessGroup, progress: bool) -> PatchFi
     layers = llm.n_layers
     spans = len(plan.spans)
     heads = head_count(text_config(llm.config))
-    with ExitStack() as open_llm:
-        open_llm.enter_context(without_casting_notes())
-        run = _StoredPatching(plan, group, progress, open_llm)
-        unpatched = run.values("the lens", 2 + layers, Patcher.unpatched, 1)
+    notices: dict[str, Notice] = {}
+
+    def values(
+        content: str, count: int, patch: Patch, per_layer: int, title: str | None = None
+    ) -> Array:
+        """The results of `patch`: [pairs, count]. It makes `per_layer` patches in each layer."""
+        store = plan.extractor.store_of(f"twins: {content}", count, _digest, values=count)
+        compute = partial(_patched_chunks, plan.extractor, patch, per_layer)
+        found = compute_missing(llm, store, plan.pairs, compute, group, title)
+        notices.update((each.code, each) for each in found.notices)
+        return torch.cat(found.tensors, dim=1).T.numpy()
+
+    with llm.kept():
+        unpatched = values("the lens", 2 + layers, Patcher.unpatched, 1)
         gaps = unpatched[:, 1] - unpatched[:, 0]
         rows = TwinRows(gaps, np.array(plan.units), plan.settings.seed)
         route = rows.route(margins=-unpatched[:, 2:])
         if route.lack is not None:
-            return PatchFindings(route, [*run.notices, Notice("no_behaviour", route.lack)])
+            return PatchFindings(route, [*notices.values(), Notice("no_behaviour", route.lack)])
         count = (spans + heads) * layers
         if progress and group.rank == 0:
             log.info(
@@ -81,101 +88,36 @@ def patch_twins(plan: TracePlan, group: ProcessGroup, progress: bool) -> PatchFi
                 counted(spans, "span"),
                 counted(heads, "head"),
             )
-        shifts = run.values("patches", count, Patcher.shifts, spans + heads, bar="Patches")
+        title = "Patches" if progress else None
+        shifts = values("patches", count, Patcher.shifts, spans + heads, title)
         by_span, by_head = np.split(shifts.reshape(len(shifts), -1, layers), [spans], axis=1)
         has_heads = bool(heads) and not np.isnan(by_head).any()
         route = rows.with_effects(route, by_span, by_head if has_heads else by_head[:, :0])
         named = route.helping_heads
         if len(named) > 1:
             at_once = partial(Patcher.shifts_together, heads=named)
-            together = run.values(f"heads {sorted(named)} together", 1, at_once, 1)
+            together = values(f"heads {sorted(named)} together", 1, at_once, 1)
             route = replace(route, together=rows.effect("together", together))
-    return PatchFindings(route, run.notices if has_heads else [*run.notices, NO_HEADS])
+    if not has_heads:
+        notices[NO_HEADS.code] = NO_HEADS
+    return PatchFindings(route, list(notices.values()))
 
 
-class _StoredPatching:
-    """Computes the pairs that the store lacks, and loads the LLM only if there are any."""
+def _patched_chunks(
+    extractor: Extractor, patch: Patch, per_layer: int, llm: LoadedLlm, pairs: list[TwinPair]
+) -> Iterator[tuple[list[TwinPair], Tensor]]:
+    """Yields groups of pairs with their results, [pairs, results, 1]."""
+    most_vectors = extractor.memory / (4 * extractor.width * len(llm.layers))
 
-    def __init__(
-        self, plan: TracePlan, group: ProcessGroup, progress: bool, open_llm: ExitStack
-    ) -> None:
-        self._extractor = plan.extractor
-        self._group = group
-        self._shows_bars = progress and group.rank == 0
-        self._open_llm = open_llm
-        self._total = len(plan.pairs)
-        first = self._total * group.rank // group.size
-        self._pairs = plan.pairs[first : self._total * (group.rank + 1) // group.size]
-        self.notices: list[Notice] = []
+    def cost(pair: TwinPair) -> Cost:
+        length = max(len(pair.ids), len(pair.twin_ids)) + max(map(len, pair.answers))
+        reads = per_layer * len(answer_prefixes(pair.answers))
+        vectors = VECTORS_PER_TOKEN * length + 3 * reads
+        return Cost(length, reads + len(pair.ids) // 2, vectors / most_vectors)
 
-    def values(
-        self, content: str, count: int, compute: Compute, per_layer: int, bar: str | None = None
-    ) -> Array:
-        """All ranks' results of `compute`: [pairs, count]. It makes `per_layer` patches a layer."""
-        cache = self._extractor.cache
-        llm = self._extractor.llm
-        facts = cache.spec.facts() | {"content": f"twins: {content}", "values": count}
-        facts["head"] = llm.head_fingerprint()
-        store = KeyedStore(cache.root, facts, count, torch.float64, _digest)
-        work = partial(self._own_values, store, compute, per_layer, count)
-        is_shown = self._shows_bars and bar is not None
-        total = self._total * count
-        with tqdm(total=total, desc=bar, unit=" patches", disable=not is_shown) as shown:
-            found = gather_checked(
-                self._group, llm, [store], work, lambda done: shown.update(done - shown.n)
-            )
-        inventory.note_use(store.folder, llm.settings.llm)
-        new = {each.code: each for _, notices in found for each in notices}
-        self.notices = list(({each.code: each for each in self.notices} | new).values())
-        return torch.cat([values for values, _ in found]).numpy()
-
-    def _own_values(
-        self, store: KeyedStore[TwinPair], compute: Compute, per_layer: int, count: int
-    ) -> tuple[Tensor, list[Notice]]:
-        held = store.holds(self._pairs)
-        missing = [pair for pair, is_held in zip(self._pairs, held, strict=True) if not is_held]
-        self._group.advance(count * (len(self._pairs) - len(missing)))
-        notices = []
-        if missing:
-            longest = max(missing, key=_length)
-            missing.sort(key=lambda pair: pair is not longest)  # One self-check then holds for all.
-            with store.writing() as add:
-                for pairs in self._chunks(missing, per_layer):
-                    add(pairs, compute(self._patcher, pairs)[..., None])
-                    self._group.advance(count * len(pairs))
-            notices = self._patcher.batcher.notices
-        return store.read(self._pairs, 1)[:, :][..., 0].T, notices
-
-    @cached_property
-    def _patcher(self) -> Patcher:
-        llm = self._extractor.llm
-        return Patcher(self._open_llm.enter_context(llm.loaded()), llm.settings.dtype)
-
-    def _chunks(self, pairs: list[TwinPair], per_layer: int) -> Iterator[list[TwinPair]]:
-        """Groups of pairs that fill a batch, and whose states fit into the memory budget."""
-        llm = self._extractor.llm
-        size = ChunkSize(self._patcher.llm.tower, CPU_TOKENS_AT_ONCE, GPU_TOKENS_AT_ONCE)
-        most_vectors = self._extractor.memory / (4 * self._extractor.width * llm.n_layers)
-        chunk: list[TwinPair] = []
-        tokens = 0
-        vectors = 0
-        for pair in pairs:
-            reads = per_layer * len(answer_prefixes(pair.answers))
-            own_vectors = VECTORS_PER_TOKEN * _length(pair) + 3 * reads
-            if chunk and (tokens >= int(size) or vectors + own_vectors > most_vectors):
-                yield chunk
-                size.pace()
-                chunk = []
-                tokens = 0
-                vectors = 0
-            chunk.append(pair)
-            tokens += reads + len(pair.ids) // 2
-            vectors += own_vectors
-        yield chunk
-
-
-def _length(pair: TwinPair) -> int:
-    return max(len(pair.ids), len(pair.twin_ids)) + max(map(len, pair.answers))
+    patcher = Patcher(llm, extractor.llm.settings.dtype)
+    for chunk in in_chunks(llm, pairs, cost, CPU_TOKENS_AT_ONCE, GPU_TOKENS_AT_ONCE):
+        yield chunk, patch(patcher, chunk)[..., None]
 
 
 def _digest(pair: TwinPair) -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from cd_lightning.config.errors import InputError, described
-from cd_lightning.llm.device_maps import Places, offloads
+from cd_lightning.llm.placement import Places, offloads
 
 CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cd_lightning.base.devices import exact_inference
 from cd_lightning.llm.architecture import input_device
-from cd_lightning.llm.hooks import replaced_forward
+from cd_lightning.llm.hooks import plain_pass, replaced_forward
 from cd_lightning.llm.token_ids import TokenIds
 
 ROWS_AT_ONCE = 128  # Few, since each row has a logit for every token of the vocabulary.
@@ -21,7 +20,6 @@ def logits_of(llm: Any, states: Tensor, tokens: Sequence[int] | None = None) -> 
     cap or scale that the model applies to its logits is applied here too.
     """
     head = llm.get_output_embeddings()
-    device = input_device(llm)
     forward = head.forward
 
     def head_on_states(dummy_states: Tensor) -> Tensor:
@@ -31,9 +29,8 @@ def logits_of(llm: Any, states: Tensor, tokens: Sequence[int] | None = None) -> 
         bias = None if head.bias is None else head.bias[list(tokens)]
         return nn.functional.linear(inputs, head.weight[list(tokens)], bias)
 
-    token = torch.zeros(1, 1, dtype=torch.long, device=device)
-    with exact_inference(device), replaced_forward(head, head_on_states):
-        logits: Tensor = llm(input_ids=token, use_cache=False).logits[0]
+    with replaced_forward(head, head_on_states):
+        logits: Tensor = plain_pass(llm, [0], input_device(llm)).logits[0]
     return logits.cpu().double()
 
 
@@ -52,48 +49,46 @@ class AnswerScorer:
         self._llm = llm
         self._can_slice_head: bool | None = None
 
-    def scores(self, states: Tensor, answers: Sequence[TokenIds]) -> Tensor:
-        """states: [rows, the `answer_prefixes`, width] -> [rows, answers]."""
-        stems = answer_prefixes(answers)
-        # Answers of one token share the softmax's divisor, so only their own logits are needed.
-        if len(stems) == 1:
-            first_tokens = [each[0] for each in answers]
-            if self._can_slice_head is None:
-                self._can_slice_head = self._sliced_head_agrees(states[:4, 0], first_tokens)
-            if self._can_slice_head:
-                return logits_of(self._llm, states[:, 0], first_tokens)
-        scores = []
-        for rows in states.split(max(1, ROWS_AT_ONCE // len(stems))):
-            log_probs = logits_of(self._llm, rows.flatten(0, 1)).log_softmax(-1)
-            log_probs = log_probs.unflatten(0, rows.shape[:2])  # [rows, stems, vocabulary]
-            by_answer = []
-            for answer in answers:
-                total = log_probs.new_zeros(len(rows))
-                for position, token in enumerate(answer):
-                    total += log_probs[:, stems.index(answer[:position]), token]
-                by_answer.append(total)
-            scores.append(torch.stack(by_answer, dim=1))
-        return torch.cat(scores)
-
-    def scores_of_prompts(
+    def scores(
         self, states: Sequence[Tensor], answers: Sequence[Sequence[TokenIds]]
     ) -> list[Tensor]:
-        """As `scores`, for several prompts that each have their own states and answers.
+        """Each prompt's scores, [trials, answers], from its states, [trials × prefixes, width].
 
-        Each use of the head costs a pass of the model, so all answers of one token share one.
+        A trial, such as an edit, has a state for each of the `answer_prefixes`. Each use of the
+        head costs a pass of the model, so all answers of one token share one.
         """
         short = [at for at, own in enumerate(answers) if all(len(each) == 1 for each in own)]
         found = {}
         if short:
             tokens = sorted({answer for at in short for answer in answers[at]})
-            together = self.scores(torch.cat([states[at] for at in short]), tokens)
+            together = self._scores(torch.cat([states[at] for at in short]), tokens)
             parts = together.split([len(states[at]) for at in short])
             for at, part in zip(short, parts, strict=True):
                 found[at] = part[:, [tokens.index(answer) for answer in answers[at]]]
         return [
-            found[at] if at in found else self.scores(states[at], answers[at])
+            found[at] if at in found else self._scores(states[at], answers[at])
             for at in range(len(answers))
         ]
+
+    def _scores(self, states: Tensor, answers: Sequence[TokenIds]) -> Tensor:
+        stems = answer_prefixes(answers)
+        # Answers of one token share the softmax's divisor, so only their own logits are needed.
+        if len(stems) == 1:
+            first_tokens = [each[0] for each in answers]
+            if self._can_slice_head is None:
+                self._can_slice_head = self._sliced_head_agrees(states[:4], first_tokens)
+            if self._can_slice_head:
+                return logits_of(self._llm, states, first_tokens)
+        scores = []
+        for rows in states.split(len(stems) * max(1, ROWS_AT_ONCE // len(stems))):
+            log_probs = logits_of(self._llm, rows).log_softmax(-1)
+            log_probs = log_probs.unflatten(0, (-1, len(stems)))  # [trials, stems, vocabulary]
+            by_answer = []
+            for answer in answers:
+                own_stems = [stems.index(answer[:end]) for end in range(len(answer))]
+                by_answer.append(log_probs[:, own_stems, list(answer)].sum(1))
+            scores.append(torch.stack(by_answer, dim=1))
+        return torch.cat(scores)
 
     def _sliced_head_agrees(self, states: Tensor, tokens: list[int]) -> bool:
         """Whether the head's rows for `tokens` alone give the same logits as the whole head.

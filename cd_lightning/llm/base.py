@@ -1,25 +1,24 @@
 """The interface that a run needs of an LLM, whether it is saved in files or already in memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
-from cd_lightning.base.devices import release_memory
-from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.errors import Notice
 from cd_lightning.config.fields import settings_from
-from cd_lightning.config.settings import DataSettings, RecordedSettings
+from cd_lightning.config.settings import WHOLE_PROMPT, DataSettings, RecordedSettings
 from cd_lightning.config.wording import shown
 from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, is_encoder, text_config
-from cd_lightning.llm.chat import ChatTemplate
-from cd_lightning.llm.drafts import Texts
+from cd_lightning.llm.drafts import ChatTemplate, Texts
 from cd_lightning.llm.endings import Ending
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.prompts import Prompts, PromptTokenizer, tokens_fingerprint
+from cd_lightning.llm.special_tokens import SpecialTokens
 from cd_lightning.llm.token_ids import TokenIds
 
 # This text's tokens tell tokenizers apart, far faster than a hash of the vocabulary would.
@@ -34,10 +33,14 @@ class Llm(ABC):
             length limit resolved. Subclasses pass the ones that they resolve as keywords.
         config: The configuration of the whole model, and not only of its text tower.
         owns_weights: Whether the weights are loaded for the run, and so can be freed after it.
-        faults: The batching strategies that proved wrong on any rank, for any load of the weights.
+        weights_device: Where the LLM computes, or None if a device map decides that.
+        is_kept: Whether weights that have been loaded stay loaded, until `release`.
+        faults: The batching strategies that proved wrong on any rank.
     """
 
     owns_weights = True
+    is_kept = False
+    weights_device: torch.device | None
 
     def __init__(
         self,
@@ -52,18 +55,9 @@ class Llm(ABC):
         self.device = device
         self.is_causal = not is_encoder(config)
         self._text_config = text_config(config)
-        if settings.needs_head and not self.is_causal:
-            name = resolved.get("llm", settings.llm)
-            flag = "answers" if settings.answers else "reference_column"
-            raise InputError(
-                f"{name} is an encoder, which gives no next token to score answers by. Pass a "
-                f"decoder as --data.llm, or use `fit` without --data.{flag}."
-            )
         self.n_layers: int = self._text_config.num_hidden_layers
         self.notices: list[Notice] = []
         self.faults: dict[str, str] = {}
-        self._kept: LoadedLlm | None = None
-        self._keeping = ExitStack()
         self.settings = settings_from(
             RecordedSettings,
             settings,
@@ -79,18 +73,27 @@ class Llm(ABC):
         texts: Sequence[Texts],
         marks: Sequence[Mark | None] | None = None,
         answers: Sequence[Texts] | None = None,
+        span: str = WHOLE_PROMPT,
+        response_tokens: int = 0,
     ) -> Prompts:
-        return self._prompt_tokenizer(template, answers is not None)(texts, marks, answers)
+        """The rows' prompts, with room in the context for their `answers` or for a response."""
+        is_open = answers is not None or response_tokens > 0
+        tokenizer = self._prompt_tokenizer(template, is_open)
+        return tokenizer(texts, marks, answers, span, response_tokens)
 
     def slot_tokens(
         self, template: Template, texts: Sequence[Texts], answers: Sequence[Texts]
     ) -> list[list[range]]:
         """For each row, the tokens of each of the template's slots."""
-        return self._prompt_tokenizer(template, has_answers=True).slot_tokens(texts, answers)
+        return self._prompt_tokenizer(template, is_open=True).slot_tokens(texts, answers)
 
-    def _prompt_tokenizer(self, template: Template, has_answers: bool) -> PromptTokenizer:
+    def _prompt_tokenizer(self, template: Template, is_open: bool) -> PromptTokenizer:
+        settings = self.settings
+        is_chat = settings.chat_template
+        chat = ChatTemplate(self.tokenizer, template.is_conversation, is_open) if is_chat else None
+        special = SpecialTokens(self.tokenizer, settings.special_tokens, self.is_causal, is_chat)
         return PromptTokenizer(
-            self.tokenizer, self._text_config, template, self.settings, self.is_causal, has_answers
+            self.tokenizer, self._text_config, template, chat, special, settings.max_tokens
         )
 
     def prompt_preview(self, ids: TokenIds, read: Sequence[int]) -> str:
@@ -109,11 +112,6 @@ class Llm(ABC):
     def tokenizer_fingerprint(self) -> str:
         return tokens_fingerprint([self.tokenizer(_TOKENIZER_TRIAL, verbose=False)["input_ids"]])
 
-    @property
-    def weights_device(self) -> torch.device | None:
-        """Where the LLM computes, or None if --data.device_map decides that."""
-        return self.device
-
     def ending(self) -> Ending:
         """The rule by which this LLM's responses end."""
         is_chat = self.settings.chat_template
@@ -125,18 +123,28 @@ class Llm(ABC):
         tokens = {token for own in lists for token in own if token is not None}
         return Ending(self.tokenizer, tokens, at_line_end=not is_chat)
 
-    def loaded_until_released(self) -> AbstractContextManager[LoadedLlm]:
-        """Like `loaded`, but the weights then stay loaded for later uses, until `release`."""
-        if not self.owns_weights:
-            return self.loaded()
-        self._kept = self._keeping.enter_context(self.loaded())
-        return nullcontext(self._kept)
+    @contextmanager
+    def loaded(self) -> Iterator[LoadedLlm]:
+        """The model, ready to run while the context lasts. It has its head if the run needs it."""
+        with self.kept(), self._ready() as llm:
+            llm.check_results.faults |= self.faults
+            llm.notices = []
+            yield llm
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """A context in which the weights are loaded at most once."""
+        was_kept = self.is_kept
+        self.is_kept = True
+        try:
+            yield
+        finally:
+            if not was_kept:
+                self.release()
 
     def release(self) -> None:
-        if self._kept is not None:
-            self._kept = None
-            self._keeping.close()
-            release_memory()
+        """Frees the weights that were kept."""
+        self.is_kept = False
 
     def head_fingerprint(self) -> str:
         """A hash of whatever changes the answers' scores, and is not in `fingerprint`."""
@@ -160,5 +168,5 @@ class Llm(ABC):
         """The number of parameters in the text tower, or None if they cannot be counted."""
 
     @abstractmethod
-    def loaded(self) -> AbstractContextManager[LoadedLlm]:
-        """The model, ready to run while the context lasts. It has its head if the run needs it."""
+    def _ready(self) -> AbstractContextManager[LoadedLlm]:
+        """The model, loaded if need be, and in evaluation mode."""

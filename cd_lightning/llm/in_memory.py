@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -14,20 +14,19 @@ import transformers
 import xxhash
 from torch import Tensor, nn
 
-from cd_lightning.base.devices import exact_inference
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.fields import Tag, non_default
 from cd_lightning.config.settings import DataSettings, InMemory
-from cd_lightning.llm.architecture import input_device, is_encoder, site_width, text_tower
+from cd_lightning.llm.architecture import is_encoder, site_width, text_tower
 from cd_lightning.llm.base import Llm
-from cd_lightning.llm.hooks import first_tensor
+from cd_lightning.llm.hooks import plain_pass
 from cd_lightning.llm.layout import LoadedLlm, SelfCheckResults
 from cd_lightning.llm.prompts import private_copy
 from cd_lightning.llm.special_tokens import TRIAL_TEXT
-from cd_lightning.llm.trial import StopPassError
 
 IN_MEMORY_WEIGHTS = "memory:"  # Begins the fingerprint of a model that has no files.
 _QUANTIZED = {"Linear8bitLt": "int8", "Linear4bit": "nf4"}
+# The settings that say how weights are loaded, and so cannot change a model in memory.
+_OF_LOADING = ("llm", "revision", "dtype", "quantization", "random_weights", "device_map")
 HASHING_THREADS = 4
 # Each model's results are reused by later calls, while nothing that could affect them has changed.
 _CHECK_RESULTS: WeakKeyDictionary[nn.Module, tuple[object, SelfCheckResults]] = WeakKeyDictionary()
@@ -62,14 +61,15 @@ class InMemoryLlm(Llm):
             "dtype": str(self._tower.dtype).removeprefix("torch."),
             "quantization": next((_QUANTIZED[kind] for kind in _QUANTIZED if kind in kinds), None),
         }
-        for name, value in non_default(settings, Tag.LOADING).items():
-            if value != actual.get(name):
+        for name in _OF_LOADING:
+            if getattr(settings, name) not in (getattr(DataSettings, name), actual.get(name)):
                 raise InputError(
                     f"A model in memory runs as it is, so {name} cannot be chosen. "
                     "Leave it out, or pass the model's name as llm."
                 )
         super().__init__(settings, inner.config, private_copy(objects.tokenizer), device, **actual)
         self.n_layers = len(self._loaded.layers)  # The user may have cut layers off.
+        self.weights_device = self._loaded.device
 
     @cached_property
     def fingerprint(self) -> str:
@@ -78,7 +78,7 @@ class InMemoryLlm(Llm):
         The states reveal an adapter that was scaled or switched off, which changes no weight.
         """
         digest = hashlib.sha256(self.config.to_json_string().encode())
-        tensors = chain(self._model.parameters(), self._model.buffers(), self._trial_states())
+        tensors = chain(self._model.parameters(), self._model.buffers(), [self._trial_states()])
         with ThreadPoolExecutor(HASHING_THREADS) as pool:
             digest.update(b"".join(pool.map(_digest, tensors)))
         found = IN_MEMORY_WEIGHTS + digest.hexdigest()
@@ -86,24 +86,16 @@ class InMemoryLlm(Llm):
             self._reuse_check_results(found)
         return found
 
-    @property
-    def weights_device(self) -> torch.device:
-        return input_device(self._tower)
-
     def head_fingerprint(self) -> str:
         """A hash of one prompt's logits, since an adapter past the last layer changes no state."""
-        model = self._loaded.tower
-        ids = self._trial_ids()
-        with self.loaded(), exact_inference(ids.device):
-            output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        return _digest(output.logits).hex()
+        with self._ready() as llm:
+            return _digest(plain_pass(llm.tower, self._trial_ids(), llm.device).logits).hex()
 
     def generation_config(self) -> Any:
         return getattr(self._loaded.tower, "generation_config", None)
 
-    def _trial_ids(self) -> Tensor:
-        ids = self.tokenizer(TRIAL_TEXT)["input_ids"]
-        return torch.tensor([ids], device=input_device(self._tower))
+    def _trial_ids(self) -> list[int]:
+        return list(self.tokenizer(TRIAL_TEXT)["input_ids"])
 
     def _reuse_check_results(self, fingerprint: str) -> None:
         """Takes over an earlier call's results if the model is unchanged, and registers ours."""
@@ -120,7 +112,7 @@ class InMemoryLlm(Llm):
         if self._model in _CHECK_RESULTS:
             # Hashing restores the earlier results, which may spare the site's trial pass.
             _ = self.fingerprint
-        with self.loaded() as llm:
+        with self._ready() as llm:
             llm.modules(self.settings.site)
         return site_width(self._tower, self.settings.site)
 
@@ -128,12 +120,11 @@ class InMemoryLlm(Llm):
         return int(self._tower.num_parameters())
 
     @contextmanager
-    def loaded(self) -> Iterator[LoadedLlm]:
+    def _ready(self) -> Iterator[LoadedLlm]:
         """The model in evaluation mode, which is undone afterwards.
 
         It sets the `training` flags directly, since some modules' `eval` merges adapters.
         """
-        self._loaded.check_results.share_faults(self.faults)
         training = [module for module in self._model.modules() if module.training]
         try:
             for module in training:
@@ -143,31 +134,21 @@ class InMemoryLlm(Llm):
             for module in training:
                 module.training = True
 
-    def _trial_states(self) -> list[Tensor]:
+    def _trial_states(self) -> Tensor:
         """Every layer's mean output for one prompt, as one tensor: [1, layers * width].
 
         The result is hashed, so any change to this arithmetic would orphan users' caches.
         """
         ids = self._trial_ids()
+        with self._ready() as llm:
+            outputs = llm.layer_outputs(ids, len(llm.layers))
         means = []
-        device = ids.device
-
-        def keep(_: nn.Module, __: Any, output: Any) -> None:
-            values = first_tensor(output)
-            n_tokens = ids.numel()
+        for values in outputs:
             # Any virtual tokens come first, and are left out.
-            tokens = values.reshape(1, -1, values.shape[-1])[:, -n_tokens:].float()
-            mean = tokens.sum(1) / torch.tensor([[n_tokens]], device=tokens.device)
+            tokens = values.reshape(1, -1, values.shape[-1])[:, -len(ids) :].float()
+            mean = tokens.sum(1) / torch.tensor([[len(ids)]], device=tokens.device)
             means.append(mean.cpu())
-            if len(means) == len(self._loaded.layers):
-                raise StopPassError
-
-        model = self._tower if self._loaded.wrapper is None else self._loaded.wrapper
-        with self.loaded(), exact_inference(device), ExitStack() as hooks, suppress(StopPassError):
-            for layer in self._loaded.layers:
-                hooks.enter_context(layer.register_forward_hook(keep))
-            model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-        return [torch.cat(means, dim=1).to(self._tower.dtype)]
+        return torch.cat(means, dim=1).to(self._tower.dtype)
 
 
 def _digest(tensor: Tensor) -> bytes:

@@ -1,13 +1,15 @@
-"""Where a loaded model's sites are, checked against a pass of the model itself."""
+"""A loaded model's sites: found, checked against a trial pass, and read or edited in any pass."""
 
 import re
-from collections.abc import Hashable, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 from cd_lightning.base.devices import is_out_of_memory
@@ -15,14 +17,30 @@ from cd_lightning.config.errors import InputError, Notice, described
 from cd_lightning.llm.architecture import (
     HEAD,
     active_stream,
+    input_device,
     is_read_at_input,
     layer_list,
     may_pad,
     site_modules,
+    text_config,
 )
-from cd_lightning.llm.trial import TRIAL_LENGTH, Trial, count_wrapped_tokens, run_trial
+from cd_lightning.llm.hooks import StopPassError, first_tensor, plain_pass
 
+TRIAL_LENGTH = 7  # A prime, and so hardly any model's width or number of heads.
+Recorded = dict[nn.Module, list[Tensor | None]]
+"""For each module, the first tensor of its input or output in each call."""
 Index = tuple[int | slice, ...]
+Visit = Callable[[str, int, Tensor], Tensor]
+"""Takes a site, a layer and the values there, [tokens, width]. Returns the values to go on with."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The watched modules' inputs and outputs, and the model's `output_hidden_states`, if any."""
+
+    inputs: Recorded
+    outputs: Recorded
+    hidden_states: list[Tensor]
 
 
 @dataclass
@@ -37,7 +55,7 @@ class SelfCheckResults:
         choices: The batching strategies that the self-check chose, by layers and kinds of request.
         references: A made-up prompt's states, by cache key, to compare with those of a cache.
         credits: The tokens that spot checks may spend, by the kind of batch.
-        faults: What a real batch has shown to be wrong with a strategy, by its name.
+        faults: How a real batch of a strategy differed from the plain pass, by its name.
     """
 
     sites: dict[str, list[str]] = field(default_factory=dict)
@@ -48,11 +66,6 @@ class SelfCheckResults:
     credits: dict[Hashable, float] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
 
-    def share_faults(self, faults: dict[str, str]) -> None:
-        """Makes a run's `faults` and these one record, so that each learns of the other's."""
-        faults.update(self.faults)
-        self.faults = faults
-
 
 class LoadedLlm:
     """A text tower, or a whole language model, that is ready to run, and its sites.
@@ -62,33 +75,99 @@ class LoadedLlm:
 
     Attributes:
         wrapper: The PEFT model around the tower, if there is one.
+        model: What the plain pass calls: the wrapper, or else the tower.
+        text: The configuration of the text tower.
+        device: The device for token ids.
+        trial_ids: A made-up prompt. It avoids the vocabulary's ends, where special tokens lie.
+        notices: Warnings about the passes so far, such as that a slower strategy had to be used.
     """
 
     def __init__(self, tower: Any, wrapper: Any = None) -> None:
         self.tower = tower
         self.wrapper = wrapper
+        self.model = tower if wrapper is None else wrapper
+        self.text = text_config(tower.config)
+        self.device = input_device(tower)
         self.layers = layer_list(tower)
+        size = self.text.vocab_size
+        self.trial_ids = tuple((size // 3 + step) % size for step in range(TRIAL_LENGTH))
         self.check_results = SelfCheckResults()
+        self.notices: list[Notice] = []
         self._stream = active_stream(tower.config)
-        self._checked: dict[str, list[nn.Module]] = {}
+
+    def note(self, *notices: Notice) -> None:
+        self.notices += [each for each in notices if each not in self.notices]
 
     def modules(self, site: str, layers: int | None = None) -> list[nn.Module]:
         """The module whose input or output is the site, in each layer or in the first `layers`."""
-        if site not in self._checked and site in self.check_results.sites:
-            self._checked[site] = list(
-                map(self.tower.get_submodule, self.check_results.sites[site])
-            )
-        if site not in self._checked:
+        checked = self.check_results.sites
+        if site not in checked:
             is_shallow = layers is not None and layers < len(self.layers)
             if is_shallow and site != "residual" and not may_pad(self.tower.config):
                 # No trial, since it would run all layers. Each pass checks the shapes anyway.
                 return site_modules(self.tower, site)[:layers]
-            self._checked[site] = self._checked_modules(site)
             names = {module: name for name, module in self.tower.named_modules()}
-            self.check_results.sites[site] = [names[module] for module in self._checked[site]]
-        return self._checked[site][:layers]
+            checked[site] = [names[module] for module in self._checked_modules(site)]
+        return list(map(self.tower.get_submodule, checked[site][:layers]))
 
-    def prompt_part(self, values: Tensor, shape: Sequence[int], virtual_tokens: int = 0) -> Index:
+    @contextmanager
+    def visiting(
+        self,
+        modules: Mapping[str, list[nn.Module]],
+        visit: Visit,
+        shape: Sequence[int],
+        wrapped: bool,
+    ) -> Iterator[None]:
+        """Calls `visit` at each of the sites' `modules`, during one forward pass in the context.
+
+        The pass is stopped after the last visit. `shape` is that of the token ids, [rows, length].
+        `wrapped` says that the pass goes through the PEFT wrapper.
+        """
+        n_visited = dict.fromkeys(modules, 0)
+        virtual_tokens = self._virtual_tokens if wrapped else 0
+
+        def unfinished() -> list[str]:
+            return [site for site, count in n_visited.items() if count < len(modules[site])]
+
+        def visited(site: str, layer: int, given: Any) -> Any:
+            values = first_tensor(given)
+            if layer != n_visited[site] or not isinstance(values, Tensor):
+                raise _not_once_error(site)
+            n_visited[site] += 1
+            part = self._prompt_part(values, shape, virtual_tokens)
+            flat = values[part].reshape(-1, values.shape[-1])
+            changed = visit(site, layer, flat)
+            if not unfinished():
+                raise StopPassError
+            if changed is flat:
+                return given
+            whole = values.clone()
+            whole[part] = changed.view(whole[part].shape)
+            return whole if given is values else (whole, *given[1:])
+
+        def on_input(site: str, layer: int, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if args:
+                return visited(site, layer, args), kwargs
+            values = visited(site, layer, list(kwargs.values()))
+            return (), dict(zip(kwargs, values, strict=True))
+
+        def on_output(site: str, layer: int, _: Any, __: Any, output: Any) -> Any:
+            return visited(site, layer, output)
+
+        with ExitStack() as hooks, suppress(StopPassError):
+            for site in modules:
+                for layer, module in enumerate(modules[site]):
+                    if is_read_at_input(site):
+                        before = partial(on_input, site, layer)
+                        hook = module.register_forward_pre_hook(before, with_kwargs=True)
+                    else:
+                        hook = module.register_forward_hook(partial(on_output, site, layer))
+                    hooks.enter_context(hook)
+            yield
+        if missed := unfinished():
+            raise _not_once_error(missed[0])
+
+    def _prompt_part(self, values: Tensor, shape: Sequence[int], virtual_tokens: int = 0) -> Index:
         """An index that picks the prompts' tokens out of a site's `values`.
 
         It leaves out leading `virtual_tokens`, the model's own padding and other residual streams.
@@ -113,14 +192,30 @@ class LoadedLlm:
         return (self._stream,) if values.ndim == 4 and self._stream is not None else ()
 
     @cached_property
-    def virtual_tokens(self) -> int:
+    def _virtual_tokens(self) -> int:
         """How many tokens the wrapper puts ahead of a prompt, as in prompt tuning."""
-        if not self.check_results.pads_input:
-            return count_wrapped_tokens(self.wrapper, self.tower, self.layers[0]) - TRIAL_LENGTH
-        if self.wrapper.active_peft_config.is_prompt_learning:
-            # Virtual tokens cannot be told from the model's own padding.
-            raise not_one_vector_error()
-        return 0
+        if self.check_results.pads_input:
+            if self.wrapper.active_peft_config.is_prompt_learning:
+                # Virtual tokens cannot be told from the model's own padding.
+                raise not_one_vector_error()
+            return 0
+        (output,) = self.layer_outputs(self.trial_ids, layers=1)
+        return output.shape[-2] - TRIAL_LENGTH
+
+    def layer_outputs(self, ids: Sequence[int], layers: int) -> list[Tensor]:
+        """The outputs of the first `layers` layers in the plain pass, which then stops."""
+        outputs = []
+
+        def keep(_: nn.Module, __: Any, output: Any) -> None:
+            outputs.append(first_tensor(output).clone())
+            if len(outputs) == layers:
+                raise StopPassError
+
+        with ExitStack() as hooks, suppress(StopPassError):
+            for layer in self.layers:
+                hooks.enter_context(layer.register_forward_hook(keep))
+            plain_pass(self.model, ids, self.device)
+        return outputs
 
     def _checked_modules(self, site: str) -> list[nn.Module]:
         """Finds a site's modules, and refuses the site unless a trial pass bears them out."""
@@ -138,13 +233,28 @@ class LoadedLlm:
         for module in modules:
             calls = trial.inputs[module] if is_read_at_input(site) else trial.outputs[module]
             if len(calls) != 1 or calls[0] is None:
-                raise not_once_error(site)
-            self.prompt_part(calls[0], (1, TRIAL_LENGTH))
+                raise _not_once_error(site)
+            self._prompt_part(calls[0], (1, TRIAL_LENGTH))
         return modules
 
     def _trial(self, watched: list[nn.Module]) -> Trial:
+        """Sends the made-up prompt through the whole tower."""
+        inputs: Recorded = defaultdict(list)
+        outputs: Recorded = defaultdict(list)
+
+        def before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            inputs[module].append(_copy_of_first_tensor(args or list(kwargs.values())))
+
+        def after(module: nn.Module, _: Any, output: Any) -> None:
+            outputs[module].append(_copy_of_first_tensor(output))
+
+        options = {"output_hidden_states": True, "return_dict": True}
         try:
-            return run_trial(self.tower, watched)
+            with _removing_leftover_hooks(self.tower), ExitStack() as hooks:
+                for module in set(watched):
+                    hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(after))
+                output = plain_pass(self.tower, self.trial_ids, self.device, **options)
         except Exception as error:  # Models fail in every possible way.
             if is_out_of_memory(error):
                 raise
@@ -152,6 +262,7 @@ class LoadedLlm:
                 f"The LLM's plain forward pass failed on a prompt of {TRIAL_LENGTH} tokens: "
                 f"{described(error)}. Try another --data.dtype, --data.quantization or --data.llm."
             ) from error
+        return Trial(inputs, outputs, list(getattr(output, "hidden_states", None) or ()))
 
     def _is_padded(self, trial: Trial) -> bool:
         """Whether the model pads its input on the right, as Longformer does, and hides that."""
@@ -167,8 +278,8 @@ class LoadedLlm:
         if len(calls) != 1 or calls[0] is None:
             return False
         values = calls[0]
-        if values.ndim == 4 and hidden_state.ndim == 3 and self._stream is not None:
-            values = values[self._stream]
+        if hidden_state.ndim == 3:
+            values = values[self.active_stream_index(values)]
         if self.check_results.pads_input and values.ndim == 3:
             values = values[:, :TRIAL_LENGTH]
         return _are_same_states(values, hidden_state)
@@ -220,7 +331,7 @@ class LoadedLlm:
         )
 
 
-def not_once_error(site: str) -> InputError:
+def _not_once_error(site: str) -> InputError:
     advice = "--data.llm" if site == "residual" else "--data.site, such as residual"
     return InputError(f"The site {site} does not run once in every layer. Choose another {advice}.")
 
@@ -244,3 +355,27 @@ def _are_same_states(values: Tensor, hidden_state: Any) -> bool:
     if found.shape != expected.shape:
         return False
     return torch.allclose(found.to(expected), expected, rtol=1e-5, atol=0, equal_nan=True)
+
+
+def _copy_of_first_tensor(given: Any) -> Tensor | None:
+    """Copies a module's main input or output, since the model may change it in place later."""
+    values = first_tensor(given)
+    return values.clone() if isinstance(values, Tensor) else None
+
+
+@contextmanager
+def _removing_leftover_hooks(tower: Any) -> Iterator[None]:
+    """Removes the hooks that transformers leaves when it is asked for hidden states."""
+    before = {}
+    for module in tower.modules():
+        before[module] = set(module._forward_hooks), set(vars(module))
+    try:
+        yield
+    finally:
+        for module, (hooks, names) in before.items():
+            for key in module._forward_hooks.keys() - hooks:
+                del module._forward_hooks[key]
+            if isinstance(module, transformers.PreTrainedModel):
+                # transformers also sets an attribute, to note that its hooks are installed.
+                for name in vars(module).keys() - names:
+                    delattr(module, name)

@@ -5,20 +5,20 @@ import hashlib
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cd_lightning.config.errors import InputError, Notice
-from cd_lightning.config.settings import WHOLE_PROMPT, RecordedSettings
+from cd_lightning.config.settings import WHOLE_PROMPT
 from cd_lightning.config.wording import shown
 from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, runs_past_context
-from cd_lightning.llm.chat import ChatTemplate
-from cd_lightning.llm.drafts import SPAN_MISSING, Draft, Place, Texts
+from cd_lightning.llm.drafts import SPAN_MISSING, ChatTemplate, Draft, Place, Texts
 from cd_lightning.llm.special_tokens import SpecialTokens
 from cd_lightning.llm.token_ids import SharedIds, TokenIds, shared_length
 
@@ -102,78 +102,71 @@ class PromptTokenizer:
         tokenizer: Any,
         config: Any,
         template: Template,
-        settings: RecordedSettings,
-        causal: bool = True,
-        has_answers: bool = False,
+        chat: ChatTemplate | None,
+        special: SpecialTokens,
+        max_tokens: int | None,
     ) -> None:
         self._tokenizer = tokenizer
         self._config = config
         self._template = template
-        self._context = context_length(config, tokenizer)
-        max_tokens = settings.max_tokens
+        self._chat = chat
+        self._special = special
+        self._is_fast = getattr(tokenizer, "is_fast", False)
+        self._context = context_length(config, tokenizer) or math.inf
         self._limit = max_tokens or self._context
-        self._generates = bool(settings.reference_column)
-        self._span = WHOLE_PROMPT if settings.reads_response else settings.span
-        self._needs_offsets = self._span != WHOLE_PROMPT
-        self._seen_ids: dict[int, int] = {}  # Maps each id to the one `int` object that is kept.
-        self._ends_inside_think = False
-        is_chat = settings.chat_template
-        self._chat: ChatTemplate | None = None
-        if is_chat:
-            is_open = has_answers or self._generates
-            self._chat = ChatTemplate(tokenizer, template.is_conversation, is_open)
-        self._special = SpecialTokens(
-            tokenizer, settings.special_tokens or "standard", causal, is_chat
-        )
-        if self._span != WHOLE_PROMPT and not getattr(tokenizer, "is_fast", False):
-            raise InputError(
-                "The LLM's tokenizer does not say which characters its tokens hold, so no span can "
-                "be found. Leave out --data.span, or pass a fast tokenizer."
-            )
-        if self._beyond_context(self._limit or 0) and not runs_past_context(config):
+        is_past_context = self._limit > self._context
+        if is_past_context and not runs_past_context(config):
             raise InputError(
                 f"--data.max_tokens is {max_tokens}, but the LLM has only {self._context} "
                 "positions. Pass that many or fewer."
             )
-        if self._generates:
-            self._make_room_to_generate(settings.max_new_tokens)
+        # What a prompt and whatever follows it must fit into.
+        self._positions = math.inf if is_past_context else self._context
+        self._needs_offsets = False
+        self._seen_ids: dict[int, int] = {}  # Maps each id to the one `int` object that is kept.
+        self._ends_inside_think = False
 
     def __call__(
         self,
         texts: Sequence[Texts],
         marks: Sequence[Mark | None] | None = None,
         answers: Sequence[Texts] | None = None,
+        span: str = WHOLE_PROMPT,
+        response_tokens: int = 0,
     ) -> Prompts:
         """Tokenizes all rows. `marks` locate their spans, and `answers` follow their prompts.
 
-        Rows with the same texts, such as the words of one sentence, are tokenized once.
+        `response_tokens` are left free for a response. Rows with the same texts, such as the words
+        of one sentence, are tokenized once.
         """
+        if span != WHOLE_PROMPT:
+            self._ask_for_offsets("Leave out --data.span, or pass a fast tokenizer")
+        if response_tokens >= self._positions:
+            raise InputError(
+                f"--data.max_new_tokens is {response_tokens:,}, but the LLM has only "
+                f"{self._context:,} positions for the prompt and its response. Pass fewer."
+            )
+        self._make_room(self._longest(answers) - 1 if answers else response_tokens)
         marks = marks or [None] * len(texts)
         rows_by_content = defaultdict(list)
         for row, row_texts in enumerate(texts):
             row_answers = answers[row] if answers else ()
             rows_by_content[row_texts, row_answers].append(row)
-        if answers:
-            self._make_room_for({answer for row_answers in answers for answer in row_answers})
         found: dict[int, tuple[Draft, TokenIds, range | str | None, AnswerIds]] = {}
-        distinct = list(rows_by_content)
-        for start in range(0, len(distinct), TEXTS_AT_ONCE):
-            contents = distinct[start : start + TEXTS_AT_ONCE]
-            uncut = [Draft.of(row_texts, self._template, self._chat) for row_texts, _ in contents]
-            fitted, encoded = self._fit_to_limit(uncut)
-            for content, draft, prompt in zip(contents, fitted, encoded, strict=True):
-                _, row_answers = content
-                fault = None
-                answer_ids = AnswerIds()
-                if answers:
-                    prompt, answer_ids = self._split_off_answers(prompt, row_answers)
-                    fault = self._fault_of_answers(draft, prompt, answer_ids, row_answers)
-                elif self._generates:
-                    prompt = self._without_last_space(prompt)
-                    fault = NO_ROOM if draft.lost_its_end() else None
-                for row in rows_by_content[content]:
-                    span = fault or self._span_tokens(draft, marks[row], prompt)
-                    found[row] = draft, prompt.ids, span, answer_ids
+        fitted = self._fitted([row_texts for row_texts, _ in rows_by_content])
+        for content, (draft, prompt) in zip(rows_by_content, fitted, strict=True):
+            _, row_answers = content
+            fault = None
+            answer_ids = AnswerIds()
+            if answers:
+                prompt, answer_ids = self._split_off_answers(prompt, row_answers)
+                fault = self._fault_of_answers(draft, prompt, answer_ids, row_answers)
+            elif response_tokens:
+                prompt = self._without_last_space(prompt)
+                fault = NO_ROOM if draft.lost_its_end() else None
+            for row in rows_by_content[content]:
+                tokens = fault or _span_tokens(draft, span, marks[row], prompt)
+                found[row] = draft, prompt.ids, tokens, answer_ids
         in_order = (found[row] for row in range(len(texts)))
         drafts, ids, spans, answered = map(list, zip(*in_order, strict=True))
         if not all(ids):
@@ -196,40 +189,34 @@ class PromptTokenizer:
 
         An empty text has no tokens. Its range still says where it stands.
         """
-        if not getattr(self._tokenizer, "is_fast", False):
+        self._ask_for_offsets("Pass a fast tokenizer")
+        self._make_room(self._longest(answers) - 1)
+        return [_slot_tokens(draft, prompt) for draft, prompt in self._fitted(texts)]
+
+    def _ask_for_offsets(self, advice: str) -> None:
+        if not self._is_fast:
             raise InputError(
                 "The LLM's tokenizer does not say which characters its tokens hold, so no span can "
-                "be found. Pass a fast tokenizer."
+                f"be found. {advice}."
             )
         self._needs_offsets = True
-        self._make_room_for({answer for row_answers in answers for answer in row_answers})
-        found = []
+
+    def _longest(self, answers: Sequence[Texts]) -> int:
+        """The most tokens that any of the rows' answers has."""
+        distinct = list(set(chain(*answers)))
+        encoded = self._tokenizer(distinct, add_special_tokens=False, verbose=False)
+        return max(map(len, encoded["input_ids"]))
+
+    def _make_room(self, tokens: int) -> None:
+        """Lowers the limit, so that so many more tokens fit into the context."""
+        self._limit = max(1, min(self._limit, self._positions - tokens))
+
+    def _fitted(self, texts: Sequence[Texts]) -> Iterator[tuple[Draft, _Encoded]]:
+        """Yields each row's draft, cut to the limit, with its tokens."""
         for start in range(0, len(texts), TEXTS_AT_ONCE):
             some = texts[start : start + TEXTS_AT_ONCE]
             uncut = [Draft.of(row_texts, self._template, self._chat) for row_texts in some]
-            for draft, prompt in zip(*self._fit_to_limit(uncut), strict=True):
-                found.append(_slot_tokens(draft, prompt))
-        return found
-
-    def _make_room_for(self, answers: Iterable[str]) -> None:
-        """Lowers the limit, so that all but the last token of an answer fit into the context."""
-        if self._context is None or self._beyond_context(self._limit or 0):
-            return
-        encoded = self._tokenizer(list(answers), add_special_tokens=False, verbose=False)
-        room = self._context + 1 - max(map(len, encoded["input_ids"]))
-        self._limit = max(1, min(self._limit or room, room))
-
-    def _make_room_to_generate(self, new_tokens: int) -> None:
-        """Lowers the limit, so that a whole response fits into the context."""
-        if self._context is None or self._beyond_context(self._limit or 0):
-            return
-        room = self._context - new_tokens
-        if room < 1:
-            raise InputError(
-                f"--data.max_new_tokens is {new_tokens:,}, but the LLM has only {self._context:,} "
-                "positions for the prompt and its response. Pass fewer."
-            )
-        self._limit = min(self._limit or room, room)
+            yield from zip(*self._fit_to_limit(uncut), strict=True)
 
     def _without_last_space(self, prompt: _Encoded) -> _Encoded:
         """Drops a last token that is only a space, since a word's token brings its own space."""
@@ -259,20 +246,7 @@ class PromptTokenizer:
         if len(set(answers)) < len(answers) or not all(texts):
             return SAME_ANSWERS
         needed = len(prompt.ids) + max(map(len, answers)) - 1
-        is_too_long = self._beyond_context(needed) and not self._beyond_context(self._limit or 0)
-        return NO_ROOM if is_too_long or draft.lost_its_end() else None
-
-    def _span_tokens(self, draft: Draft, mark: Mark | None, prompt: _Encoded) -> range | str | None:
-        """The positions of the tokens that hold any of the span's characters.
-
-        None means the whole prompt, and a string says why the row has no span.
-        """
-        if self._span == WHOLE_PROMPT:
-            return None
-        place = draft.place(self._span, mark, prompt.text)
-        if isinstance(place, str):
-            return place
-        return prompt.tokens_at(place) or SPAN_MISSING
+        return NO_ROOM if needed > self._positions or draft.lost_its_end() else None
 
     def _tokenize(self, drafts: Sequence[Draft]) -> list[_Encoded]:
         """Tokenizes whole prompts, since tokens merge across the seam between template and text."""
@@ -300,10 +274,10 @@ class PromptTokenizer:
         repeated, since a cut text may merge differently with the template.
         """
         encoded = self._tokenize(drafts)
-        limit = self._limit or math.inf
+        limit = self._limit
         for row, each in enumerate(encoded):
             if len(each.ids) > limit and drafts[row].turns:
-                drafts[row] = self._without_oldest_turns(drafts[row], limit)
+                drafts[row] = self._without_oldest_turns(drafts[row])
                 (encoded[row],) = self._tokenize([drafts[row]])
         while too_long := [row for row, each in enumerate(encoded) if len(each.ids) > limit]:
             texts = [text for row in too_long for text in drafts[row].texts]
@@ -311,17 +285,17 @@ class PromptTokenizer:
             for row in too_long:
                 ends = [next(all_ends) for _ in drafts[row].texts]
                 excess = int(len(encoded[row].ids) - limit)
-                drafts[row] = drafts[row].cut_to(self._cut(drafts[row], ends, excess))
+                drafts[row] = replace(drafts[row], texts=self._cut(drafts[row], ends, excess))
             encoded_again = self._tokenize([drafts[row] for row in too_long])
             for row, each in zip(too_long, encoded_again, strict=True):
                 encoded[row] = each
         return drafts, encoded
 
-    def _without_oldest_turns(self, draft: Draft, limit: float) -> Draft:
+    def _without_oldest_turns(self, draft: Draft) -> Draft:
         """Drops as few exchanges as make a conversation fit, and at most all but the last."""
 
         def fits(dropped: range) -> bool:
-            return len(self._tokenize([draft.without(dropped)])[0].ids) <= limit
+            return len(self._tokenize([draft.without(dropped)])[0].ids) <= self._limit
 
         choices = draft.droppable_turns()
         if not choices:
@@ -365,19 +339,15 @@ class PromptTokenizer:
 
         A slow tokenizer gives no offsets, so its tokens count as equally long.
         """
-        fast = getattr(self._tokenizer, "is_fast", False)
         encoded = self._tokenizer(
-            texts, add_special_tokens=False, return_offsets_mapping=fast, verbose=False
+            texts, add_special_tokens=False, return_offsets_mapping=self._is_fast, verbose=False
         )
-        if fast:
+        if self._is_fast:
             return [[end for _, end in spans] for spans in encoded["offset_mapping"]]
         return [
             [math.ceil(len(text) * (place + 1) / len(ids)) for place in range(len(ids))]
             for text, ids in zip(texts, encoded["input_ids"], strict=True)
         ]
-
-    def _beyond_context(self, length: int) -> bool:
-        return self._context is not None and length > self._context
 
     def _notices(self, ids: Sequence[TokenIds], n_cut: int) -> list[Notice]:
         notices = []
@@ -399,13 +369,28 @@ class PromptTokenizer:
                 f"{self._limit:,} tokens. The template is whole."
             )
             notices.append(Notice("truncated", message))
-        if beyond := sum(self._beyond_context(len(each)) for each in ids):
+        if beyond := sum(len(each) > self._context for each in ids):
             message = (
                 f"{beyond:,} of {len(ids):,} prompts are longer than the {self._context:,} tokens "
                 "that the LLM was trained for. Leave out --data.max_tokens to cut them there."
             )
             notices.append(Notice("beyond_context", message))
         return notices
+
+
+def _span_tokens(
+    draft: Draft, span: str, mark: Mark | None, prompt: _Encoded
+) -> range | str | None:
+    """The positions of the tokens that hold any of the span's characters.
+
+    None means the whole prompt, and a string says why the row has no span.
+    """
+    if span == WHOLE_PROMPT:
+        return None
+    place = draft.place(span, mark, prompt.text)
+    if isinstance(place, str):
+        return place
+    return prompt.tokens_at(place) or SPAN_MISSING
 
 
 def _slot_tokens(draft: Draft, prompt: _Encoded) -> list[range]:

@@ -1,26 +1,36 @@
-"""An LLM in files, whose weights are loaded only when they are needed."""
+"""An LLM in files, whose weights are loaded only when they are needed.
 
-from collections.abc import Iterator
+It is identified by its content. The files' hashes are cached, so a warm run reads no weights.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from cd_lightning.base.devices import release_memory
-from cd_lightning.base.files import scratch_folder
+from cd_lightning.base.files import file_sha256, scratch_folder, unreadable, write_whole
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.fields import Tag, values
 from cd_lightning.config.settings import DataSettings
-from cd_lightning.llm import loading, quantization, remote_code
-from cd_lightning.llm.architecture import USUAL_SITES, hidden_width, site_width, text_tower
+from cd_lightning.llm import loading
+from cd_lightning.llm.architecture import USUAL_SITES, hidden_width, site_width
 from cd_lightning.llm.base import Llm
-from cd_lightning.llm.fingerprint import cached_on_disk, weights_fingerprint
 from cd_lightning.llm.layout import LoadedLlm, SelfCheckResults
-from cd_lightning.llm.placement import Placement
+from cd_lightning.llm.placement import Placement, quantization_in_effect
 from cd_lightning.llm.prompts import private_copy
-from cd_lightning.llm.source import find_source
+from cd_lightning.llm.source import Source, check_consent, find_source
+
+# Entries of config.json that describe the saving or text generation. Any other may change a state.
+_NO_EFFECT = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
 
 
 class _LastLoaded:
@@ -88,23 +98,24 @@ class SavedLlm(Llm):
         tokenizer: Any = None,
         with_head: bool = False,
     ) -> None:
-        self._given = settings
+        self._cache_dir = settings.cache_dir
+        self._device_map = settings.device_map
         self._with_head = with_head or settings.needs_head
-        self._source = find_source(
-            settings.llm, settings.revision, bool(settings.trust_remote_code)
-        )
-        notices = remote_code.check_consent(self._source, settings.trust_remote_code is False)
-        config = loading.load_config(self._source)
-        loading.check_device_map(self._source, config, settings.device_map, self._with_head)
-        tokenizer = private_copy(tokenizer) or loading.load_tokenizer(self._source)
-        resolved = {
-            "revision": self._source.commit,
-            "dtype": loading.resolve_dtype(settings.dtype, device, config),
-            "quantization": quantization.in_effect(settings.quantization, config),
-        }
+        self._seed = settings.seed if settings.random_weights else None
+        self._own = _LastLoaded()
+        source = find_source(settings.llm, settings.revision, bool(settings.trust_remote_code))
+        notices = check_consent(source, settings.trust_remote_code is False)
+        config = loading.load_config(source)
+        loading.check_device_map(source, config, settings.device_map, self._with_head)
+        tokenizer = private_copy(tokenizer) or loading.load_tokenizer(source)
+        self._source = source
+        self._skeleton = partial(loading.load_skeleton, source, config)
+        quantization, more = quantization_in_effect(settings.quantization, config, self._skeleton)
+        dtype = loading.resolve_dtype(settings.dtype, device, config)
+        resolved = {"revision": source.commit, "dtype": dtype, "quantization": quantization}
         super().__init__(settings, config, tokenizer, device, **resolved)
-        self.notices += notices
-        self.notices += quantization.notices(settings.quantization, config, self._skeleton)
+        self.notices = notices + more
+        self.weights_device = None if settings.device_map else device
 
     @cached_property
     def fingerprint(self) -> str:
@@ -113,11 +124,6 @@ class SavedLlm(Llm):
     def generation_config(self) -> Any:
         return loading.load_generation_config(self._source)
 
-    @property
-    def weights_device(self) -> torch.device | None:
-        is_mapped = self._given.device_map is not None and not self.settings.random_weights
-        return None if is_mapped else self.device
-
     def site_width(self) -> int:
         if self.settings.site in USUAL_SITES:
             return hidden_width(self.config)
@@ -125,52 +131,89 @@ class SavedLlm(Llm):
 
     def n_parameters(self) -> int | None:
         """The text tower's size. It is cached, so that a warm run need not import model code."""
+
+        def count() -> str:
+            return str(self._skeleton().num_parameters())
+
         identity = ["parameters", self._source.config()]
-        root = self._given.cache_dir
         with suppress(InputError):  # Some models cannot be built without weights.
-            return int(cached_on_disk(root, identity, "[0-9]+", self._count_parameters))
+            return int(_cached_on_disk(self._cache_dir, identity, "[0-9]+", count))
         return None
 
-    @contextmanager
-    def loaded(self) -> Iterator[LoadedLlm]:
-        with self._reused_or_new() as llm:
-            llm.check_results.share_faults(self.faults)
-            yield llm
+    def release(self) -> None:
+        super().release()
+        self._own.clear()
 
-    def _reused_or_new(self) -> AbstractContextManager[LoadedLlm]:
-        if self._kept is not None:
-            return nullcontext(self._kept)
-        last = _LAST_LOADED.get()
-        if last is None:
-            return self._load()
-        flags = values(self.settings, Tag.LOADING, but=Tag.NAME)
-        key = (self.fingerprint, flags, self._given.device_map, self.device, self._with_head)
-        return nullcontext(last.get_or_load(key, self._load()))
+    def _ready(self) -> AbstractContextManager[LoadedLlm]:
+        precision = (self.settings.dtype, self.settings.quantization)
+        key = (self.fingerprint, precision, self._device_map, self.device, self._with_head)
+        holder = _LAST_LOADED.get() or self._own
+        return nullcontext(holder.get_or_load(key, self._load()))
 
     @contextmanager
     def _load(self) -> Iterator[LoadedLlm]:
-        settings = self.settings
-        device_map = self._given.device_map
-        if settings.random_weights:
-            yield LoadedLlm(loading.random_llm(self._source, settings, self.device))
+        source = self._source
+        if self._seed is not None:
+            dtype = self.settings.dtype
+            yield LoadedLlm(loading.random_llm(source, self.config, dtype, self._seed, self.device))
             return
-        expected = self.fingerprint
-        with scratch_folder(self._given.cache_dir) if device_map else nullcontext() as folder:
-            placement = Placement(self.device, device_map, folder)
-            llm = loading.load_llm(self._source, settings, placement, self._with_head)
-            if self._hash_files() != expected:
+        with scratch_folder(self._cache_dir) if self._device_map else nullcontext() as folder:
+            placement = Placement(self.device, self._device_map, folder)
+            llm = loading.load_llm(source, self.settings, placement, self._with_head)
+            if self._hash_files() != self.fingerprint:
                 raise InputError(
-                    f"The files of {settings.llm} changed while the run started. "
+                    f"The files of {self.settings.llm} changed while the run started. "
                     "Wait until they are written, and run the same command again."
                 )
             yield llm
 
     def _hash_files(self) -> str:
-        seed = self.settings.seed if self.settings.random_weights else None
-        return weights_fingerprint(self._source, self.config, self._given.cache_dir, seed)
+        return weights_fingerprint(self._source, self.config, self._cache_dir, self._seed)
 
-    def _skeleton(self) -> Any:
-        return text_tower(loading.load_skeleton(self._source, self.config), self.config)
 
-    def _count_parameters(self) -> str:
-        return str(self._skeleton().num_parameters())
+def weights_fingerprint(
+    source: Source, config: Any, cache_root: Path, seed: int | None = None
+) -> str:
+    """SHA-256 over the weights, the configuration and any code of the model's own that runs.
+
+    A `seed` means random weights, which are identified by it and by the libraries' versions.
+    """
+    if seed is None:
+        files = source.weight_files() + (source.adapter.files if source.adapter else [])
+        with ThreadPoolExecutor() as pool:
+            hashes = list(pool.map(lambda path: _hash(path, cache_root), files))
+    else:
+        versions = [version(name).split("+")[0] for name in ("torch", "transformers")]
+        hashes = [f"random {seed}", *versions]
+    hashes += map(file_sha256, loading.own_code(source, config))
+    relevant = {key: value for key, value in source.config().items() if key not in _NO_EFFECT}
+    return hashlib.sha256(json.dumps([relevant, hashes], sort_keys=True).encode()).hexdigest()
+
+
+def _hash(path: Path, cache_root: Path) -> str:
+    try:
+        status = path.stat()
+        # The change time gives away new weights even where a copy kept the other two.
+        identity = (path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return _cached_on_disk(cache_root, identity, "[0-9a-f]{64}", lambda: file_sha256(path))
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _cached_on_disk(
+    root: Path, identity: Sequence[object], pattern: str, compute: Callable[[], str]
+) -> str:
+    """The result of `compute`, cached in a small file that is named after `identity`.
+
+    A cached value that does not match the regular expression `pattern` is computed again.
+    """
+    description = " ".join(ascii(str(each)) for each in identity)
+    path = root / "hashes" / hashlib.sha256(description.encode()).hexdigest()
+    with suppress(OSError):
+        cached = path.read_bytes()
+        if re.fullmatch(pattern.encode(), cached):
+            return cached.decode()
+    value = compute()
+    with suppress(InputError):  # A full or read-only cache still serves what it has.
+        write_whole(path, value.encode())
+    return value

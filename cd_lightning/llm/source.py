@@ -1,9 +1,12 @@
-"""Finds an LLM's files, in a folder or on the Hugging Face Hub, and says what is wrong if not."""
+"""Finds an LLM's files, in a folder or on the Hugging Face Hub, and says what is wrong if not.
+
+Python code among those files runs only if the user allows it.
+"""
 
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,8 +18,10 @@ from huggingface_hub import (
     hf_hub_url,
     try_to_load_from_cache,
 )
+from transformers import CONFIG_MAPPING, dynamic_module_utils
+from transformers.models.auto import modeling_auto
 
-from cd_lightning.config.errors import InputError, described
+from cd_lightning.config.errors import InputError, Notice, described
 from cd_lightning.llm import adapters
 from cd_lightning.llm.adapters import Adapter
 
@@ -27,6 +32,12 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_AUTO_CLASSES = (
+    "AutoModel",
+    "AutoModelForCausalLM",
+    "AutoModelForMaskedLM",
+    "AutoModelForSeq2SeqLM",
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,7 @@ class Source:
     Attributes:
         folder: The folder that holds config.json.
         commit: The Hub's commit, which pins every later download. None for a local folder.
-        offline: Whether to use only the files that are on this machine.
+        offline: Whether to use only those of the Hub's files that are on this machine.
     """
 
     name: str
@@ -55,7 +66,7 @@ class Source:
     def options(self) -> dict[str, Any]:
         return {
             "revision": self.commit,
-            "local_files_only": self.offline and self.commit is not None,
+            "local_files_only": self.offline,
             "trust_remote_code": self.trust_remote_code,
         }
 
@@ -116,7 +127,7 @@ def find_source(name: str, revision: str | None = None, trust_remote_code: bool 
         return replace(base, adapter=adapter)
     if folder.is_dir():
         _check_folder(folder, revision)
-        return Source(name, folder, None, True, trust_remote_code)
+        return Source(name, folder, None, False, trust_remote_code)
     if folder.exists() or folder.is_absolute() or name.startswith(".") or name.count("/") > 1:
         raise InputError(
             f"There is no folder {os.path.abspath(folder)}. --data.llm takes the folder that holds "
@@ -205,3 +216,71 @@ def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
             f"Cannot download {name}: {described(error)}. Check the connection, and the room in "
             "the Hub's cache (HF_HOME), and run the same command again."
         ) from error
+
+
+def check_consent(source: Source, was_declined: bool) -> list[Notice]:
+    """Refuses a model with untrusted code, if it cannot run without it or might run differently.
+
+    transformers has adopted the code of many such models. If it has a class of the same name, or if
+    the user declined the code explicitly, the model runs with a notice.
+    """
+    if source.trust_remote_code:
+        return []
+    reference = _class_reference(source)
+    if reference is None:
+        return []
+    advice = "If you have read it and trust it, pass --data.trust_remote_code true."
+    model_type = source.config().get("model_type", "")
+    if model_type not in CONFIG_MAPPING:
+        raise InputError(f"{source.name} needs Python code of its own to run. {advice}")
+    if not was_declined and reference.rpartition(".")[2] not in _class_names(model_type):
+        raise InputError(
+            f"{source.name} comes with Python code of its own, and may be another model without. "
+            f"{advice} To run it as transformers' {model_type}, pass "
+            "--data.trust_remote_code false."
+        )
+    message = (
+        f"{source.name} comes with Python code of its own, which was not run. It ran as "
+        f"transformers' {model_type}, which may differ. {advice}"
+    )
+    return [Notice("own_code_unused", message)]
+
+
+def own_class(source: Source) -> Any:
+    """The model class from the model's own code, or None if it has none or is not trusted."""
+    reference = _class_reference(source) if source.trust_remote_code else None
+    if reference is None:
+        return None
+    # Code in another repository, written "owner/name--module.Class", has commits of its own.
+    return dynamic_module_utils.get_class_from_dynamic_module(
+        reference,
+        source.address,
+        revision=None if "--" in reference else source.commit,
+        local_files_only=source.offline,
+    )
+
+
+def needs_untrusted_code(source: Source, part: str) -> bool:
+    """Whether `part`, the tokenizer or the configuration, names code that is not trusted."""
+    file = {"tokenizer": "tokenizer_config.json", "configuration": "config.json"}.get(part)
+    with suppress(OSError, ValueError):
+        if file and not source.trust_remote_code:
+            return "auto_map" in json.loads((source.folder / file).read_bytes())
+    return False
+
+
+def _class_names(model_type: str) -> set[object]:
+    """The names of transformers' own classes for a type of model."""
+    mappings = (
+        modeling_auto.MODEL_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    )
+    return {names.get(model_type) for names in mappings}
+
+
+def _class_reference(source: Source) -> str | None:
+    """The model class that config.json names in its own code, such as "modeling.MyModel"."""
+    listed = source.config().get("auto_map") or {}
+    return next((listed[name] for name in _AUTO_CLASSES if name in listed), None)

@@ -16,7 +16,7 @@ class SpecialTokens:
     them too. A decoder gets none after its prompt, since its last token is the one that is read.
     """
 
-    def __init__(self, tokenizer: Any, mode: str, causal: bool, chat: bool) -> None:
+    def __init__(self, tokenizer: Any, mode: str | None, causal: bool, chat: bool) -> None:
         self._tokenizer = tokenizer
         self._bos = tokenizer.bos_token_id
         self._chat = chat
@@ -27,7 +27,7 @@ class SpecialTokens:
             self._after = []  # The chat template ends the prompt itself.
             if mode == "unchanged":
                 self._before = []
-        elif causal and mode == "standard":
+        elif causal and mode in (None, "standard"):
             self._dropped = self._after
             self._after = []
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from cd_lightning.config.fields import Tag, non_default, values
 from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.store import shards
 from cd_lightning.store.keyed_store import KeyedStore
@@ -33,13 +32,16 @@ class StateSpec:
     def facts(self) -> dict[str, object]:
         """The values that name this cache's folder.
 
-        A setting at its default is left out, so that a new setting keeps old caches valid.
+        All else that changes a state is in its key or in the weights' fingerprint. A new value must
+        be left out where it is at its default, or every user's cache is orphaned.
         """
         return {
             "weights": self.weights,
             "layers": self.layers,
-            **values(self.settings, Tag.ALWAYS_KEYED),
-            **non_default(self.settings, Tag.STATES, but=Tag.UNKEYED),
+            "dtype": self.settings.dtype,
+            "quantization": self.settings.quantization,
+            "site": self.settings.site,
+            "pooling": self.settings.pooling,
         }
 
     def bytes_per_prompt(self, width: int) -> int:

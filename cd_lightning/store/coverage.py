@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
 from cd_lightning.base.files import disk_of
 from cd_lightning.base.process_group import ProcessGroup
@@ -24,7 +24,7 @@ from cd_lightning.store.cache import StateCache
 from cd_lightning.store.division import shares_to_compute
 from cd_lightning.store.extraction import Extractor, MissingStates, RankWork, compute
 from cd_lightning.store.keys import Key, ids_of, in_order
-from cd_lightning.store.redoing import gather_checked
+from cd_lightning.store.redoing import progress_bar, run_llm
 
 
 @dataclass(frozen=True)
@@ -74,26 +74,21 @@ def fill_cache(
     total = sum(len(each.keys) for each in to_fill)
     own_keys = _own_share({key for each in to_fill for key in each.keys}, group)
     to_fill = [replace(each, keys=in_order(own_keys.intersection(each.keys))) for each in to_fill]
-    shown = progress and group.rank == 0 and bool(missing)
-    with tqdm(total=total, desc="Hidden states", unit=" prompts", disable=not shown) as bar:
-        work_by_rank = gather_checked(
-            group,
-            extractor.llm,
-            [each.extractor.cache for each in to_fill],
-            lambda: compute(to_fill, group.advance),
-            lambda done: bar.update(done - bar.n),
-        )
+    caches = [each.extractor.cache for each in to_fill]
+    work = partial(compute, to_fill, group.advance) if own_keys else None
+    with progress_bar("Hidden states" if progress else None, total, group) as bar:
+        done, notices = run_llm(extractor.llm, caches, work, group, bar)
+        work_by_rank = [each or RankWork() for each in done]
         summary = _summary(len(prompts), len(missing), work_by_rank, time.perf_counter() - started)
         bar.set_postfix_str(summary.speed())
     if missing:
         held, width, _ = _survey(cache, prompts, group)
     if width is None or not held.any(0).all():
-        raise InputError(f"{cache.folder} was cleared during the run. Run the same command again.")
+        raise cache.cleared_error()
     if held[group.rank].any():
         extractor.note_use()
-    notices = {notice.code: notice for work in reversed(work_by_rank) for notice in work.notices}
     computed = [work.computed for work in work_by_rank]
-    return CacheCoverage(held, width, summary, computed, list(notices.values()))
+    return CacheCoverage(held, width, summary, computed, notices)
 
 
 def _own_share(keys: set[Key], group: ProcessGroup) -> set[Key]:

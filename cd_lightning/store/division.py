@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from cd_lightning.llm.token_ids import TokenIds, shared_length
+from cd_lightning.llm.token_ids import TokenIds, unshared_lengths
 
 
 def shares_to_compute(prompts: Sequence[TokenIds], ranks: int) -> list[list[TokenIds]]:
@@ -17,9 +17,7 @@ def shares_to_compute(prompts: Sequence[TokenIds], ranks: int) -> list[list[Toke
     ordered = sorted(prompts)
     if ranks == 1 or not ordered:
         return [ordered] + [[] for _ in range(ranks - 1)]
-    # A prompt costs the tokens that it does not share with the prompt before it.
-    neighbours = pairwise([(), *ordered])
-    costs = np.array([len(ids) - shared_length(previous, ids) for previous, ids in neighbours])
+    costs = np.array(unshared_lengths(ordered))
     midpoints = np.cumsum(costs) - costs / 2
     owners = midpoints * ranks // costs.sum()
     starts = np.searchsorted(owners, range(ranks + 1)).tolist()

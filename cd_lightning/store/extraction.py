@@ -7,21 +7,25 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from cd_lightning.base.devices import budget_bytes, release_memory
-from cd_lightning.config.errors import InputError, Notice
-from cd_lightning.config.settings import DataSettings, InMemory
+from cd_lightning.base.devices import budget_bytes
+from cd_lightning.base.files import write_whole
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.settings import WHOLE_PROMPT, DataSettings, InMemory
 from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import Batch, Passes
 from cd_lightning.forward.requests import Request
+from cd_lightning.forward.tolerance import OF_CACHE, OF_COARSE_CACHE
 from cd_lightning.llm.architecture import was_misread
 from cd_lightning.llm.base import Llm
 from cd_lightning.llm.drafts import Texts
@@ -29,11 +33,10 @@ from cd_lightning.llm.in_memory import InMemoryLlm
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.prompts import Prompts
 from cd_lightning.llm.saved import SavedLlm
-from cd_lightning.llm.trial import trial_ids
 from cd_lightning.store import inventory
 from cd_lightning.store.cache import StateCache, StateSpec
-from cd_lightning.store.drift import check_no_drift
-from cd_lightning.store.keys import Key, request_for
+from cd_lightning.store.keyed_store import Item, KeyedStore
+from cd_lightning.store.keys import Key, ids_of, request_for
 
 # The share of the memory budget for one batch's states, and for one shard. At worst, each of the
 # two exists in four copies.
@@ -42,6 +45,8 @@ BUFFER_SHARE = 1 / 16
 REREAD = ":2"
 # The devices on which a thread for writing would only take cores from the forward pass.
 BUSY_HOSTS = ("cpu",)
+# The file with a made-up prompt's states, which checks runs that share no row with the cache.
+REFERENCE = "reference"
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,6 @@ class RankWork:
     computed: int = 0
     tokens: int = 0
     check_tokens: int = 0
-    notices: list[Notice] = field(default_factory=list)
     unshared_tokens: int = 0
     seconds: float = 0
 
@@ -81,6 +85,18 @@ class Extractor:
         spec = replace(self.cache.spec, layers=layer + 1)
         return replace(self, cache=StateCache(self.cache.root, spec))
 
+    def store_of(
+        self, content: str, rows: int, digest: Callable[[Item], bytes], **facts: object
+    ) -> KeyedStore[Item]:
+        """A store of what the LLM's head gives: a float64 tensor of [rows, any width] per item.
+
+        `content` names it, and `facts` are all else that the tensors depend on.
+        """
+        own = {"content": content, "head": self.llm.head_fingerprint(), **facts}
+        return KeyedStore(
+            self.cache.root, self.cache.spec.facts() | own, rows, torch.float64, digest
+        )
+
     def note_use(self) -> None:
         mark = " (random weights)" if self.llm.settings.random_weights else ""
         inventory.note_use(self.cache.folder, self.llm.settings.llm + mark)
@@ -102,24 +118,14 @@ class MissingStates:
         return self.extractor.cache.spec.bytes_per_prompt(self.extractor.width)
 
 
-def compute(to_fill: Sequence[MissingStates], advance: Callable[[int], None]) -> RankWork:
+def compute(
+    to_fill: Sequence[MissingStates], advance: Callable[[int], None], llm: LoadedLlm
+) -> RankWork:
     """Computes and stores the states that several caches of one LLM lack, in one pass.
 
-    The LLM is loaded only if any are missing. The first cache is the run's own, and only its
-    prompts count as `computed`. `advance` is told how many states each batch made.
+    The first cache is the run's own, and only its prompts count as `computed`. `advance` is told
+    how many states each batch made.
     """
-    if not any(missing.keys for missing in to_fill):
-        return RankWork()
-    with without_casting_notes(), to_fill[0].extractor.llm.loaded() as llm:
-        work = _compute_and_store(llm, to_fill, advance)
-    del llm
-    release_memory(to_fill[0].extractor.llm.owns_weights)
-    return replace(work, computed=len(to_fill[0].keys))
-
-
-def _compute_and_store(
-    llm: LoadedLlm, to_fill: Sequence[MissingStates], advance: Callable[[int], None]
-) -> RankWork:
     own_run = to_fill[0]
     to_fill = [missing for missing in to_fill if missing.keys]
     first = to_fill[0].extractor
@@ -145,7 +151,7 @@ def _compute_and_store(
     with ExitStack() as open_files:
         for missing in to_fill:
             try:
-                _check_drift(llm, batcher, missing)
+                _check_drift(passes, batcher, missing)
             except InputError:
                 if missing is own_run:
                     raise
@@ -156,43 +162,68 @@ def _compute_and_store(
             for key in missing.keys:
                 wanted[request_for(key, cache.spec.settings)].append((add, key))
         started = time.perf_counter()
-        earlier_check_seconds = batcher.check_seconds
+        earlier_check_seconds = passes.check_seconds
         tokens = 0
         with _in_background(keep, first.llm.device.type not in BUSY_HOSTS) as hand_over:
             for batch in batcher.batches(list(wanted)):
                 hand_over(batch)
                 tokens += batch.tokens
                 advance(sum(len(wanted[each]) for each in batch.requests))
-    check_seconds = batcher.check_seconds - earlier_check_seconds
+    check_seconds = passes.check_seconds - earlier_check_seconds
     seconds = time.perf_counter() - started - check_seconds
     # A prompt with several requests counts once, up to the last token that any of them reads.
     by_last_read = sorted(wanted, key=lambda request: request.last_read)
     lengths = {request.ids: request.last_read + 1 for request in by_last_read}
-    return RankWork(
-        tokens=tokens,
-        check_tokens=batcher.check_tokens,
-        notices=batcher.notices,
-        unshared_tokens=sum(lengths.values()),
-        seconds=seconds,
-    )
+    return RankWork(len(own_run.keys), tokens, passes.check_tokens, sum(lengths.values()), seconds)
 
 
-def _check_drift(llm: LoadedLlm, batcher: Batcher, missing: MissingStates) -> None:
-    spec = missing.extractor.cache.spec
+def _check_drift(passes: Passes, batcher: Batcher, missing: MissingStates) -> None:
+    """Refuses a cache whose states differ from those that the LLM gives, before any are added.
+
+    The cache's key covers the weights, but not the libraries, whose versions can compute otherwise.
+    It compares the shortest and the median of the cached prompts, and a made-up one. A cache
+    without the made-up one's states is given them.
+    """
+    llm = passes.llm
+    cache = missing.extractor.cache
+    spec = cache.spec
 
     def states_of(key: Key) -> Tensor:
         request = request_for(key, spec.settings)
         (batch,) = batcher.batches([request])
-        batcher.check_tokens += batch.tokens
+        passes.check_tokens += batch.tokens
         return batch.states[request].to(spec.dtype)
 
-    made_up = trial_ids(llm.tower.config)
-    known = llm.check_results.references
-    name = missing.extractor.cache.folder.name
-    if name not in known:
-        known[name] = states_of(made_up)
-    reference = (made_up, known[name])
-    check_no_drift(llm, missing.extractor.cache, missing.cached, reference, states_of)
+    references = llm.check_results.references
+    if cache.folder.name not in references:
+        references[cache.folder.name] = states_of(llm.trial_ids)
+    reference = references[cache.folder.name]
+    by_length = sorted(missing.cached, key=lambda key: len(ids_of(key)))
+    middle = len(by_length) // 2
+    keys = by_length[:1] + by_length[middle : middle + 1]
+    compared = {key: (cache.read([key])[:, :][:, 0], states_of(key)) for key in set(keys)}
+    file = cache.folder / REFERENCE
+    name = str(list(llm.trial_ids))
+    stored = None
+    if not cache.is_empty():
+        with suppress(OSError, safetensors.SafetensorError):
+            stored = safetensors.torch.load(file.read_bytes()).get(name)
+    if stored is not None:
+        compared[llm.trial_ids] = stored, reference
+    is_precise = spec.dtype.itemsize >= 4 and spec.settings.quantization is None
+    tolerance = OF_CACHE if is_precise else OF_COARSE_CACHE
+    for key, (old, fresh) in compared.items():
+        again = partial(states_of, key)
+        excess = tolerance.excess(llm, old, fresh, again) if old.shape == fresh.shape else 1
+        if excess:
+            raise InputError(
+                f"The LLM now gives other states than those in its cache, by {excess:.1%}, most "
+                "likely since transformers or torch has changed. They must not be mixed. Remove "
+                f"the old ones with `cd-lightning cache remove {cache.folder.name[:8]}`, or pass "
+                "another --data.cache_dir."
+            )
+    if stored is None:
+        write_whole(file, safetensors.torch.save({name: reference.contiguous()}))
 
 
 def plan_states(
@@ -214,7 +245,15 @@ def plan_states(
         llm: Llm = InMemoryLlm(settings, device, in_memory)
     else:
         llm = SavedLlm(settings, device, in_memory and in_memory.tokenizer)
-    prompts = llm.tokenize(template, texts, marks, answers)
+    if settings.needs_head and not llm.is_causal:
+        flag = "answers" if settings.answers else "reference_column"
+        raise InputError(
+            f"{llm.settings.llm} is an encoder, which gives no next token to score answers by. "
+            f"Pass a decoder as --data.llm, or use `fit` without --data.{flag}."
+        )
+    span = WHOLE_PROMPT if settings.reads_response else settings.span
+    response_tokens = settings.max_new_tokens if settings.reference_column else 0
+    prompts = llm.tokenize(template, texts, marks, answers, span, response_tokens)
     width = llm.site_width()
     weights = "" if dry_run else llm.fingerprint
     if weights and was_misread(llm.config, settings.site):

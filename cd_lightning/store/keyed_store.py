@@ -83,11 +83,14 @@ class KeyedStore(Generic[Item]):
         self._look_for(keys)
         width = width or self.width
         if width is None or not all(key in self._places for key in keys):
-            raise InputError(
-                f"The states of some prompts are not in {self.folder}. If it was cleared during "
-                "the run, run the same command again."
-            )
+            raise self.cleared_error()
         return StoredStates([self._places[key] for key in keys], self._layers, width, self._dtype)
+
+    def cleared_error(self) -> InputError:
+        return InputError(
+            f"The states of some prompts are not in {self.folder}. If it was cleared during the "
+            "run, run the same command again."
+        )
 
     @contextmanager
     def writing(

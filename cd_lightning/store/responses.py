@@ -1,25 +1,22 @@
 """The store of an LLM's own responses, which all ranks fill together."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import Notice
-from cd_lightning.config.fields import Tag, values
 from cd_lightning.forward.generation import Generator
-from cd_lightning.forward.greedy import Generated
 from cd_lightning.llm.endings import Response
+from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.token_ids import TokenIds
-from cd_lightning.store import inventory
-from cd_lightning.store.extraction import Extractor, check_finite, without_casting_notes
+from cd_lightning.store.extraction import Extractor, check_finite
 from cd_lightning.store.keyed_store import KeyedStore
 from cd_lightning.store.keys import key_digest
+from cd_lightning.store.redoing import compute_missing
 
 NO_TOKEN = -1  # Fills the places after a response's end.
 
@@ -54,7 +51,8 @@ class ResponseStore:
             "content": "responses",
             "weights": weights or llm.fingerprint,
             "head": llm.head_fingerprint(),
-            **values(llm.settings, Tag.ALWAYS_KEYED, but=Tag.READ),
+            "dtype": llm.settings.dtype,
+            "quantization": llm.settings.quantization,
             "max_new_tokens": self._length,
             "end_tokens": sorted(self._ending.end_tokens),
             "at_line_end": self._ending.at_line_end,
@@ -68,73 +66,29 @@ class ResponseStore:
         return all(self._store.holds(prompts))
 
     def respond(self, asked: Sequence[TokenIds], group: ProcessGroup, progress: bool) -> Responses:
-        """Generates what no rank's store has. All ranks must call it together."""
-        started = time.perf_counter()
-        prompts = list(dict.fromkeys(asked))
-        stored = _joined(group.gather(lambda: self._stored(prompts)))
-        missing = sorted((each for each in prompts if each not in stored), key=len)
-        own = missing[group.rank :: group.size]
-        is_shown = progress and group.rank == 0 and bool(missing)
-        with tqdm(
-            total=len(missing), desc="Responses", unit=" prompts", disable=not is_shown
-        ) as bar:
-            by_rank = group.gather(
-                lambda: self._generate(own, group.advance), lambda done: bar.update(done - bar.n)
-            )
-        stored |= _joined([found for found, _ in by_rank])
-        if group.size > 1:  # Machines need not share a cache, and a sweep's rank may plan alone.
-            group.gather(lambda: self._add_lacking(stored))
-        inventory.note_use(self._store.folder, self._extractor.llm.settings.llm)
-        responses = {
-            prompt: self._ending.response(each.tokens, each.log_probs)
-            for prompt, each in stored.items()
-        }
-        notices = {each.code: each for _, own_notices in by_rank for each in own_notices}
-        seconds = time.perf_counter() - started
-        return Responses(responses, len(missing), seconds, list(notices.values()))
+        """Generates what no rank's store has. All ranks must call it together.
 
-    def _stored(self, prompts: Sequence[TokenIds]) -> dict[TokenIds, Generated]:
-        held = list(compress(prompts, self._store.holds(prompts)))
-        if not held:
-            return {}
-        entries = self._store.read(held, self._length)[:, :].transpose(0, 1)
-        return dict(zip(held, map(_unpacked, entries), strict=True))
+        The LLM stays loaded until its `release`.
+        """
+        started = time.perf_counter()
+        llm = self._extractor.llm
+        llm.is_kept = True  # The prompts' states are read next.
+        prompts = sorted(dict.fromkeys(asked), key=len)  # So that ranks get like lengths.
+        title = "Responses" if progress else None
+        found = compute_missing(llm, self._store, prompts, self._generate, group, title)
+        responses = {}
+        for prompt, entry in zip(prompts, found.tensors, strict=True):
+            tokens, log_probs = entry[:, entry[0] != NO_TOKEN]
+            responses[prompt] = self._ending.response(tokens.long().tolist(), log_probs.tolist())
+        return Responses(responses, found.n_missing, time.perf_counter() - started, found.notices)
 
     def _generate(
-        self, prompts: Sequence[TokenIds], advance: Callable[[int], None]
-    ) -> tuple[dict[TokenIds, Generated], list[Notice]]:
-        if not prompts:
-            return {}, []
-        llm = self._extractor.llm
-        found: dict[TokenIds, Generated] = {}
-        with without_casting_notes(), llm.loaded_until_released() as loaded:
-            generator = Generator(loaded, self._ending, self._length, self._extractor.memory)
-            with self._store.writing() as add:
-                for batch in generator.batches(prompts):
-                    entries = list(map(self._packed, batch.values()))
-                    check_finite(entries, llm.settings.dtype)
-                    add(list(batch), entries)
-                    found |= batch
-                    advance(len(batch))
-        return found, generator.notices
-
-    def _add_lacking(self, found: dict[TokenIds, Generated]) -> None:
-        held = self._store.holds(found)
-        if lacking := [prompt for prompt, has in zip(found, held, strict=True) if not has]:
-            with self._store.writing() as add:
-                add(lacking, (self._packed(found[prompt]) for prompt in lacking))
-
-    def _packed(self, generated: Generated) -> Tensor:
-        entry = torch.full((2, self._length), NO_TOKEN, dtype=torch.float32)
-        entry[:, : len(generated.tokens)] = torch.tensor([generated.tokens, generated.log_probs])
-        return entry
-
-
-def _unpacked(entry: Tensor) -> Generated:
-    tokens, log_probs = entry[:, entry[0] != NO_TOKEN]
-    return Generated(tokens.long().tolist(), log_probs.tolist())
-
-
-def _joined(by_rank: list[dict[TokenIds, Generated]]) -> dict[TokenIds, Generated]:
-    """All ranks' entries. Where several have one, all take that of the first."""
-    return {prompt: each for own in reversed(by_rank) for prompt, each in own.items()}
+        self, llm: LoadedLlm, prompts: list[TokenIds]
+    ) -> Iterator[tuple[list[TokenIds], Tensor]]:
+        generator = Generator(llm, self._ending, self._length, self._extractor.memory)
+        for batch in generator.batches(prompts):
+            entries = torch.full((len(batch), 2, self._length), NO_TOKEN, dtype=torch.float32)
+            for entry, each in zip(entries, batch.values(), strict=True):
+                entry[:, : len(each.tokens)] = torch.tensor([each.tokens, each.log_probs])
+            check_finite(entries, self._extractor.llm.settings.dtype)
+            yield list(batch), entries

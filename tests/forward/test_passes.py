@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.forward import blocks, linear_kernels, tree_batch
+from cd_lightning.forward import blocks, linear_kernels, tree
 from cd_lightning.forward.passes import BatchingStrategy, Passes
 from cd_lightning.forward.requests import Read, Request
 from cd_lightning.llm.layout import LoadedLlm
@@ -116,7 +116,7 @@ def test_each_prefix_goes_through_once_wherever_the_batches_are_cut(batch_tokens
 
 
 def test_the_comparison_would_notice_a_leak_between_branches(monkeypatch):
-    monkeypatch.setattr(tree_batch, "Keys", leaking)
+    monkeypatch.setattr(tree, "Keys", leaking)
     model = tiny.model()
     prompts = branching_prompts(0)
     assert relative_error(run(model, "tree", prompts, 50), plain_states(model, prompts)) > 0.1

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from cd_lightning.forward import blocks, tree_batch
+from cd_lightning.forward import blocks, tree
 from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import BatchingStrategy, Passes
 from cd_lightning.forward.requests import Edit, Read, Request
@@ -100,7 +100,7 @@ def test_the_self_check_tries_each_kind_of_request(monkeypatch):
     model = tiny.model()
     odd = Request(PROMPTS[5], Read(pooling="first"))
     requests = [*map(Request, PROMPTS), odd]
-    monkeypatch.setattr(tree_batch.TreeBatch, "readable", doubling_site("residual"))
+    monkeypatch.setattr(tree.TreeBatch, "readable", doubling_site("residual"))
     for extra, notices in (([], []), ([Request(PROMPTS[6], Read("residual"))], ["slow_path"])):
         batcher = Batcher(Passes(LoadedLlm(model.model)), causal=True)
         found = {}
@@ -112,7 +112,7 @@ def test_the_self_check_tries_each_kind_of_request(monkeypatch):
 
 def doubling_site(spoiled_site):
     """A faulty `TreeBatch.readable`, which doubles the values of one site."""
-    readable = tree_batch.TreeBatch.readable
+    readable = tree.TreeBatch.readable
 
     def spoiled(batch, site, *more):
         values = readable(batch, site, *more)

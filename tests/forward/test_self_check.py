@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cd_lightning import hidden_states
-from cd_lightning.forward import self_check, tolerance, tree_batch
+from cd_lightning.forward import self_check, tolerance, tree
 from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import Passes
 from cd_lightning.forward.requests import Request
@@ -55,7 +55,7 @@ def test_a_router_that_really_depends_on_the_batch_fails_the_check():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_wrong_mask_is_still_found_in_a_mixture(dtype, monkeypatch):
-    monkeypatch.setattr(tree_batch, "Keys", leaking)
+    monkeypatch.setattr(tree, "Keys", leaking)
     assert "prefix sharing was off" in notices_of(with_ties("mixtral", 1e-6).to(dtype))[0]
 
 
@@ -67,7 +67,7 @@ def test_rounding_that_adds_up_over_many_layers_is_no_fault_but_a_leak_is(monkey
     with monkeypatch.context() as patch:
         patch.setattr(tolerance, "MOST_TRIES", 0)
         assert "one at a time" in notices_of(deep)[0]
-    monkeypatch.setattr(tree_batch, "Keys", leaking)
+    monkeypatch.setattr(tree, "Keys", leaking)
     assert "prefix sharing was off" in notices_of(deep)[0]
 
 

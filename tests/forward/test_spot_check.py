@@ -9,8 +9,9 @@ import torch.distributed as dist
 from cd_lightning import probe, trace
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.settings import DataSettings
-from cd_lightning.forward import batch_size, blocks, spot_check
+from cd_lightning.forward import batch_size, blocks, spot_check, tolerance
 from cd_lightning.forward.batching import Batcher
+from cd_lightning.forward.fallbacks import WrongBatchError
 from cd_lightning.forward.passes import Passes
 from cd_lightning.forward.requests import Request
 from cd_lightning.llm.layout import LoadedLlm
@@ -99,8 +100,9 @@ def test_rows_are_compared_all_through_a_run_for_a_few_percent_of_its_tokens(mon
     use_small_batches(monkeypatch)
     random = torch.Generator().manual_seed(0)
     prompts = torch.randint(50, (400, 20), generator=random).tolist()
-    batcher = Batcher(Passes(LoadedLlm(tiny.model().model)), causal=True)
-    spent = [batcher.check_tokens for _ in batcher.batches([Request(tuple(p)) for p in prompts])]
+    passes = Passes(LoadedLlm(tiny.model().model))
+    batches = Batcher(passes, causal=True).batches([Request(tuple(each)) for each in prompts])
+    spent = [passes.check_tokens for _ in batches]
     assert 0.01 < (spent[-1] - spent[0]) / (400 * 20) < 0.03
     assert spent[-1] > spent[len(spent) // 2] > spent[0]
 
@@ -118,7 +120,7 @@ def test_a_fault_in_the_last_layer_alone_is_found(dtype, monkeypatch):
 
     monkeypatch.setattr(Passes, "tree", with_an_outlier)
     batcher = Batcher(Passes(LoadedLlm(tiny.model().to(dtype).model)), causal=True)
-    with pytest.raises(spot_check.WrongBatchError):
+    with pytest.raises(WrongBatchError):
         list(batcher.batches(list(map(Request, MANY))))
 
 
@@ -133,15 +135,15 @@ def run_a_mixture(monkeypatch, model, prompts=PROMPTS):
 
 def test_a_routers_near_tie_in_a_real_batch_is_no_fault(monkeypatch):
     assert run_a_mixture(monkeypatch, with_ties("mixtral", 1e-6)) == []
-    monkeypatch.setattr(spot_check, "has_experts", lambda _: False)
-    with pytest.raises(spot_check.WrongBatchError):
+    monkeypatch.setattr(tolerance, "has_experts", lambda _: False)
+    with pytest.raises(WrongBatchError):
         run_a_mixture(monkeypatch, with_ties("mixtral", 1e-6))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_wrong_kernel_is_still_found_in_a_mixture(dtype, monkeypatch):
     spoil_attention(monkeypatch, lambda queries: queries == BATCH)
-    with pytest.raises(spot_check.WrongBatchError):
+    with pytest.raises(WrongBatchError):
         run_a_mixture(monkeypatch, tiny.model("mixtral").to(dtype), MANY)
 
 

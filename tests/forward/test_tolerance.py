@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from cd_lightning import InputError
-from cd_lightning.forward import spot_check, tolerance, tree_batch
+from cd_lightning.forward import spot_check, tolerance, tree
 from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import Passes
 from cd_lightning.forward.requests import Request
@@ -49,7 +49,7 @@ def test_shared_prefixes_are_kept_and_are_as_exact_as_the_plain_pass(monkeypatch
 
 
 def test_a_leak_between_prompts_is_still_found(monkeypatch):
-    monkeypatch.setattr(tree_batch, "Keys", leaking)
+    monkeypatch.setattr(tree, "Keys", leaking)
     assert "prefix sharing was off" in notices_of(magnifying())[0]
 
 
@@ -57,13 +57,13 @@ def test_a_leak_between_prompts_is_still_found(monkeypatch):
 def test_an_error_is_a_fault_beyond_the_models_own_rounding_or_the_ceiling(
     model, error, monkeypatch
 ):
-    tree = Passes.tree
+    usual = Passes.tree
 
     def slightly_off(passes, requests, batch_tokens):
         plain = {}
         for batch in passes.plain(requests):
             plain |= batch.states
-        for batch in tree(passes, requests, batch_tokens):
+        for batch in usual(passes, requests, batch_tokens):
             batch.states.update({each: plain[each] * (1 + error) for each in batch.requests})
             yield batch
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from cd_lightning.llm import fingerprint
+from cd_lightning.llm import saved
 from cd_lightning.llm.loading import load_config
 from cd_lightning.llm.source import find_source
 from tests import tiny
@@ -13,7 +13,7 @@ from tests import tiny
 def name(tmp_path):
     def named(folder):
         source = find_source(str(folder))
-        return fingerprint.weights_fingerprint(source, load_config(source), tmp_path / "cache")
+        return saved.weights_fingerprint(source, load_config(source), tmp_path / "cache")
 
     return named
 
@@ -48,5 +48,5 @@ def test_every_shard_of_the_weights_counts(name, tmp_path):
 
 def test_a_warm_run_does_not_hash_the_weights_again(name, llama, monkeypatch):
     cold = name(llama)
-    monkeypatch.setattr(fingerprint, "file_sha256", lambda _: "hashed again")
+    monkeypatch.setattr(saved, "file_sha256", lambda _: "hashed again")
     assert name(llama) == cold

@@ -6,9 +6,10 @@ import torch
 import transformers
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.data.template import parse_template
+from cd_lightning.llm.drafts import ChatTemplate
 from cd_lightning.llm.prompts import PromptTokenizer
+from cd_lightning.llm.special_tokens import SpecialTokens
 from tests import tiny
 
 CHAT = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}"
@@ -20,8 +21,9 @@ def prompter(template="{text}", chat=None, max_tokens=None, config=None, tokeniz
     tokenizer = copy.deepcopy(tokenizer or tiny.tokenizer())
     tokenizer.chat_template = chat
     parsed = parse_template(template, ["a", "b"])
-    settings = RecordedSettings(chat_template=chat is not None, max_tokens=max_tokens)
-    made = PromptTokenizer(tokenizer, config or tiny.config(), parsed, settings)
+    special = SpecialTokens(tokenizer, "standard", causal=True, chat=bool(chat))
+    chat = chat and ChatTemplate(tokenizer, for_conversations=False)
+    made = PromptTokenizer(tokenizer, config or tiny.config(), parsed, chat, special, max_tokens)
     return lambda texts: made([(each,) if isinstance(each, str) else each for each in texts])
 
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from cd_lightning import hidden_states
-from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.data.template import parse_template
+from cd_lightning.llm.drafts import ChatTemplate
 from cd_lightning.llm.prompts import PromptTokenizer
+from cd_lightning.llm.special_tokens import SpecialTokens
 from tests import tiny
 from tests.oracles import relative_error
 from tests.run_folders import faults, results
@@ -21,8 +22,10 @@ EOS = (0,)
 def prompts(around=BOTH, template="{text}", text=TEXT, causal=True, chat=None, mode="standard"):
     tokenizer = copy.deepcopy(tiny.tokenizer(around))
     tokenizer.chat_template = chat and chat.replace("TURN", "{{ messages[0].content }}")
-    settings = RecordedSettings(special_tokens=mode, chat_template=bool(chat))
-    tokenize = PromptTokenizer(tokenizer, tiny.config(), parse_template(template), settings, causal)
+    special = SpecialTokens(tokenizer, mode, causal, bool(chat))
+    chat = chat and ChatTemplate(tokenizer, for_conversations=False)
+    parsed = parse_template(template)
+    tokenize = PromptTokenizer(tokenizer, tiny.config(), parsed, chat, special, None)
     return tokenize([(text,)])
 
 

@@ -1,7 +1,6 @@
 import os
 import random
 import threading
-from dataclasses import dataclass
 
 import pytest
 import safetensors.torch
@@ -9,16 +8,15 @@ import torch
 from filelock import FileLock
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.fields import Tag, setting
 from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.store import inventory, keyed_store, shards
 from cd_lightning.store.cache import StateCache, StateSpec
 from cd_lightning.store.keys import key_digest
 
 
-def spec_with(weights="weights", layers=2, kind=RecordedSettings, **settings):
-    settings.setdefault("site", "mlp_input")
-    return StateSpec(weights, layers, kind(**{"dtype": "float32", "pooling": "last"} | settings))
+def spec_with(weights="weights", layers=2, **settings):
+    usual = {"dtype": "float32", "site": "mlp_input", "pooling": "last"}
+    return StateSpec(weights, layers, RecordedSettings(**usual | settings))
 
 
 SPEC = spec_with()
@@ -62,16 +60,6 @@ def test_states_come_back_in_the_asked_order(cache):
 )
 def test_whatever_changes_a_state_misses_the_cache(change, cache, tmp_path):
     assert missing(tmp_path, spec=spec_with(**change)) == PROMPTS
-
-
-def test_a_new_setting_of_the_states_keeps_old_caches_until_it_is_used(cache, tmp_path):
-    @dataclass(frozen=True, kw_only=True)
-    class Later(RecordedSettings):
-        keep_eos: bool = setting(False, Tag.STATES, "")
-        repeats: int = setting(1, Tag.ROWS, "")
-
-    assert missing(tmp_path, spec=spec_with(kind=Later, repeats=5)) == []
-    assert missing(tmp_path, spec=spec_with(kind=Later, keep_eos=True)) == PROMPTS
 
 
 def test_format_1_has_not_moved(cache, tmp_path):
