@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import suggestion
-from cd_lightning.data import agreement, countries, geography, indirect_object
+from cd_lightning.data import geography, minimal_pairs
 from cd_lightning.data.download import Download
 from cd_lightning.data.table import Table
 
@@ -60,15 +60,15 @@ CATALOGUE = {
     ),
     "agreement": Dataset(
         template="The {subject} {preposition} the {object}",
-        source=agreement.phrases,
+        source=minimal_pairs.agreement,
         text_column="subject",
         classes=("singular", "plural"),
         answers=("is", "are"),
         group_column="noun",
     ),
     "indirect_object": Dataset(
-        template=indirect_object.TEMPLATE,
-        source=indirect_object.sentences,
+        template="When {a} and {b} went to the {place}, {giver} gave a {thing} to",
+        source=minimal_pairs.indirect_object,
         text_column="giver",
         classes=("first", "second"),
         group_column="pair",
@@ -190,25 +190,29 @@ CATALOGUE = {
 
 @dataclass(frozen=True)
 class Questions:
-    """A dataset without labels, whose rows have a right `answer` for the LLM's to be graded by."""
+    """A dataset without labels, whose rows are questions with a right `answer`."""
 
     template: str
     source: Callable[[], Table]
 
 
-QUESTIONS = {countries.NAME: Questions(countries.TEMPLATE, countries.questions)}
+QUESTIONS = {
+    "countries": Questions(
+        # The solved example makes a base model answer with a country alone.
+        template="Q: In which country is Rouen? A: France\nQ: In which country is {city}? A:",
+        source=geography.questions,
+    ),
+}
 NAMES = (*CATALOGUE, *QUESTIONS)
 
 
 def usual_answers(dataset: str, classes: Sequence[str]) -> dict[str, str]:
     """The default answer for each class: the catalogue's word, or else the label itself."""
-    words = {label: label for label in classes}
+    words = {}
     if known := CATALOGUE.get(dataset):
-        answers = known.answers or [each.capitalize() for each in known.classes]
-        for label, answer in zip(known.classes, answers, strict=True):
-            if label in words:
-                words[label] = answer
-    return words
+        answers = known.answers or map(str.capitalize, known.classes)
+        words = dict(zip(known.classes, answers, strict=True))
+    return {label: words.get(label, label) for label in classes}
 
 
 def is_confidential(name: str) -> bool:

@@ -1,32 +1,45 @@
 """Finds the columns that a run reads, by the names that were given or by their usual ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.table import Table, as_text, is_place, name_key
 
 COLUMN_ROLES = ("text", "reference", "label", "group", "split", "baseline")
-_SYNONYMS = {
-    "text": (
-        *("texts", "sentence", "statement", "claim", "prompt", "question", "input", "example"),
-        *("examples", "review", "review_text", "headline", "tweet", "comment", "comment_text"),
-        *("message", "content", "body", "document", "utterance"),
-    ),
-    "label": (
-        *("labels", "class", "target", "y", "category", "sentiment", "polarity", "answer"),
-        *("truth", "gold", "gold_label"),
-    ),
+_ROLE_NAMES = {
+    "text": [
+        ["text"],
+        [
+            *("texts", "sentence", "statement", "claim", "prompt", "question", "input", "example"),
+            *("examples", "review", "review_text", "headline", "tweet", "comment", "comment_text"),
+            *("message", "content", "body", "document", "utterance"),
+        ],
+        ["messages", "conversations", "conversation", "inputs"],
+    ],
+    "label": [
+        ["label"],
+        [
+            *("labels", "class", "target", "y", "category", "sentiment", "polarity", "answer"),
+            *("truth", "gold", "gold_label"),
+        ],
+    ],
 }
-"""Other usual names for each role. They count only if no column is named "text" or "label"."""
-_RARE_SYNONYMS = {"text": ("messages", "conversations", "conversation", "inputs"), "label": ()}
-USUAL_NAMES = (*_SYNONYMS, *_SYNONYMS["text"], *_SYNONYMS["label"], *_RARE_SYNONYMS["text"])
+"""The usual names for each role. Those of one list count only if no earlier list has a match."""
+LABEL_NAMES = tuple(chain(*_ROLE_NAMES["label"]))
+USUAL_NAMES = tuple(chain(LABEL_NAMES, *_ROLE_NAMES["text"]))
 
 
 def matching(columns: Sequence[str], name: str) -> list[str]:
     """The columns with exactly this name, or else those that differ only in case and spacing."""
     exact = [column for column in columns if column == name]
     return exact or [column for column in columns if name_key(column) == name_key(name)]
+
+
+def all_matching(columns: Sequence[str], names: Iterable[str | None]) -> list[str]:
+    """The columns that are `matching` any of the names, in the order of the names."""
+    return [column for name in names if name for column in matching(columns, name)]
 
 
 def named_column(table: Table, name: str, cure: str) -> str:
@@ -60,9 +73,8 @@ def role_column(
     if given is not None:
         return named_column(table, given, f"Pass one as {flag}")
     free = [column for column in table.columns if column not in taken]
-    preferred_names = [preferred] if preferred else []
-    for names in (preferred_names, [role], _SYNONYMS[role], _RARE_SYNONYMS[role]):
-        found = [column for name in names for column in matching(free, name)]
+    for names in ([preferred] if preferred else [], *_ROLE_NAMES[role]):
+        found = all_matching(free, names)
         if len(set(found)) > 1:
             raise InputError(
                 f"{table.name} has several columns that may be the {role}: {listed(found)}. "
@@ -84,10 +96,10 @@ def role_column(
     )
 
 
-def has_role(table: Table, role: str) -> bool:
-    """Whether a column has one of the usual names for a `role`."""
-    names = (role, *_SYNONYMS[role], *_RARE_SYNONYMS[role])
-    return any(matching(table.columns, name) for name in names)
+def cells_or_none(table: Table, name: str) -> list[object]:
+    """The cells of a column that a table need not have. Without it, each row has None."""
+    found = matching(table.columns, name)
+    return table.cells_of(found[0]) if found else [None] * len(table)
 
 
 def _first_row_in_words(table: Table) -> str:

@@ -5,13 +5,11 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.wording import shown
-from cd_lightning.data.columns import matching
-from cd_lightning.data.table import JsonNumber, JsonObject, Table, as_text
+from cd_lightning.data.columns import cells_or_none
+from cd_lightning.data.table import JsonNumber, JsonObject, Table, array_as_list, as_text
 
 ROLES = ("user", "assistant")
 TOOLS = "tools"
@@ -26,7 +24,7 @@ Message = dict[str, Any]
 
 def holds_conversations(table: Table, column: str, or_strings: bool = True) -> bool:
     """Whether a column has lists of messages. With `or_strings`, mostly JSON strings count too."""
-    cells = [_as_list(cell) for cell in table.cells_of(column)]
+    cells = [array_as_list(cell) for cell in table.cells_of(column)]
     filled = [cell for cell in cells if isinstance(cell, list) or as_text(cell)]
     if any(isinstance(cell, list) and cell and isinstance(cell[0], Mapping) for cell in filled):
         return True
@@ -39,12 +37,9 @@ def with_conversations(table: Table, column: str) -> Table:
 
     The functions in a column `tools` are stored in the first message.
     """
-    at = table.columns.index(column)
     texts = []
-    tools: list[object] = [None] * len(table)
-    if names := matching(table.columns, TOOLS):
-        tools = table.cells_of(names[-1])
-    for row, cell in enumerate(table.values(at)):
+    tools = cells_or_none(table, TOOLS)
+    for row, cell in enumerate(table.cells_of(column)):
         with reading_conversation(table, column, row):
             messages = messages_in(cell)
             functions = _parsed_list(tools[row]) if messages else []
@@ -52,12 +47,12 @@ def with_conversations(table: Table, column: str) -> Table:
                 messages[0][TOOLS] = _as_json(functions)
         has_words = any(each["content"].strip() for each in messages)
         texts.append(json.dumps(messages, ensure_ascii=False, default=str) if has_words else "")
-    return replace(table, cells=[*table.cells[:at], texts, *table.cells[at + 1 :]])
+    return table.with_cells(column, texts)
 
 
 def is_conversation(cell: object) -> bool:
     """Whether a cell holds messages, or one message."""
-    cell = _as_list(cell)
+    cell = array_as_list(cell)
     if isinstance(cell, str):
         return bool(_MESSAGES_AS_STRING.match(cell))
     first = cell[0] if isinstance(cell, list) and cell else cell
@@ -77,19 +72,14 @@ def reading_conversation(table: Table, column: str, row: int) -> Iterator[None]:
         yield
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise InputError(
-            f'"{shown(column)}" in {table.place(row)} of {table.name} is no conversation of '
-            'text. Write it in JSON, as [{"role": "user", "content": "..."}, ...].'
+            f"{table.cell_name(column, row)} is no conversation of text. Write it in JSON, as "
+            '[{"role": "user", "content": "..."}, ...].'
         ) from error
-
-
-def _as_list(cell: Any) -> Any:
-    """A tuple or an array as a list. Any other cell is returned as it is."""
-    return list(cell) if isinstance(cell, tuple) or getattr(cell, "ndim", 0) > 0 else cell
 
 
 def _parsed_list(cell: Any) -> Any:
     """The list that a cell is, or that it spells in JSON or Python. An empty cell gives []."""
-    cell = _as_list(cell)
+    cell = array_as_list(cell)
     if isinstance(cell, list):
         return cell
     if as_text(cell) == "":
@@ -106,7 +96,7 @@ def _parsed_list(cell: Any) -> Any:
 def _message(given: Mapping[str, Any]) -> Message:
     rest = {key: value for key, value in given.items() if value is not None}
     role = (rest.pop("role", None) or rest.pop("from")).strip().lower()
-    content = _as_list(rest.pop("content", rest.pop("value", "")))
+    content = array_as_list(rest.pop("content", rest.pop("value", "")))
     if isinstance(content, list):
         content = "".join(part if isinstance(part, str) else part["text"] for part in content)
     if not isinstance(content, str):
@@ -135,7 +125,7 @@ def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
 
 def _as_json(value: Any) -> Any:
     """The value with its numbers as numbers, and without the nulls that Arrow fills gaps with."""
-    value = _as_list(value)
+    value = array_as_list(value)
     if isinstance(value, JsonNumber):
         return json.loads(value)
     if isinstance(value, list):

@@ -36,7 +36,7 @@ class Example:
         bin: Its stratum, if the labels are not classes.
         mark: Where its span is, if the span is a column's value or a word.
         control: If the row is a word, the random label shared by all words of the same spelling.
-        references: Its right answers, in a run that grades the LLM's own.
+        references: Its right answers, if it is a question.
         baseline: Its score in --data.baseline_column.
     """
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 
 from cd_lightning.config.errors import InputError
@@ -12,6 +12,8 @@ from cd_lightning.data.spellings import (
     SENTIMENT,
     as_number,
     label_key,
+    label_number,
+    match_classes,
     match_labels,
     positive_of,
 )
@@ -41,8 +43,8 @@ class Classes:
 
     names: list[str]
     numbers: dict[str, int]
-    unwanted: set[str] = field(default_factory=set)
-    notes: list[str] = field(default_factory=list)
+    unwanted: set[str]
+    notes: list[str]
 
 
 def find_classes(
@@ -78,7 +80,7 @@ def find_classes(
         )
     for mark in _unlabelled_marks(groups, [*(wanted or ()), *order, *known]):
         count = sum(counts[each] for each in groups.pop(mark))
-        is_among_numbers = all(as_number(label_key(name)) is not None for name in groups)
+        is_among_numbers = all(label_number(name) is not None for name in groups)
         if mark == "-1" and is_among_numbers and not (wanted or order):
             others = listed(_in_class_order([name for name in groups if name != "-100"], ()))
             others = others.replace(", ", ",")
@@ -101,29 +103,6 @@ def find_classes(
     return Classes(names, numbers, unwanted, notes)
 
 
-def check_classes(classes: Classes, spellings: Sequence[str], where: str, chosen: bool) -> None:
-    """Refuses fewer than two classes, or so many that the column seems to hold no labels.
-
-    Classes that the user has `chosen` in --data.classes may be as many as they like.
-    """
-    names = classes.names
-    rows = sum(each in classes.numbers for each in spellings)
-    if len(names) < 2:
-        has = f'only the label "{shown(names[0])}"' if names else "no labels"
-        raise InputError(
-            f"{where} has {has}, and a probe needs two or more. Add rows of another label, or "
-            "pass another --data.label_column."
-        )
-    numbers = [as_number(label_key(name)) for name in names]
-    if not chosen and len(names) > min(MOST_CLASSES, max(2, rows / 2)):
-        regression = "" if None in numbers else "--data.task regression to predict the numbers, "
-        raise InputError(
-            f"{where} has {len(names):,} different values in {rows:,} rows, such as "
-            f"{listed(names[:3])}. That looks like free text, scores or ids, and not like labels. "
-            f"Pass {regression}another --data.label_column, or list the labels in --data.classes."
-        )
-
-
 def with_positive(classes: Classes, label: str | None) -> Classes:
     """The two classes, ordered so that `label` is the positive one. None changes nothing."""
     if label is None:
@@ -133,9 +112,7 @@ def with_positive(classes: Classes, label: str | None) -> Classes:
             f"--data.positive_label is for two labels, but there are {len(classes.names)}, whose "
             "F1 is averaged. Leave it out, or pick two with --data.classes."
         )
-    place = classes.numbers.get(label)
-    if place is None:
-        place = match_labels([label], classes.names).get(label)
+    place = classes.numbers.get(label, match_labels([label], classes.names).get(label))
     if place is None:
         raise InputError(
             f'--data.positive_label is "{shown(label)}". Pass one of: {listed(classes.names)}.'
@@ -145,11 +122,7 @@ def with_positive(classes: Classes, label: str | None) -> Classes:
 
 def numbered_as_trained(classes: Classes, names: Sequence[str], where: str) -> Classes:
     """The classes, renumbered as those of trained probes, `names`. Some of those may be absent."""
-    places = match_labels(classes.names, names)
-    # The probes' labels may be 0 and 1, and stand for this column's two words.
-    if len(places) < len(classes.names) == len(names) == 2:
-        back = match_labels(names, classes.names)
-        places = {classes.names[place]: names.index(name) for name, place in back.items()}
+    places = match_classes(classes.names, names)
     if not classes.names or len(set(places.values())) < len(classes.names):
         raise InputError(
             f"{where} has the labels {listed(classes.names) or '(none)'}, but the probes know "
@@ -194,9 +167,8 @@ def _group_spellings(
         )
     groups = list(by_key.values())
     # Labels that the user has listed are kept apart, even if they mean the same.
-    keep_apart = len(wanted) > 2 or (len(wanted) == 2 and positive_of(wanted) is None)
-    may_merge = len(by_key) > 2 and not keep_apart
-    if may_merge and _all_mean_yes_or_no(list(by_key), where, settled=bool(wanted)):
+    keep_apart = len(wanted) > 1 and positive_of(wanted) is None
+    if len(by_key) > 2 and not keep_apart and _all_mean_yes_or_no(list(by_key), where, wanted):
         groups = [[], []]
         for key, group in by_key.items():
             _, pole = POLAR[key]
@@ -215,11 +187,11 @@ def _unlabelled_marks(groups: dict[str, list[str]], meant: Sequence[str]) -> lis
     return marks if len(groups) - len(marks) > 1 and not is_signed else []
 
 
-def _all_mean_yes_or_no(keys: list[str], where: str, settled: bool) -> bool:
+def _all_mean_yes_or_no(keys: list[str], where: str, wanted: Sequence[str]) -> bool:
     """Whether the labels are several spellings of yes and no, as 1, TRUE, yes and 0 are.
 
-    A mix such as positive, negative and 0 is unclear. It is refused, unless --data.classes has
-    `settled` it.
+    A mix such as positive, negative and 0 is unclear. It is refused, unless --data.classes lists
+    the `wanted` labels.
     """
     if not all(key in _YES_NO_WORDS or _YES_NO_LETTERS.get(key) in keys for key in keys):
         return False
@@ -227,7 +199,7 @@ def _all_mean_yes_or_no(keys: list[str], where: str, settled: bool) -> bool:
     families = {family for family, _ in kinds}
     if SENTIMENT not in families or len(kinds) == 2 * len(families):
         return len({pole for _, pole in kinds}) == 2
-    if settled:
+    if wanted:
         return False
     raise InputError(
         f"{where} has {listed(keys)}, which may be two labels or {len(keys)}. Spell each one way, "

@@ -7,22 +7,21 @@ from dataclasses import dataclass, replace
 from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import NONE, DataSettings
-from cd_lightning.config.wording import counted, listed, shown
-from cd_lightning.data.baseline_scores import with_baseline_scores
+from cd_lightning.config.wording import counted, shown
 from cd_lightning.data.class_labels import check_enough
-from cd_lightning.data.columns import matching, named_column, role_column
+from cd_lightning.data.columns import all_matching, matching, named_column, role_column
 from cd_lightning.data.conversations import holds_conversations, with_conversations
 from cd_lightning.data.examples import Example, Mark
 from cd_lightning.data.label_kinds import CLASSES, LabelKind
 from cd_lightning.data.marks import as_conversation, with_marks
+from cd_lightning.data.numbers import with_baseline_scores
 from cd_lightning.data.pairs import PAIR
-from cd_lightning.data.references import grouped_by_question, reference_column, with_references
-from cd_lightning.data.regraded import grade_columns, grades_as_classes, input_column
+from cd_lightning.data.references import label_kind
 from cd_lightning.data.row_log import RowLog
-from cd_lightning.data.sources import open_source
+from cd_lightning.data.sources import TrainedDataset, open_source
 from cd_lightning.data.split import only_test_rows, sample, with_user_sides, with_word_controls
 from cd_lightning.data.subjects import with_subjects
-from cd_lightning.data.table import SPLIT, Table, name_key
+from cd_lightning.data.table import SPLIT, Table
 from cd_lightning.data.template import (
     PLAIN,
     TEXT,
@@ -33,19 +32,7 @@ from cd_lightning.data.template import (
 )
 from cd_lightning.data.union import Member, join_datasets
 
-
-@dataclass(frozen=True)
-class TrainedDataset:
-    """What trained probes know of their dataset, for reading other rows in the same way.
-
-    Each column is used if the other rows have it.
-    """
-
-    classes: Sequence[str]
-    text_column: str | None
-    label_columns: Sequence[str]
-    group_column: str | None
-    chat_template: bool = True
+__all__ = ["LabelledRows", "TrainedDataset", "load_rows"]
 
 
 @dataclass(frozen=True)
@@ -109,40 +96,39 @@ def load_rows(
     """Loads the rows to train on, or with `hints` the rows for trained probes to score.
 
     Args:
-        kind: That of the task's labels.
+        kind: How the rows get their labels.
         table: Rows in memory, which stand in for the dataset.
         to_split: Whether the rows will be split for training. If so, a file without a header keeps
             the split that it has, unless the settings ask for another.
         labelled: Whether the rows need labels.
         whole_groups: Whether the sample under --data.limit keeps each group whole.
     """
-    trained_on = hints.classes if hints else None
-    row_log, ids, settings = _open_datasets(settings, kind, table, hints, labelled)
-    table = row_log.table
+    kind = label_kind(kind, settings)  # The one place where an experiment changes the kind.
+    trained = hints or TrainedDataset()
+    table, ids, settings = _open_datasets(settings, kind, table, trained, labelled)
     asks_for_split = (
         settings.folds or settings.repeats or settings.test_size != DataSettings.test_size
     )
     if to_split and not asks_for_split and not table.has_header and SPLIT in table.columns:
         settings = replace(settings, split_column=settings.split_column or SPLIT)
-    template = parse_template(settings.template or PLAIN, table.columns)
-    has_groups = bool(settings.group_column)  # With none, the user has chosen to have none.
-    settings, fields = _resolve_columns(table, settings, template, hints, labelled)
-    if settings.text_column is not None:
-        # Probes that were trained without a chat template have read JSON strings as text.
-        or_strings = settings.template == PLAIN and (hints is None or hints.chat_template)
-        if holds_conversations(table, settings.text_column, or_strings):
-            table = with_conversations(table, settings.text_column)
-            row_log.table = table
-            template, settings = as_conversation(template, settings)
+    # A group_column of none is the user's choice to have no groups.
+    needs_groups = to_split and not (settings.split_column or settings.group_column)
+    template, settings, fields = _resolve_columns(table, settings, kind, trained, labelled)
+    # Probes that were trained without a chat template have read JSON strings as text.
+    or_strings = settings.template == PLAIN and trained.chat_template
+    if settings.text_column is not None and holds_conversations(
+        table, settings.text_column, or_strings
+    ):
+        table = with_conversations(table, settings.text_column)
+        template, settings = as_conversation(template, settings)
+    row_log = RowLog(table)
+    row_log.leave_out("not used in the paper", set(range(len(table))) - set(ids), by_choice=True)
     rows = _rows_with_texts(row_log, ids, template, fields)
-    classes = list(trained_on or ())
-    if labelled and settings.reference_column:  # The labels come once the LLM has answered.
-        rows = with_references(row_log, rows, settings.reference_column)
-        classes = grades_as_classes(settings.positive_label, trained_on)
-        if to_split and not (settings.split_column or has_groups):
-            rows = grouped_by_question(rows, template)
-    elif labelled:
-        rows, classes = kind.read(row_log, rows, settings, trained_on)
+    classes = list(trained.classes or ())
+    if labelled:
+        rows, classes = kind.read(row_log, rows, settings, trained.classes)
+    if needs_groups:
+        rows = kind.grouped(rows, template)
     if settings.group_column is not None:
         groups = table.texts(settings.group_column)
         rows = [replace(row, group=groups[row.id].strip() or None) for row in rows]
@@ -154,13 +140,13 @@ def load_rows(
         row_log.notes.append(f"The rows are split anew. --data.split_column {SPLIT} keeps theirs.")
     chosen = sample(rows, settings.limit or len(rows), settings.seed, whole_groups)
     if hints is None:
-        check_enough(row_log, rows, chosen, [] if settings.reference_column else classes)
+        check_enough(row_log, rows, chosen, [] if kind.come_later else classes)
     beyond_limit = {row.id for row in rows} - {row.id for row in chosen}
     row_log.leave_out("beyond --data.limit", beyond_limit, by_choice=True)
     if hints is not None and not matching(table.columns, settings.span_start_column or ""):
         settings = replace(settings, span_start_column=None)  # Only the training file had it.
     chosen = with_subjects(row_log, chosen, fields, settings)
-    chosen, settings = with_marks(table, chosen, template, settings)
+    chosen, settings = with_marks(table, chosen, template, settings, kind)
     if settings.baseline_column is not None:
         chosen = with_baseline_scores(table, chosen, settings.baseline_column)
     if table.words is not None:
@@ -172,123 +158,68 @@ def _open_datasets(
     settings: DataSettings,
     kind: LabelKind,
     table: Table | None,
-    hints: TrainedDataset | None,
+    trained: TrainedDataset,
     labelled: bool,
-) -> tuple[RowLog, list[int], DataSettings]:
+) -> tuple[Table, list[int], DataSettings]:
     """Opens the dataset as `open_source` does, or the datasets of a union as one table."""
-    trained_columns = [hints.text_column, *hints.label_columns] if hints else []
-    trained_on = hints.classes if hints else None
-    classes_of_lines = None if labelled else trained_on
-    datasets = members(settings.dataset) if table is None else [settings.dataset]
+    names = members(settings.dataset) if table is None else [settings.dataset]
     sources = [
-        open_source(replace(settings, dataset=name), table, trained_columns, classes_of_lines)
-        for name in datasets
+        open_source(replace(settings, dataset=name), kind, table, trained, labelled)
+        for name in names
     ]
     if len(sources) == 1:
         return sources[0]
-    union_members = [_union_member(*source, hints, labelled) for source in sources]
-    labels = kind.in_union(settings, trained_on or ())
-    row_log, settings = join_datasets(union_members, settings, labels)
-    return row_log, list(range(len(row_log.table))), settings
-
-
-def _union_member(
-    row_log: RowLog,
-    ids: list[int],
-    settings: DataSettings,
-    hints: TrainedDataset | None,
-    labelled: bool,
-) -> Member:
-    template = parse_template(settings.template or PLAIN, row_log.table.columns)
-    settings, fields = _resolve_columns(row_log.table, settings, template, hints, labelled)
-    return Member(row_log.table, ids, settings, template, fields)
+    parts = [
+        Member(part, ids, *_resolve_columns(part, own, kind, trained, labelled))
+        for part, ids, own in sources
+    ]
+    targets = list(kind.union_columns or parts[0].settings.label_columns)
+    table, settings = join_datasets(parts, settings, targets, kind.in_union, trained.classes or ())
+    return table, list(range(len(table))), settings
 
 
 def _resolve_columns(
-    table: Table,
-    settings: DataSettings,
-    template: Template,
-    hints: TrainedDataset | None,
-    labelled: bool,
-) -> tuple[DataSettings, list[str]]:
-    """The settings with each column as the table names it, and each template field's column."""
-    hints = hints or TrainedDataset((), None, (), None)
+    table: Table, settings: DataSettings, kind: LabelKind, trained: TrainedDataset, labelled: bool
+) -> tuple[Template, DataSettings, list[str]]:
+    """The template, the settings with the table's own names of columns, and each field's column."""
+
+    def column(role: str, name: str | None, other_way: str = "") -> str | None:
+        cure = f"Pass one as --data.{role}_column{other_way}"
+        return None if name is None else named_column(table, name, cure)
+
+    typed = settings.template or PLAIN
+    template = parse_template(typed, table.columns)
     group = settings.group_column or table.group_column
-    if group is None and hints.group_column and matching(table.columns, hints.group_column):
-        group = hints.group_column
-    if group is not None and group not in NONE and labelled:
-        group = input_column(table, group)
-        group = named_column(table, group, "Pass one as --data.group_column, or none")
-    else:
-        group = None
-    side = settings.split_column
-    if side is not None:
-        side = named_column(table, side, "Pass one as --data.split_column")
+    if group is None and all_matching(table.columns, [trained.group_column]):
+        group = trained.group_column
+    group = column("group", group, ", or none") if labelled and group not in NONE else None
+    side = column("split", settings.split_column)
     fields = {
         name: named_column(table, name, "Mend --data.template")
         for name in template.fields
         if name != TEXT
     }
-    reference = settings.reference_column
-    if reference is not None and labelled:
-        reference = reference_column(table, input_column(table, reference))
-    baseline = settings.baseline_column if labelled else None
-    if baseline is not None:
-        baseline = named_column(table, baseline, "Pass one as --data.baseline_column")
+    baseline = column("baseline", settings.baseline_column) if labelled else None
     text = None
-    labels = []
     if TEXT in template.fields:
-        taken = [*fields.values(), *settings.label_columns, side, reference]
-        text = role_column(table, "text", settings.text_column, hints.text_column, taken)
+        taken = [*fields.values(), *all_matching(table.columns, kind.columns(settings)), side]
+        text = role_column(table, TEXT, settings.text_column, trained.text_column, taken)
         fields[TEXT] = text
     elif settings.text_column is not None and settings.text_column not in fields.values():
         raise InputError(f"--data.template has no {PLAIN} for --data.text_column. Add it.")
-    if labelled and reference is not None:
-        labels = grade_columns(table, settings.label_columns)
-        if reference in fields.values():
-            raise InputError(
-                f'The column "{shown(reference)}" is both the reference and a part of the prompt, '
-                "which would give the answer away. Change --data.reference_column or "
-                "--data.template."
-            )
-    elif labelled:
-        labels = _label_columns(table, settings, hints, [text, side])
-        if in_prompt := [name for name in labels if name in fields.values()]:
-            label = in_prompt[0]
-            raise InputError(
-                f'The column "{shown(label)}" is both the label and a part of the prompt, which '
-                "would give the answer away. Change --data.label_column or --data.template."
-            )
-    resolved = replace(
+    settings = replace(
         settings,
         text_column=text,
-        label_column=labels or None,
-        reference_column=reference,
+        label_column=settings.label_column if labelled else None,
         baseline_column=baseline,
         group_column=group,
         split_column=side,
-        template=settings.template or PLAIN,
+        template=typed,
     )
-    return resolved, [fields[name] for name in template.fields]
-
-
-def _label_columns(
-    table: Table, settings: DataSettings, hints: TrainedDataset, taken: Sequence[str | None]
-) -> list[str]:
-    """The label column, or one for each target, in the order of any trained probes' targets."""
-    known = list(hints.label_columns)
-    given = settings.label_columns
-    if not given and len(known) > 1:
-        given = known
-    if known and given and len(given) != len(known):
-        raise InputError(
-            f"The probes predict {listed(known)}. Pass as many columns as --data.label_column."
-        )
-    if given and sorted(map(name_key, given)) == sorted(map(name_key, known)):
-        given = known
-    preferred = next(iter(known), None)
-    names: list[str | None] = [*given] or [None]
-    return [role_column(table, "label", name, preferred, taken) for name in names]
+    in_prompt = [fields[name] for name in template.fields]
+    if labelled:
+        settings = kind.with_columns(table, settings, in_prompt, trained.label_columns)
+    return template, settings, in_prompt
 
 
 def _rows_with_texts(

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.settings import RESPONSE, WHOLE_PROMPT, DataSettings
+from cd_lightning.config.settings import WHOLE_PROMPT, DataSettings
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.columns import matching, named_column
 from cd_lightning.data.conversations import ROLES
 from cd_lightning.data.examples import Example, Mark
+from cd_lightning.data.label_kinds import CLASSES, LabelKind
 from cd_lightning.data.scripts import is_inside_word
 from cd_lightning.data.spellings import label_key
 from cd_lightning.data.table import WORD, Table
@@ -20,7 +21,11 @@ SAME_STEM = 2  # A word that shares this many first letters with a value may be 
 
 
 def with_marks(
-    table: Table, rows: Sequence[Example], template: Template, settings: DataSettings
+    table: Table,
+    rows: Sequence[Example],
+    template: Template,
+    settings: DataSettings,
+    kind: LabelKind = CLASSES,
 ) -> tuple[list[Example], DataSettings]:
     """The rows with their spans marked, and the settings with the span's canonical name.
 
@@ -35,14 +40,10 @@ def with_marks(
             )
         marked = [replace(row, mark=Mark(0, *table.words[row.id], is_word=True)) for row in rows]
         return marked, replace(settings, span=WORD)
-    if template.is_conversation:
-        names = [WHOLE_PROMPT, *ROLES]
-    elif settings.chat_template:
-        names = [WHOLE_PROMPT, *template.fields, "user"]
-    else:
-        names = [WHOLE_PROMPT, *template.fields]
-    if settings.reference_column:
-        names.append(RESPONSE)
+    names = [WHOLE_PROMPT, *(ROLES if template.is_conversation else template.fields)]
+    if settings.chat_template and not template.is_conversation:
+        names.append("user")
+    names += kind.spans
     if known := matching(names, span):
         if settings.span_start_column is not None:
             raise InputError(
@@ -51,90 +52,73 @@ def with_marks(
             )
         return [replace(row, mark=None) for row in rows], replace(settings, span=known[0])
     if not matching(table.columns, span):
-        hint = " A role needs a column of conversations." if span in ROLES else ""
-        if span == RESPONSE:
-            hint = " The LLM's own response needs --data.reference_column."
+        hint = " A role needs a column of conversations." if span in ROLES else kind.span_hint(span)
         choices = dict.fromkeys([*names, *filter(None, table.columns)])
         raise InputError(
             f'--data.span is "{shown(span)}". Pass one of: {listed(choices, 20)}.{hint}'
         )
     column = named_column(table, span, "")
-    if column in (*settings.label_columns, settings.reference_column):
+    if column in kind.columns(settings):
         raise InputError(f'--data.span is the label, "{shown(span)}", which would give it away.')
-    finder = _ValueFinder(table, column, template, settings)
-    return [row if row.mark else replace(row, mark=finder.mark(row)) for row in rows], settings
-
-
-class _ValueFinder:
-    """Finds a column's value in a row's fields or turns, and never in the template's own text."""
-
-    def __init__(
-        self, table: Table, column: str, template: Template, settings: DataSettings
-    ) -> None:
-        self._table = table
-        self._template = template
-        self._settings = settings
-        self._values = table.texts(column)
-        self._starts = [""] * len(table)
-        name = settings.span_start_column
-        if name is None:
-            return
+    values = table.texts(column)
+    starts = typed = [""] * len(table)
+    if settings.span_start_column is not None:
         fields = template.fields
         if template.is_conversation or (TEXT not in fields and len(fields) > 1):
             raise InputError(
                 f"--data.span_start_column counts in {PLAIN}, which these prompts lack. Pass "
                 "--data.occurrence instead."
             )
-        self._starts = table.texts(named_column(table, name, "Pass --data.span_start_column"))
-        self._as_typed = table.texts(settings.text_column or named_column(table, fields[0], ""))
+        cure = "Pass --data.span_start_column"
+        starts = table.texts(named_column(table, settings.span_start_column, cure))
+        typed = table.texts(settings.text_column or named_column(table, fields[0], ""))
 
-    def mark(self, row: Example) -> Mark:
-        value = self._values[row.id].strip()
+    def mark(row: Example) -> Mark:
+        value = values[row.id].strip()
+        where = table.where(row.id)
         if not value:
             return Mark()
-        if self._starts[row.id].strip():
-            return self._at_start(row, value)
+        if given := label_key(starts[row.id]):
+            field = template.main_field
+            return _at_start(value, field, row.texts[field], typed[row.id], given, where)
         texts = row.texts
-        if self._template.is_conversation:
+        if template.is_conversation:
             texts = tuple(turn["content"] for turn in json.loads(texts[0]))
         found = _occurrences(value, texts) or [Mark()]
-        if len(found) > 1 and self._settings.occurrence is None:
+        if len(found) > 1 and settings.occurrence is None:
             raise InputError(
-                f'The span "{shown(value)}" occurs {len(found)} times in {self._where(row)}. Say '
-                "which is meant: by a column of places, as --data.span_start_column, or with "
+                f'The span "{shown(value)}" occurs {len(found)} times in {where}. Say which is '
+                "meant: by a column of places, as --data.span_start_column, or with "
                 "--data.occurrence first or last."
             )
-        return found[0 if self._settings.occurrence == "first" else -1]
+        return found[0 if settings.occurrence == "first" else -1]
 
-    def _at_start(self, row: Example, value: str) -> Mark:
-        """Marks the value at the character that --data.span_start_column gives."""
-        field = self._template.main_field
-        text = row.texts[field]
-        given = label_key(self._starts[row.id])
-        start = int(given) if re.fullmatch("[0-9]+", given) else -1
-        if start >= 0:
-            # The position counts any spaces before the text, which were dropped.
-            start -= max(0, self._as_typed[row.id].find(text))
-            start += len(text[start:]) - len(text[start:].lstrip())
-        if start >= 0 and text[start : start + len(value)].lower() == value.lower():
-            return Mark(field, start, start + len(value))
-        if not 0 <= start < len(text) or is_inside_word(text, start) or not text[start].isalnum():
-            raise InputError(
-                f'The span "{shown(value)}" does not begin at character {shown(given)} of the text '
-                f"in {self._where(row)}. --data.span_start_column counts characters, from 0, and "
-                "not words or bytes. Mend it, or pass --data.occurrence instead."
-            )
-        # Another form of the word may stand there, as "carried" for "carry".
-        if text[start : start + SAME_STEM].lower() != value[:SAME_STEM].lower():
-            return Mark()
-        stop = start
-        for _ in value.split():
-            word_start = len(text) - len(text[stop:].lstrip())
-            stop = _end_of_word(text, word_start + 1)
-        return Mark(field, start, min(stop, len(text)))
+    return [replace(row, mark=row.mark or mark(row)) for row in rows], settings
 
-    def _where(self, row: Example) -> str:
-        return f"{self._table.place(row.id)} of {self._table.name}"
+
+def _at_start(value: str, field: int, text: str, typed: str, given: str, where: str) -> Mark:
+    """Marks a value in a field's `text`, at the `given` character of the cell as it was `typed`."""
+    start = int(given) if re.fullmatch("[0-9]+", given) else -1
+    if start >= 0:
+        start -= max(0, typed.find(text))  # Any spaces before the text were dropped.
+        start += len(text[start:]) - len(text[start:].lstrip())
+    if start >= 0 and text[start : start + len(value)].lower() == value.lower():
+        return Mark(field, start, start + len(value))
+    if not 0 <= start < len(text) or is_inside_word(text, start) or not text[start].isalnum():
+        raise InputError(
+            f'The span "{shown(value)}" does not begin at character {shown(given)} of the text in '
+            f"{where}. --data.span_start_column counts characters, from 0, and not words or "
+            "bytes. Mend it, or pass --data.occurrence instead."
+        )
+    # Another form of the word may stand there, as "carried" for "carry".
+    if text[start : start + SAME_STEM].lower() != value[:SAME_STEM].lower():
+        return Mark()
+    stop = start
+    for _ in value.split():
+        stop = len(text) - len(text[stop:].lstrip()) + 1
+        while is_inside_word(text, stop):
+            stop += 1
+    return Mark(field, start, min(stop, len(text)))
 
 
 def _occurrences(value: str, texts: Sequence[str]) -> list[Mark]:
@@ -158,12 +142,6 @@ def _occurrences(value: str, texts: Sequence[str]) -> list[Mark]:
     exact = matches(0)
     whole = list(filter(is_whole, exact)) or list(filter(is_whole, matches(re.IGNORECASE)))
     return whole or exact
-
-
-def _end_of_word(text: str, place: int) -> int:
-    while is_inside_word(text, place):
-        place += 1
-    return place
 
 
 def as_conversation(template: Template, settings: DataSettings) -> tuple[Template, DataSettings]:

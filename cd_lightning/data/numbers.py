@@ -1,4 +1,4 @@
-"""Reads columns of numbers as people write them, for regression."""
+"""Reads columns of numbers as people write them: regression targets, and baseline scores."""
 
 import math
 import re
@@ -30,6 +30,7 @@ _NUMBER_PATTERNS = {
     )
     for mark, other in [(".", ","), (",", ".")]
 }
+_TRUTHS = {"false": "0", "true": "1"}
 
 
 def read_targets(
@@ -40,14 +41,16 @@ def read_targets(
     A row's label is a tuple with a number for each target. All rows are in one stratum.
     """
     ids = [row.id for row in rows]
-    columns = [_column_numbers(row_log, name, ids, settings) for name in settings.label_columns]
+    mark = settings.decimal_mark
+    names = settings.label_columns
+    columns = [_column_numbers(row_log, name, ids, mark, settings.missing_value) for name in names]
     complete = [row for row in rows if all(row.id in column for column in columns)]
     row_log.leave_out("without a number as the label", set(ids) - {row.id for row in complete})
     totals = {row for column in columns for row in _total_rows(column)}
     totals &= {row.id for row in complete}
     row_log.leave_out("with the total of the other rows as the label", totals)
     complete = [row for row in complete if row.id not in totals]
-    for name, column in zip(settings.label_columns, columns, strict=True):
+    for name, column in zip(names, columns, strict=True):
         if trained_on is None and len({column[row.id] for row in complete}) == 1:
             raise InputError(
                 f'The column "{shown(name)}" of {row_log.table.name} has the same number in every '
@@ -61,49 +64,37 @@ def read_targets(
 
 
 def _column_numbers(
-    row_log: RowLog, name: str, ids: Sequence[int], settings: DataSettings
+    row_log: RowLog, name: str, ids: Sequence[int], mark: str | None, missing: str | None
 ) -> dict[int, float]:
-    """A column's numbers by row id. Rows without a number are left out."""
-    column = _Column(row_log.table, name)
-    values = row_log.table.cells_of(name)
-    filled = [row for row in ids if label_key(column.cells[row]) not in MISSING]
+    """A column's numbers by row id, less those that are `missing`. `mark` is the decimal mark."""
+    table = row_log.table
+    cells = table.texts(name)
+    values = table.cells_of(name)
+    filled = [row for row in ids if label_key(cells[row]) not in MISSING]
     # Cells that a workbook or a DataFrame stores as numbers need no guess at the decimal mark.
     native = {row: float(values[row]) for row in filled if _is_number(values[row])}  # type: ignore[arg-type]
-    written = {row: _normalized(column.cells[row]) for row in filled if row not in native}
+    written = {row: _normalized(cells[row]) for row in filled if row not in native}
     unit_matches = [_UNIT.search(cell) for cell in written.values()]
     units = {match[0].strip() for match in unit_matches if match}
     if len(units) == 1 and not native and all(unit_matches):
         written = {row: _UNIT.sub("", cell) for row, cell in written.items()}
         row_log.notes.append(f'The {units.pop()} in "{shown(name)}" was dropped.')
-    found = native | _by_decimal_mark(written, column, settings.decimal_mark)
+    found = native | _by_decimal_mark(written, table, name, mark)
     if len(found) <= len(filled) / 2:
         odd = next((row for row in ids if row not in found), ids[0])
         raise InputError(
-            f"{column.cell_in(odd)}, and most of its cells are no numbers. Pass another "
+            f"{table.cited(name, odd)}, and most of its cells are no numbers. Pass another "
             "--data.label_column, or leave out --data.task regression."
         )
     if huge := [row for row, value in found.items() if not abs(value) < LARGEST]:
         raise InputError(
-            f"{column.cell_in(huge[0])}, past the limit of {LARGEST:g}. Take logarithms."
+            f"{table.cited(name, huge[0])}, past the limit of {LARGEST:g}. Take logarithms."
         )
-    if settings.missing_value is None:
-        _check_no_placeholder(found, column)
-    elif settings.missing_value not in NONE:
-        return {row: each for row, each in found.items() if each != float(settings.missing_value)}
+    if missing is None:
+        _check_no_placeholder(found, table, name)
+    elif missing not in NONE:
+        return {row: each for row, each in found.items() if each != float(missing)}
     return found
-
-
-class _Column:
-    """A column's cells as text, with a way to cite a cell in a message."""
-
-    def __init__(self, table: Table, name: str) -> None:
-        self.table = table
-        self.name = name
-        self.cells = table.texts(name)
-
-    def cell_in(self, row: int) -> str:
-        place = f"{self.table.place(row)} of {self.table.name}"
-        return f'"{shown(self.name)}" is "{shown(self.cells[row])}" in {place}'
 
 
 def _is_number(value: object) -> bool:
@@ -111,7 +102,7 @@ def _is_number(value: object) -> bool:
 
 
 def _by_decimal_mark(
-    cells: Mapping[int, str], column: _Column, given: str | None
+    cells: Mapping[int, str], table: Table, name: str, given: str | None
 ) -> dict[int, float]:
     """Parses the cells with the decimal mark that some cell proves, or else the `given` one."""
     with_point = _parsed_with_mark(cells, ".")
@@ -120,7 +111,7 @@ def _by_decimal_mark(
     only_comma = with_comma.keys() - with_point
     if only_point and only_comma:
         raise InputError(
-            f"{column.cell_in(min(only_comma))}, but {column.table.place(min(only_point))} has a "
+            f"{table.cited(name, min(only_comma))}, but {table.place(min(only_point))} has a "
             "decimal point. Write all numbers one way."
         )
     if only_point or only_comma:
@@ -131,18 +122,18 @@ def _by_decimal_mark(
     unclear = [row for row in with_point if with_point[row] != with_comma[row]]
     # In a format that programs write, a point is the decimal mark. It is also safe to assume if
     # all numbers are unclear, since a wrong guess then only scales them all by the same factor.
-    is_point_sure = not column.table.padded or len(unclear) == len(with_point)
+    is_point_sure = not table.padded or len(unclear) == len(with_point)
     for row in unclear:
         if "," in cells[row] or not is_point_sure:
             mark = "comma" if "," in cells[row] else "point"
             raise InputError(
-                f"{column.cell_in(row)}, where the {mark} may mark thousands or decimals. Pass "
+                f"{table.cited(name, row)}, where the {mark} may mark thousands or decimals. Pass "
                 "--data.decimal_mark . or --data.decimal_mark ,"
             )
     return with_point
 
 
-def _check_no_placeholder(numbers: Mapping[int, float], column: _Column) -> None:
+def _check_no_placeholder(numbers: Mapping[int, float], table: Table, name: str) -> None:
     """Refuses a repeated number such as -100 or 9999 that stands apart from all others."""
     counts = Counter(numbers.values())
     ordered = sorted(counts)
@@ -157,7 +148,7 @@ def _check_no_placeholder(numbers: Mapping[int, float], column: _Column) -> None
         if counts[value] > 1 and is_usual and (is_far or is_only_negative):
             row = min(row for row in numbers if numbers[row] == value)
             raise InputError(
-                f"{column.cell_in(row)}, and so in {counts[value]:,} rows, apart from all other "
+                f"{table.cited(name, row)}, and so in {counts[value]:,} rows, apart from all other "
                 f"numbers. Pass --data.missing_value {value:.12g} if it stands for a missing one, "
                 "or --data.missing_value none if it is a value."
             )
@@ -193,3 +184,30 @@ def _parsed_with_mark(cells: Mapping[int, str], mark: str) -> dict[int, float]:
             without_separators = re.sub(rf"[^0-9e+{mark}-]", "", cell)
             numbers[row] = float(without_separators.replace(mark, "."))
     return numbers
+
+
+def with_baseline_scores(table: Table, rows: Sequence[Example], column: str) -> list[Example]:
+    """The rows with their scores. Each needs one, since the comparison is on the same rows."""
+    cells = table.texts(column)
+    texts = [label_key(cells[row.id]) for row in rows]
+    # A spreadsheet writes decimal commas in much of the world. Thousands have three digits.
+    commas = [text.partition(",")[2] for text in texts if "," in text]
+    has_decimal_commas = not any("." in text for text in texts) and set(map(len, commas)) != {3}
+    has_decimal_commas |= any(text.lstrip("+-").startswith("0,") for text in texts)
+    scored = []
+    for row, text in zip(rows, texts, strict=True):
+        number = _plain_number(text.replace(",", ".") if has_decimal_commas else text)
+        if not math.isfinite(number):
+            raise InputError(
+                f"{table.cited(column, row.id)}. --data.baseline_column needs a plain number in "
+                "every row, such as -0.25. Mend that row, or remove it."
+            )
+        scored.append(replace(row, baseline=number))
+    return scored
+
+
+def _plain_number(text: str) -> float:
+    try:
+        return float(_TRUTHS.get(text, text))
+    except ValueError:
+        return math.nan

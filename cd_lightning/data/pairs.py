@@ -1,14 +1,15 @@
 """Reads contrast pairs and preference data: a good and a bad text a row, maybe after a prompt."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.settings import NONE, DataSettings
+from cd_lightning.config.settings import NONE
 from cd_lightning.config.wording import listed, shown
-from cd_lightning.data.columns import matching, named_column
+from cd_lightning.data.columns import all_matching, cells_or_none, matching, named_column
 from cd_lightning.data.conversations import (
     Message,
     is_conversation,
@@ -26,35 +27,62 @@ _GOOD_AND_BAD = (
     *[("matching", "not_matching"), ("matching", "non_matching")],
 )
 _PROMPT_NAMES = ("prompt", "question", "instruction", "conversations", "messages", "query", "input")
+PAIR_NAMES = (
+    *("sentence_good", "sentence_bad", "chosen", "rejected", "clean", "corrupted", "corrupt"),
+    *("clean_answer", "corrupted_answer", "corrupt_answer"),
+)
+"""The column names by which the header of a file of pairs is recognized."""
 _WHOLE_TEXT = re.compile("(sentence|text)?_?[a-z]+")
 _TURN_KEYS = ("role", "content", "from", "value")
 
 
-def split_pairs(table: Table, settings: DataSettings) -> Table:
+def split_pairs(
+    table: Table, text_column: str | None, prompt_column: str | None, template: str, as_chat: bool
+) -> Table:
     """The table with two rows for each contrast pair, if its column names show such pairs."""
     rejoined = _with_whole_turns(table)
-    found = _pair_of_columns(rejoined, settings.text_column)
+    found = _pair_of_columns(rejoined, text_column)
     if found is None:
         return table
     table = rejoined
     pair, labels = found
     sides = [list(map(_first_answer, table.cells_of(name))) for name in pair]
-    note = f'Each row became two of one group: its "{shown(pair[0])}" and its "{shown(pair[1])}"'
-    prompt_column = _prompt_column(table, settings)
-    if prompt_column is not None:
-        sides = _after_prompts(table, prompt_column, sides, settings.chat_template)
-        note += f', after its "{shown(prompt_column)}"'
-    # A pair is named by its content, so that it is recognized in another file.
-    pair_names = [as_text(good) or repr(good) for good in sides[0]]
-    for column in _prompts_in_template(table, settings):
+    # The prompt columns that the user's template names, and so places itself.
+    placed = [name for name in braced(template) if matching(_PROMPT_NAMES, name)]
+    placed = all_matching(table.columns, placed)
+    if prompt_column is None and not placed:
+        prompt_column = next(iter(all_matching(table.columns, _PROMPT_NAMES)), None)
+    after = ""
+    if prompt_column is not None and prompt_column not in NONE:
+        cure = "Pass one as --data.prompt_column, or none"
+        prompt_column = named_column(table, prompt_column, cure)
+        sides = _after_prompts(table, prompt_column, sides, as_chat)
+        after = f', after its "{shown(prompt_column)}"'
+    names = [as_text(good) or repr(good) for good in sides[0]]
+    for column in placed:
         prompts = table.cells_of(column)
-        pair_names = [f"{cell}\n{name}" for cell, name in zip(prompts, pair_names, strict=True)]
-    texts = [text for both in zip(*sides, strict=True) for text in both]
-    made = {"text": texts, "label": list(labels) * len(table), PAIR: each_twice(pair_names)}
+        names = [f"{cell}\n{name}" for cell, name in zip(prompts, names, strict=True)]
+    texts = list(chain(*zip(*sides, strict=True)))
+    made = {"text": texts, "label": labels * len(table), PAIR: each_twice(names)}
+    table = doubled(table, made, pair, after)
+    for column in pair:
+        table = table.with_cells(column, texts)
+    return table
+
+
+def doubled(table: Table, made: dict[str, Any], pair: Sequence[str], after: str = "") -> Table:
+    """The table with two rows of one group for each row, and the columns that were `made` for them.
+
+    Those are the text, the label with the positive one first, and the group. A group is named by
+    its content, so that it is recognized in another file. `pair` are the two columns of texts.
+    """
     others = {name: each_twice(table.cells_of(name)) for name in table.columns}
-    others |= dict.fromkeys(pair, texts)
-    expanded = table.expanded(made, others, each_twice(range(len(table))), f"{note}.")
-    return replace(expanded, orders={"label": labels[::-1]}, group_column=PAIR)
+    table = table.expanded(made, others, each_twice(range(len(table))))
+    first, second = map(shown, pair)
+    table = table.noting(
+        f'Each row became two of one group: its "{first}" and its "{second}"{after}.'
+    )
+    return replace(table, orders={"label": made["label"][1::-1]}, group_column=PAIR)
 
 
 def each_twice(values: Iterable[Any]) -> list[Any]:
@@ -102,23 +130,6 @@ def _pair_of_columns(
 def _first_answer(cell: object) -> object:
     """The first text of a list, such as a question's several wrong answers. Other cells stay."""
     return cell[0] if isinstance(cell, list) and cell and isinstance(cell[0], str) else cell
-
-
-def _prompts_in_template(table: Table, settings: DataSettings) -> list[str]:
-    """The prompt columns that the user's template names, and so places itself."""
-    names = (name for name in braced(settings.template or "") if matching(_PROMPT_NAMES, name))
-    return [column for name in names for column in matching(table.columns, name)]
-
-
-def _prompt_column(table: Table, settings: DataSettings) -> str | None:
-    given = settings.prompt_column
-    if given is not None:
-        cure = "Pass one as --data.prompt_column, or none"
-        return None if given in NONE else named_column(table, given, cure)
-    if _prompts_in_template(table, settings):
-        return None
-    usual = (column for name in _PROMPT_NAMES for column in matching(table.columns, name))
-    return next(usual, None)
 
 
 @dataclass(frozen=True)
@@ -172,20 +183,13 @@ def _all_repeat_prompts(answers: list[object], prompts: list[_Prompt]) -> bool:
 def _prompts(table: Table, column: str) -> list[_Prompt]:
     """Each row's prompt, with LLaMA-Factory's columns: system, history, an instruction's input."""
 
-    def optional(name: str) -> list[object]:
-        found = matching(table.columns, name)
-        return table.cells_of(found[0]) if found else [None] * len(table)
-
     contents = table.cells_of(column)
     if matching([column], "instruction"):
-        parts = zip(contents, optional("input"), strict=True)
+        parts = zip(contents, cells_or_none(table, "input"), strict=True)
         contents = ["\n".join(filter(None, map(as_text, each))) for each in parts]
-    prompts = []
-    for system, history, content in zip(
-        optional("system"), optional("history"), contents, strict=True
-    ):
-        prompts.append(_Prompt(as_text(system) or "", _history_turns(history), content))
-    return prompts
+    systems = (as_text(each) or "" for each in cells_or_none(table, "system"))
+    histories = map(_history_turns, cells_or_none(table, "history"))
+    return list(map(_Prompt, systems, histories, contents))
 
 
 def _history_turns(history: object) -> list[Message]:

@@ -1,4 +1,7 @@
-"""Reads each row's right answers, by which the LLM's own responses are graded."""
+"""Reads each row's right answers, by which the LLM's own responses are graded.
+
+`label_kind` is all that the loading of rows knows of it.
+"""
 
 import ast
 import json
@@ -9,13 +12,23 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
+from cd_lightning.config.settings import RESPONSE, DataSettings
 from cd_lightning.config.wording import shown
+from cd_lightning.data.catalogue import QUESTIONS
 from cd_lightning.data.columns import matching, named_column
 from cd_lightning.data.examples import Example
+from cd_lightning.data.label_kinds import LabelKind
+from cd_lightning.data.regraded import (
+    as_it_was_written,
+    grade_columns,
+    grades_as_classes,
+    input_column,
+)
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import label_key
-from cd_lightning.data.table import Table, as_text, name_key
+from cd_lightning.data.table import Table, array_as_list, as_text, name_key
 from cd_lightning.data.template import Template
 
 _CURE = "Pass one as --data.reference_column"
@@ -24,10 +37,80 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:(?:{_QUOTED})\s*(?:,\s*)?)*\]", re.DOTALL)
 
 
-def reference_column(table: Table, name: str) -> str:
-    """The table's own name for a column, followed by any keys inside its cells: answer.aliases."""
-    column, keys = _column_and_keys(table, name)
-    return ".".join([column, *keys])
+def label_kind(kind: LabelKind, settings: DataSettings) -> LabelKind:
+    """How a run's rows get their labels, given its task's `kind`. Any may read responses.csv."""
+    if settings.reference_column:
+        return _ByReferences(
+            _read, kind.in_union, kind.union_columns, come_later=True, spans=[RESPONSE]
+        )
+    for name in members(settings.dataset):
+        if name in QUESTIONS and not settings.label_column:
+            raise InputError(
+                f"{name} has questions, and no labels. Pass --data.reference_column answer, to "
+                "let the LLM answer them."
+            )
+    return _ByColumn(**vars(kind))
+
+
+class _ByColumn(LabelKind):
+    """A task's own labels, which may stand in a responses.csv."""
+
+    def examples(self, table: Table, settings: DataSettings, known: Sequence[str]) -> Table:
+        return super().examples(as_it_was_written(table), settings, known)
+
+    def with_columns(
+        self, table: Table, settings: DataSettings, in_prompt: Sequence[str], known: Sequence[str]
+    ) -> DataSettings:
+        return super().with_columns(table, _with_input_group(table, settings), in_prompt, known)
+
+    def span_hint(self, span: str) -> str:
+        return " The LLM's own response needs --data.reference_column." if span == RESPONSE else ""
+
+
+class _ByReferences(LabelKind):
+    """Labels that say whether the LLM's response to a row is right."""
+
+    def columns(self, settings: DataSettings) -> list[str]:
+        return [*settings.label_columns, str(settings.reference_column)]
+
+    def examples(self, table: Table, settings: DataSettings, known: Sequence[str]) -> Table:
+        return as_it_was_written(table)
+
+    def with_columns(
+        self, table: Table, settings: DataSettings, in_prompt: Sequence[str], known: Sequence[str]
+    ) -> DataSettings:
+        column, keys = _column_and_keys(table, input_column(table, str(settings.reference_column)))
+        reference = ".".join([column, *keys])  # The keys lead into its cells: answer.aliases.
+        grades = grade_columns(table, settings.label_columns)
+        if reference in in_prompt:
+            raise InputError(
+                f'The column "{shown(reference)}" is both the reference and a part of the prompt, '
+                "which would give the answer away. Change --data.reference_column or "
+                "--data.template."
+            )
+        settings = _with_input_group(table, settings)
+        return replace(settings, reference_column=reference, label_column=grades or None)
+
+    def grouped(self, rows: list[Example], template: Template) -> list[Example]:
+        """Gives rows with the same question one group, whatever its case, spacing and context.
+
+        The question is the field of that name, unless most rows share it. Else it is all fields.
+        """
+        questions = [label_key(row.text) for row in rows]
+        for field, name in enumerate(template.fields):
+            own = [label_key(row.texts[field]) for row in rows]
+            if name_key(name) == "question" and max(Counter(own).values()) <= len(rows) / 10:
+                questions = own
+        counts = Counter(questions)
+        return [
+            replace(row, group=question) if counts[question] > 1 else row
+            for row, question in zip(rows, questions, strict=True)
+        ]
+
+
+def _with_input_group(table: Table, settings: DataSettings) -> DataSettings:
+    group = settings.group_column
+    return replace(settings, group_column=group and input_column(table, group))
 
 
 def references_in(table: Table, name: str) -> list[tuple[str, ...]]:
@@ -35,7 +118,7 @@ def references_in(table: Table, name: str) -> list[tuple[str, ...]]:
     column, keys = _column_and_keys(table, name)
     found = []
     for row, cell in enumerate(table.cells_of(column)):
-        where = f'"{shown(column)}" in {table.place(row)} of {table.name}'
+        where = table.cell_name(column, row)
         texts = (each.strip() for each in _texts(cell, keys, where, name))
         found.append(tuple(dict.fromkeys(filter(None, texts))))
     return found
@@ -47,9 +130,12 @@ def holds_lists(table: Table, name: str) -> bool:
     return any(isinstance(_inside(cell, keys), list) for cell in table.cells_of(column))
 
 
-def with_references(row_log: RowLog, rows: Sequence[Example], name: str) -> list[Example]:
-    """The rows that have a reference."""
+def _read(
+    row_log: RowLog, rows: list[Example], settings: DataSettings, trained_on: Sequence[str] | None
+) -> tuple[list[Example], list[str]]:
+    """The rows that have a reference, and the two grades."""
     table = row_log.table
+    name = str(settings.reference_column)
     if table.words is not None:
         raise InputError(
             f"Each row of {table.name} is a word, and no question. Leave out "
@@ -60,24 +146,7 @@ def with_references(row_log: RowLog, rows: Sequence[Example], name: str) -> list
     kept = [replace(row, references=references[row.id]) for row in rows if references[row.id]]
     if not kept:
         raise InputError(f'"{shown(name)}" is empty in every row of {table.name}. {_CURE}.')
-    return kept
-
-
-def grouped_by_question(rows: Sequence[Example], template: Template) -> list[Example]:
-    """Gives rows with the same question one group, whatever its case, spacing and context.
-
-    The question is the field of that name, unless most rows share it. Otherwise it is all fields.
-    """
-    questions = [label_key(row.text) for row in rows]
-    for field, name in enumerate(template.fields):
-        own = [label_key(row.texts[field]) for row in rows]
-        if name_key(name) == "question" and max(Counter(own).values()) <= len(rows) / 10:
-            questions = own
-    counts = Counter(questions)
-    return [
-        replace(row, group=question) if counts[question] > 1 else row
-        for row, question in zip(rows, questions, strict=True)
-    ]
+    return kept, grades_as_classes(settings.positive_label, trained_on)
 
 
 def _column_and_keys(table: Table, name: str) -> tuple[str, list[str]]:
@@ -126,8 +195,7 @@ def _inside(cell: object, keys: Sequence[str]) -> object:
 
 def _parsed(cell: object) -> object:
     """A cell with any array as a list, and any list or object that was saved as text restored."""
-    if isinstance(cell, tuple | set) or getattr(cell, "ndim", 0) > 0:
-        return list(cell)  # type: ignore[call-overload]
+    cell = list(cell) if isinstance(cell, set) else array_as_list(cell)
     if not isinstance(cell, str) or not re.match(r"\s*(\[\s*[]'\"{]|\{\s*['\"])", cell):
         return cell
     with suppress(ValueError, RecursionError):

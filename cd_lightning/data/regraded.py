@@ -84,7 +84,7 @@ def given_grades(table: Table, column: str) -> list[bool | None]:
     for row, (cell, grade) in enumerate(zip(cells, grades, strict=True)):
         if grade is None and cell.strip():
             raise InputError(
-                f'"{shown(column)}" is "{shown(cell)}" in {table.place(row)} of {table.name}. '
+                f"{table.cited(column, row)}. "
                 "Beside --data.reference_column, labels are your grades of the LLM's responses: "
                 "right or wrong. Mend it, or pass --data.label_column none to grade them anew."
             )

@@ -49,17 +49,13 @@ class RowLog:
         self.notes = list(table.notes)
         self.notices = list(table.notices)
         self._numbers = defaultdict(list, {why: list(at) for why, at in table.skipped.items()})
-        self._by_choice: set[str] = set()
-        self._faults: list[str] = []
+        self._by_choice: dict[str, bool] = {}  # The reader's own skipped lines are not in it.
 
     def leave_out(self, reason: str, ids: Iterable[int], by_choice: bool = False) -> None:
         """Counts rows as left out. Those that go `by_choice` cause no warning."""
-        if numbers := [self.table.numbers[each] for each in ids]:
-            self._numbers[reason] += numbers
-            if by_choice:
-                self._by_choice.add(reason)
-            elif reason not in self._faults:
-                self._faults.append(reason)
+        for row in ids:
+            self._numbers[reason].append(self.table.numbers[row])
+            self._by_choice[reason] = by_choice
 
     def report(self, used: Sequence[Example], classes: int) -> RowReport:
         left_out = [self._entry(reason) for reason in self._numbers]
@@ -71,7 +67,7 @@ class RowLog:
 
     def all_notices(self) -> list[Notice]:
         """The notices so far, and one about the rows that were left out for a fault."""
-        faults = [self._entry(reason) for reason in self._faults]
+        faults = [self._entry(reason) for reason, chosen in self._by_choice.items() if not chosen]
         if not faults:
             return list(self.notices)
         total = counted(sum(each.count for each in faults), "row")
@@ -80,5 +76,5 @@ class RowLog:
 
     def _entry(self, reason: str) -> LeftOut:
         numbers = self._numbers[reason]
-        first = [] if reason in self._by_choice else sorted(set(numbers))[:PLACES_SHOWN]
+        first = [] if self._by_choice.get(reason) else sorted(set(numbers))[:PLACES_SHOWN]
         return LeftOut(reason, len(numbers), [f"{self.table.unit} {number}" for number in first])

@@ -4,28 +4,24 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Literal
+from dataclasses import dataclass, replace
 
 from cd_lightning.config.checks import members, union_name
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
-from cd_lightning.config.wording import shown
-from cd_lightning.data import clean_corrupted
+from cd_lightning.config.wording import capitalized, shown
 from cd_lightning.data.catalogue import (
     CATALOGUE,
     NAMES,
     QUESTIONS,
     Dataset,
-    Questions,
     no_such_dataset,
 )
 from cd_lightning.data.columns import USUAL_NAMES, matching
 from cd_lightning.data.download import Download, fetch_dataset
+from cd_lightning.data.label_kinds import LabelKind
+from cd_lightning.data.pairs import PAIR_NAMES
 from cd_lightning.data.readers import SUFFIXES, read_table
-from cd_lightning.data.regraded import as_it_was_written
-from cd_lightning.data.reshaping import one_example_per_row
-from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import label_key
 from cd_lightning.data.table import IN_MEMORY, ReaderHints, Table
 from cd_lightning.data.template import TEXT, braced
@@ -33,40 +29,54 @@ from cd_lightning.data.template import TEXT, braced
 _CURE = "Mend the file, or remove it to have it downloaded again."
 
 
+@dataclass(frozen=True)
+class TrainedDataset:
+    """What trained probes know of their dataset, for reading other rows in the same way.
+
+    Each column is used if the other rows have it. The defaults stand for no trained probes.
+    """
+
+    classes: Sequence[str] | None = None
+    text_column: str | None = None
+    label_columns: Sequence[str] = ()
+    group_column: str | None = None
+    chat_template: bool = True
+
+
 def open_source(
     settings: DataSettings,
+    kind: LabelKind,
     table: Table | None,
-    names: Sequence[str | None],
-    classes: Sequence[str] | None,
-) -> tuple[RowLog, list[int], DataSettings]:
-    """Opens one dataset.
-
-    Args:
-        table: Rows in memory, which stand in for the dataset.
-        names: The text column and then the label columns of any trained probes.
-        classes: For `predict`, the labels that the lines of a plain text file may have.
+    trained: TrainedDataset,
+    labelled: bool,
+) -> tuple[Table, list[int], DataSettings]:
+    """Opens one dataset. A `table` in memory stands in for it.
 
     Returns:
-        A log that holds the table, the ids of the rows to use, and the settings. For a dataset of
-        the catalogue, the settings have its columns and its template filled in.
+        The table, the ids of the rows to use, and the settings. For a dataset of the catalogue,
+        the settings have its columns and its template filled in.
     """
-    if table is None and settings.dataset in CATALOGUE:
-        return _from_catalogue(CATALOGUE[settings.dataset], settings)
-    if table is None and settings.dataset in QUESTIONS:
-        return _from_questions(QUESTIONS[settings.dataset], settings)
-    if table is None:
-        _check_name(settings.dataset)
+    name = settings.dataset
+    if table is not None:
+        table = kind.examples(table, settings, trained.label_columns)
+    elif name in CATALOGUE:
+        return _from_catalogue(CATALOGUE[name], settings, kind.come_later)
+    elif name in QUESTIONS:
+        table = QUESTIONS[name].source()
+        settings = replace(settings, template=settings.template or QUESTIONS[name].template)
+    else:
+        _check_name(name)
         given = [settings.text_column, settings.group_column, settings.split_column]
-        given += [*settings.label_columns, settings.reference_column, settings.baseline_column]
-        wanted = [*USUAL_NAMES, *filter(None, [*given, *names]), *braced(settings.template or "")]
-        wanted += ["sentence_good", "sentence_bad", "chosen", "rejected", *clean_corrupted.COLUMNS]
+        given += [*kind.columns(settings), settings.baseline_column]
+        given += [trained.text_column, *trained.label_columns]
+        wanted = [*USUAL_NAMES, *PAIR_NAMES, *filter(None, given), *braced(settings.template or "")]
+        classes = None if labelled else trained.classes
         label = next(iter(settings.label_columns), None)
         hints = ReaderHints(wanted, settings.encoding, settings.subset, classes, label)
-        table = read_table(settings.dataset, hints)
-    table = one_example_per_row(as_it_was_written(table), settings, names[1:])
-    if not len(table):
+        table = kind.examples(read_table(name, hints), settings, trained.label_columns)
+    if not table:
         raise InputError(f"{table.name} has no rows. It needs one for each text.")
-    return RowLog(table), list(range(len(table))), settings
+    return table, list(range(len(table))), settings
 
 
 def locate(dataset: str) -> str:
@@ -97,22 +107,9 @@ def _check_name(name: str) -> None:
         )
 
 
-def _from_questions(
-    dataset: Questions, settings: DataSettings
-) -> tuple[RowLog, list[int], DataSettings]:
-    if not (settings.reference_column or settings.label_column):
-        raise InputError(
-            f"{settings.dataset} has questions, and no labels. Pass --data.reference_column "
-            "answer, to let the LLM answer them."
-        )
-    table = dataset.source()
-    filled = replace(settings, template=settings.template or dataset.template)
-    return RowLog(table), list(range(len(table))), filled
-
-
 def _from_catalogue(
-    dataset: Dataset, settings: DataSettings
-) -> tuple[RowLog, list[int], DataSettings]:
+    dataset: Dataset, settings: DataSettings, without_labels: bool
+) -> tuple[Table, list[int], DataSettings]:
     fixed_columns = {"text_column": dataset.text_column, "label_column": dataset.label_column}
     for flag in (*fixed_columns, "subset", "encoding"):
         if getattr(settings, flag) not in (None, fixed_columns.get(flag)):
@@ -126,12 +123,6 @@ def _from_catalogue(
     else:
         table = dataset.source()
     labels = _class_names(dataset, table)
-    cells = list(table.cells)
-    cells[table.columns.index(dataset.label_column)] = labels
-    orders = {dataset.label_column: dataset.classes}
-    row_log = RowLog(
-        replace(table, name=settings.dataset, cells=cells, orders=orders, padded=False)
-    )
     counts: Counter[str] = Counter()
     rows = []
     for row, label in enumerate(labels):
@@ -144,20 +135,21 @@ def _from_catalogue(
             f"{table.name} has {sizes[0]} and {sizes[1]} rows of the two labels, where the paper "
             f"uses {dataset.per_label} of each. {_CURE}"
         )
-    row_log.leave_out("not used in the paper", set(range(len(table))) - set(rows), by_choice=True)
+    template = settings.template or dataset.template
+    has_text = TEXT in braced(template) or not without_labels
+    # A subject stands first in the catalogue's texts, and what is said of it last.
+    is_subject = matching(("city", "noun", "subject"), settings.span)
     filled = replace(
         settings,
-        text_column=dataset.text_column,
-        label_column=dataset.label_column,
+        text_column=dataset.text_column if has_text else None,
+        label_column=None if without_labels else dataset.label_column,
         group_column=settings.group_column or dataset.group_column,
-        template=settings.template or dataset.template,
-        occurrence=settings.occurrence or _usual_occurrence(settings.span),
+        template=template,
+        occurrence=settings.occurrence or ("first" if is_subject else "last"),
     )
-    if settings.reference_column:  # The rows are then questions, and their own labels go unused.
-        has_text = TEXT in braced(str(filled.template))
-        text_column = dataset.text_column if has_text else None
-        filled = replace(filled, text_column=text_column, label_column=None)
-    return row_log, rows, filled
+    table = table.with_cells(dataset.label_column, labels)
+    orders = {dataset.label_column: dataset.classes}
+    return replace(table, name=settings.dataset, orders=orders, padded=False), rows, filled
 
 
 def _class_names(dataset: Dataset, table: Table) -> list[str]:
@@ -165,21 +157,14 @@ def _class_names(dataset: Dataset, table: Table) -> list[str]:
     names = dict(zip(map(label_key, dataset.label_values), dataset.classes, strict=True))
     if dataset.dropped_label is not None:
         names[label_key(dataset.dropped_label)] = ""
-    texts = _texts_or_blanks(table, dataset.text_column)
-    labels = _texts_or_blanks(table, dataset.label_column)
+    texts, labels = (
+        table.texts(column) if column in table.columns else [""] * len(table)
+        for column in (dataset.text_column, dataset.label_column)
+    )
     for row, (text, label) in enumerate(zip(texts, labels, strict=True)):
         if not text or label_key(label) not in names:
             raise InputError(
-                f'{table.place(row).capitalize()} of {table.name} needs a "{dataset.text_column}", '
+                f'{capitalized(table.where(row))} needs a "{dataset.text_column}", '
                 f'and a "{dataset.label_column}" of {" or ".join(dataset.label_values)}. {_CURE}'
             )
     return [names[label_key(label)] for label in labels]
-
-
-def _texts_or_blanks(table: Table, column: str) -> list[str]:
-    return table.texts(column) if column in table.columns else [""] * len(table)
-
-
-def _usual_occurrence(span: str) -> Literal["first", "last"]:
-    """The occurrence of a span to use in the catalogue's texts: a subject's first, others' last."""
-    return "first" if matching(("city", "noun", "subject"), span) else "last"

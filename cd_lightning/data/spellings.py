@@ -50,6 +50,11 @@ def as_number(key: str) -> float | None:
     return float(plain) if re.fullmatch(r"[+-]?[0-9]*\.?[0-9]+", plain) else None
 
 
+def label_number(spelling: str) -> float | None:
+    """The number that a label spells, if it is one."""
+    return as_number(label_key(spelling))
+
+
 def positive_of(names: Sequence[str]) -> int | None:
     """The index of the positive one of two labels, if their meaning tells. Otherwise None."""
     keys = list(map(label_key, names))
@@ -83,6 +88,14 @@ def match_labels(spellings: Collection[str], names: Sequence[str]) -> dict[str, 
         if len(set(map(label_key, alike))) == 1:
             found |= dict.fromkeys(alike, place)
     return found
+
+
+def match_classes(names: Sequence[str], known: Sequence[str]) -> dict[str, int]:
+    """`match_labels` in both ways: the `known` classes may be 0 and 1, and stand for two words."""
+    places = match_labels(names, known)
+    if len(places) < len(names) == len(known) == 2:
+        return {names[at]: known.index(name) for name, at in match_labels(known, names).items()}
+    return places
 
 
 def _means(spelling: str, names: Sequence[str], place: int) -> bool:

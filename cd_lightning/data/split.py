@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.wording import counted, listed, shown
+from cd_lightning.config.wording import counted, listed
 from cd_lightning.data.examples import Example
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import SIDES, TEST, TRAIN, VALIDATION, label_key
@@ -82,22 +82,19 @@ def split(
         test=[row for row in rows if row.id in chosen],
     )
     if side := _side_without_labels(result, classes):
-        raise InputError(
-            f"{_rows_in_units(rows, units)} leave the {side}. {_why_joined(rows, units)}Add rows "
-            "or raise --data.limit, or change --data.test_size or --data.group_column."
-        )
+        cure = "Add rows or raise --data.limit, or change --data.test_size"
+        raise _too_few(rows, units, f"leave the {side}", cure)
     return result
 
 
-def _rows_in_units(rows: Sized, units: Sized) -> str:
-    return f"{counted(len(rows), 'row')} in {counted(len(units), 'group')}"
-
-
-def _why_joined(rows: Sequence[Example], units: Sized) -> str:
-    """A sentence for an error, if repeated prompts leave far fewer units than there are groups."""
-    if 2 * len(units) > len(set(group_numbers(rows))):
-        return ""
-    return "Rows with the same prompt count as one group, and here the prompts recur. "
+def _too_few(rows: Sequence[Example], units: Sized, fault: str, cure: str) -> InputError:
+    why = ""
+    if 2 * len(units) <= len(set(group_numbers(rows))):
+        why = "Rows with the same prompt count as one group, and here the prompts recur. "
+    return InputError(
+        f"{counted(len(rows), 'row')} in {counted(len(units), 'group')} {fault}. {why}{cure} or "
+        "--data.group_column."
+    )
 
 
 def with_user_sides(row_log: RowLog, rows: Sequence[Example], column: str) -> list[Example]:
@@ -108,13 +105,12 @@ def with_user_sides(row_log: RowLog, rows: Sequence[Example], column: str) -> li
     table = row_log.table
     cells = table.texts(column)
     sides = {row.id: SIDES.get(label_key(cells[row.id])) for row in rows if cells[row.id].strip()}
-    unknown = [row for row, side in sides.items() if side is None]
-    if unknown:
-        at = unknown[0]
-        raise InputError(
-            f'"{shown(column)}" is "{shown(cells[at])}" in {table.place(at)} of {table.name}. '
-            "--data.split_column takes a column of train, test and validation."
-        )
+    for row, side in sides.items():
+        if side is None:
+            raise InputError(
+                f"{table.cited(column, row)}. --data.split_column takes a column of train, test "
+                "and validation."
+            )
     if TEST not in sides.values() and VALIDATION in sides.values():
         sides = {row: TRAIN if side == TRAIN else TEST for row, side in sides.items()}
         row_log.notes.append("The validation rows are the test rows, since there are no others.")
@@ -131,13 +127,12 @@ def user_split(
     train = [row for row in rows if row.side == TRAIN]
     test = [row for row in rows if row.side == TEST]
     groups = {label_key(row.group) for row in train if row.group}
-    straddling = [row for row in test if row.group and label_key(row.group) in groups]
-    if straddling:
-        place = row_log.table.place(straddling[0].id)
-        raise InputError(
-            f"The group of {place} of {row_log.table.name} is on both sides of "
-            "--data.split_column. Mend the split, or leave out --data.group_column."
-        )
+    for row in test:
+        if row.group and label_key(row.group) in groups:
+            raise InputError(
+                f"The group of {row_log.table.where(row.id)} is on both sides of "
+                "--data.split_column. Mend the split, or leave out --data.group_column."
+            )
     seen = {prompts[row.id] for row in train}
     repeats = (row.id for row in test if prompts[row.id] in seen)
     row_log.leave_out("in the test split with a training row's prompt", repeats)
@@ -269,11 +264,8 @@ def fold_numbers(
         trained_on = {row.stratum for row in rows if row.id not in chosen}
         if not chosen or trained_on != strata:
             lost = _lacking_classes(strata - trained_on, classes)
-            raise InputError(
-                f"{_rows_in_units(rows, units)} cannot make {count} folds that each leave every "
-                f"label to train on{lost}. {_why_joined(rows, units)}Add rows, or change {flag} or "
-                "--data.group_column."
-            )
+            fault = f"cannot make {count} folds that each leave every label to train on{lost}"
+            raise _too_few(rows, units, fault, f"Add rows, or change {flag}")
         folds |= dict.fromkeys(chosen, fold)
         left = [unit for unit in left if unit[0].id not in chosen]
     return folds

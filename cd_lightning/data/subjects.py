@@ -6,7 +6,7 @@ from dataclasses import replace
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import NONE, DataSettings
 from cd_lightning.config.wording import shown
-from cd_lightning.data.columns import matching, named_column
+from cd_lightning.data.columns import all_matching, matching, named_column
 from cd_lightning.data.examples import Example, Mark
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.table import Table
@@ -42,7 +42,7 @@ def _subject_column(table: Table, field: str, share: float, given: str | None) -
         column = named_column(table, given, "Pass one as --data.subject_column, or none")
         return column if share and column != field else None
     outer, dot, _ = field.rpartition(".")
-    usual = matching(table.columns, f"{outer}{dot}subject") or matching(table.columns, "subject")
+    usual = all_matching(table.columns, [f"{outer}{dot}subject", "subject"])
     if usual and share > 0.5:
         return usual[0]
     if share > 0.9:

@@ -5,9 +5,12 @@ import math
 import numbers
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import partial
+from itertools import chain
+from operator import methodcaller
 from typing import Any
 
 from cd_lightning.config.errors import InputError, Notice
@@ -47,25 +50,12 @@ class ReaderHints:
 
 
 @dataclass(frozen=True)
-class Column:
-    """A column whose cells are computed from the rows only when it is read.
-
-    Building many sparse columns at once would take memory for rows × columns cells.
-    """
-
-    rows: Sequence[Any]
-    cell_of: Callable[[Any], object]
-
-    def __iter__(self) -> Iterator[object]:
-        return map(self.cell_of, self.rows)
-
-
-@dataclass(frozen=True)
 class Table:
     """The rows of a source, stored by column.
 
     Attributes:
-        cells: Each column's cells, as a list, a `Column` or an Arrow array.
+        cells: Each column's cells, or a function that gives them when they are read. Building many
+            sparse columns at once would take memory for rows × columns cells.
         numbers: Each row's number as the user's editor shows it.
         unit: What those numbers count: "row" or "line".
         padded: Whether spaces around a cell are an accident in this format, as in CSV.
@@ -99,16 +89,41 @@ class Table:
         """Where a row is in the source, such as "line 5"."""
         return f"{self.unit} {self.numbers[row]}"
 
+    def where(self, row: int) -> str:
+        """A row's place and its source, such as "line 5 of a.csv"."""
+        return f"{self.place(row)} of {self.name}"
+
+    def cell_name(self, column: str, row: int) -> str:
+        """A cell in a message, such as '"age" in line 5 of a.csv'."""
+        return f'"{shown(column)}" in {self.where(row)}'
+
+    def cited(self, column: str, row: int) -> str:
+        """A cell and its text in a message, such as '"age" is "x" in line 5 of a.csv'."""
+        return f'"{shown(column)}" is "{shown(self.texts(column)[row])}" in {self.where(row)}'
+
     def values(self, column: int) -> list[object]:
         cells = self.cells[column]
-        return list(cells.to_pylist() if hasattr(cells, "to_pylist") else cells)
+        return list(cells() if callable(cells) else cells)
 
     def cells_of(self, column: str) -> list[object]:
         """The `values` of the column that has exactly this name."""
         return self.values(self.columns.index(column))
 
+    def by_name(self) -> dict[str, list[Any]]:
+        return {name: self.values(at) for at, name in enumerate(self.columns)}
+
+    def with_cells(self, column: str, cells: Sequence[object]) -> "Table":
+        """The table with other cells in one of its columns."""
+        changed = list(self.cells)
+        changed[self.columns.index(column)] = cells
+        return replace(self, cells=changed)
+
+    def noting(self, note: str) -> "Table":
+        """The table with one more sentence that tells the user how it was read."""
+        return replace(self, notes=[*self.notes, note])
+
     def expanded(
-        self, made: dict[str, Any], others: dict[str, Any], rows: Sequence[int], note: str
+        self, made: dict[str, Any], others: dict[str, Any], rows: Iterable[int]
     ) -> "Table":
         """A table with several rows for each row of this one.
 
@@ -116,43 +131,42 @@ class Table:
             made: New columns, which replace any of the `others` with the same name.
             others: The old columns, with a cell for each new row.
             rows: For each new row, the index of the row that it came from.
-            note: Tells the user what was done.
         """
         taken = set(map(name_key, made))
-        kept = {name: each for name, each in others.items() if name_key(name) not in taken}
-        columns = made | kept
-        return replace(
-            self,
-            columns=list(columns),
-            cells=list(columns.values()),
-            numbers=[self.numbers[row] for row in rows],
-            notes=[*self.notes, note],
-        )
+        columns = made | {key: each for key, each in others.items() if name_key(key) not in taken}
+        numbers = [self.numbers[row] for row in rows]
+        return replace(self, columns=list(columns), cells=list(columns.values()), numbers=numbers)
 
     def texts(self, column: str) -> list[str]:
         """A column's cells as text. A missing cell is ""."""
-        texts: list[str] = []
+        texts = []
+        checked = ""  # A sentence is repeated for each of its words, and is checked only once.
         for row, value in enumerate(self.cells_of(column)):
             text = as_text(value)
-            # A sentence is repeated for each of its words, and is checked only once.
-            is_repeat = bool(texts) and text is texts[-1]
-            if text is not None and (is_repeat or _is_valid_text(text)):
-                texts.append(text)
-                continue
-            where = f'"{shown(column)}" in {self.place(row)} of {self.name}'
             if text is None:
                 raise InputError(
-                    f"{where} holds a {type(value).__name__}, and not one text or label. "
-                    "Turn it into text, or choose another column."
+                    f"{self.cell_name(column, row)} holds a {type(value).__name__}, and not one "
+                    "text or label. Turn it into text, or choose another column."
                 )
             if len(text) > CELL_LIMIT:
-                raise too_long(where)
-            raise InputError(f"{where} holds half of a character (a lone surrogate). Mend it.")
+                raise too_long(self.cell_name(column, row))
+            if text is not checked and _SURROGATE.search(text):
+                raise InputError(
+                    f"{self.cell_name(column, row)} holds half of a character (a lone surrogate). "
+                    "Mend it."
+                )
+            checked = text
+            texts.append(text)
         return texts
 
 
-def _is_valid_text(text: str) -> bool:
-    return len(text) <= CELL_LIMIT and not _SURROGATE.search(text)
+def from_rows(
+    name: str, rows: Sequence[Mapping[str, object]], numbers: Sequence[int], unit: str = "row"
+) -> Table:
+    """A table with a column for each key that any of the rows has."""
+    columns = list(dict.fromkeys(chain.from_iterable(rows)))
+    cells = [partial(map, methodcaller("get", key), rows) for key in columns]
+    return Table(name, columns, cells, numbers, unit)
 
 
 def check_no_subset(name: str, subset: str | None) -> None:
@@ -195,6 +209,11 @@ def as_text(value: object) -> str | None:
             return None
     single = numbers.Number | Decimal | datetime.date | datetime.time | datetime.timedelta
     return str(value) if isinstance(value, single) else None
+
+
+def array_as_list(cell: Any) -> Any:
+    """A tuple or an array as a list. Any other cell is returned as it is."""
+    return list(cell) if isinstance(cell, tuple) or getattr(cell, "ndim", 0) > 0 else cell
 
 
 def name_key(name: str) -> str:

@@ -93,13 +93,12 @@ def test_the_catalogues_columns_cannot_be_changed():
 class TestImdbFile:
     """IMDb's file is the only one without a checksum, and users may save it by hand."""
 
-    texts = ("one\x85line\u2028only", "NA", "007", "a third no", "é ")
-    labels = (0, 1, 0, 0, 1.0)
+    texts = ("one\x85line\u2028only", "NA", "007", *"abc", "a sixth no", "é ", *"def")
+    labels = (0, 1, 0, 0, 0, 0, 0, 1.0, 1, 1, 1)
 
     @pytest.fixture
     def load(self, tmp_path, monkeypatch):
-        monkeypatch.setitem(CATALOGUE, "imdb", replace(CATALOGUE["imdb"], per_label=2))
-        monkeypatch.setattr("cd_lightning.data.class_labels.FEWEST_ROWS", 4)
+        monkeypatch.setitem(CATALOGUE, "imdb", replace(CATALOGUE["imdb"], per_label=5))
 
         def run(content):
             (tmp_path / "imdb.jsonl").write_bytes(content)
@@ -110,7 +109,7 @@ class TestImdbFile:
     def test_the_first_rows_of_each_label_are_read_as_typed(self, load):
         rows = zip(self.texts, self.labels, strict=True)
         lines = (json.dumps({"text": text, "label": y}, ensure_ascii=False) for text, y in rows)
-        expected = [(i, self.texts[i], self.labels[i]) for i in (0, 1, 2, 4)]
+        expected = [(i, self.texts[i], self.labels[i]) for i in range(11) if i != 6]
         assert load("\n".join(lines).encode()) == expected
 
     @pytest.mark.parametrize(

@@ -67,18 +67,18 @@ def test_hatevals_terms_are_shown_when_it_is_downloaded(download, tmp_path, capl
 @pytest.fixture
 def imdb(server, monkeypatch):
     source = replace(CATALOGUE["imdb"].source, url=f"{server.url}/t")
-    monkeypatch.setitem(CATALOGUE, "imdb", replace(CATALOGUE["imdb"], source=source, per_label=2))
-    monkeypatch.setattr("cd_lightning.data.class_labels.FEWEST_ROWS", 4)
+    monkeypatch.setitem(CATALOGUE, "imdb", replace(CATALOGUE["imdb"], source=source, per_label=5))
     return "imdb"
 
 
 def test_imdb_arrives_as_parquet_and_is_kept_as_json_lines(imdb, server, tmp_path):
-    texts = ["bad\x85film", 'so "bad"\n', "worse", "très bon", "<br />good"]
-    pq.write_table(pa.table({"text": texts, "label": [0, 0, 0, 1, 1]}), tmp_path / "t")
+    bad = ["bad\x85film", 'so "bad"\n', "worse", "dull", "slow", "one too many"]
+    good = ["très bon", "<br />good", "fine", "fun", "great"]
+    pq.write_table(pa.table({"text": bad + good, "label": [0] * 6 + [1] * 5}), tmp_path / "t")
     server.routes["/t"] = (200, {}, (tmp_path / "t").read_bytes())
     rows = rows_of(imdb)
-    assert [row.text for row in rows] == texts[:2] + texts[3:]
-    assert [row.label for row in rows] == [0, 0, 1, 1]
+    assert [row.text for row in rows] == bad[:5] + good
+    assert [row.label for row in rows] == [0] * 5 + [1] * 5
     assert [path.name for path in (tmp_path / "data").iterdir()] == ["imdb.jsonl"]
 
 

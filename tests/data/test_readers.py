@@ -16,10 +16,10 @@ import pytest
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.data.readers import sheets
-from cd_lightning.data.table import CELL_LIMIT
 from tests.run_folders import loaded, rows_of
 from tests.tables import LABELS, ROWS, TEXTS, write_csv
 
+CELL_LIMIT = 1_000_000  # As docs/your-data.md has it.
 FRAME = pd.DataFrame({"text": TEXTS, "label": LABELS})
 RECORDS = FRAME.to_dict("records")
 FILLER = "".join(f"row {i},{i % 2}\n" for i in range(10))
@@ -263,6 +263,7 @@ def test_a_datasets_splits_are_one_table_and_its_labels_keep_their_names():
 NESTED = '{"a":' * 40 + "1" + "}" * 40
 REFUSED = {
     "empty": ("a.csv", "\ufeff \n", "is empty"),
+    "no bytes": ("a.csv", "", "is empty"),
     "header only": ("a.csv", "text,label\n", "has no rows"),
     "other names": ("a.csv", f"Satz,Note\n{FILLER}", 'no column "text". It has: Satz, Note'),
     "unquoted comma": ("a.csv", f"text,label\n{FILLER}a, b,1\n", "Line 12 .* 3 cells.* quotes"),

@@ -12,7 +12,7 @@ import chardet
 
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.wording import listed
-from cd_lightning.data.readers import arrow, delimited, lines, records, sheets, treebank, word_lines
+from cd_lightning.data.readers import arrow, delimited, lines, records, sheets, words
 from cd_lightning.data.table import ReaderHints, Table, check_no_subset
 
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -69,7 +69,7 @@ def _decode(content: bytes, name: str, encoding: str | None) -> tuple[str, list[
     if not chosen:
         # By default chardet reads only the start of a file. Plain ASCII can pass for UTF-7.
         found = chardet.detect(
-            content, max_bytes=len(content), prefer_superset=True, exclude_encodings=["utf-7"]
+            content, max_bytes=len(content) or 1, prefer_superset=True, exclude_encodings=["utf-7"]
         )
         chosen = found["encoding"] or "utf-8"  # It names none for many control characters.
     try:
@@ -105,11 +105,11 @@ def _read_text(text: str, name: str, suffix: str, hints: ReaderHints) -> Table:
     if suffix in _JSON or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return records.read(text, name, hints.subset)
     check_no_subset(name, hints.subset)
-    if suffix == ".conllu" or treebank.looks_like(text):
-        return treebank.read(text, name)
+    if suffix == ".conllu" or words.is_treebank(text):
+        return words.read_treebank(text, name)
     if re.match(r"\s*<(!doctype|html|\?xml)", text, re.IGNORECASE):
         raise InputError(f"{name} is a web page or XML. Download the raw file, or save it as CSV.")
-    tagged_words = word_lines.read(text, name)
+    tagged_words = words.read_tagged(text, name)
     if tagged_words is not None:
         return tagged_words
     layout = delimited.find_layout(text, hints.names, _DELIMITED.get(suffix, "\t"))

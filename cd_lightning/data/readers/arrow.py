@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -36,51 +36,77 @@ def read_dataset(source: str, subset: str | None) -> Table:
     import datasets
 
     folder = Path(source).expanduser()
-    address = str(folder) if os.path.isdir(folder) else source
-    with _explaining_errors(source, is_folder=os.path.isdir(folder)):
+    is_folder = os.path.isdir(folder)
+    try:
         if any((folder / file).is_file() for file in ("state.json", "dataset_dict.json")):
-            return from_dataset(datasets.load_from_disk(address), source, subset)
-        names = datasets.get_dataset_config_names(address)
-        configuration = None
-        first, _, rest = (subset or "").partition("/")
-        if rest or first in names:
-            configuration = first
-            subset = rest or None
-        try:
-            dataset = datasets.load_dataset(address, configuration)
-        except ValueError as error:
-            if configuration in names or (configuration is None and len(names) == 1):
-                raise
+            return from_dataset(datasets.load_from_disk(str(folder)), source, subset)
+        return _load(str(folder) if is_folder else source, source, subset)
+    except InputError:
+        raise
+    except Exception as error:  # `datasets` has no common base class for its errors.
+        if is_folder:
             raise InputError(
-                f"{source} has several configurations. Pass --data.subset, one of: "
-                f"{', '.join(names)}."
+                f"The folder {source} holds no dataset that can be read: {described(error)}. "
+                "--data.dataset takes a file, or a folder that save_to_disk wrote."
             ) from error
-        return from_dataset(dataset, source, subset)
+        raise InputError(
+            f"There is no file {os.path.abspath(source)}, and the Hugging Face Hub gave no dataset "
+            f"of that name: {described(error)}. Check --data.dataset and the connection. If the "
+            "dataset is gated or private, log in with `hf auth login`."
+        ) from error
+
+
+def _load(address: str, name: str, subset: str | None) -> Table:
+    import datasets
+
+    names = datasets.get_dataset_config_names(address)
+    configuration = None
+    first, _, rest = (subset or "").partition("/")
+    if rest or first in names:
+        configuration = first
+        subset = rest or None
+    try:
+        dataset = datasets.load_dataset(address, configuration)
+    except ValueError as error:
+        if configuration in names or (configuration is None and len(names) == 1):
+            raise
+        raise InputError(
+            f"{name} has several configurations. Pass --data.subset, one of: {', '.join(names)}."
+        ) from error
+    return from_dataset(dataset, name, subset)
 
 
 def from_dataset(dataset: Any, name: str, split: str | None) -> Table:
     """A Dataset or a DatasetDict as one table, with a column that names each row's split."""
-    import pyarrow
-
     parts = dict(dataset) if isinstance(dataset, Mapping) else {}
     if split is not None and split not in parts:
         cure = f"Its splits are: {listed(parts)}" if parts else "Leave out --data.subset"
         raise InputError(f'{name} has no configuration or split "{split}". {cure}.')
-    if split:
-        parts = {split: parts[split]}
-    elif not parts:
-        parts = {"": dataset}
-    tables = [part.with_format("arrow")[:] for part in parts.values()]
-    if len(parts) == 1:
-        return from_arrow(tables[0], name)
-    if SPLIT not in tables[0].column_names:
-        tables = [
-            table.append_column(SPLIT, pyarrow.array([str(key)] * len(table), "string"))
-            for key, table in zip(parts, tables, strict=True)
-        ]
+    if split or not parts:
+        return from_arrow(parts.get(split, dataset).with_format("arrow")[:], name)
     # Each split is converted alone, since it has its own features and may number labels its way.
-    whole = _concatenated([from_arrow(each, name) for each in tables])
-    return replace(whole, notes=[f"The splits {listed(parts)} were read as one table."])
+    tables = {key: from_dataset(part, name, None) for key, part in parts.items()}
+    first, *others = tables.values()
+    if not others:
+        return first
+    added = [] if SPLIT in first.columns else [SPLIT]
+    names = chain(first.columns, added, *(table.columns for table in others))
+    columns = list(dict.fromkeys(names))
+
+    def cells_of(column: str) -> Iterator[object]:
+        for key, table in tables.items():
+            absent = str(key) if column in added else None
+            yield from table.cells_of(column) if column in table.columns else [absent] * len(table)
+
+    orders: dict[str, list[str]] = {}
+    for table in tables.values():
+        for column, labels in table.orders.items():
+            orders[column] = list(dict.fromkeys([*orders.get(column, []), *labels]))
+    numbers = range(1, sum(map(len, tables.values())) + 1)
+    whole = Table(
+        name, columns, [partial(cells_of, each) for each in columns], numbers, orders=orders
+    )
+    return whole.noting(f"The splits {listed(parts)} were read as one table.")
 
 
 def from_arrow(rows: Any, name: str) -> Table:
@@ -94,13 +120,13 @@ def from_arrow(rows: Any, name: str) -> Table:
         rows = rows.flatten()
     else:
         raise too_deep(name)
-    cells = list(rows.columns)
+    cells = [column.to_pylist for column in rows.columns]
     orders = {}
     for at, column in enumerate(rows.column_names):
         feature = features.get(column)
         if feature is None:
             continue
-        cells[at] = [_decoded(cell, feature) for cell in cells[at].to_pylist()]
+        cells[at] = [_decoded(cell, feature) for cell in cells[at]()]
         item_feature = getattr(feature, "feature", feature)  # A list's items, or the cell itself.
         if names := getattr(item_feature, "names", None):
             orders[column] = names
@@ -131,50 +157,3 @@ def _decoded(value: Any, feature: Any) -> Any:
     if hasattr(feature, "feature"):
         return [_decoded(each, feature.feature) for each in value]
     return value
-
-
-def _concatenated(tables: Sequence[Table]) -> Table:
-    columns = list(dict.fromkeys(column for table in tables for column in table.columns))
-    orders: dict[str, list[str]] = {}
-    for table in tables:
-        for column, names in table.orders.items():
-            earlier = orders.get(column, [])
-            orders[column] = list(dict.fromkeys([*earlier, *names]))
-    rows = range(1, sum(map(len, tables)) + 1)
-    cells = [_ConcatenatedColumn(tables, column) for column in columns]
-    return Table(tables[0].name, columns, cells, rows, orders=orders)
-
-
-@dataclass(frozen=True)
-class _ConcatenatedColumn:
-    """One column of several tables, which is converted only if it is used."""
-
-    tables: Sequence[Table]
-    name: str
-
-    def __iter__(self) -> Iterator[object]:
-        for table in self.tables:
-            if self.name in table.columns:
-                yield from table.cells_of(self.name)
-            else:
-                yield from [None] * len(table)
-
-
-@contextmanager
-def _explaining_errors(source: str, is_folder: bool) -> Iterator[None]:
-    """Turns any failure to load a dataset into an InputError that says what to check."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # `datasets` has no common base class for its errors.
-        if is_folder:
-            raise InputError(
-                f"The folder {source} holds no dataset that can be read: {described(error)}. "
-                "--data.dataset takes a file, or a folder that save_to_disk wrote."
-            ) from error
-        raise InputError(
-            f"There is no file {os.path.abspath(source)}, and the Hugging Face Hub gave no dataset "
-            f"of that name: {described(error)}. Check --data.dataset and the connection. If the "
-            "dataset is gated or private, log in with `hf auth login`."
-        ) from error

@@ -1,8 +1,7 @@
 """Reads CSV and TSV files, delimited by commas, semicolons, tabs or bars."""
 
 import csv
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -129,16 +128,18 @@ def _rows(lines: Sequence[str], name: str, layout: Layout, **options: Any) -> li
     )
     rows = []
     number = above + 1
+    limit_before = csv.field_size_limit(CELL_LIMIT)
     try:
-        with _cell_limit():
-            for cells in reader:
-                rows.append((number, cells))
-                number = above + reader.line_num + 1
+        for cells in reader:
+            rows.append((number, cells))
+            number = above + reader.line_num + 1
     except csv.Error as error:
         row_lines = lines[number - 1 : above + reader.line_num]
         if sum(map(len, row_lines)) > CELL_LIMIT:
             raise too_long(f"A cell in line {number} of {name}") from error
         raise _open_quote_error(number, name) from error
+    finally:
+        csv.field_size_limit(limit_before)
     return rows
 
 
@@ -163,12 +164,3 @@ def _check_quotes(rows: Sequence[_Row], lines: Sequence[str], name: str, delimit
         are_tsv_rows = delimiter == "\t" and all(len(part) == width for part in parts)
         if begin_like_rows or end_like_rows or are_tsv_rows:
             raise _open_quote_error(number, name)
-
-
-@contextmanager
-def _cell_limit() -> Iterator[None]:
-    before = csv.field_size_limit(CELL_LIMIT)
-    try:
-        yield
-    finally:
-        csv.field_size_limit(before)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from statistics import fmean
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.wording import listed
-from cd_lightning.data.readers.headerless import (
+from cd_lightning.config.wording import capitalized, listed
+from cd_lightning.data.readers.grid import (
     could_be_labels,
     find_roles,
     is_split,
@@ -80,7 +80,7 @@ def _from_fasttext(whole: Table, lines: list[str], needs_labels: bool) -> Table:
     several = [row for row, labels in enumerate(found) if len(labels) > 1]
     if several and needs_labels:
         raise InputError(
-            f"{whole.place(several[0]).capitalize()} of {whole.name} has several labels: "
+            f"{capitalized(whole.where(several[0]))} has several labels: "
             f"{listed(found[several[0]])}. A probe learns one label a row, so keep one in each."
         )
     labels = [" ".join(each) for each in found]

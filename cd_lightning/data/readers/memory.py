@@ -14,7 +14,7 @@ def from_object(rows: Any, subset: str | None = None) -> Table:
     if _is_instance(rows, "pandas", "DataFrame"):
         cells = [rows.iloc[:, at].tolist() for at in range(rows.shape[1])]
         return Table(IN_MEMORY, list(map(str, rows.columns)), cells, range(len(rows)))
-    if _is_instance(rows, "datasets", "Dataset") or _is_instance(rows, "datasets", "DatasetDict"):
+    if _is_instance(rows, "datasets", "Dataset", "DatasetDict"):
         table = arrow.from_dataset(rows, IN_MEMORY, subset)
     elif hasattr(rows, "column_names") and hasattr(rows, "schema"):
         table = arrow.from_arrow(rows, IN_MEMORY)
@@ -66,11 +66,7 @@ def as_columns(values: Any, name: str) -> dict[str, list[Any]]:
 
 def check_aligned(*parts: Any) -> None:
     """Refuses pandas objects whose indexes differ, since rows are paired by position."""
-    indexes = [
-        each.index
-        for each in parts
-        if _is_instance(each, "pandas", "Series") or _is_instance(each, "pandas", "DataFrame")
-    ]
+    indexes = [each.index for each in parts if _is_instance(each, "pandas", "Series", "DataFrame")]
     if any(len(each) == len(indexes[0]) and not each.equals(indexes[0]) for each in indexes):
         raise InputError(
             "The texts, labels or groups differ in their index, so it is unclear which belong "
@@ -86,6 +82,6 @@ def as_list(values: Any, argument: str) -> list[Any]:
     return list(values.tolist() if hasattr(values, "tolist") else values)
 
 
-def _is_instance(value: object, library: str, kind: str) -> bool:
+def _is_instance(value: object, library: str, *kinds: str) -> bool:
     """`isinstance` without importing the library. If `value` is of its class, it is imported."""
-    return isinstance(value, getattr(sys.modules.get(library), kind, ()))
+    return any(isinstance(value, getattr(sys.modules.get(library), kind, ())) for kind in kinds)

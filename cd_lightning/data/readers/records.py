@@ -4,8 +4,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from operator import methodcaller
 from typing import Any
 
 from cd_lightning.config.errors import InputError
@@ -14,11 +12,11 @@ from cd_lightning.data.spellings import SIDES
 from cd_lightning.data.table import (
     NESTING_LIMIT,
     SPLIT,
-    Column,
     JsonNumber,
     JsonObject,
     Table,
     check_no_subset,
+    from_rows,
     too_deep,
 )
 
@@ -64,7 +62,7 @@ def from_document(document: Any, name: str, subset: str | None) -> Table:
             f"{name} holds several lists of rows: {listed(tables)}. Pass one as --data.subset."
         )
     ((key, rows),) = tables.items()
-    return replace(from_records(rows, name), notes=[f'The rows are those under "{shown(key)}".'])
+    return from_records(rows, name).noting(f'The rows are those under "{shown(key)}".')
 
 
 def from_records(rows: Sequence[Any], name: str, lines: Sequence[int] | None = None) -> Table:
@@ -85,9 +83,7 @@ def from_records(rows: Sequence[Any], name: str, lines: Sequence[int] | None = N
             flat.append({"text": row})
         else:
             flat.append(dict(_flattened(row or {}, name)))
-    columns = list(dict.fromkeys(key for row in flat for key in row))
-    cells = [Column(flat, methodcaller("get", key)) for key in columns]
-    return Table(name, columns, cells, numbers, unit)
+    return from_rows(name, flat, numbers, unit)
 
 
 def _from_columns(document: Mapping[Any, Any], name: str) -> Table:

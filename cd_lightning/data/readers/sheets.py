@@ -4,7 +4,6 @@ import re
 import warnings
 import zipfile
 from contextlib import closing
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -40,7 +39,7 @@ def read(path: Path, name: str, hints: ReaderHints) -> Table:
     if len(filled) == 1:
         return table
     note = f'The rows are those of the sheet "{shown(title)}". The other sheets were not read.'
-    return replace(table, notes=[*table.notes, note])
+    return table.noting(note)
 
 
 def _is_filled(row: Row) -> bool:

@@ -1,4 +1,4 @@
-"""Reads a word and its tags a line, with a blank line after each sentence, as in CoNLL-2003."""
+"""Reads files with a line for each word: CoNLL-U, and words with their tags."""
 
 import csv
 import re
@@ -6,13 +6,16 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby, islice
+from typing import Any
 
-from cd_lightning.config.errors import InputError
+from cd_lightning.config.errors import InputError, described
 from cd_lightning.data.columns import USUAL_NAMES, matching
-from cd_lightning.data.readers.headerless import could_be_labels
+from cd_lightning.data.readers.grid import could_be_labels
 from cd_lightning.data.reshaping import places_in
-from cd_lightning.data.table import WORD, Table, name_key
+from cd_lightning.data.table import WORD, Table, from_rows, name_key
 
+_FIELDS = ("lemma", "upos", "xpos", "head", "deprel")
+_WORD_LINE = re.compile(r"\A(\s*#.*\n)*\s*1(-\d+)?(\t[^\t\n]+){9}\n(2|1|\n)")
 _DOCUMENT_START = "-DOCSTART-"
 _HEADER_NAMES = {
     *USUAL_NAMES,
@@ -33,8 +36,107 @@ Sentences = list[list[tuple[int, list[str]]]]
 """For each sentence, each word's line number and cells."""
 
 
-def read(text: str, name: str) -> Table | None:
-    """A table with a row for each word, or None if the text is in another format."""
+def is_treebank(text: str) -> bool:
+    return text.lstrip().startswith("#") and bool(_WORD_LINE.match(text))
+
+
+def read_treebank(text: str, name: str) -> Table:
+    """Reads a treebank. The columns are CoNLL-U's, and one per feature, such as `feats.Number`."""
+    import conllu
+
+    stripped = enumerate(map(str.strip, text.split("\n")), 1)
+    numbered = {number: line for number, line in stripped if line and not line.startswith("#")}
+    for number, word_line in numbered.items():
+        if word_line.count("\t") != 9:
+            raise InputError(
+                f"Line {number} of {name} does not have CoNLL-U's ten columns, between tabs."
+            )
+    try:
+        sentences = conllu.parse(_with_blank_lines(text))
+    except conllu.exceptions.ParseException as error:
+        raise InputError(f"{name} is not valid CoNLL-U: {described(error)}. Mend it.") from error
+    lines = iter(numbered)
+    rows = []
+    numbers = []
+    places = []
+    for sentence in sentences:
+        words = [(next(lines), token) for token in sentence]
+        words = [(line, token) for line, token in words if isinstance(token["id"], int)]
+        sentence_text, word_places = _text_and_places(sentence)
+        for expected, (line, token) in enumerate(words, 1):
+            if token["id"] != expected:
+                raise InputError(
+                    f"The word in line {line} of {name} has the number {token['id']}, where "
+                    f"{expected} is due. CoNLL-U numbers a sentence's words from 1, with no blank "
+                    "line among them. Mend it."
+                )
+            features = {f"feats.{key}": value for key, value in (token["feats"] or {}).items()}
+            fields = {key: None if token[key] == "_" else token[key] for key in _FIELDS}
+            example = {"text": sentence_text, WORD: token["form"], "label": fields["upos"]}
+            rows.append(example | fields | features)
+            numbers.append(line)
+            places.append(word_places[expected])
+    table = replace(from_rows(name, rows, numbers, "line"), words=places, group_column="text")
+    return table.noting('A row is a word, and "label" is its part of speech, upos.')
+
+
+def _with_blank_lines(text: str) -> str:
+    """Adds the blank lines that are missing between sentences.
+
+    A sentence starts where a comment or word number 1 follows a word.
+    """
+    lines = []
+    has_words = False
+    for line in map(str.strip, text.split("\n")):
+        number = line.partition("\t")[0]
+        is_start = line.startswith("#") or number.partition("-")[0] == "1"
+        if is_start and has_words:
+            lines.append("")
+        if is_start or not line:
+            has_words = False
+        has_words |= number.isdecimal()
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _text_and_places(sentence: Any) -> tuple[str, dict[int, tuple[int, int]]]:
+    """The sentence's text, and the character range of each word in it, by the word's id.
+
+    A range such as `3-4 don't` stands in the text in place of its words. An empty node, such as
+    `8.1`, is not in the text.
+    """
+    surface = []  # The tokens of the text, each with the ids of its words.
+    covered = 0
+    for token in sentence:
+        match token["id"]:
+            case (first, "-", last):
+                surface.append((token, range(first, min(last, len(sentence)) + 1)))
+                covered = last
+            case int(number) if number > covered:
+                surface.append((token, range(number, number + 1)))
+    forms = {token["id"]: token["form"] for token in sentence}
+    spelled = [token["form"] for token, _ in surface]
+    text = sentence.metadata.get("text") or ""
+    if places_in(text, spelled) is None:
+        text = "".join(token["form"] + _space_after(token) for token, _ in surface).strip()
+    places: dict[int, tuple[int, int]] = {}
+    for (token, ids), (start, stop) in zip(surface, places_in(text, spelled) or (), strict=True):
+        parts = places_in(token["form"], [forms.get(each, "") for each in ids])
+        if not parts:
+            # Words that their token does not spell out, as "de el" in "del", each get all of it.
+            parts = [(0, stop - start)] * len(ids)
+        for word_id, (part_start, part_stop) in zip(ids, parts, strict=True):
+            places[word_id] = (start + part_start, start + part_stop)
+    return text, places
+
+
+def _space_after(token: Any) -> str:
+    misc = token["misc"] or {}
+    return "" if misc.get("SpaceAfter") == "No" else " "
+
+
+def read_tagged(text: str, name: str) -> Table | None:
+    """Reads a word and its tags a line, as in CoNLL-2003. None if the text has another format."""
     leading_blanks = len(text) - len(text.lstrip("\n"))
     lines = list(enumerate(text.strip("\n").split("\n"), 1 + leading_blanks))
     blanks = (at for at, (_, line) in enumerate(lines) if not line.strip())
@@ -110,10 +212,13 @@ def _is_comment(cells: list[str]) -> bool:
 def _table(sentences: Sentences, width: int, name: str) -> Table:
     for sentence in sentences:
         sentence[:] = [row for row in sentence if len(row[1]) == width or not _is_comment(row[1])]
-    header = _header(sentences, width)
-    if header:
-        first_sentence = next(filter(None, sentences))
+    first_sentence = next(filter(None, sentences))
+    _, names = first_sentence[0]
+    has_header = len(names) == width and sum(name_key(each) in _HEADER_NAMES for each in names) >= 2
+    if has_header:
         del first_sentence[0]
+    else:
+        names = [f"column_{at}" for at in range(1, width + 1)]
     rows = [row for sentence in sentences for row in sentence]
     for number, cells in rows:
         if len(cells) != width:
@@ -123,9 +228,8 @@ def _table(sentences: Sentences, width: int, name: str) -> Table:
             )
     columns = [[cells[at] for _, cells in rows] for at in range(width)]
     word_column = max(range(width), key=lambda at: _variety(columns[at]))
-    names = header or [f"column_{at}" for at in range(1, width + 1)]
     names[word_column] = WORD
-    if width == 2 and not header:
+    if width == 2 and not has_header:
         names[1 - word_column] = "label"
     texts = []
     places = []
@@ -143,17 +247,11 @@ def _table(sentences: Sentences, width: int, name: str) -> Table:
         [*columns, texts],
         [number for number, _ in rows],
         "line",
-        has_header=bool(header),
+        has_header=has_header,
         words=places,
         group_column="text",
         notes=["A row is a word, and blank lines part the sentences."],
     )
-
-
-def _header(sentences: Sentences, width: int) -> list[str] | None:
-    _, cells = next(filter(None, sentences))[0]
-    is_named = sum(name_key(cell) in _HEADER_NAMES for cell in cells) >= 2
-    return list(cells) if is_named and len(cells) == width else None
 
 
 def _variety(cells: list[str]) -> int:
