@@ -38,7 +38,10 @@ _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:(?:{_QUOTED})\s*(?:,\s*)?)*\]", re.DOTALL
 
 
 def label_kind(kind: LabelKind, settings: DataSettings) -> LabelKind:
-    """How a run's rows get their labels, given its task's `kind`. Any may read responses.csv."""
+    """How a run's rows get their labels, given its task's `kind`.
+
+    A run without references needs this too, since its dataset may be a responses.csv.
+    """
     if settings.reference_column:
         return _ByReferences(
             _read, kind.in_union, kind.union_columns, come_later=True, spans=[RESPONSE]
