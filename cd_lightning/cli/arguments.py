@@ -2,8 +2,6 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -78,37 +76,8 @@ def find_config(given: str) -> str:
     return str(shipped()[named[1]])
 
 
-def configs_first(args: list[str]) -> list[str]:
-    """Moves each `--config` ahead of the other flags, so that flags override configs."""
-    configs, flags = split_flags(args, CONFIG_FLAGS)
-    found = (find_config(each) if at % 2 else each for at, each in enumerate(configs))
-    return [*found, *flags]
-
-
-def split_flags(
-    args: Iterable[str], flags: Collection[str], switches: Collection[str] = ()
-) -> tuple[list[str], list[str]]:
-    """Splits arguments into two lists: the given `flags` and `switches`, and all others.
-
-    In the first list, each flag is followed by its value, also if it was written `--flag=value`.
-    """
-    own: list[str] = []
-    others: list[str] = []
-    rest = iter(args)
-    for arg in rest:
-        name, equals, value = arg.partition("=")
-        if name in flags:
-            own.append(name)
-            own += [value] if equals else islice(rest, 1)
-        elif arg in switches:
-            own.append(arg)
-        else:
-            others.append(arg)
-    return own, others
-
-
-def parser_for(command: str, **options: Any) -> ArgumentParser:
-    return ArgumentParser(**about(command), allow_abbrev=False, **options)
+def parser_for(command: str) -> ArgumentParser:
+    return ArgumentParser(**about(command), allow_abbrev=False)
 
 
 def about(command: str) -> dict[str, Any]:
@@ -120,14 +89,14 @@ def about(command: str) -> dict[str, Any]:
 
 def split_command(args: list[str]) -> tuple[str, list[str]]:
     """The command, which must come first, and its arguments."""
-    at = next((at for at, arg in enumerate(args) if arg in COMMANDS), len(args))
-    configs, _ = split_flags(args[:at], CONFIG_FLAGS)
-    if configs:
-        raise InputError("Pass --config after the command, as in: cd-lightning fit --config FILE")
     if not args or args[0] not in COMMANDS:
+        if args and args[0].partition("=")[0] in CONFIG_FLAGS:
+            raise InputError(
+                "Pass --config after the command, as in: cd-lightning fit --config FILE"
+            )
         parser = ArgumentParser(prog="cd-lightning", description=_DESCRIPTION)
         subcommands = parser.add_subcommands()
         for name, (summary, _usage) in COMMANDS.items():
             subcommands.add_subcommand(name, ArgumentParser(), help=summary)
-        parser.parse_args(args[: at + 1])  # Prints the help or the error, and exits.
+        parser.parse_args(args[:1])  # Prints the help or the error, and exits.
     return args[0], args[1:]

@@ -1,13 +1,11 @@
 """`cd-lightning cache`: lists the stored states, and removes those that are asked for."""
 
+from argparse import ArgumentParser
 from datetime import datetime
 from pathlib import Path
 
-from jsonargparse import ArgumentParser
-
-from cd_lightning.cli.arguments import parser_for, split_flags
+from cd_lightning.cli.arguments import about
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.fields import Tag, tagged
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import aligned, size_in_words
 from cd_lightning.store import inventory
@@ -18,13 +16,12 @@ ID_LENGTH = 8
 
 def run(args: list[str]) -> None:
     parser = _parser()
-    flags, names = split_flags(args, ["--data.cache_dir"], ["--all"])
-    asked = parser.parse_args(names + flags)
+    asked = parser.parse_intermixed_args(args)
     if asked.action == "list" and (asked.names or asked.all):
         parser.error("names and --all belong to `cache remove`")
     if asked.action == "remove" and bool(asked.names) == asked.all:
         parser.error("`cache remove` takes either the ids or LLMs that `cache` lists, or --all")
-    root = DataSettings(cache_dir=asked.data.cache_dir).cache_dir
+    root = DataSettings(cache_dir=asked.cache_dir).cache_dir
     stored = inventory.entries(root)
     if asked.action == "list":
         print(_listing(root, stored))
@@ -42,7 +39,7 @@ def run(args: list[str]) -> None:
 
 
 def _parser() -> ArgumentParser:
-    parser = parser_for("cache")
+    parser = ArgumentParser(**about("cache"), allow_abbrev=False)
     parser.add_argument("action", nargs="?", default="list", choices=["list", "remove"])
     parser.add_argument(
         "names", nargs="*", metavar="ID_OR_LLM", help="an id, or an LLM for all of its entries"
@@ -50,6 +47,7 @@ def _parser() -> ArgumentParser:
     parser.add_argument("--all", action="store_true", help="remove all states")
     parser.add_argument(
         "--data.cache_dir",
+        dest="cache_dir",
         metavar="FOLDER",
         help="by default CD_LIGHTNING_CACHE, or else your cache folder",
     )
@@ -84,9 +82,7 @@ def _listing(root: Path, stored: list[Entry]) -> str:
 
 
 def _row(entry: Entry) -> tuple[str, ...]:
-    where = tagged(DataSettings, Tag.READ)
-    keyed = tagged(DataSettings, Tag.STATES, but=Tag.UNKEYED | Tag.READ)
-    settings = map(entry.spec.get, ["content", *(each.name for each in where + keyed)])
+    settings = map(entry.spec.get, ["content", "site", "pooling", "dtype", "quantization"])
     return (
         entry.folder.name[:ID_LENGTH],
         size_in_words(entry.size),

@@ -8,4 +8,4 @@ from cd_lightning.runs.files import CONFIG
 def run(args: list[str]) -> None:
     cli = ConceptDepthCLI("fit", args)
     with cli.new_folder(kept_if=CONFIG):
-        cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path)
+        cli.fit()

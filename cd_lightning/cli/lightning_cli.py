@@ -1,31 +1,36 @@
 """The LightningCLI behind `fit`, `test`, `predict`, `trace` and the cells of a sweep."""
 
+import argparse
+import io
 import json
 import re
 import shutil
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
+from cd_lightning.base.files import write_whole
 from cd_lightning.callbacks.checkpointing import OccasionalCheckpoint
 from cd_lightning.callbacks.folder_logger import give_folder
-from cd_lightning.cli.arguments import CONFIG_FLAGS, about, configs_first, split_flags
+from cd_lightning.cli.arguments import CONFIG_FLAGS, about, find_config
 from cd_lightning.cli.help import answer_help
-from cd_lightning.cli.saving import SaveConfig, StopAtOnce, WholeCheckpoints
+from cd_lightning.cli.process import terminate_ranks
 from cd_lightning.config import checks
 from cd_lightning.config.errors import InputError, LostRankError
 from cd_lightning.config.fields import Tag, differences, names, values
-from cd_lightning.config.settings import DEFAULT_SEED, DataSettings, ProbeSettings
+from cd_lightning.config.settings import DEFAULT_SEED, DataSettings
 from cd_lightning.datamodule import HiddenStateDataModule
 from cd_lightning.experiments.trainer_defaults import (
     TRAINER_DEFAULTS,
@@ -36,8 +41,8 @@ from cd_lightning.experiments.trainer_defaults import (
 )
 from cd_lightning.module import LayerProbes
 from cd_lightning.runs.checkpoints import find_checkpoint
-from cd_lightning.runs.configs import EARLIER_DEFAULTS, unwritten_flags
-from cd_lightning.runs.files import claim_version
+from cd_lightning.runs.files import CONFIG, claim_version
+from cd_lightning.runs.migrations import implied_flags
 from cd_lightning.tasks import task_for
 from cd_lightning.trainer_checks import NO_SHARDING, check_device_map, check_trainer
 
@@ -52,11 +57,10 @@ class ConceptDepthCLI(LightningCLI):
 
     def __init__(self, command: str, args: list[str], exit_on_error: bool = True) -> None:
         self._command = command
-        self._args = with_earlier_settings(configs_first(args))
         set_up_logging()
         super().__init__(
             *self.classes,
-            args=self._args,
+            args=args,
             run=False,
             seed_everything_default=DEFAULT_SEED,
             auto_configure_optimizers=False,
@@ -102,6 +106,7 @@ class ConceptDepthCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         answer_help(self._command, parser, args)
+        args = _configs_first(args)
         self.config = parser.parse_args(args)
         if self.config.get("ckpt_path") is not None:
             self._inherit_from_checkpoint(parser, args)
@@ -146,12 +151,12 @@ class ConceptDepthCLI(LightningCLI):
         """All parsed flags, as the run's config.yaml will have them."""
         return str(self.parser.dump(self.config, skip_none=False))
 
-    def under_earlier_defaults(self) -> ProbeSettings:
-        """The probes' settings that the same flags give under an earlier release's defaults."""
-        defaults = json.dumps({"model": EARLIER_DEFAULTS})
-        parsed = self.parser.parse_args(["--config", defaults, *self._args]).model
-        settings: ProbeSettings = self.model.settings
-        return replace(settings, **{name: parsed[name] for name in EARLIER_DEFAULTS})
+    def fit(self) -> None:
+        """Trains the probes, or goes on from --ckpt_path."""
+        with worded_errors():
+            self.trainer.fit(
+                self.model, datamodule=self.datamodule, ckpt_path=self.config.ckpt_path
+            )
 
     def trained_probes(self) -> LayerProbes:
         """Loads the probes of --ckpt_path, and refuses flags that could only affect training."""
@@ -160,9 +165,8 @@ class ConceptDepthCLI(LightningCLI):
         fixed_by_training = values(asked, Tag.PROBES, but=Tag.PORTABLE)
         if asked.class_weight == "auto":  # As in a run's config.yaml. The run has resolved it.
             del fixed_by_training["class_weight"]
-        changed = differences(fixed_by_training, vars(probes.trained.settings))
-        if flag := next(iter(changed), None):
-            raise InputError(f"--model.{flag} belongs to `fit`: these probes are trained.")
+        if changed := differences(fixed_by_training, vars(probes.trained.settings)):
+            raise InputError(f"--model.{changed[0]} belongs to `fit`: these probes are trained.")
         probes.settings = self.model.settings
         return probes
 
@@ -196,7 +200,7 @@ class ConceptDepthCLI(LightningCLI):
             if not data.dataset:
                 raise InputError("`predict` needs rows. Pass their file as --data.dataset.")
             # `predict` answers every row, so it inherits neither the run's sample nor its split.
-            unused = names(DataSettings, Tag.SPLIT | Tag.SAMPLE)
+            unused = ["limit", *names(DataSettings, Tag.SPLIT)]
             flags = {name: value for name, value in flags.items() if name not in unused}
         model = values(trained.settings, Tag.PROBES)
         parser.set_defaults(
@@ -211,16 +215,57 @@ class ConceptDepthCLI(LightningCLI):
             data.revision = None
 
 
-def with_earlier_settings(args: list[str]) -> list[str]:
-    """Adds, after each config that an earlier release wrote, the flags that reproduce its run."""
-    configs, flags = split_flags(args, CONFIG_FLAGS)
-    completed = []
-    for at, each in enumerate(configs):
-        completed.append(each)
-        is_value = at % 2 == 1
-        if is_value and (unwritten := unwritten_flags(each)):
-            completed += ["--config", json.dumps(unwritten)]
-    return completed + flags
+class SaveConfig(Callback):
+    """Writes config.yaml into the run's folder. In `fit`, it does so after the extraction."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # `log_dir` is a broadcast, so every rank must read it.
+        folder = Path(trainer.log_dir or trainer.default_root_dir)
+        if trainer.is_global_zero:
+            write_whole(folder / CONFIG, self._text.encode(), durable=True)
+
+    on_test_start = on_predict_start = on_train_start
+
+
+class WholeCheckpoints(TorchCheckpointIO):
+    """Saves by renaming, where Lightning would copy from a temporary folder on another disk."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
+    ) -> None:
+        if "://" in str(path):
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        content = io.BytesIO()
+        torch.save(checkpoint, content)
+        write_whole(Path(path), content.getvalue())
+
+
+class StopAtOnce(Callback):
+    """Handles SIGTERM at once. Lightning's handler would delay it, and exit with status 0."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if threading.current_thread() is threading.main_thread():
+            # Lightning restores the previous handler when the run ends.
+            signal.signal(signal.SIGTERM, terminate_ranks)
+
+    on_test_start = on_predict_start = on_fit_start
+
+
+def _configs_first(args: list[str]) -> list[str]:
+    """Moves each `--config` ahead of the other flags, so that flags override configs."""
+    parser = argparse.ArgumentParser("cd-lightning", add_help=False, allow_abbrev=False)
+    parser.add_argument(*CONFIG_FLAGS, action="append", default=[])
+    given, flags = parser.parse_known_args(args)
+    configs = []
+    for config in map(find_config, given.config):
+        configs += ["--config", config]
+        if implied := implied_flags(Path(config)):
+            configs += ["--config", json.dumps(implied)]
+    return configs + flags
 
 
 @contextmanager

@@ -1,82 +1,17 @@
-"""The versions of the stored files, and the one table of migrations between them.
-
-The caches are not migrated: each version has a folder of its own. Nor is config.yaml, which has no
-version number: see `configs.py`.
-"""
+"""Writes and reads the stored files, each with the number of its format."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from cd_lightning.config.errors import InputError, described
+from cd_lightning.runs.migrations import MIGRATIONS
 
 Record = TypeVar("Record")
 Content = dict[str, Any]
-
-
-def _with_tokens_unchanged(old: Content) -> Content:
-    """In format 1, prompts had the special tokens that the tokenizer gave them."""
-    return old | {"settings": old["settings"] | {"special_tokens": "unchanged"}}
-
-
-def _with_its_own_labels(old: Content) -> Content:
-    """In format 1, -1 was always a label, so a run that had it must now ask for it."""
-    new = _with_tokens_unchanged(old)
-    classes = old["settings"]["classes"]
-    if len(classes) > 2 and {"-1", "-100"}.intersection(classes):
-        new["row_flags"] = old["row_flags"] | {"classes": classes}
-    return new
-
-
-def _with_its_metric(old: Content) -> Content:
-    """Format 1 names no metric. A run that was warned of imbalance is read by balanced accuracy."""
-    is_imbalanced = any(each["code"] == "imbalanced" for each in old["warnings"])
-    metric = "balanced_accuracy" if is_imbalanced else "accuracy"
-    new = {"metric": metric} | _with_tokens_unchanged(old)
-    if new["metric"] == "accuracy":  # The baseline and the control were in accuracy alone.
-        new["baselines"] = {"text_score": old["baselines"].get("text")} | old["baselines"]
-        new.setdefault("control_score", old.get("control_accuracy"))
-    return new
-
-
-def _with_earlier_settings(old: Content) -> Content:
-    """Up to format 2, targets shared their λ, and a column's span was its last occurrence."""
-    has_several_targets = isinstance(old["settings"].get("label_column"), list)
-    has_span = old["settings"].get("span", "prompt") != "prompt"
-    unwritten = {
-        "task": "classification",
-        "l2_per_target": not has_several_targets,
-        "occurrence": "last" if has_span else None,
-    }
-    return old | {"settings": unwritten | old["settings"]}
-
-
-def _with_chances_and_layer(old: Content) -> Content:
-    """Up to format 2, only the headline had a stored chance, and `predict` took the plain peak."""
-    chances: Content = {"auc": 0.5, "r2": 0.0, "spearman": 0.0, "effect": 0.0, "random_effect": 0.0}
-    if classes := old["settings"]["classes"]:
-        chances |= {"accuracy": old.get("chance"), "balanced_accuracy": 1 / len(classes)}
-    layer = old["training"]["best_layer"]
-    if layer is None and old["peak"] is not None:
-        layer = old["peak"]["layer"]
-    return _with_earlier_settings(old) | {"chances": chances, "predict_layer": layer}
-
-
-MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
-    "run": [_with_its_metric, _with_chances_and_layer],
-    "checkpoint": [_with_its_own_labels, _with_earlier_settings],
-    "anchor": [],
-    "cell": [],
-    "trace": [],
-}
-"""For each kind of file, the steps from format 1 to 2, from 2 to 3, and so on.
-
-To change a format, append a step that turns the old content into the new. A new setting needs
-none if its default is what old runs did.
-"""
 
 
 def stamped(kind: str, content: Content) -> Content:

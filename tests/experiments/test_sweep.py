@@ -9,9 +9,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from cd_lightning import compare, load
 from cd_lightning.cli import main
 from cd_lightning.cli.arguments import shipped
-from cd_lightning.cli.sweep_progress import Sweep
 from cd_lightning.data.catalogue import CATALOGUE, JUDGE
-from cd_lightning.experiments.grid import read_cells, sliced
+from cd_lightning.experiments.sweep.grid import read_cells, sliced
+from cd_lightning.experiments.sweep.progress import Sweep
 from cd_lightning.llm import loading
 from cd_lightning.runs.projection import Projection
 from tests import tiny
@@ -170,6 +170,8 @@ def test_two_ranks_go_through_new_finished_and_failing_cells_together(rows, llam
             [],
             "a/b/v: --model.l2",
         ),
+        ("anchors: [a]\ndatasets: [b]\nflags: {answers: yes}", [], "a/b/anchor: --answers"),
+        ("anchors: [{data.llm: a, workers: 2}]\ndatasets: [b]", [], "Pass its --endpoint"),
         ("models: [a]\ndatasets: [b]", ["--slice", "2/2"], "I from 0 to N - 1"),
         ("models: [a]\ndatasets: [b]", ["--data.llm=c"], "all cells alike"),
         ("models: [a]\ndatasets: [b]", ["--trainer.strategy=ddp_spawn"], "Use ddp"),
@@ -188,7 +190,7 @@ def test_slices_take_every_cell_once(count):
     assert [cell for at in range(count) for cell in sliced(cells, f"{at}/{count}")] == cells
 
 
-def test_the_shipped_sweeps_and_the_docs_example_are_valid():
+def test_the_shipped_sweeps_and_the_docs_example_are_valid(monkeypatch):
     (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.DOTALL)
     Path("example.yaml").write_text(example)
     files = {**shipped(), "example": Path("example.yaml")}
@@ -201,13 +203,14 @@ def test_the_shipped_sweeps_and_the_docs_example_are_valid():
         "laptop": 18,
         "example": 4,
     }
-    assert {cell.dataset for cell in cells["paper"]} == set(CATALOGUE) - {
+    assert {cell.name.split("/")[1] for cell in cells["paper"]} == set(CATALOGUE) - {
         "geography",
         "agreement",
         "indirect_object",
     }
-    for name, each in cells.items():
-        Sweep(name, each, []).check_flags()
+    monkeypatch.setattr(Sweep, "run", lambda _: None)  # All flags are checked before it.
+    for path in files.values():
+        main(["sweep", "--config", str(path)])
 
 
 def test_noise_stands_before_the_text_at_even_odds_and_keeps_the_split(fit, llama):

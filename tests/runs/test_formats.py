@@ -6,7 +6,7 @@ from cd_lightning import InputError, LayerProbes, load
 from cd_lightning.runs.anchors import load_anchor
 from cd_lightning.runs.cell_names import CellNames
 from cd_lightning.runs.files import write_run
-from cd_lightning.runs.formats import MIGRATIONS
+from cd_lightning.runs.migrations import MIGRATIONS
 from tests.conftest import ROOT
 
 RUN = ROOT / "tests/released/format-1/lightning_logs/study/tiny/rows.csv/default"

@@ -13,8 +13,8 @@ from tests.conftest import ROOT
 from tests.run_folders import results
 
 CELLS = Path("lightning_logs/study/tiny/rows.csv")
-# Twins split by row; three labels that counted as imbalanced; two targets that shared their λ.
-VARIANTS = ["twins", "sizes", "numbers", "auc", "edits"]
+# Three labels that counted as imbalanced; two targets that shared their λ.
+VARIANTS = ["sizes", "numbers", "auc", "edits"]
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def test_a_sweep_keeps_its_cells_until_it_asks_for_other_settings(capsys):
     before = stored_files()
     main(["sweep", "--config", "study.yaml"])
     printed = capsys.readouterr().out
-    assert printed.count("(done before)") == printed.count("--model.standardize false") == 5
+    assert printed.count("(done before)") == printed.count("an earlier release's defaults") == 5
     assert stored_files() == before
     main(["sweep", "--config", "study.yaml", "--slice", "2/5", "--model.standardize=true"])
     assert load(CELLS / "auc").settings.standardize
@@ -71,12 +71,31 @@ def test_a_sweep_keeps_its_cells_until_it_asks_for_other_settings(capsys):
     assert ("raw states" in departures["twins"], departures["auc"]) == (True, ["by auc"])
 
 
-@pytest.mark.parametrize(
-    "name", ["minus_one", "merged", "span", "pairs", "years", "placeholder", "endings", "subject"]
-)
-def test_rows_that_a_new_run_would_refuse_or_read_otherwise_stay_as_they_were(name, command):
-    stored = results(old := Path("doubts", name))
+def assert_as_stored(old, command, *flags):
+    stored = results(old)
     for arguments in (["test", "--ckpt_path", old], ["fit", "--config", old / "config.yaml"]):
-        again = load(command(*arguments, "--trainer.default_root_dir=."))
+        again = load(command(*arguments, "--trainer.default_root_dir=.", *flags))
         assert again.classes == stored["classes"]
         assert again.headline.values == pytest.approx(stored[stored["metric"]], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["pairs", "years", "subject"])
+def test_rows_that_a_new_run_would_read_otherwise_stay_as_they_were(name, command):
+    assert_as_stored(Path("doubts", name), command)
+
+
+@pytest.mark.parametrize(
+    ("old", "flags"),
+    [
+        ("doubts/minus_one", "--data.classes [0,1]"),
+        ("doubts/merged", "--data.classes [0,1]"),
+        ("doubts/span", "--data.occurrence last"),
+        ("doubts/placeholder", "--data.decimal_mark . --data.missing_value none"),
+        ("doubts/endings", "--data.answers_are_endings true"),
+        (CELLS / "twins", "--data.group_column none"),
+    ],
+)
+def test_a_guess_is_refused_with_the_flag_that_repeats_the_run(old, flags, command):
+    with pytest.raises(SystemExit, match=flags.split()[0]):
+        command("fit", "--config", Path(old, "config.yaml"))
+    assert_as_stored(Path(old), command, *flags.split())

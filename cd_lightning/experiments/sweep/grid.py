@@ -1,7 +1,8 @@
 """A sweep's file: models × datasets × variants, as a list of cells."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path, PurePosixPath
@@ -12,7 +13,7 @@ import yaml
 from cd_lightning.config import checks
 from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError, described
-from cd_lightning.config.fields import Tag, names, tagged
+from cd_lightning.config.fields import Tag, names
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import listed
 from cd_lightning.runs.cell_names import CellNames
@@ -21,40 +22,17 @@ Flags = dict[str, Any]
 """Flags of `fit`, by their dotted names."""
 
 _KEYS = ("flags", "models", "anchors", "datasets", "variants")
-ANCHOR = "anchor"
-READ = names(DataSettings, Tag.READ)
 _GROUPS = ("data", "model", "trainer")
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One run, or one anchor. Its three names are folders, and `typed` has them as given."""
+    """One run, or one anchor. Its `name` is three folders, and `typed` has those as given."""
 
-    model: str
-    dataset: str
-    variant: str
+    name: str
     flags: Flags
     typed: CellNames
-    is_anchor: bool = False
-
-    @property
-    def name(self) -> str:
-        return f"{self.model}/{self.dataset}/{self.variant}"
-
-    @property
-    def read_flags(self) -> Flags:
-        """The cell's flags that say where a prompt is read, such as its site or span."""
-        return {name: self.flags[f"data.{name}"] for name in READ if f"data.{name}" in self.flags}
-
-    @property
-    def prompts_key(self) -> str:
-        """A key that is equal for cells that send the same prompts through the same LLM."""
-        flags = [
-            (name, value)
-            for name, value in self.flags.items()
-            if name.removeprefix("data.") not in READ and not name.startswith("model.")
-        ]
-        return repr([self.is_anchor, sorted(flags)])
+    is_anchor: bool
 
 
 @dataclass(frozen=True)
@@ -80,10 +58,10 @@ def read_cells(path: Path) -> list[Cell]:
                 raise InputError(f"Two cells would both be {cell.name}. Give one another name.")
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    loading = tagged(DataSettings, Tag.LOADING)
+    loading = names(DataSettings, Tag.LOADING)
     loads: dict[str, list[Cell]] = {}
     for cell in sorted(cells.values(), key=lambda cell: cell.is_anchor):
-        loaded = [cell.is_anchor, *(cell.flags.get(f"data.{each.name}") for each in loading)]
+        loaded = [cell.is_anchor, *(cell.flags.get(f"data.{name}") for name in loading)]
         loads.setdefault(repr(loaded), []).append(cell)
     return [cell for together in loads.values() for cell in together]
 
@@ -97,6 +75,31 @@ def sliced(cells: list[Cell], part: str) -> list[Cell]:
     return cells[index * len(cells) // count : (index + 1) * len(cells) // count]
 
 
+def companions(cell: Cell, settings: DataSettings, later: Sequence[Cell]) -> list[DataSettings]:
+    """The settings of the `later` cells that read the same prompts at another site or span.
+
+    One pass through the LLM serves them all. `settings` are those of `cell`.
+    """
+    own_place, prompts = _place_and_prompts(cell)
+    defaults = {name: getattr(DataSettings, name) for name in own_place}
+    found = []
+    for place, other_prompts in map(_place_and_prompts, later):
+        if place != own_place and other_prompts == prompts:
+            with suppress(InputError):
+                found.append(replace(settings, **defaults | place))
+    return found
+
+
+def _place_and_prompts(cell: Cell) -> tuple[Flags, Flags]:
+    """A cell's settings that say where a prompt is read, and its flags that decide the prompts."""
+    others = {name: value for name, value in cell.flags.items() if not name.startswith("model.")}
+    place = {}
+    for name in names(DataSettings, Tag.READ):
+        if f"data.{name}" in others:
+            place[name] = others.pop(f"data.{name}")
+    return place, others | {"is_anchor": cell.is_anchor}
+
+
 def _cells(top: Mapping[str, Any], grid: Mapping[str, Any]) -> Iterator[Cell]:
     """Yields a grid's cells. Missing keys come from the file's top level, as do common flags."""
     whole = {**top, **grid}
@@ -106,16 +109,16 @@ def _cells(top: Mapping[str, Any], grid: Mapping[str, Any]) -> Iterator[Cell]:
         named = _mapping(whole.get("variants") or {"default": None}, "variants")
         variants = [_Entry(_folder(name), str(name), _flags(each)) for name, each in named.items()]
         for parts in product(_entries(whole, "models", "data.llm"), datasets, variants):
-            yield _cell(common, *parts)
+            yield _cell(common, *parts, is_anchor=False)
     if "anchors" in whole:
         for llm, dataset in product(_entries(whole, "anchors", "data.llm"), datasets):
-            yield replace(_cell(common, llm, dataset, _Entry(ANCHOR, None, {})), is_anchor=True)
+            yield _cell(common, llm, dataset, _Entry("anchor", None, {}), is_anchor=True)
 
 
-def _cell(common: Flags, model: _Entry, dataset: _Entry, variant: _Entry) -> Cell:
+def _cell(common: Flags, model: _Entry, dataset: _Entry, variant: _Entry, is_anchor: bool) -> Cell:
     flags = common | model.flags | dataset.flags | variant.flags
     typed = CellNames(model.typed, dataset.typed, variant.typed)
-    return Cell(model.folder, dataset.folder, variant.folder, flags, typed)
+    return Cell(f"{model.folder}/{dataset.folder}/{variant.folder}", flags, typed, is_anchor)
 
 
 def _entries(grid: Mapping[str, Any], key: str, flag: str) -> list[_Entry]:
@@ -143,8 +146,6 @@ def _flags(given: object) -> Flags:
             flags |= {f"{key}.{name}": each for name, each in _mapping(value, key).items()}
         else:
             flags[str(key).removeprefix("--")] = value
-    if "ckpt_path" in flags:
-        raise InputError("A sweep resumes by itself. Leave out ckpt_path.")
     return flags
 
 

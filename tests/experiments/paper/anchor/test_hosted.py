@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from cd_lightning.cli import main
-from cd_lightning.experiments.anchor import hosted
+from cd_lightning.experiments.paper.anchor import hosted
 from tests.run_folders import rows_of, table
 
 KEY = "sk-made-up-0123456789"

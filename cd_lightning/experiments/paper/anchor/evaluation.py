@@ -1,9 +1,8 @@
 """Evaluates one LLM on one dataset: asks it about every row, and scores its answers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from statistics import median
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,47 +12,22 @@ from tqdm.auto import tqdm
 from cd_lightning.analysis.metrics import measure
 from cd_lightning.analysis.scores import Scores
 from cd_lightning.config.errors import InputError, Notice
-from cd_lightning.config.fields import Tag, non_default
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.data.examples import fingerprint
 from cd_lightning.data.loading import load_rows
 from cd_lightning.data.template import PLAIN
 from cd_lightning.data.writers import Cell, as_csv
-from cd_lightning.experiments.anchor.hosted import Endpoint, HostedClient
-from cd_lightning.experiments.anchor.local import LocalClient
-from cd_lightning.experiments.anchor.question import Question, question_for
-from cd_lightning.experiments.anchor.replies import Reply, ReplyCache
+from cd_lightning.experiments.paper.anchor.hosted import HostedClient
+from cd_lightning.experiments.paper.anchor.local import LocalClient
+from cd_lightning.experiments.paper.anchor.question import Question, question_for
+from cd_lightning.experiments.paper.anchor.replies import Reply
+from cd_lightning.experiments.paper.anchor.settings import AnchorSettings
 from cd_lightning.runs.anchors import Anchor, Concept
 from cd_lightning.tasks import task_for
 
 # If all answers together have less probability than this, the LLM would say something else.
 MIN_ANSWER_PROBABILITY = 0.5
 ONE_SIDED_SHARE = 0.95  # The same answer to this share of the rows gets a warning.
-
-
-class ChatClient(Protocol):
-    """An LLM that can be asked, locally or at an endpoint.
-
-    `questions` has one question per row. `ask` puts the replies into `replies`, and calls `advance`
-    with the number of questions that it has just finished.
-    """
-
-    replies: ReplyCache
-    settings: dict[str, Any]
-    notices: list[Notice]
-
-    @property
-    def questions(self) -> Sequence[Any]: ...
-
-    def ask(self, questions: Sequence[Any], advance: Callable[[int], object]) -> None: ...
-
-
-@dataclass(frozen=True)
-class AnchorSettings:
-    """What `anchor` takes beside the `--data.*` flags. Without an `endpoint`, the LLM is local."""
-
-    answers: Sequence[str] | None = None
-    endpoint: Endpoint | None = None
 
 
 class AnchorEvaluation:
@@ -75,24 +49,21 @@ class AnchorEvaluation:
             raise InputError("An anchor answers with a class. Leave out --data.reference_column.")
         refusal = "An anchor answers with a class. Leave out --data.task regression."
         task_for(data).require_classes(refusal)
-        self._llm = data.llm
         self._loaded = load_rows(data)
         if self._loaded.template.is_conversation or self._loaded.rows[0].word is not None:
             raise InputError("An anchor asks about texts, and not conversations or single words.")
         self._question = question_for(self._loaded, settings.answers)
         texts = self._loaded.texts()
-        self._client: ChatClient
+        self._client: LocalClient | HostedClient
         if settings.endpoint is None:
             self._client = LocalClient(data, self._question, texts, device, dry_run)
         else:
-            _refuse_local_settings(data)
-            self._client = HostedClient(settings.endpoint, data, self._question, texts)
+            self._client = HostedClient(settings, data, self._question, texts)
 
     @property
     def unanswered(self) -> list[Any]:
         """The distinct questions that have no cached reply yet."""
-        distinct = dict.fromkeys(self._client.questions)
-        return [each for each in distinct if self._client.replies.get(each) is None]
+        return self._client.replies.lacking(self._client.questions)
 
     def run(self, progress: bool = True) -> tuple[Anchor, bytes]:
         """Asks the unanswered questions. Returns the scores, and the content of answers.csv."""
@@ -103,7 +74,7 @@ class AnchorEvaluation:
             with tqdm(
                 total=len(left), desc="Answers", unit=" prompts", disable=not progress
             ) as bar:
-                client.ask(left, bar.update)
+                client.ask(lambda done: bar.update(done - bar.n))
         replies = [client.replies.get(each) or Reply() for each in client.questions]
         predictions = [_predicted_class(each, self._question) for each in replies]
         return self._score(replies, predictions, len(left)), self._answers_csv(replies, predictions)
@@ -116,7 +87,7 @@ class AnchorEvaluation:
         interval = binomtest(right, len(labels)).proportion_ci(method="wilson")
         fields = [f"{{{name}}}" for name in self._question.template.fields]
         return Anchor(
-            llm=self._llm,
+            llm=settings.llm,
             source=Concept.of(settings, loaded.classes),
             template=self._question.template.render(fields),
             answers=self._question.answers,
@@ -179,15 +150,6 @@ class AnchorEvaluation:
             return as_csv(columns | {"reply": [each.text for each in replies]})
         by_class = zip(*(each.probabilities or () for each in replies), strict=True)
         return as_csv(columns | {f"probability_{n}": each for n, each in enumerate(by_class)})
-
-
-def _refuse_local_settings(data: DataSettings) -> None:
-    """Refuses the settings that only a local LLM can follow, such as its dtype."""
-    names = [name for name in non_default(data, Tag.LOADING) if name != "llm"]
-    if data.max_tokens:
-        names.append("max_tokens")
-    if names:
-        raise InputError(f"--data.{names[0]} has no hold on a hosted LLM. Leave it out.")
 
 
 def _auc(replies: list[Reply], labels: list[int]) -> float | None:

@@ -7,55 +7,26 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import urlsplit
 
-from cd_lightning.config.checks import positive
 from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.fields import Tag, non_default
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import shown
 from cd_lightning.data.catalogue import is_confidential
-from cd_lightning.experiments.anchor.question import Question
-from cd_lightning.experiments.anchor.replies import Reply, ReplyCache
+from cd_lightning.experiments.paper.anchor.question import Question
+from cd_lightning.experiments.paper.anchor.replies import Reply, ReplyCache
+from cd_lightning.experiments.paper.anchor.settings import KEY, AnchorSettings
 
-KEY = "OPENAI_API_KEY"
 RETRIES = 8  # The client waits as long as the server asks, or else longer each time.
 CLIENT_WAIT = 120  # The longest Retry-After, in seconds, that OpenAI's client waits out itself.
 LONGEST_WAIT = 3600  # A longer Retry-After ends the run.
 MAX_CUT_OFF = 8  # The run ends if this many replies are cut off before any holds an answer.
 TIMEOUT_SECONDS = 120.0
 _MORE_TOKENS_ADVICE = "Pass a request such as --request '{\"max_completion_tokens\": 2000}'"
-_RESERVED_FIELDS = ("model", "messages", "stream", "n")
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """A hosted LLM's address. `request` has the fields that go with every question."""
-
-    url: str
-    request: dict[str, Any] = field(default_factory=lambda: {"temperature": 0, "max_tokens": 16})
-    workers: int = 4
-
-    def __post_init__(self) -> None:
-        try:
-            parts = urlsplit(self.url)
-            is_address = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            is_address = False
-        # The message does not quote the address, which may hold a key.
-        if not is_address or "@" in parts.netloc or parts.query or parts.fragment:
-            raise InputError(
-                "--endpoint takes a plain address, such as https://api.openai.com/v1. It is "
-                f"stored with the result, so a key belongs in {KEY}."
-            )
-        taken = [name for name in self.request if name in _RESERVED_FIELDS or name.endswith("key")]
-        if taken:
-            raise InputError(f"--request cannot set {shown(taken[0])}. Leave it out.")
-        positive(int, "requests at a time")("--workers", self.workers)
 
 
 class HostedClient:
@@ -66,46 +37,50 @@ class HostedClient:
 
     def __init__(
         self,
-        endpoint: Endpoint,
+        settings: AnchorSettings,
         data: DataSettings,
         question: Question,
         texts: Sequence[Sequence[str]],
     ) -> None:
-        self._endpoint = endpoint
+        local = [name for name in non_default(data, Tag.LOADING) if name != "llm"]
+        if data.max_tokens:
+            local.append("max_tokens")
+        if local:
+            raise InputError(f"--data.{local[0]} has no hold on a hosted LLM. Leave it out.")
+        self._url = str(settings.endpoint).rstrip("/")
+        self._workers = settings.workers
         self._llm = data.llm
         self._question = question
         self._confidential = is_confidential(data.dataset)
         self._key = os.environ.get(KEY, "").strip()
         self.questions = list(map(question.template.render, texts))
-        self.settings: dict[str, Any] = {
-            "endpoint": endpoint.url.rstrip("/"),
-            "request": endpoint.request,
-        }
+        self.settings: dict[str, Any] = {"endpoint": self._url, "request": settings.request}
         self.replies = ReplyCache(data.cache_dir, [data.llm, self.settings])
         self.notices: list[Notice] = []
-        self._request = dict(endpoint.request)
+        self._request = settings.request
         self._stop = threading.Event()
         self._cut_off: list[str] = []
         self._has_answer = False
 
-    def ask(self, questions: Sequence[str], advance: Callable[[int], object]) -> None:
+    def ask(self, show: Callable[[int], object]) -> None:
+        """Asks the questions that have no reply, and calls `show` with how many are done."""
+        questions = self.replies.lacking(self.questions)
         stop = self._stop
 
         def ask_one(prompt: str) -> None:
             try:
                 if not stop.is_set():
-                    text, is_cut_off = self._reply(client, prompt)
-                    self._keep(prompt, text, is_cut_off)
+                    self._keep(prompt, *self._reply(client, prompt))
             except BaseException:
                 stop.set()
                 raise
 
-        with self._client() as client, ThreadPoolExecutor(self._endpoint.workers) as pool:
+        with self._client() as client, ThreadPoolExecutor(self._workers) as pool:
             try:
                 futures = [pool.submit(ask_one, each) for each in questions]
-                for done in as_completed(futures):
-                    done.result()
-                    advance(1)
+                for done, future in enumerate(as_completed(futures), 1):
+                    future.result()
+                    show(done)
             finally:
                 # No new request starts. Running ones are paid for, so they finish and are kept.
                 stop.set()
@@ -146,7 +121,7 @@ class HostedClient:
             raise InputError(f"{KEY} has characters that no key has. Copy it again.")
         return openai.OpenAI(
             api_key=self._key or "none",  # A server of one's own needs none.
-            base_url=self._endpoint.url,
+            base_url=self._url,
             max_retries=RETRIES,
             timeout=TIMEOUT_SECONDS,
         )
@@ -195,7 +170,7 @@ class HostedClient:
         seconds = _retry_after(error)
         if not CLIENT_WAIT < seconds <= LONGEST_WAIT:
             return False
-        log.warning("%s asks for a pause of %d s. Waiting.", self._endpoint.url, seconds)
+        log.warning("%s asks for a pause of %d s. Waiting.", self._url, seconds)
         return not self._stop.wait(seconds)
 
     def _refusal(self, error: Any) -> str:
@@ -219,7 +194,7 @@ class HostedClient:
 
     def _failure(self, what: str) -> InputError:
         return InputError(
-            f"{self._endpoint.url} {what}. The answers so far are kept, and are not asked again."
+            f"{self._url} {what}. The answers so far are kept, and are not asked again."
         )
 
     def _without_key(self, text: str) -> str:

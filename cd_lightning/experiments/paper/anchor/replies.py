@@ -4,13 +4,13 @@ import hashlib
 import json
 import os
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from cd_lightning.base.files import unreadable, writing_to
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ReplyCache:
     """
 
     def __init__(self, cache_root: Path, client: object) -> None:
-        self._path = cache_root / "answers" / f"v{FORMAT}" / f"{_key(client)}.jsonl"
+        self._path = cache_root / "answers/v1" / f"{_key(client)}.jsonl"
         self._replies: dict[str, Reply] = {}
         self._lock = threading.Lock()
         try:
@@ -43,6 +43,10 @@ class ReplyCache:
     def get(self, question: object) -> Reply | None:
         return self._replies.get(_key(question))
 
+    def lacking(self, questions: Iterable[Any]) -> list[Any]:
+        """The distinct questions that have no reply yet."""
+        return [each for each in dict.fromkeys(questions) if self.get(each) is None]
+
     def add_in_memory(self, question: object, reply: Reply) -> None:
         """Keeps a reply for this run only, so that a later run asks again."""
         self._replies[_key(question)] = reply
@@ -53,7 +57,7 @@ class ReplyCache:
     def add(self, question: object, reply: Reply) -> None:
         # The line break comes first, to end any half line that a killed run has left.
         self._append(b"\n" + json.dumps([_key(question), asdict(reply)]).encode())
-        self._replies[_key(question)] = reply
+        self.add_in_memory(question, reply)
 
     def take_back(self) -> None:
         """Removes all replies, since a local LLM's batches proved wrong."""

@@ -2,8 +2,8 @@ import pytest
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.data.template import parse_template
-from cd_lightning.experiments.anchor.local import answer_tokens
-from cd_lightning.experiments.anchor.question import Question, question_for
+from cd_lightning.experiments.paper.anchor.local import answer_tokens
+from cd_lightning.experiments.paper.anchor.question import Question, question_for
 from tests import tiny
 from tests.run_folders import loaded
 from tests.tables import write_csv

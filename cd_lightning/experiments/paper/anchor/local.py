@@ -12,8 +12,8 @@ from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import listed
-from cd_lightning.experiments.anchor.question import Question
-from cd_lightning.experiments.anchor.replies import Reply, ReplyCache
+from cd_lightning.experiments.paper.anchor.question import Question
+from cd_lightning.experiments.paper.anchor.replies import Reply, ReplyCache
 from cd_lightning.forward.batching import Batcher
 from cd_lightning.forward.passes import Passes
 from cd_lightning.forward.requests import Read, Request
@@ -21,7 +21,6 @@ from cd_lightning.llm.answers import ROWS_AT_ONCE, logits_of
 from cd_lightning.llm.architecture import HEAD
 from cd_lightning.llm.drafts import Texts
 from cd_lightning.llm.saved import SavedLlm
-from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.store.extraction import check_finite, without_casting_notes
 from cd_lightning.store.redoing import gather_checked
 
@@ -62,21 +61,15 @@ class LocalClient:
             message = "The LLM has no chat template, so it got the bare prompt, and may not answer."
             self.notices.append(Notice("no_chat_template", message))
 
-    def ask(self, questions: Sequence[TokenIds], advance: Callable[[int], object]) -> None:
+    def ask(self, show: Callable[[int], object]) -> None:
+        """Asks the questions that have no reply, and calls `show` with how many are done."""
         group = ProcessGroup()
-        shown = 0
-
-        def show(done: int) -> None:
-            nonlocal shown
-            advance(done - shown)
-            shown = done
-
         work = partial(self._ask_unanswered, group.advance)
         gather_checked(group, self._llm, [self.replies], work, show)
 
     def _ask_unanswered(self, advance: Callable[[int], object]) -> None:
         """Asks all questions without a reply, which is all of them once replies were taken back."""
-        questions = [each for each in dict.fromkeys(self.questions) if not self.replies.get(each)]
+        questions = self.replies.lacking(self.questions)
         with without_casting_notes(), self._llm.loaded() as llm:
             batcher = Batcher(Passes(llm, max_prompts=ROWS_AT_ONCE), causal=True)
             for batch in batcher.batches([Request(ids, Read(HEAD)) for ids in questions]):

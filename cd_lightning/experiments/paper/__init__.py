@@ -1,0 +1,1 @@
+"""What only repeats the paper, Jin et al. 2025."""

@@ -1,0 +1,1 @@
+"""Runs `fit` for every model, dataset and variant that a file names."""
