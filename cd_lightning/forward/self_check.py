@@ -15,10 +15,9 @@ from cd_lightning.base.devices import is_out_of_memory
 from cd_lightning.config.errors import Notice
 from cd_lightning.forward.fallbacks import Fallbacks
 from cd_lightning.forward.forks import can_fork
-from cd_lightning.forward.near_ties import NearTies
 from cd_lightning.forward.passes import PLAIN, BatchingStrategy, Passes
 from cd_lightning.forward.requests import Read, Request
-from cd_lightning.forward.tolerance import OF_SAMPLE, tie_margin
+from cd_lightning.forward.tolerance import OF_SAMPLE, NearTies
 from cd_lightning.forward.tree import build_tree
 from cd_lightning.llm.architecture import has_experts
 
@@ -44,7 +43,7 @@ class SelfCheck:
         self._passes = passes
         self._requests = requests
         self._sample = _sample(requests)
-        self._ties = NearTies(llm.layers, tie_margin(llm)) if has_experts(llm.text) else None
+        self._ties = NearTies(llm) if has_experts(llm.text) else None
         self._expected = self._states(PLAIN, self._sample, records_ties=True)
 
     def choose(self, fallbacks: Fallbacks, batch_tokens: int, causal: bool) -> StrategyChoice:

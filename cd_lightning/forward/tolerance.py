@@ -3,17 +3,25 @@
 Most values lie within a fixed tolerance. But rounding adds up in a deep model, and some magnify it,
 as Pythia's attention does a thousandfold. The plain pass suffers from that as much as any other, so
 a larger error is measured against how far that pass moves when it rounds otherwise.
+
+In a mixture of experts, a router sends each token to the experts with the highest scores. Where two
+scores are nearly equal, rounding decides, and the token's later states differ by far more than
+rounding. That is not a fault of either pass. So the self-check makes both passes decide alike, and
+can keep a tight tolerance. The spot check, whose batch has already run, measures the effect.
 """
 
+from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from cd_lightning.forward.near_ties import OppositeTies
 from cd_lightning.llm.architecture import has_experts
 from cd_lightning.llm.layout import LoadedLlm
 
@@ -24,6 +32,7 @@ ByDtype = tuple[float, float, float, float]
 # bits there is less room between rounding and a fault.
 MOST_TRIES = 6
 SLACK = (10, 10, 4, 4)
+ROWS_AT_ONCE = 1024
 
 
 def relative_errors(found: Tensor, expected: Tensor) -> Tensor:
@@ -66,7 +75,7 @@ class Tolerance:
 
         unexplained = ~(errors <= self.allowed[at])
         if unexplained.any() and self.tie_slack and has_experts(llm.text):
-            with OppositeTies(tie_margin(llm)):
+            with _OppositeTies(llm):
                 unexplained = ~(errors <= self.allowed[at] + self.tie_slack * own_errors())
         if (errors[unexplained] <= self.ceiling[at]).all():
             for seed in range(MOST_TRIES):
@@ -95,11 +104,6 @@ OF_COARSE_CACHE = Tolerance(
 )
 
 
-def tie_margin(llm: LoadedLlm) -> float:
-    """The relative difference up to which two of a router's scores count as tied."""
-    return OF_SAMPLE.allowed[DTYPES.index(llm.tower.dtype)]
-
-
 @contextmanager
 def _rounding_otherwise(first_layer: nn.Module, seed: int) -> Iterator[None]:
     """Moves some of the first layer's input by its last bit, so that all later sums round anew."""
@@ -119,3 +123,110 @@ def _rounding_otherwise(first_layer: nn.Module, seed: int) -> Iterator[None]:
 
     with first_layer.register_forward_pre_hook(on_input, with_kwargs=True):
         yield
+
+
+class _Rerouting(TorchFunctionMode, ABC):
+    """Intercepts the `topk` of routers, and lets a subclass choose the experts.
+
+    Two scores of a token are tied if they differ by at most the self-check's tolerance,
+    relative to its largest absolute score.
+    """
+
+    def __init__(self, llm: LoadedLlm) -> None:
+        super().__init__()
+        self._tolerance = OF_SAMPLE.allowed[DTYPES.index(llm.tower.dtype)]
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not _is_routing(func, args, result):
+            return result
+        scores = args[0]
+        indices = self._experts(scores, result.indices)
+        return type(result)((scores.gather(-1, indices), indices))
+
+    @abstractmethod
+    def _experts(self, scores: Tensor, indices: Tensor) -> Tensor:
+        """The experts to take in place of `indices`: [..., chosen]. scores: [..., all experts]."""
+
+
+class NearTies(_Rerouting):
+    """Breaks the near ties of a model's routers as a recorded pass did."""
+
+    def __init__(self, llm: LoadedLlm) -> None:
+        super().__init__(llm)
+        self._layers = llm.layers
+        # For each router, the scores and the chosen experts of each recorded call.
+        self._recorded: defaultdict[object, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._is_recording = True
+        self._layer = 0
+        self._calls_in_layer = 0
+
+    @contextmanager
+    def watching(self, records: bool) -> Iterator[None]:
+        """A context for forward passes. One that `records` decides the ties for later ones."""
+        self._is_recording = records
+        with ExitStack() as hooks, self:
+            for number, layer in enumerate(self._layers):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(self._enter, number)))
+            yield
+
+    def _enter(self, layer: int, *_: object) -> None:
+        self._layer = layer
+        self._calls_in_layer = 0
+
+    def _experts(self, scores: Tensor, indices: Tensor) -> Tensor:
+        self._calls_in_layer += 1
+        router = self._layer, self._calls_in_layer, scores.shape[-1], indices.shape[-1]
+        recorded = self._recorded[router]
+        rows = scores.reshape(-1, scores.shape[-1]).float().nan_to_num(0, 0, 0)
+        experts = indices.reshape(len(rows), -1)
+        if recorded:
+            experts = self._break_ties(rows, experts, recorded)
+        if self._is_recording:
+            recorded.append((rows.clone(), experts.clone()))
+        return experts.reshape_as(indices)
+
+    def _break_ties(
+        self, scores: Tensor, experts: Tensor, recorded: list[tuple[Tensor, Tensor]]
+    ) -> Tensor:
+        """Replaces each token's chosen experts with the recorded ones, where the two are tied.
+
+        scores: [tokens, all experts]; experts and the result: [tokens, chosen experts].
+        A token is matched to the recorded token whose scores are nearest.
+        """
+        recorded_scores, recorded_experts = map(torch.cat, zip(*recorded, strict=True))
+        nearest = torch.cat(
+            [torch.cdist(rows, recorded_scores).argmin(1) for rows in scores.split(ROWS_AT_ONCE)]
+        )
+        earlier_experts = recorded_experts[nearest]
+        margin = self._tolerance * scores.abs().amax(1)
+        lowest_chosen = scores.gather(1, experts).amin(1)
+        lowest_earlier = scores.gather(1, earlier_experts).amin(1)
+        is_tied = lowest_chosen - lowest_earlier <= margin
+        if self._is_recording:
+            # Most tokens have no true match yet, but a repeated prefix must be routed as before.
+            is_tied &= (scores - recorded_scores[nearest]).abs().amax(1) <= margin
+        return earlier_experts.where(is_tied[:, None], experts)
+
+
+class _OppositeTies(_Rerouting):
+    """Makes a router take the best expert left out wherever it ties with the last chosen."""
+
+    def _experts(self, scores: Tensor, indices: Tensor) -> Tensor:
+        ranked = scores.float().topk(indices.shape[-1] + 1)
+        margin = self._tolerance * scores.float().nan_to_num(0, 0, 0).abs().amax(-1)
+        is_tied = ranked.values[..., -2] - ranked.values[..., -1] <= margin
+        experts = ranked.indices[..., :-1].clone()
+        experts[..., -1] = ranked.indices[..., -1].where(is_tied, experts[..., -1])
+        return experts
+
+
+def _is_routing(func: Callable[..., Any], args: Any, result: Any) -> bool:
+    """Whether a call is a `topk` along the last dimension, which leaves something out."""
+    if func not in (torch.topk, Tensor.topk) or not args:
+        return False
+    given = args[0].shape
+    chosen = result.indices.shape
+    return bool(given[:-1] == chosen[:-1] and given != chosen)

@@ -50,19 +50,21 @@ class EditedRow:
 
 
 def edited_scores(
-    llm: Llm,
+    extractor: Extractor,
     rows: Sequence[EditedRow],
-    store: KeyedStore[EditedRow],
+    n_edits: int,
+    n_answers: int,
     group: ProcessGroup,
     progress: bool,
 ) -> Computed:
-    """Scores this rank's `rows`, each [1 + kinds × layers, answers]: unedited, and under each edit.
+    """Scores this rank's `rows`, each [1 + edits, answers]: unedited, and then under each edit.
 
-    All ranks must call it together. The `store` must be from `store_of_scores`.
+    All ranks must call it together.
     """
-    compute = partial(_scored_chunks, llm.settings.dtype)
+    store = store_of_scores(extractor, n_edits, n_answers)
+    compute = partial(_scored_chunks, extractor.llm.settings.dtype)
     title = "Edits" if progress else None
-    return compute_missing(llm, store, rows, compute, group, title, are_own=True)
+    return compute_missing(extractor.llm, store, rows, compute, group, title, are_own=True)
 
 
 def store_of_scores(extractor: Extractor, n_edits: int, n_answers: int) -> KeyedStore[EditedRow]:

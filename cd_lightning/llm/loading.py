@@ -16,7 +16,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from cd_lightning.base.devices import is_out_of_memory, release_memory
 from cd_lightning.config.errors import InputError, described
-from cd_lightning.config.settings import DeviceMap, RecordedSettings
+from cd_lightning.config.settings import DeviceMap
 from cd_lightning.llm.architecture import is_encoder_decoder_model, text_config, text_tower
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.placement import (
@@ -121,13 +121,13 @@ def _skeleton_of(model_class: Any, config: Any) -> Any:
         return _untrained(model_class, config)
 
 
-def random_llm(source: Source, config: Any, dtype: str, seed: int, device: torch.device) -> Any:
+def random_llm(source: Source, config: Any, placement: Placement, seed: int) -> Any:
     """The text tower with untrained weights. They are drawn on the CPU, the same for any device."""
     with _reading(source, "architecture"), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = _untrained(_model_class(source, config), config, getattr(torch, dtype))
+        model = _untrained(_model_class(source, config), config, getattr(torch, placement.dtype))
         llm = text_tower(model, config)
-        return llm.to(device).eval().requires_grad_(False)
+        return llm.to(placement.device).eval().requires_grad_(False)
 
 
 def _untrained(model_class: Any, config: Any, dtype: torch.dtype = torch.float32) -> Any:
@@ -137,9 +137,7 @@ def _untrained(model_class: Any, config: Any, dtype: torch.dtype = torch.float32
     return model_class.from_config(config, dtype=dtype, trust_remote_code=False)
 
 
-def load_llm(
-    source: Source, settings: RecordedSettings, placement: Placement, with_head: bool = False
-) -> LoadedLlm:
+def load_llm(source: Source, placement: Placement, with_head: bool = False) -> LoadedLlm:
     """Loads the frozen text tower, or `with_head` the whole language model.
 
     Without `with_head`, heads, other towers and a seq2seq's decoder are dropped or never read.
@@ -149,7 +147,7 @@ def load_llm(
     def load(
         model_class: Any, config: Any = config, **more: Any
     ) -> tuple[Any, Any, dict[str, Any]]:
-        model, report = _load_placed(source, settings, placement, model_class, config, **more)
+        model, report = _load_placed(source, placement, model_class, config, **more)
         llm = model if with_head else text_tower(model, config)
         return model, llm, report
 
@@ -187,15 +185,14 @@ def load_llm(
 
 def _load_placed(
     source: Source,
-    settings: RecordedSettings,
     placement: Placement,
     model_class: Any,
     config: Any,
     **options: Any,
 ) -> tuple[Any, dict[str, Any]]:
     """The model on its devices, and transformers' report on the loading of its weights."""
-    dtype = getattr(torch, settings.dtype)
-    quantization = settings.quantization
+    dtype = getattr(torch, placement.dtype)
+    quantization = placement.quantization
 
     def load(device_map: object, offloads_quantized: bool = False) -> Any:
         if quantization is not None:

@@ -32,9 +32,11 @@ GPU_SHARE = 0.8  # The rest is for a batch, and for quantizing a layer that has 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where the weights go: all to `device`, or by a `device_map` that may offload to `folder`."""
+    """How weights are held: all on `device`, or by a `device_map` that may offload to `folder`."""
 
     device: torch.device
+    dtype: str
+    quantization: str | None = None
     device_map: DeviceMap | None = None
     folder: Path | None = None
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -99,7 +100,6 @@ class SavedLlm(Llm):
         with_head: bool = False,
     ) -> None:
         self._cache_dir = settings.cache_dir
-        self._device_map = settings.device_map
         self._with_head = with_head or settings.needs_head
         self._seed = settings.seed if settings.random_weights else None
         self._own = _LastLoaded()
@@ -112,6 +112,7 @@ class SavedLlm(Llm):
         self._skeleton = partial(loading.load_skeleton, source, config)
         quantization, more = quantization_in_effect(settings.quantization, config, self._skeleton)
         dtype = loading.resolve_dtype(settings.dtype, device, config)
+        self._placement = Placement(device, dtype, quantization, settings.device_map)
         resolved = {"revision": source.commit, "dtype": dtype, "quantization": quantization}
         super().__init__(settings, config, tokenizer, device, **resolved)
         self.notices = notices + more
@@ -145,21 +146,18 @@ class SavedLlm(Llm):
         self._own.clear()
 
     def _ready(self) -> AbstractContextManager[LoadedLlm]:
-        precision = (self.settings.dtype, self.settings.quantization)
-        key = (self.fingerprint, precision, self._device_map, self.device, self._with_head)
+        key = (self.fingerprint, self._placement, self._with_head)
         holder = _LAST_LOADED.get() or self._own
         return nullcontext(holder.get_or_load(key, self._load()))
 
     @contextmanager
     def _load(self) -> Iterator[LoadedLlm]:
-        source = self._source
+        placement = self._placement
         if self._seed is not None:
-            dtype = self.settings.dtype
-            yield LoadedLlm(loading.random_llm(source, self.config, dtype, self._seed, self.device))
+            yield LoadedLlm(loading.random_llm(self._source, self.config, placement, self._seed))
             return
-        with scratch_folder(self._cache_dir) if self._device_map else nullcontext() as folder:
-            placement = Placement(self.device, self._device_map, folder)
-            llm = loading.load_llm(source, self.settings, placement, self._with_head)
+        with scratch_folder(self._cache_dir) if placement.device_map else nullcontext() as folder:
+            llm = loading.load_llm(self._source, replace(placement, folder=folder), self._with_head)
             if self._hash_files() != self.fingerprint:
                 raise InputError(
                     f"The files of {self.settings.llm} changed while the run started. "

@@ -60,17 +60,13 @@ def fill_cache(
     """
     started = time.perf_counter()
     cache = extractor.cache
-    check_room(extractor, prompts, group)
-    held, width, missing = _survey(cache, prompts, group)
-    to_fill = [MissingStates(extractor, missing, list(compress(prompts, held[group.rank])))]
+    to_fill = [check_room(extractor, prompts, group)]
+    missing = to_fill[0].keys
     if missing:
         for other, keys in companions():
             with suppress(InputError):
                 reserved_bytes = sum(len(each.keys) * each.bytes_per_prompt for each in to_fill)
-                check_room(other, keys, group, reserved_bytes // group.size)
-                other_held, _, other_missing = _survey(other.cache, keys, group)
-                cached = list(compress(keys, other_held[group.rank]))
-                to_fill.append(MissingStates(other, other_missing, cached))
+                to_fill.append(check_room(other, keys, group, reserved_bytes // group.size))
     total = sum(len(each.keys) for each in to_fill)
     own_keys = _own_share({key for each in to_fill for key in each.keys}, group)
     to_fill = [replace(each, keys=in_order(own_keys.intersection(each.keys))) for each in to_fill]
@@ -81,9 +77,8 @@ def fill_cache(
         work_by_rank = [each or RankWork() for each in done]
         summary = _summary(len(prompts), len(missing), work_by_rank, time.perf_counter() - started)
         bar.set_postfix_str(summary.speed())
-    if missing:
-        held, width, _ = _survey(cache, prompts, group)
-    if width is None or not held.any(0).all():
+    held, width = _survey(cache, prompts, group)
+    if not width or not held.any(0).all():
         raise cache.cleared_error()
     if held[group.rank].any():
         extractor.note_use()
@@ -114,13 +109,15 @@ def _summary(
 
 def check_room(
     extractor: Extractor, prompts: Sequence[Key], group: ProcessGroup, scratch_bytes: int = 0
-) -> None:
-    """Refuses a disk that is too small for the missing states and the scratch files."""
+) -> MissingStates:
+    """The prompts that no rank's cache has. A disk is refused unless they and the scratch fit."""
     cache = extractor.cache
-    _, width, missing = _survey(cache, prompts, group)
-    own_count = len(_own_share(set(missing), group))
+    held, width = _survey(cache, prompts, group)
+    missing = set(compress(prompts, held.sum(0) == 0))
+    own_count = len(_own_share(missing, group))
     need = own_count * cache.spec.bytes_per_prompt(width or extractor.width) + scratch_bytes
     check_disk(cache.root, need, group)
+    return MissingStates(extractor, missing, list(compress(prompts, held[group.rank])))
 
 
 def check_disk(folder: Path, need: int, group: ProcessGroup) -> None:
@@ -142,10 +139,8 @@ def check_disk(folder: Path, need: int, group: ProcessGroup) -> None:
 
 def _survey(
     cache: StateCache, prompts: Sequence[Key], group: ProcessGroup
-) -> tuple[NDArray[np.bool_], int | None, list[Key]]:
-    """What each rank holds, the states' width if any is known, and the prompts that all lack."""
-    found = group.gather(lambda: (np.array(cache.holds(prompts)), cache.width))
-    held = np.stack([own_held for own_held, _ in found])
-    width = max(own_width or 0 for _, own_width in found) or None
-    missing = {prompt for prompt, holders in zip(prompts, held.sum(0), strict=True) if not holders}
-    return held, width, list(missing)
+) -> tuple[NDArray[np.bool_], int]:
+    """What each rank holds, [ranks, prompts], and the states' width, or 0 if none is known."""
+    found = group.gather(lambda: (np.array(cache.holds(prompts), dtype=bool), cache.width))
+    held, widths = zip(*found, strict=True)
+    return np.stack(held), max(widths)

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -110,8 +110,8 @@ class MissingStates:
     """
 
     extractor: Extractor
-    keys: Sequence[Key]
-    cached: Sequence[Key] = ()
+    keys: Collection[Key]
+    cached: Sequence[Key]
 
     @property
     def bytes_per_prompt(self) -> int:

@@ -64,9 +64,9 @@ class KeyedStore(Generic[Item]):
         self._written: list[Path] = []
 
     @property
-    def width(self) -> int | None:
-        """The tensors' width, once any has been found."""
-        return next((shard.width for shard, _ in self._places.values()), None)
+    def width(self) -> int:
+        """The tensors' width, or 0 until any has been found."""
+        return next((shard.width for shard, _ in self._places.values()), 0)
 
     def is_empty(self) -> bool:
         return not any(self.folder.glob(shards.PATTERN))
@@ -77,12 +77,12 @@ class KeyedStore(Generic[Item]):
         self._look_for(keys)
         return [key in self._places for key in keys]
 
-    def read(self, items: Sequence[Item], width: int | None = None) -> StoredStates:
-        """The items' tensors, [layers, items, width]. An empty store must be told the width."""
+    def read(self, items: Sequence[Item], width: int = 0) -> StoredStates:
+        """The items' tensors, [layers, items, width]. Without items, pass the `width`."""
         keys = list(map(self._key, items))
         self._look_for(keys)
         width = width or self.width
-        if width is None or not all(key in self._places for key in keys):
+        if not all(key in self._places for key in keys):
             raise self.cleared_error()
         return StoredStates([self._places[key] for key in keys], self._layers, width, self._dtype)
 

@@ -166,7 +166,7 @@ def _stored(
 
     def own() -> tuple[list[int], Tensor]:
         places = np.flatnonzero(store.holds(items)).tolist()
-        return places, store.read([items[at] for at in places], store.width or 1)[:, :]
+        return places, store.read([items[at] for at in places])[:, :]
 
     found: dict[int, Tensor] = {}
     for places, tensors in reversed(group.gather(own)):

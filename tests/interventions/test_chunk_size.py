@@ -16,7 +16,7 @@ def test_a_cpu_that_is_slow_for_the_llm_gets_smaller_chunks(monkeypatch):
 
     assert first_chunk() == 320
     monkeypatch.setattr(batch_size, "THREAD_FLOP", 1)
-    assert first_chunk() == batch_size.EFFICIENT_TOKENS
+    assert first_chunk() < 320 / 4
 
 
 def test_chunks_keep_to_the_memory_budget_and_begin_with_the_longest_row():

@@ -4,7 +4,6 @@ import pytest
 import torch
 import transformers
 
-from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.llm import loading
 from cd_lightning.llm.architecture import is_encoder
 from cd_lightning.llm.placement import Placement
@@ -70,9 +69,7 @@ def test_an_encoder_is_known_by_its_config(family):
 
 def test_only_the_text_tower_is_kept(family):
     _, folder, _ = family
-    llm = loading.load_llm(
-        find_source(folder), RecordedSettings(dtype="float32"), Placement("cpu")
-    ).tower
+    llm = loading.load_llm(find_source(folder), Placement("cpu", "float32")).tower
     names = " ".join(name for name, _ in llm.named_modules())
     assert not [word for word in ("vision", "lm_head", "cls", "EncDec") if word in names]
 

@@ -9,14 +9,14 @@ import transformers
 from huggingface_hub import constants
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.settings import DataSettings, RecordedSettings
+from cd_lightning.config.settings import DataSettings
 from cd_lightning.llm import loading
 from cd_lightning.llm.placement import Placement
 from cd_lightning.llm.saved import SavedLlm
 from cd_lightning.llm.source import find_source
 from tests import tiny
 
-CPU = Placement(torch.device("cpu"))
+CPU = Placement(torch.device("cpu"), "float32")
 COMMIT = "a" * 40
 
 
@@ -72,7 +72,7 @@ def test_a_sharded_model_is_downloaded_at_one_commit_and_then_works_offline(
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     source = find_source("acme/llm")
     assert (source.commit, source.weight_files()) == (COMMIT, files)
-    llm = loading.load_llm(source, RecordedSettings(dtype="float32"), CPU).tower
+    llm = loading.load_llm(source, CPU).tower
     assert torch.equal(
         llm.layers[2].mlp.up_proj.weight, tiny.model().model.layers[2].mlp.up_proj.weight
     )
@@ -122,7 +122,7 @@ def test_a_faulty_folder_is_refused(spoil, message, llama, tmp_path):
         loading.load_config(source)
         loading.load_tokenizer(source)
         source.weight_files()
-        loading.load_llm(source, RecordedSettings(dtype="float32"), CPU)
+        loading.load_llm(source, CPU)
 
     folder = Path(shutil.copytree(llama, tmp_path / "llm"))
     spoil(folder)
