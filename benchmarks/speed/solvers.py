@@ -28,7 +28,7 @@ def ours(device: str) -> Solve:
     import torch
 
     from benchmarks.ours import train
-    from cd_lightning.probes import lbfgs, span
+    from cd_lightning.probes import lbfgs
 
     def solve(states: Any, labels: Any, setting: Any) -> Any:
         """With the setting "tight" it goes as far as rounding lets it, to find the optimum."""
@@ -36,7 +36,6 @@ def ours(device: str) -> Solve:
         with ExitStack() as patches:
             if setting == "tight":
                 patches.enter_context(patch.object(lbfgs, "TARGET_GAP", 1e-13))
-                patches.enter_context(patch.object(span, "SAME_LOGIT", 1e-8))
             return train(*problem, torch.device(device), standardize=True)
 
     return partial(_served, solve)

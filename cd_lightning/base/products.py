@@ -8,9 +8,11 @@ from math import prod
 import torch
 from torch import Tensor
 
-# A smaller product is bound by memory or by setup, and torch's own batched product is faster.
+# A smaller product is bound by memory or by setup, and torch's own product is faster.
 MIN_DIMENSION = 16
 MIN_MULTIPLICATIONS = 2**22
+STRIPES = 12  # A triangle of products is computed in this many stripes of columns.
+NARROWEST_STRIPE = 96  # Narrower products are slow.
 MANY_ROWS = 128  # With this many rows or more, MKL is up to a tenth faster on Intel's processors.
 
 
@@ -55,21 +57,25 @@ def uses_onednn() -> bool:
     return has_onednn() and prefers_onednn(MANY_ROWS)
 
 
-def columns_of(rows: Tensor) -> Tensor:
-    """The transpose of a matrix, laid out so that `inner_products` is fastest on slices of it."""
-    if rows.is_cpu and uses_onednn():
-        return rows.T.contiguous()
-    return rows.T
-
-
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
-    """The inner products of all pairs of rows: [stack, m, k] and [stack, n, k] -> [stack, m, n]."""
-    sizes = (*left.shape[1:], right.shape[1])
+    """The inner products of all pairs of rows: [m, k] and [n, k] -> [m, n]."""
+    sizes = (*left.shape, len(right))
     is_large = min(sizes) >= MIN_DIMENSION and prod(sizes) >= MIN_MULTIPLICATIONS
-    if not (is_large and left.is_cpu and left.dtype == torch.float32 and has_onednn()):
-        return left @ right.mT
-    products = [fastest_linear(*pair) for pair in zip(left, right, strict=True)]
-    return products[0][None] if len(products) == 1 else torch.stack(products)
+    if is_large and left.is_cpu and left.dtype == torch.float32 and has_onednn():
+        return fastest_linear(left, right)
+    return left @ right.T
+
+
+def add_gram(total: Tensor, vectors: Tensor) -> Tensor:
+    """Adds the inner products of `vectors`, [n, k], to the lower triangle of `total`, [n, n].
+
+    That is half the work of the whole square, and all that `cholesky` and `eigh` read.
+    """
+    stripe = max(NARROWEST_STRIPE, len(total) // STRIPES)
+    for start in range(0, len(total), stripe):
+        part = slice(start, start + stripe)
+        total[start:, part] += inner_products(vectors[start:], vectors[part])
+    return total
 
 
 def product_dtype(values: Tensor) -> torch.dtype:

@@ -14,11 +14,8 @@ BLOCK_COPIES = 8  # A block is read, widened and centred, in float64 at worst, b
 ROW_VECTORS = 6  # Float64 values per layer, row and logit: the logit, its change and derivatives.
 ROW_WORK = 10  # Further float64 values per row and logit, for the layer that is being worked on.
 PARAMETER_VECTORS = 36  # L-BFGS's history of 10 pairs, and its work.
-HESSIAN_COPIES = 3  # Beside the Hessians being summed: a factor being made or read, and the last.
-SKETCH_RANK = 32
-SKETCH_COPIES = 3
+HESSIAN_COPIES = 4  # The Hessian being summed and the last, a factor being made and one being read.
 CLASSWISE_BYTES = 2**30  # Each class gets its own Hessian factor only if all fit in this.
-HESSIAN_ROWS = 256  # With fewer rows to a block, summing Hessians is bound by memory.
 
 
 @dataclass(frozen=True)
@@ -28,8 +25,7 @@ class MemoryBudget:
     Attributes:
         block_bytes: The size of the block of float32 states that one matrix product takes.
         held_rows: The most rows that stay in memory. The rest are read again in every pass.
-        hessians: How many layers' Hessians are summed in one pass over the states.
-        span_bytes: The room for a solution in the rows' span, which comes before any Hessian.
+        row_space_bytes: The room for training in the row space, which needs no wide Hessian.
         spill: The folder for the preconditioner, if it does not stay in memory.
         spill_bytes: The preconditioner's size in that folder.
         least_bytes: The smallest budget that training could stay within.
@@ -37,11 +33,10 @@ class MemoryBudget:
 
     block_bytes: int = BLOCK_BYTES
     held_rows: int = 2**62
-    hessians: int = 1
+    row_space_bytes: int = 2**30
     spill: Path | None = None
     spill_bytes: int = 0
     least_bytes: int = 0
-    span_bytes: int = 2**30
 
 
 @dataclass(frozen=True)
@@ -50,14 +45,13 @@ class Workload:
 
     Attributes:
         logits: The number of logits of one row, over all fits.
-        factors: The number of squares for Hessian factors, before any split by class. One holds
-            the factors for both the real and the shuffled labels.
+        factors: The number of Hessian factors, before any split by class.
         squares: The number of float32 matrices of width × width that are worked on at a time.
     """
 
     logits: int = 1
     factors: int = 1
-    squares: int = HESSIAN_COPIES + 1
+    squares: int = HESSIAN_COPIES
     classes: int = 1
 
 
@@ -94,10 +88,8 @@ def allot(
     row_values = (ROW_VECTORS * layers + ROW_WORK) * rows
     parameter_values = PARAMETER_VECTORS * layers * (width + 1)
     vector_bytes = 8 * load.logits * (row_values + parameter_values)
-    # The sketch is made before any Hessian, and only one copy of it stays.
-    sketch_bytes = row_bytes * min(SKETCH_RANK, width)
-    work_bytes = max((SKETCH_COPIES - 1) * sketch_bytes, load.squares * hessian_bytes)
-    fixed_bytes = vector_bytes + sketch_bytes + work_bytes
+    work_bytes = load.squares * hessian_bytes
+    fixed_bytes = vector_bytes + work_bytes
 
     least_block = max(row_bytes, LEAST_BLOCK_BYTES)
     most_block = BLOCK_BYTES if on_cpu else GPU_BLOCK_BYTES
@@ -105,23 +97,16 @@ def allot(
     block_bytes = int(max(least_block, min(most_block, affordable_block)))
 
     left = budget - fixed_bytes - BLOCK_COPIES * block_bytes
-    is_spilled = factor_bytes > left
-    kept_factor_bytes = 0 if is_spilled else factor_bytes
-    left = max(0, left - kept_factor_bytes)
-
-    extra_hessians = 0
-    if left < rows * row_bytes:
-        # Each pass then reads the disk, so it should serve as many layers as it can.
-        layers_in_block = block_bytes // (4 * width * HESSIAN_ROWS)
-        most_extra = min(layers - 1, left // hessian_bytes, layers_in_block - 1)
-        extra_hessians = int(max(0, most_extra))
+    # In the row space, wide Hessians are only a last resort, for which nothing is set aside.
+    has_few_rows = rows * ranks < width
+    is_spilled = has_few_rows or factor_bytes > left
+    left = max(0, left if is_spilled else left - factor_bytes)
     return MemoryBudget(
         block_bytes=block_bytes,
-        held_rows=int((left - extra_hessians * hessian_bytes) // row_bytes),
-        hessians=1 + extra_hessians,
-        span_bytes=int(work_bytes + kept_factor_bytes + max(0, left - rows * row_bytes)),
+        held_rows=int(left // row_bytes),
+        row_space_bytes=int(work_bytes + max(0, left - rows * row_bytes)),
         spill=scratch if is_spilled else None,
-        spill_bytes=factor_bytes if is_spilled else 0,
+        spill_bytes=factor_bytes if is_spilled and not has_few_rows else 0,
         least_bytes=int((fixed_bytes + BLOCK_COPIES * least_block) / USABLE),
     )
 

@@ -11,10 +11,8 @@ from cd_lightning.base.records import TrainingSummary
 from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.probes.budget import Workload
 from cd_lightning.probes.design import CONTROL, INNER, REAL, Design
+from cd_lightning.probes.kinds import PROBES
 from cd_lightning.probes.objective import Objective
-from cd_lightning.probes.optimizers import OptimizerFactory, default_optimizer
-from cd_lightning.probes.solvers import start_solver
-from cd_lightning.probes.stack import HIDDEN
 from cd_lightning.probes.training import Job, Training
 
 
@@ -29,32 +27,27 @@ class ClassTraining(Training):
         settings = job.settings
         design = job.design
         features = self._features
-        device = job.stack.weight.device
+        device = features.device
         self._score_layers = job.score_layers
         self._places = design.places(job.rows.ids)
         self._labels = design.labels[:, self._places].to(device)
         self._held_out = design.held_out[:, self._places].to(features.dtype).to(device)
         weights = design.weights[:, self._places].to(features.dtype).to(device)
-        if settings.standardize or settings.probe == "mlp":
-            features.rescale(weights > 0, each_feature=settings.standardize)
+        if settings.standardize:
+            features.rescale(weights > 0, each_feature=True)
         # The optimizer has only the first λ's weight decay. Scaling a fit's loss by c gives it λ/c.
         penalties = settings.penalties
         self._strengths = [penalties[0] / penalties[fit.penalty] for fit in design.fits]
         self._loss = Objective(features, design.outputs, self._labels, weights, self._strengths)
         decay = penalties[0] / features.n_rows
-        self.solver = start_solver(job.stack, self._loss, job.optimizer, decay, settings.probe)
+        self.solver = job.stack.solver(self._loss, job.optimizer, decay)
 
     @staticmethod
     def workload(settings: ProbeSettings, design: Design) -> Workload:
-        logits = design.outputs
-        if settings.probe == "mlp":
-            logits += HIDDEN // 4  # A hidden unit is float32, and has half as many work vectors.
-        factors = len(settings.penalties) if settings.probe == "logistic" else 0
-        return Workload(len(design.fits) * logits, factors, classes=design.outputs)
-
-    @staticmethod
-    def default_optimizer(settings: ProbeSettings, width: int) -> OptimizerFactory:
-        return default_optimizer(settings.probe, width)
+        kind = PROBES[settings.probe]
+        logits = len(design.fits) * (design.outputs + kind.stack.extra_logits)
+        families = {(fit.role == CONTROL, fit.penalty) for fit in design.fits}
+        return Workload(logits, len(families) if kind.is_convex else 0, classes=design.outputs)
 
     @property
     def finished(self) -> bool:
@@ -73,7 +66,7 @@ class ClassTraining(Training):
         last = self.solver.evaluation
         fits = self._stack.chosen[0, REAL].tolist()
         values = last.value.tolist()
-        is_convex = self._settings.probe == "logistic"
+        is_convex = PROBES[self._settings.probe].is_convex
         # The objective averages over the rows of all fits. With repeats, part 0 has only a share.
         share = float((self._design.weights[0] > 0).double().mean())
         objectives = [

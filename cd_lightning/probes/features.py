@@ -1,9 +1,7 @@
 """The training rows as a matrix per layer, and the sums over them that training needs."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
-from itertools import chain, groupby
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,15 +9,13 @@ from torch import Tensor
 from torch.nn.functional import hardshrink
 
 from cd_lightning.base.devices import large_empty, widest_float
-from cd_lightning.base.products import columns_of, inner_products
-from cd_lightning.config.errors import InputError
+from cd_lightning.base.products import inner_products
 from cd_lightning.probes.batch import ALL, Ranks, StateBatch
-from cd_lightning.probes.rounding import varying_features, varying_layers
 
-STRIPES = 12  # A Hessian's lower triangle is computed in this many stripes of columns.
-NARROWEST_STRIPE = 97  # Narrower products are slow.
-WIDENED_BYTES = 2**19  # A CPU widens states to float64 in pieces that stay in a core's own cache.
-ROW_STEP = 128  # A kernel is made for each shape, so a Hessian's rows are padded to a multiple.
+# Differences of this relative size come from the order of an LLM's sums, even in float32.
+SAME_STATE = 1e-5
+SAME_STATE_IN_64_BITS = 1e-13
+CLEAR_MARGIN = 100  # A feature that varies by this many times the rounding is no noise.
 
 
 class Features:
@@ -37,46 +33,43 @@ class Features:
     """
 
     def __init__(self, rows: StateBatch, device: torch.device, ranks: Ranks | None = None) -> None:
+        self._rows = rows
         self.ranks = ranks or Ranks()
         self.budget = rows.budget
+        self.device = device
         self.dtype = widest_float(device)
         self.product_dtype = torch.float32
+        layers, count, self.width = rows.states.shape
+        self.layers = list(range(layers))
         self.gain: Tensor | None = None
-        layers, count, width = rows.states.shape
         counts = [count if rank == self.ranks.index else 0 for rank in range(self.ranks.count)]
         counts = self.ranks.add_up(torch.tensor(counts, device=device)).tolist()
         self.n_rows: int = sum(counts)
         first_row = sum(counts[: self.ranks.index])
         self.own_rows = slice(first_row, first_row + count)
-        self.centre = torch.zeros(layers, width, dtype=torch.float32, device=device)
-        self._constant: list[int] = []
+
         # A mean that dwarfs the spread must come off 64-bit states before they are narrowed.
-        self._offset = self._wide_mean(rows) if rows.states.dtype == torch.float64 else None
-        self._hold(rows, self.budget.held_rows)
-        self.centre = self._mean().float()
-        self._held -= self.centre[:, None]
-        self._moments_of_all = self._moments(torch.ones(1, count, dtype=torch.bool, device=device))
-        self.scale = self._spread()
-        self._constant = (self.scale == 0).nonzero()[:, 0].tolist()
-        self._held[self._constant] = 0
-        self._moments_of_all[:, :, self._constant] = 0
+        self._offset = self._wide_mean() if rows.states.dtype == torch.float64 else None
+        self._centre = torch.zeros(layers, self.width, dtype=torch.float32, device=device)
+        self._is_constant = torch.zeros(layers, 1, 1, dtype=torch.bool, device=device)
+        self._held = large_empty((layers, min(count, self.budget.held_rows), self.width), device)
+        for block in rows.blocks(stop=self._held.shape[1]):
+            self._held[:, block] = self._read(ALL, block)
+
+        every_row = torch.ones(1, count, dtype=torch.bool, device=device)
+        self._centre = self._moments(every_row)[0, 0].float()
+        self._held -= self._centre[:, None]
+        variances = self._moments(every_row)[1, 0]
+        varies = self.ranks.any(_varying_layers(variances.sqrt(), self.origin, rows.states.dtype))
+        self.scale = variances.mean(1).sqrt().where(varies, 0)
+        self._is_constant = ~varies[:, None, None]
+        self._held[~varies] = 0
 
     @property
     def origin(self) -> Tensor:
         """The mean state, [layers, width]: all that was subtracted from the states to give X."""
-        centre = self.centre.to(self.dtype)
+        centre = self._centre.to(self.dtype)
         return centre if self._offset is None else centre + self._offset.to(centre)
-
-    @property
-    def holds_all(self) -> bool:
-        """Whether all of this rank's rows stay on the device."""
-        return self._held.shape[1] == len(self._rows.labels)
-
-    def of_fits(self, fits: list[int]) -> "Features":
-        """The same states, with only some fits' gain."""
-        features = copy(self)
-        features.gain = None if self.gain is None else self.gain[fits]
-        return features
 
     def rescale(self, members: Tensor, each_feature: bool) -> None:
         """Sets `gain` so that each fit's own rows have unit variance.
@@ -84,242 +77,150 @@ class Features:
         members: [fits, rows], whether a fit trains on a row. With `each_feature`, every feature
         gets unit variance. Without, a layer has one gain, which makes its mean variance 1.
         """
-        is_partial = self.ranks.any(~members.all(1))
-        moments = self._moments_of_all.repeat(1, len(members), 1, 1)
-        if is_partial.any():
-            moments[:, is_partial] = self._moments(members[is_partial])
-        mean, square = moments.unbind()
+        mean, square = self._moments(members).unbind()
         variance = square - mean.square()
         variance = variance.where(variance > 1e-12 * square, 0)  # Less is rounding.
         if each_feature:
-            varies = varying_features(variance.sqrt(), self.origin, self._rows.states.dtype)
+            varies = _varying_features(variance.sqrt(), self.origin, self._rows.states.dtype)
         else:
             variance = variance.mean(-1, keepdim=True).expand_as(variance)
             varies = variance > 0
         gain = variance.rsqrt().where(self.ranks.any(varies), 0)
         self.gain = gain[:, :, None].float()
 
-    def times(self, parameters: Tensor, layer_subset: Sequence[int] | None = None) -> Tensor:
+    def times(self, parameters: Tensor, layers: list[int]) -> Tensor:
         """Xθ. parameters: [fits, layers, classes, width + 1] -> [fits, layers, classes, rows].
 
-        Here and in `transposed_times`, a `layer_subset` names the layers that the tensors hold.
+        Here and in `transposed_times`, the tensors hold only the given `layers`.
         """
-        weight = self._gained(parameters[..., :-1], layer_subset).to(self.product_dtype)
+        weight = self._gained(parameters[..., :-1], layers).to(self.product_dtype)
         products = parameters[..., -1:].repeat(1, 1, 1, len(self._rows.labels))
-        for places, rows, block in self._pieces(layer_subset):
-            products[:, places, :, rows] += _for_each_fit(weight[:, places], block)
+        for place, rows, states in self.pieces(layers):
+            products[:, place, :, rows] += _for_each_fit(weight[:, place], states)
         return products
 
-    def transposed_times(self, values: Tensor, layer_subset: Sequence[int] | None = None) -> Tensor:
+    def transposed_times(self, values: Tensor, layers: list[int]) -> Tensor:
         """Xᵀv. values: [fits, layers, classes, rows] -> [fits, layers, classes, width + 1]."""
-        total = values.new_zeros(*values.shape[:-1], self.centre.shape[1])
-        for places, rows, block in self._pieces(layer_subset):
-            narrow = _without_denormals(values[:, places, :, rows]).to(self.product_dtype)
-            total[:, places] += _for_each_fit(narrow, block.mT)
-        return self.ranks.add_up(
-            torch.cat([self._gained(total, layer_subset), values.sum(-1, keepdim=True)], dim=-1)
-        )
+        total = values.new_zeros(*values.shape[:-1], self.width)
+        narrow = without_denormals(values.to(self.product_dtype))
+        for place, rows, states in self.pieces(layers):
+            total[:, place] += _for_each_fit(narrow[:, place, :, rows], states.T)
+        of_intercept = values.sum(-1, keepdim=True)
+        return self.ranks.add_up(torch.cat([self._gained(total, layers), of_intercept], dim=-1))
 
-    def gram_times(self, vectors: Tensor) -> Tensor:
-        """XᵀXv for each vector v, with the first fit's gain.
+    def pieces(self, layers: Sequence[int], copies: int = 1) -> Iterator[tuple[int, slice, Tensor]]:
+        """Yields this rank's X in pieces, so small that `copies` of one fit in a block of memory.
 
-        vectors: [count, width] -> [layers, count, width].
+        Each is a place in `layers`, which must ascend, some rows, and their X: [rows, width].
         """
-        gain = torch.ones_like(self.centre[:, None]) if self.gain is None else self.gain[0]
-        scaled = vectors * gain
-        total = torch.zeros_like(scaled)
-        for layers, _, block in self._pieces(None):
-            narrow = block.float()
-            total[layers].baddbmm_(scaled[layers] @ narrow.mT, narrow)
-        return self.ranks.add_up(total.mul_(gain))
+        # A layer's states are read from disk far faster along with those of the other layers.
+        read = slice(layers[0], layers[-1] + 1)
+        blocks = self._rows.blocks(start=self._held.shape[1], layers=read)
+        streamed = ((rows.start, self._read(read, rows)) for rows in blocks)
+        size = max(1, self.budget.block_bytes // (4 * self.width * copies))
+        for first_row, block in chain([(0, self._held[read])], streamed):
+            for start in range(0, block.shape[1], size):
+                part = block[:, start : start + size]
+                rows = slice(first_row + start, first_row + start + part.shape[1])
+                for place, layer in enumerate(layers):
+                    yield place, rows, part[layer - read.start].to(self.product_dtype)
 
-    def grams(self, row_weights: Mapping[int, Tensor]) -> Iterator[tuple[int, Tensor]]:
-        """Yields each given layer with its XᵀDX, [width + 1, width + 1], with the first fit's gain.
-
-        `row_weights` has each layer's diagonal of D: [rows]. Only the lower triangle is filled,
-        which is all that Cholesky reads.
-        """
-        size = self.centre.shape[1] + 1
-        for _, group in groupby(sorted(row_weights), lambda layer: layer // self.budget.hessians):
-            roots = {
-                layer: _without_denormals(row_weights[layer]).sqrt().float() for layer in group
-            }
-            totals = {layer: self.centre.new_zeros(size, size) for layer in roots}
-            first = min(roots)
-            for rows, block in self._blocks(slice(first, max(roots) + 1)):
-                for layer, root in roots.items():
-                    states = block[layer - first]
-                    root = root[rows]
-                    gain = None if self.gain is None else self.gain[0, layer]
-                    _add_gram(totals[layer], states, root, gain)
-            for layer in roots:
-                yield layer, self.ranks.add_up(totals.pop(layer)).T  # By columns, as LAPACK likes.
-
-    def layer_rows(self, layer: int, rows: Tensor) -> Tensor:
+    def own_states(self, layer: int, rows: Tensor) -> Tensor:
         """X of one layer at some of this rank's rows, before any `gain`: [rows, width]."""
         is_held = rows < self._held.shape[1]
         if is_held.all():
-            return self._held[layer, rows]
-        found = self.centre.new_zeros(len(rows), self.centre.shape[1])
+            return self._held[layer].index_select(0, rows)
+        found = self._held.new_empty(len(rows), self.width)
         found[is_held] = self._held[layer, rows[is_held]]
-        if layer not in self._constant:
-            states = self._read(slice(layer, layer + 1), rows[~is_held].numpy())[0]
-            found[~is_held] = states - self.centre[layer]
+        found[~is_held] = self._read(slice(layer, layer + 1), rows[~is_held].cpu().numpy())[0]
         return found
 
-    def whole_layer(self, layer: int) -> Tensor:
-        """X of one layer for all ranks' rows, before any `gain`: [n_rows, width]. Read only."""
-        if self.holds_all:
-            return self.of_all_ranks(self._held[layer])
-        return self.of_all_ranks(self.layer_rows(layer, torch.arange(len(self._rows.labels))))
+    def pooled_states(self, layer: int, rows: Tensor) -> Tensor:
+        """Like `own_states`, but the rows are numbered over all ranks, which all get them."""
+        is_own = (self.own_rows.start <= rows) & (rows < self.own_rows.stop)
+        found = self._held.new_zeros(len(rows), self.width)
+        found[is_own] = self.own_states(layer, rows[is_own] - self.own_rows.start)
+        return self.ranks.add_up(found)
 
-    def of_all_ranks(self, values: Tensor) -> Tensor:
-        """Puts together the ranks' values: [this rank's rows, any] -> [n_rows, any]."""
-        if self.ranks.count == 1:
-            return values
-        whole = values.new_zeros(self.n_rows, values.shape[1])
-        whole[self.own_rows] = values
+    def pooled(self, values: Tensor) -> Tensor:
+        """Puts together the ranks' values: [any, this rank's rows] -> [any, n_rows]."""
+        whole = values.new_zeros(len(values), self.n_rows)
+        whole[:, self.own_rows] = values
         return self.ranks.add_up(whole)
 
-    def _hold(self, rows: StateBatch, most: int) -> None:
-        """Copies up to `most` rows to the device, where they stay."""
-        self._rows = rows
-        layers, count, width = rows.states.shape
-        self._held = large_empty((layers, min(count, most), width), self.centre.device)
-        for block in rows.blocks(stop=self._held.shape[1]):
-            self._held[:, block] = self._read(ALL, block)
-
     def _read(self, layers: slice, rows: Any) -> Tensor:
-        """Reads states onto the device: [layers, rows, width]. Only float64 is narrowed."""
+        """Reads X onto the device: [layers, rows, width], float32."""
         states = self._rows.states[layers, rows]
         if self._offset is not None:
             states = (states - self._offset[layers, None]).float()
-        return states.to(self.centre.device)
+        centred = states.to(self.device) - self._centre[layers, None]
+        return centred.masked_fill_(self._is_constant[layers], 0)
 
-    def _gained(self, values: Tensor, layer_subset: Sequence[int] | None) -> Tensor:
-        if self.gain is None:
-            return values
-        layers = ALL if layer_subset is None else layer_subset
-        return values * self.gain[:, layers]
-
-    def _pieces(
-        self, layer_subset: Sequence[int] | None, most_bytes: float = math.inf
-    ) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Yields X in pieces of consecutive layers, each [layers, rows, width] in `product_dtype`.
-
-        Each piece comes after its positions in `layer_subset`, which must be ascending, and its
-        rows. It is no larger than a block, or than `most_bytes`.
-        """
-        layers = range(len(self.centre)) if layer_subset is None else layer_subset
-        if not layers:
-            return
-        runs = [list(run) for _, run in groupby(range(len(layers)), lambda at: layers[at] - at)]
-        span = slice(layers[0], layers[-1] + 1)
-        most_rows = max(1, int(min(most_bytes, self.budget.block_bytes)) // self.centre[0].nbytes)
-        for first_row, block in chain([(0, self._held[span])], self._streamed(span)):
-            for start in range(0, block.shape[1], most_rows):
-                part = block[:, start : start + most_rows]
-                rows = slice(first_row + start, first_row + start + part.shape[1])
-                for places in _cut(runs, most_rows // part.shape[1]):
-                    own = part.narrow(0, layers[places[0]] - layers[0], len(places))
-                    yield slice(places[0], places[-1] + 1), rows, own.to(self.product_dtype)
-
-    def _blocks(self, layers: slice = ALL) -> Iterator[tuple[slice, Tensor]]:
-        """Yields each block's rows and its X: [layers, rows, width], float32."""
-        held = self._held.shape[1]
-        for rows in self._rows.blocks(stop=held, layers=layers):
-            yield rows, self._held[layers, rows]
-        for first_row, block in self._streamed(layers):
-            yield slice(first_row, first_row + block.shape[1]), block
-
-    def _streamed(self, layers: slice) -> Iterator[tuple[int, Tensor]]:
-        """Reads the rows that are not held. Yields each block's first row, and its X."""
-        numbers = range(len(self.centre))[layers]
-        for rows in self._rows.blocks(start=self._held.shape[1], layers=layers):
-            block = self._read(layers, rows) - self.centre[layers, None]
-            for layer in self._constant:
-                if layer in numbers:
-                    block[layer - numbers.start] = 0
-            yield rows.start, block
-
-    def _mean(self) -> Tensor:
-        total = torch.zeros_like(self.centre, dtype=self.dtype)
-        for layers, _, block in self._pieces(None):
-            total[layers] += block.sum(1)  # torch sums pairwise, which keeps float32's last digits.
-        return self.ranks.add_up(total) / self.n_rows
+    def _gained(self, values: Tensor, layers: list[int]) -> Tensor:
+        return values if self.gain is None else values * self.gain[:, layers]
 
     def _moments(self, members: Tensor) -> Tensor:
         """The means of X and X². members: [sets of rows, rows] -> [2, sets, layers, width]."""
         shares = members.to(self.dtype)
         shares /= self.ranks.add_up(shares.sum(1))[:, None]
-        moments = shares.new_zeros(2, len(self.centre), len(members), self.centre.shape[1])
-        most_bytes = WIDENED_BYTES if self.centre.is_cpu else math.inf
-        for layers, rows, block in self._pieces(None, most_bytes):
-            wide = block.to(self.dtype, copy=True)
-            own = shares[:, rows].expand(len(wide), -1, -1)
-            moments[0, layers].baddbmm_(own, wide)
-            moments[1, layers].baddbmm_(own, wide.square_())
-        return self.ranks.add_up(moments).transpose(1, 2)
+        moments = shares.new_zeros(2, len(members), len(self.layers), self.width)
+        for layer, rows, states in self.pieces(self.layers, copies=4):
+            wide = states.to(self.dtype, copy=True)
+            moments[0, :, layer] += shares[:, rows] @ wide
+            moments[1, :, layer] += shares[:, rows] @ wide.square_()
+        return self.ranks.add_up(moments)
 
-    def _wide_mean(self, rows: StateBatch) -> Tensor:
+    def _wide_mean(self) -> Tensor:
         """The mean of 64-bit states over all ranks' rows, on the CPU: [layers, width]."""
-        total = torch.zeros(self.centre.shape, dtype=torch.float64)
-        for block in rows.blocks():
-            total += rows.states[ALL, block].sum(1)
-        total = self.ranks.add_up(total.to(self.centre.device, self.dtype))
+        total = torch.zeros(len(self.layers), self.width, dtype=torch.float64)
+        for block in self._rows.blocks():
+            total += self._rows.states[ALL, block].sum(1)
+        total = self.ranks.add_up(total.to(self.device, self.dtype))
         return total.cpu().double() / self.n_rows
 
-    def _spread(self) -> Tensor:
-        """Each layer's root mean square of X, or 0 where that is only rounding: [layers]."""
-        variances = self._moments_of_all[1, 0]
-        varies = varying_layers(variances.sqrt(), self.origin, self._rows.states.dtype)
-        return variances.mean(1).sqrt().where(self.ranks.any(varies), 0)
 
-
-def check_summable(sums: Tensor) -> None:
-    if not sums.isfinite().all():
-        raise InputError("The states are too large for float32 sums. Choose another --data.site.")
-
-
-def _cut(runs: list[list[int]], size: int) -> Iterator[list[int]]:
-    return (run[start : start + size] for run in runs for start in range(0, len(run), size))
-
-
-def _for_each_fit(values: Tensor, matrices: Tensor) -> Tensor:
-    """Each fit's inner products with its layer's matrix.
-
-    values: [fits, layers, classes, k]; matrices: [layers, n, k] -> [fits, layers, classes, n].
-    """
-    found = inner_products(values.transpose(0, 1).flatten(1, 2), matrices)
-    return torch.unflatten(found, 1, (len(values), values.shape[2])).transpose(0, 1)
-
-
-def _add_gram(total: Tensor, states: Tensor, roots: Tensor, gain: Tensor | None) -> None:
-    """Adds the upper triangle of AᵀA to `total`: [width + 1, width + 1].
-
-    A is `states`, [rows, width], times the `gain`, with a last column of ones, and each row times
-    its `roots`: [rows].
-    """
-    size = len(total)
-    kept = roots.nonzero()[:, 0]
-    count = len(kept)
-    padding = -count % ROW_STEP if count > ROW_STEP else 0
-    rows = states.new_empty(count + padding, size)
-    rows[count:] = 0
-    rows[:count, -1] = roots[kept]
-    torch.mul(states.index_select(0, kept), rows[:count, -1:], out=rows[:count, :-1])
-    if gain is not None:
-        rows[:, :-1] *= gain
-    columns = columns_of(rows)
-    stripe = max(NARROWEST_STRIPE, math.ceil(size / STRIPES))
-    for start in range(0, size, stripe):
-        part = slice(start, start + stripe)
-        total[part, start:] += inner_products(columns[None, part], columns[None, start:])[0]
-
-
-def _without_denormals(per_row: Tensor) -> Tensor:
+def without_denormals(per_row: Tensor) -> Tensor:
     """Sets tiny values to 0. They would be denormal in float32, which a CPU multiplies slowly.
 
     The rows that a probe is confident of have such residuals and curvatures.
     """
     return hardshrink(per_row, 1e-25)
+
+
+def _for_each_fit(values: Tensor, matrix: Tensor) -> Tensor:
+    """Inner products. values: [fits, classes, k]; matrix: [n, k] -> [fits, classes, n]."""
+    return inner_products(values.flatten(0, 1), matrix).view(*values.shape[:2], -1)
+
+
+def _varying_features(spreads: Tensor, means: Tensor, dtype: torch.dtype) -> Tensor:
+    """Whether each feature varies by more than the last bits of its own mean.
+
+    spreads: [..., layers, width], the standard deviations; means: [layers, width].
+    """
+    last_bits = max(_same_state(dtype) / 10, torch.finfo(dtype).eps / 8)
+    return spreads > last_bits * means.abs()
+
+
+def _varying_layers(spreads: Tensor, means: Tensor, dtype: torch.dtype) -> Tensor:
+    """Whether each layer varies as a whole, or clearly in any one feature: [layers].
+
+    A probe must not see states that differ only by rounding, or it would learn how the rows were
+    batched. spreads, the standard deviations, and means: [layers, width].
+    """
+    same_state = _same_state(dtype)
+    last_bit = torch.finfo(dtype).eps
+    # The typical size is the median, since a few huge features would hide what the others show.
+    typical = means.abs().median(1).values
+    rounding = torch.maximum(same_state * _root_mean_square(means), last_bit / 2 * typical)
+    as_a_whole = _root_mean_square(spreads) > rounding
+    sizes = torch.maximum(means.abs(), typical[:, None])
+    in_one_feature = (spreads > max(CLEAR_MARGIN * same_state, 8 * last_bit) * sizes).any(1)
+    return as_a_whole | in_one_feature
+
+
+def _same_state(dtype: torch.dtype) -> float:
+    return SAME_STATE_IN_64_BITS if dtype == torch.float64 else SAME_STATE
+
+
+def _root_mean_square(values: Tensor) -> Tensor:
+    return values.square().mean(1).sqrt()

@@ -1,7 +1,6 @@
 """The paper's objective: mean cross-entropy + λ/(2n)·‖θ‖², with a free intercept."""
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 from dataclasses import dataclass
 
 import torch
@@ -13,25 +12,6 @@ from cd_lightning.probes.losses import curvatures_of, row_loss_for
 
 CONVERGED_GAP = 1e-6
 CHUNKS_PER_BLOCK = 8  # The work on a chunk of logits makes about as many copies of it.
-
-
-@dataclass(frozen=True)
-class Probes:
-    """Some fits' probes at some layers. Both lists are ascending."""
-
-    fits: list[int]
-    layers: list[int]
-
-    @property
-    def index(self) -> tuple[slice | Tensor, slice | Tensor]:
-        """Their place in a tensor of [fits, layers, ...]. A slice saves a copy where it can."""
-        fits, layers = map(_as_index, (self.fits, self.layers))
-        if isinstance(fits, Tensor) and isinstance(layers, Tensor):
-            return fits[:, None], layers
-        return fits, layers
-
-    def of(self, values: Tensor) -> Tensor:
-        return values[self.index]
 
 
 @dataclass(frozen=True)
@@ -51,13 +31,10 @@ class Evaluation:
     def converged(self) -> Tensor:
         return self.gap <= CONVERGED_GAP
 
-    def of(self, probes: Probes) -> "Evaluation":
-        return Evaluation(*(probes.of(each) for each in vars(self).values()))
-
-    def update(self, probes: Probes, other: "Evaluation") -> None:
-        """Overwrites some probes in place with `other`, an evaluation of just those."""
+    def update(self, layers: list[int], other: "Evaluation") -> None:
+        """Overwrites some layers in place with `other`, an evaluation of just those."""
         for own, new in zip(vars(self).values(), vars(other).values(), strict=True):
-            own[probes.index] = new
+            own[:, layers] = new
 
 
 class Objective:
@@ -77,22 +54,11 @@ class Objective:
     ) -> None:
         self.features = features
         self.labels = labels
-        self._outputs = outputs
+        self.outputs = outputs
         self.row_loss = row_loss_for(labels, outputs, features.dtype)
-        weights = row_weights.to(features.dtype)
-        self.strengths = weights.new_tensor(strengths or [1.0] * len(labels))
-        self.shares = (weights * self.strengths[:, None] / features.n_rows)[:, None, None]
-
-    def of_fits(self, fits: list[int]) -> "Objective":
-        if len(fits) == len(self.labels):
-            return self
-        some = copy(self)
-        some.features = self.features.of_fits(fits)
-        some.labels = self.labels[fits]
-        some.row_loss = row_loss_for(some.labels, self._outputs, self.features.dtype)
-        some.strengths = self.strengths[fits]
-        some.shares = self.shares[fits]
-        return some
+        self.row_weights = row_weights.to(features.dtype)
+        self.strengths = self.row_weights.new_tensor(strengths or [1.0] * len(labels))
+        self.shares = (self.row_weights * self.strengths[:, None] / features.n_rows)[:, None, None]
 
     def total(self, logits: Tensor) -> Tensor:
         """The mean loss: [fits, layers]."""
@@ -105,14 +71,15 @@ class Objective:
         parameters: Tensor,
         weight_decay: float,
         logits: Tensor | None = None,
-        layer_subset: list[int] | None = None,
+        layers: list[int] | None = None,
     ) -> Evaluation:
         """The objective at `parameters`: [fits, layers, classes, width + 1].
 
-        Known `logits` save a pass. A `layer_subset` names the layers that `parameters` hold.
+        Known `logits` save a pass. `layers` are those that `parameters` hold, by default all.
         """
+        layers = layers or self.features.layers
         if logits is None:
-            logits = self.features.times(parameters, layer_subset)
+            logits = self.features.times(parameters, layers)
         residuals = torch.empty_like(logits)
         sums = []
         for chunk in self._chunks(logits):
@@ -123,7 +90,7 @@ class Objective:
         loss, curvature = self.features.ranks.add_up(torch.cat(sums, -1))
         weight = penalized(parameters)
         value = loss + weight_decay / 2 * dot(weight, weight)
-        gradient = self.features.transposed_times(residuals, layer_subset) + weight_decay * weight
+        gradient = self.features.transposed_times(residuals, layers) + weight_decay * weight
         # The penalty makes the objective strongly convex in the weights, so at most ‖g‖²/(2·decay)
         # is left to gain. The intercept has no penalty: its share is what a Newton step would gain.
         in_weights = gradient[..., :-1].square().sum((-2, -1)) / weight_decay
@@ -147,21 +114,11 @@ class Objective:
         """Each row's second derivative by its logit, shaped like the logits."""
         return self.shares * curvatures_of(self.row_loss.losses_and_slopes(logits)[1])
 
-    def residuals(self, logits: Tensor) -> Tensor:
-        """Each row's first derivative by its logit, shaped like the logits."""
-        return self.shares * self.row_loss.losses_and_slopes(logits)[1]
-
     def _chunks(self, logits: Tensor) -> Iterator[slice]:
         """Cuts the layers into chunks so small that the work on their logits fits a CPU's cache."""
         layer_bytes = CHUNKS_PER_BLOCK * max(1, logits[:, 0].nbytes)
         size = max(1, self.features.budget.block_bytes // layer_bytes)
         return (slice(first, first + size) for first in range(0, logits.shape[1], size))
-
-
-def _as_index(places: list[int]) -> slice | Tensor:
-    if places and places[-1] - places[0] == len(places) - 1:
-        return slice(places[0], places[-1] + 1)
-    return torch.tensor(places, dtype=torch.long)
 
 
 def _sums_over_rows(*per_row: Tensor) -> Tensor:
@@ -177,3 +134,8 @@ def penalized(parameters: Tensor) -> Tensor:
 def dot(first: Tensor, second: Tensor) -> Tensor:
     """Each probe's inner product: two of [fits, layers, classes, width + 1] -> [fits, layers]."""
     return (first * second).sum((-2, -1))
+
+
+def joined(weight: Tensor, bias: Tensor) -> Tensor:
+    """A copy of the weight with the bias as its last column: [fits, layers, classes, width + 1]."""
+    return torch.cat([weight, bias[..., None]], dim=-1).detach()

@@ -1,19 +1,14 @@
 """Builds the optimizer, ours or any of torch's, so that its weight decay is the penalty."""
 
 import inspect
-import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from cd_lightning.config.errors import InputError
+from cd_lightning.probes.kinds import PROBES
 from cd_lightning.probes.lbfgs import StackedLBFGS
-from cd_lightning.probes.stack import MlpStack, ProbeStack
-
-OptimizerFactory = Callable[[Any], Optimizer]
+from cd_lightning.probes.stack import OptimizerFactory, ProbeStack
 
 # Optimizers whose `weight_decay` is known to add decay·θ to the gradient. In others it shrinks the
 # weights apart from the gradient (AdamW), which has another optimum, or it does not exist (LBFGS).
@@ -21,11 +16,8 @@ _L2_DECAY = (StackedLBFGS, torch.optim.SGD, torch.optim.Adam, torch.optim.RMSpro
 
 
 def default_optimizer(kind: str, width: int) -> OptimizerFactory:
-    if kind == "mlp":
-        # Adam steps about as far in every weight, hence the rate falls with the width. The low
-        # second beta keeps its steps long as the gradient fades.
-        return partial(torch.optim.Adam, lr=0.1 / math.sqrt(width), betas=(0.9, 0.9), fused=True)
-    return StackedLBFGS if kind == "logistic" else torch.optim.SGD
+    factory: OptimizerFactory = PROBES[kind].stack.default_optimizer(width)
+    return factory
 
 
 def build_optimizer(stack: ProbeStack, factory: OptimizerFactory, weight_decay: float) -> Optimizer:
@@ -44,7 +36,7 @@ def build_optimizer(stack: ProbeStack, factory: OptimizerFactory, weight_decay: 
             "Leave it out, and set the penalty with --model.l2."
         )
     decays = type(trial) in _L2_DECAY and not trial.defaults.get("decoupled_weight_decay")
-    if decays and not isinstance(stack, MlpStack):
+    if decays and stack.takes_weight_decay:
         return factory(
             [
                 {"params": [stack.weight], "weight_decay": weight_decay},

@@ -1,147 +1,208 @@
 """A cheap stand-in for the inverse Hessian, shared by the fits with the same labels and λ."""
 
+import tempfile
+import weakref
+from collections.abc import Hashable
 from functools import cached_property
+from io import BufferedRandom
+from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from cd_lightning.base.files import writing_to
+from cd_lightning.base.products import add_gram
+from cd_lightning.config.errors import InputError
 from cd_lightning.probes.budget import factors_per_layer
-from cd_lightning.probes.factors import Factors
-from cd_lightning.probes.features import check_summable
+from cd_lightning.probes.features import without_denormals
 from cd_lightning.probes.objective import Objective, penalized
-from cd_lightning.probes.sketch import Sketch
 
-NEGLECTED = 0.005  # A Hessian leaves out the lightest rows, up to this share of all curvature.
-ROWS_PER_FEATURE = 6  # Of the other rows it takes a sample, of at most this many for each feature.
+ROWS_PER_FEATURE = 6  # A Hessian is summed over a sample of at most so many rows for each feature.
 LEAST_ROWS = 2048  # So few rows cost too little to be worth sampling.
+MOST_CURVATURE = 0.25  # Of p(1 - p).
+ROW_STEP = 128  # A kernel is made for each shape, so the sample is filled up to a multiple of this.
 # A class's own Hessian overstates the curvature where rival classes move together, so it is
 # scaled down. On parts of speech that saves two fifths of the iterations.
 CLASSWISE_SHARE = 0.2
 
 
 class Preconditioner:
-    """(XᵀDX + decay·I)⁻¹ for each layer: at first from a sketch, and after a refit in full.
+    """(XᵀDX + decay·I)⁻¹ for each layer that has been refitted, and a diagonal for the others.
 
-    Fits with the same labels and λ are a family, and share a factor. The ranks take the layers in
-    turn: each factors, keeps and solves only its own.
+    Fits with the same labels and λ are a family, and share a Cholesky factor. The ranks take the
+    layers in turn: each factors, keeps and solves only its own.
     """
 
     def __init__(self, loss: Objective, weight_decay: float) -> None:
         self._loss = loss
         self._features = features = loss.features
         self._decay = weight_decay
-        layers, width = features.centre.shape
-        self._own_layers = range(features.ranks.index, layers, features.ranks.count)
+        self._own_layers = features.layers[features.ranks.index :: features.ranks.count]
         self._families = _families(loss)
-        self._factors = Factors(width + 1, features.centre.device, features.budget.spill)
+        # The classes share a factor, or have one each.
+        self._class_groups = factors_per_layer(loss.outputs, len(features.layers), features.width)
+        spill = features.budget.spill
+        self._factors: dict[Hashable, Tensor] | _FactorFile = _FactorFile(spill) if spill else {}
+        self._diagonal = _first_inverse(loss, weight_decay)
         self._refitted: set[tuple[int, int]] = set()  # Layers and families.
-        self._own_slice = slice(features.ranks.index, None, features.ranks.count)
-
-    @cached_property
-    def _sketch(self) -> Sketch:
-        return Sketch(self._features, self._own_slice, self._decay, self._loss.strengths)
 
     def refit(self, logits: Tensor, slow: Tensor) -> Tensor:
         """Factors the Hessians anew, with each row's present curvature.
 
-        The sketch assumes one curvature for all rows, but on separable rows nearly all are near 0.
         logits: [fits, layers, classes, rows]; slow: [fits, layers], the probes to refit for.
         Returns the probes whose inverse has changed, which are those and their families.
         """
         changed = torch.zeros_like(slow)
-        for family, fits in enumerate(self._families):
-            served = slow & fits[:, None]
-            changed |= served.any(0) & fits[:, None]
-            curvatures = {}
-            for layer in served.any(0).nonzero()[:, 0].tolist():
-                by_fit = self._loss.curvatures(logits[:, layer, None])[:, 0]
-                curvatures[layer] = by_fit[served[:, layer]].mean(0).float()
-            self._factor(family, curvatures, self._class_groups(logits.shape[2]))
+        share = CLASSWISE_SHARE if self._class_groups > 1 else 1
+        for layer, family in self._pairs(slow):
+            fits = self._families[family]
+            changed[fits, layer] = True
+            by_fit = self._loss.curvatures(logits[:, layer, None])[fits, 0]
+            curvatures = share * by_fit[slow[fits, layer]].mean(0)
+            for group, own in enumerate(curvatures.chunk(self._class_groups)):
+                hessian = self._hessian(layer, own.mean(0))
+                if layer in self._own_layers:
+                    self._factors[layer, family, group] = cholesky(hessian)
+            self._refitted.add((layer, family))
         return changed
 
     def __call__(self, gradients: Tensor, wanted: Tensor) -> Tensor:
-        """Applies the inverse to `gradients`: [any, fits, layers, classes, width + 1].
+        """Applies the inverse to `gradients`: [fits, layers, any, classes, width + 1].
 
-        wanted: [fits, layers], the probes whose result is used. The others may get the sketch's.
+        wanted: [fits, layers], the probes whose result is used.
         """
         solved = torch.zeros_like(gradients)
-        solved[:, :, self._own_slice] = self._sketch(gradients[:, :, self._own_slice])
-        for family, is_member in enumerate(self._families):
-            fits = is_member.nonzero()[:, 0]
-            wanted_layers = wanted[fits].any(0).nonzero()[:, 0].tolist()
-            layers = [layer for layer in wanted_layers if (layer, family) in self._refitted]
-            if layers:
-                probes = (slice(None), fits[:, None], fits.new_tensor(layers))
-                solved[probes] = self._solve(layers, family, gradients[probes])
+        solved[:, self._own_layers] = (gradients * self._diagonal)[:, self._own_layers]
+        for layer, family in self._pairs(wanted):
+            if layer in self._own_layers and (layer, family) in self._refitted:
+                fits = self._families[family]
+                solved[fits, layer] = self._solve(layer, family, gradients[fits, layer])
         return self._features.ranks.add_up(solved)
 
-    def _factor(self, family: int, curvatures: dict[int, Tensor], groups: list[slice]) -> None:
-        """Factors a family's Hessians, from some layers' `curvatures`: each [classes, rows]."""
-        features = self._features
-        own_share = self._loss.labels.shape[1] / features.n_rows
-        most_rows = max(LEAST_ROWS, ROWS_PER_FEATURE * features.centre.shape[1] * own_share)
-        scale = CLASSWISE_SHARE if len(groups) > 1 else 1
-        for classes in groups:
-            row_weights = {
-                layer: _thinned(scale * each[classes].mean(0), most_rows)
-                for layer, each in curvatures.items()
-            }
-            for layer, hessian in features.grams(row_weights):
-                check_summable(hessian.diagonal())
-                if layer in self._own_layers:
-                    hessian.diagonal()[:-1] += self._decay
-                    self._factors.factor((layer, family, classes.start), hessian)
-                    self._refitted.add((layer, family))
+    def _pairs(self, probes: Tensor) -> list[list[int]]:
+        """The layer and the family of some probes, [fits, layers], with each pair once."""
+        by_family = torch.stack([probes[fits].any(0) for fits in self._families], dim=1)
+        return by_family.nonzero().tolist()
 
-    def _solve(self, layers: list[int], family: int, gradients: Tensor) -> Tensor:
-        """Applies some layers' factors to `gradients`: [any, fits, layers, classes, width + 1]."""
-        groups = self._class_groups(gradients.shape[-2])
+    def _hessian(self, layer: int, curvatures: Tensor) -> Tensor:
+        """The lower triangle of XᵀDX + decay·I, with the first fit's gain. curvatures: [rows]."""
+        features = self._features
+        size = features.width + 1
+        own_share = len(curvatures) / features.n_rows
+        most_rows = max(LEAST_ROWS, ROWS_PER_FEATURE * features.width * own_share)
+        roots = _sampled(without_denormals(curvatures), most_rows).sqrt().float()
+        count = int(roots.count_nonzero())
+        kept = roots.argsort(descending=True)[: count + -count % ROW_STEP].sort().values
+        hessian = roots.new_zeros(size, size).T  # By columns, as LAPACK likes.
+        for rows in kept.split(max(1, features.budget.block_bytes // (4 * size))):
+            states = features.own_states(layer, rows)
+            if features.gain is not None:
+                states *= features.gain[0, layer]
+            weighted = pad(states, (0, 1), value=1).mul_(roots[rows, None])
+            add_gram(hessian, weighted.T.contiguous())
+        hessian = features.ranks.add_up(hessian.T).T
+        hessian.diagonal()[:-1] += self._decay
+        return hessian
+
+    def _solve(self, layer: int, family: int, gradients: Tensor) -> Tensor:
+        """Applies one layer's factors to `gradients`: [fits, any, classes, width + 1]."""
+        if self._class_groups == 1:
+            return _solved(self._factors[layer, family, 0], gradients)
         # A softmax ignores what all classes share, so only the penalty curves that part.
         shared = gradients.mean(-2, keepdim=True)
-        if len(groups) == 1:
-            shared = shared * 0  # One factor serves all classes, so nothing is split off.
-        by_factor = (gradients - shared).permute(2, 3, 0, 1, 4).float().contiguous()
-        for layer, own in zip(layers, by_factor, strict=True):
-            for classes in groups:
-                columns = own[classes].flatten(0, 2).T
-                columns.copy_(self._factors.solve((layer, family, classes.start), columns))
-        solved = by_factor.permute(2, 3, 0, 1, 4).to(gradients.dtype)
-        if len(groups) == 1:
-            return solved
+        by_class = enumerate((gradients - shared).unbind(-2))
+        solved = torch.stack(
+            [_solved(self._factors[layer, family, group], own) for group, own in by_class], dim=-2
+        )
         return solved - solved.mean(-2, keepdim=True) + penalized(shared) / self._decay
 
-    def _class_groups(self, classes: int) -> list[slice]:
-        """The classes that share a factor: each class alone, or all of them together."""
-        size = classes // factors_per_layer(classes, *self._features.centre.shape)
-        return [slice(start, start + size) for start in range(0, classes, size)]
+
+class _FactorFile:
+    """Keeps factors on disk, in a file without a name, so that even a killed run leaves nothing."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._places: dict[Hashable, int] = {}
+
+    @cached_property
+    def _file(self) -> BufferedRandom:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def __setitem__(self, key: Hashable, factor: Tensor) -> None:
+        self._buffer = factor.T.cpu().contiguous()
+        place = self._places.setdefault(key, len(self._places))
+        with writing_to(self._folder):
+            self._file.seek(place * factor.nbytes)
+            self._file.write(self._buffer.numpy().data)
+            self._file.flush()
+
+    def __getitem__(self, key: Hashable) -> Tensor:
+        """Reads a factor into a shared buffer, so it is valid only until the next read."""
+        self._file.seek(self._places[key] * self._buffer.nbytes)
+        self._file.readinto(self._buffer.numpy().data)
+        return self._buffer.T
 
 
-def _families(loss: Objective) -> Tensor:
-    """Which fits have the same labels and strength: [families, fits].
+def cholesky(square: Tensor) -> Tensor:
+    """The lower Cholesky factor of a positive semidefinite matrix, which it changes slightly.
+
+    Rounding can make such a matrix indefinite, so its diagonal is padded until it factors.
+    """
+    diagonal = square.diagonal().clone()
+    if not diagonal.isfinite().all():
+        raise InputError("The states are too large for float32 sums. Choose another --data.site.")
+    padding = 10 * torch.finfo(square.dtype).eps
+    while padding < 2:
+        square.diagonal().copy_(diagonal * (1 + padding) + 1e-30)
+        lower: Tensor
+        lower, failed = torch.linalg.cholesky_ex(square)
+        if not failed:
+            return lower
+        padding *= 10
+    return square.diagonal().sqrt().diag()
+
+
+def _solved(factor: Tensor, values: Tensor) -> Tensor:
+    """(LLᵀ)⁻¹ times `values`, [..., size]. `cholesky_solve` would copy the factor each time."""
+    factor = factor.to(values.device)
+    half = torch.linalg.solve_triangular(factor, values.flatten(0, -2).T.float(), upper=False)
+    whole: Tensor = torch.linalg.solve_triangular(factor.T, half, upper=True)
+    return whole.T.reshape(values.shape).to(values.dtype)
+
+
+def _first_inverse(loss: Objective, decay: float) -> Tensor:
+    """A diagonal stand-in for the inverse Hessian: [fits, layers, 1, 1, width + 1].
+
+    It is small, since a first step to huge logits would leave their rounding in all later ones.
+    """
+    features = loss.features
+    variances = features.scale.square() if features.gain is None else features.scale.sign()
+    traces = (features.width * variances)[:, None].expand(-1, features.width)
+    of_rows = MOST_CURVATURE * loss.strengths[:, None, None] * pad(traces, (0, 1), value=1)
+    return 1 / (of_rows + decay)[:, :, None, None]
+
+
+def _families(loss: Objective) -> list[Tensor]:
+    """Groups the indices of the fits that have the same labels and strength.
 
     Fits with other labels, such as the control, are unsure of quite other rows.
     """
     other_labels = torch.stack([(loss.labels != each).any(1) for each in loss.labels])
     differ = loss.features.ranks.any(other_labels) | (loss.strengths[:, None] != loss.strengths)
     is_first = differ.logical_not().tril(-1).any(1).logical_not()
-    return ~differ[is_first]
+    return [members.nonzero()[:, 0] for members in ~differ[is_first]]
 
 
-def _thinned(curvatures: Tensor, most_rows: float) -> Tensor:
-    """Weights for the rows, [rows], that give about the same Hessian although most of them are 0.
+def _sampled(curvatures: Tensor, most_rows: float) -> Tensor:
+    """Weights for the rows, [rows], that give about the same Hessian although many of them are 0.
 
-    On separable data most rows have almost no curvature, and are left out. If too many remain, the
-    lighter ones are sampled in proportion to their curvature, and each stands for those skipped.
+    A light row is sampled in proportion to its curvature, and then stands for those skipped.
     """
-    ordered = curvatures.sort()
-    totals = ordered.values.cumsum(0)
-    is_kept = totals >= NEGLECTED * curvatures.sum()
-    if is_kept.sum() <= most_rows:
-        return curvatures.index_fill(0, ordered.indices[~is_kept], 0)
-    # The sample's size, if each row in turn were the heaviest of those that are sampled.
-    heavier = torch.arange(len(totals) - 1, -1, -1, device=totals.device)
-    sampled = int((~(totals / ordered.values + heavier <= most_rows)).sum())
-    spacing = totals[sampled - 1] / (most_rows - heavier[sampled - 1])
-    marks = (totals[:sampled] / spacing).floor()
-    weights = marks.diff(prepend=marks.new_zeros(1)) * spacing
-    return curvatures.index_copy(0, ordered.indices[:sampled], weights)
+    least = curvatures.sum() / most_rows
+    totals = (curvatures / least).clamp(max=1).cumsum(0).floor()
+    is_taken = totals.diff(prepend=totals.new_zeros(1)) > 0
+    return curvatures.where(curvatures >= least, least * is_taken)

@@ -1,22 +1,27 @@
 """Every layer's probe, as one module."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.probes.batch import ALL
+from cd_lightning.probes.kinds import PROBES
+from cd_lightning.probes.lbfgs import StackedLBFGS
+from cd_lightning.probes.objective import Objective, joined
+from cd_lightning.probes.solvers import Solver, start_solver
 
-HIDDEN = 64
-# An MLP starts at this share of the usual random weights, since the penalty must wear most down.
-INITIAL_SCALE = 0.3
+OptimizerFactory = Callable[[Any], Optimizer]
+
 # States count as transposed if transposing cuts their distance to the centres below this share.
 TRANSPOSED_RATIO = 0.85
 
 
 class ProbeStack(nn.Module):
-    """Linear probes for every fit and layer.
+    """Linear probes for every fit and layer, with the way to fit them. Other kinds subclass it.
 
     weight: [fits, layers, classes, width]; bias: [fits, layers, classes].
 
@@ -27,8 +32,16 @@ class ProbeStack(nn.Module):
         gain: [fits, layers, 1, width], by which the centred states are multiplied to standardize.
         chosen: [parts, 2, layers], the index of the fit that answers for the real and for the
             shuffled labels, or -1 if there is none.
+        parameter_dtype: The dtype of the parameters, if it is not the one that is asked for.
+        takes_weight_decay: Whether an optimizer's weight decay can be the penalty.
+        extra_logits: Training's further memory, as the number of logits that would take as much.
     """
 
+    parameter_dtype: ClassVar[torch.dtype | None] = None
+    takes_weight_decay: ClassVar[bool] = True
+    extra_logits: ClassVar[int] = 0
+    weight: nn.Parameter
+    bias: nn.Parameter
     centre: Tensor
     gain: Tensor
     chosen: Tensor
@@ -41,17 +54,35 @@ class ProbeStack(nn.Module):
         width: int,
         dtype: torch.dtype = torch.float64,
         parts: int = 1,
+        seed: int = 0,
     ) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(fits, layers, classes, width, dtype=dtype))
-        self.bias = nn.Parameter(torch.zeros(fits, layers, classes, dtype=dtype))
+        dtype = self.parameter_dtype or dtype
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            for name, one in self.initial(classes, width).items():
+                stacked = one.to(dtype).expand(fits, layers, *one.shape)
+                self.register_parameter(name, nn.Parameter(stacked.contiguous()))
         self.register_buffer("centre", torch.zeros(layers, width, dtype=dtype))
         self.register_buffer("gain", torch.ones(fits, layers, 1, width, dtype=torch.float32))
         self.register_buffer("chosen", torch.zeros(parts, 2, layers, dtype=torch.long))
 
+    def initial(self, outputs: int, width: int) -> dict[str, Tensor]:
+        """One probe's parameters, from which every fit and layer starts. Chance is seeded."""
+        return {"weight": torch.zeros(outputs, width), "bias": torch.zeros(outputs)}
+
+    @staticmethod
+    def default_optimizer(width: int) -> OptimizerFactory:
+        return StackedLBFGS
+
+    def solver(self, loss: Objective, optimizer: Optimizer, decay: float) -> Solver:
+        """Starts to fit the probes."""
+        return start_solver(self, loss, optimizer, decay)
+
     @property
     def outputs(self) -> int:
-        return self.bias.shape[-1]
+        logits: Tensor = self(self.centre[:1, None], slice(1))
+        return logits.shape[2]
 
     def forward(self, states: Tensor, layers: slice = ALL) -> Tensor:
         """states: [layers, rows, width] -> logits: [fits, layers, classes, rows]."""
@@ -103,64 +134,23 @@ class ProbeStack(nn.Module):
     def flat(self) -> Tensor:
         return joined(self.weight, self.bias)
 
+    @torch.no_grad()
+    def set_flat(self, parameters: Tensor) -> None:
+        """The inverse of `flat`. parameters: [fits, layers, classes, width + 1]."""
+        self.weight.copy_(parameters[..., :-1])
+        self.bias.copy_(parameters[..., -1])
+
     def _chosen_values(self, values: Tensor) -> Tensor:
         """Each layer's values in part 0's chosen fit: [fits, layers, ...] -> [layers, ...]."""
         return values.detach().cpu()[self.chosen[0, 0].cpu(), torch.arange(len(self.centre))]
 
 
-class MlpStack(ProbeStack):
-    """Probes with one hidden layer of ReLUs, which `weight` and `bias` feed.
-
-    Every fit and layer starts from the same random weights.
-    """
-
-    def __init__(
-        self, fits: int, layers: int, classes: int, width: int, parts: int = 1, seed: int = 0
-    ) -> None:
-        super().__init__(fits, layers, HIDDEN, width, torch.float32, parts)
-        generator = torch.Generator().manual_seed(seed)
-        first, second = (
-            torch.randn(outputs, inputs, generator=generator, dtype=torch.float32) / inputs**0.5
-            for outputs, inputs in ((HIDDEN, width), (classes, HIDDEN))
-        )
-        self.weight.data.copy_(INITIAL_SCALE * first)
-        self.head_weight = nn.Parameter(second.repeat(fits, layers, 1, 1))
-        self.head_bias = nn.Parameter(torch.zeros(fits, layers, classes, dtype=torch.float32))
-
-    @property
-    def outputs(self) -> int:
-        return self.head_bias.shape[-1]
-
-    def forward(self, states: Tensor, layers: slice = ALL) -> Tensor:
-        return self.head(super().forward(states, layers), layers)
-
-    def head(self, hidden: Tensor, layers: slice = ALL) -> Tensor:
-        """The logits from `hidden`: [fits, layers, HIDDEN, rows], taken before the ReLU."""
-        return self.head_weight[:, layers] @ hidden.relu() + self.head_bias[:, layers, :, None]
-
-    def for_raw_states(self, tolerance: float) -> dict[str, Tensor]:
-        hidden = super().for_raw_states(tolerance)
-        return {
-            **{f"hidden_{name}": each for name, each in hidden.items()},
-            "output_weight": self._chosen_values(self.head_weight).float(),
-            "output_bias": self._chosen_values(self.head_bias).float(),
-        }
-
-
-def stack_for(stored: Mapping[str, Tensor]) -> ProbeStack:
-    """An untrained stack of the right kind and shape to load a state dictionary into."""
-    fits, layers, classes, width = stored["weight"].shape
+def stack_for(stored: Mapping[str, Tensor], probe: str | None = None) -> ProbeStack:
+    """A stack of the kind named `probe`, of the right shape to load a state dictionary into."""
+    probe = probe or ("mlp" if "head_bias" in stored else "logistic")
+    fits, layers, _, width = stored["gain"].shape
     parts = len(stored["chosen"])
-    if "head_bias" in stored:
-        return MlpStack(fits, layers, stored["head_bias"].shape[-1], width, parts)
-    return ProbeStack(fits, layers, classes, width, stored["weight"].dtype, parts)
-
-
-def joined(weight: Tensor, bias: Tensor) -> Tensor:
-    """A copy of the weight with the bias as its last column: [fits, layers, classes, width + 1]."""
-    return torch.cat([weight, bias[..., None]], dim=-1).detach()
-
-
-def split_parameters(flat: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverse of `joined`: views of the weight's part and of the bias's."""
-    return flat[..., :-1], flat[..., -1]
+    stack: ProbeStack = PROBES[probe].stack(fits, layers, 1, width, stored["centre"].dtype, parts)
+    for name, parameter in stack.named_parameters():
+        parameter.data = parameter.new_zeros(stored[name].shape)
+    return stack

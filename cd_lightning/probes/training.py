@@ -16,8 +16,9 @@ from cd_lightning.probes.batch import Ranks, StateBatch
 from cd_lightning.probes.budget import Workload
 from cd_lightning.probes.design import Design
 from cd_lightning.probes.features import Features
-from cd_lightning.probes.optimizers import OptimizerFactory
-from cd_lightning.probes.stack import MlpStack, ProbeStack
+from cd_lightning.probes.kinds import PROBES
+from cd_lightning.probes.optimizers import default_optimizer
+from cd_lightning.probes.stack import OptimizerFactory, ProbeStack
 
 LayerScorer = Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]
 """From outputs, [layers, outputs, rows], and the rows' labels to each layer's score."""
@@ -57,7 +58,7 @@ class Training(ABC):
         self._settings = job.settings
         self._design = job.design
         self._stack = job.stack
-        self._features = Features(job.rows, job.stack.weight.device, job.ranks)
+        self._features = Features(job.rows, job.stack.centre.device, job.ranks)
         self.state_scale: list[float] = self._features.scale.tolist()
 
     @staticmethod
@@ -66,8 +67,8 @@ class Training(ABC):
         """What the memory budget must make room for."""
 
     @staticmethod
-    @abstractmethod
-    def default_optimizer(settings: ProbeSettings, width: int) -> OptimizerFactory: ...
+    def default_optimizer(settings: ProbeSettings, width: int) -> OptimizerFactory:
+        return default_optimizer(settings.probe, width)
 
     @property
     @abstractmethod
@@ -97,6 +98,6 @@ def new_stack(
     """Untrained probes for all fits of the design. shape: [layers, width]."""
     layers, width = shape
     fits = len(design.fits)
-    if settings.probe == "mlp":
-        return MlpStack(fits, layers, design.outputs, width, design.parts, seed)
-    return ProbeStack(fits, layers, design.outputs, width, dtype, design.parts)
+    build = PROBES[settings.probe].stack
+    stack: ProbeStack = build(fits, layers, design.outputs, width, dtype, design.parts, seed)
+    return stack

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from cd_lightning.base import products
-from tests.probes.test_features import features_and_matrix
 
 pytestmark = pytest.mark.skipif(not products.has_onednn(), reason="needs an x86 processor")
 
@@ -41,7 +40,7 @@ def test_no_layout_gets_a_reference_kernel(kernels):
         for make_right in LAYOUTS.values():
             left = make_left(100, 256)
             right = make_right(200, 256)
-            found = products.inner_products(left[None], right[None])[0]
+            found = products.inner_products(left, right)
             expected = left.double() @ right.double().T
             torch.testing.assert_close(found.double(), expected, atol=1e-3, rtol=0)
     names = kernels()
@@ -49,10 +48,9 @@ def test_no_layout_gets_a_reference_kernel(kernels):
     assert not reference_kernels(names)
 
 
-def test_a_hessian_is_right_and_gets_no_reference_kernel(kernels):
-    features, matrix = features_and_matrix(256, 300)
-    weights = torch.rand(256, dtype=torch.float64)
-    [(_, found)] = features.grams({0: weights})
-    expected = matrix[0].T @ (weights[:, None] * matrix[0])
+def test_a_triangle_of_products_is_right_and_gets_no_reference_kernel(kernels):
+    vectors = torch.randn(301, 256)
+    found = products.add_gram(torch.ones(301, 301), vectors)
+    expected = 1 + vectors.double() @ vectors.double().T
     assert (found.tril() - expected.tril()).norm() < 1e-5 * expected.norm()
     assert not reference_kernels(kernels())

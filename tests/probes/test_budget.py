@@ -1,11 +1,12 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from cd_lightning.probes import lbfgs, span
+from cd_lightning.probes import features
 from cd_lightning.probes.budget import Workload, allot, over_budget
 from tests.probes.test_training import start
 
@@ -14,47 +15,43 @@ LARGEST = (40, 5536, 5120)  # The paper's: Llama-2-13B on the training rows of S
 
 
 def peak_bytes(work):
-    """By torch's own record of every allocation, and the bytes that `work` took from NumPy."""
+    """By torch's own record of every allocation."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as record:
-        outside = work()
+        work()
     events = [each for each in record.profiler.kineto_results.events() if each.name() == "[memory]"]
     changes = [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
-    return outside + int(torch.tensor(changes).cumsum(0).max())
+    return int(torch.tensor(changes).cumsum(0).max())
 
 
 @pytest.mark.parametrize(
-    ("shape", "megabytes", "in_span"),
+    ("shape", "megabytes", "in_row_space"),
     [
         ((4, 60, 400), 6, False),
         ((8, 120, 400), 13, False),
         ((4, 2000, 100), 4, False),
-        ((3, 150, 400), 6, True),
+        ((3, 150, 400), 7, True),
     ],
 )
 def test_training_stays_within_its_budget_and_uses_a_good_part_of_it(
-    shape, megabytes, in_span, monkeypatch
+    shape, megabytes, in_row_space, monkeypatch, tmp_path
 ):
-    if not in_span:
-        monkeypatch.setattr(lbfgs, "steps_before_span", lambda *_: None)
     # So that torch records it.
-    monkeypatch.setattr(
-        span, "large_empty", lambda shape, _, dtype: torch.empty(shape, dtype=dtype)
-    )
+    monkeypatch.setattr(features, "large_empty", lambda shape, _: torch.empty(shape))
     torch.manual_seed(0)
     states = 30 * torch.randn(shape)
     labels = torch.randint(2, [shape[1]])
-    budget = allot(megabytes * 1e6, shape, 1, SCRATCH)
+    budget = allot(megabytes * 1e6, shape, 1, tmp_path)
     assert budget.least_bytes <= megabytes * 1e6
+    if not in_row_space:
+        budget = replace(budget, row_space_bytes=0)
 
     def train():
         _, training = start(states, labels, budget=budget)
-        features = training._loss.features
-        features.product_dtype = torch.float64  # The worst case.
+        training._loss.features.product_dtype = torch.float64  # The worst case.
         training.iterate()
-        assert training.finished == in_span
+        assert training.finished == in_row_space
         for _ in range(21):  # Past the refit of the preconditioner.
             training.iterate()
-        return features._held.nbytes
 
     assert megabytes * 1e6 / 3 < peak_bytes(train) <= megabytes * 1e6
 

@@ -28,15 +28,5 @@ def test_products_with_every_fit_and_class(rows, width, fits, classes):
     features, matrix = features_and_matrix(rows, width)
     parameters = torch.randn(fits, 2, classes, width + 1, dtype=torch.float64)
     values = torch.randn(fits, 2, classes, rows, dtype=torch.float64)
-    assert_near(features.times(parameters), parameters @ matrix.mT)
-    assert_near(features.transposed_times(values), values @ matrix)
-
-
-@pytest.mark.parametrize(("rows", "width"), SHAPES)
-@pytest.mark.parametrize("weightless", [0, 0.3, 1])
-def test_weighted_grams(rows, width, weightless):
-    features, matrix = features_and_matrix(rows, width)
-    weights = torch.rand(2, rows, dtype=torch.float64) * (torch.rand(2, rows) >= weightless)
-    found = dict(features.grams(dict(enumerate(weights))))
-    expected = matrix.mT @ (weights[:, :, None] * matrix)
-    assert_near(torch.stack([found[0], found[1]]).tril(), expected.tril())
+    assert_near(features.times(parameters, [0, 1]), parameters @ matrix.mT)
+    assert_near(features.transposed_times(values, [0, 1]), values @ matrix)

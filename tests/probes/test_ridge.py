@@ -50,7 +50,7 @@ def trained(states, targets, groups=None, budget=None, **flags):
     return stack, training.summary(1)
 
 
-@pytest.mark.parametrize("shape", [(120, 12), (30, 50), (40, 40), (203, 220)])
+@pytest.mark.parametrize("shape", [(120, 12), (30, 50), (40, 40), (1100, 5)])
 @pytest.mark.parametrize(
     "flags",
     [

@@ -156,11 +156,11 @@ def test_streamed_states_and_spilled_factors_reach_the_same_optimum(
 ):
     states, labels = HARD[case]()
     before = states.clone()
-    budget = MemoryBudget(4 * 3 * states.shape[2] * 13, held_rows, 2, tmp_path / "scratch")
+    budget = MemoryBudget(4 * 3 * states.shape[2] * 13, held_rows, 0, tmp_path / "scratch")
     assert len(list(StateBatch(states[:, :30], labels, budget).blocks())) == 3
     assert_optimal(states, labels, budget=budget, device=device)
     assert torch.equal(states, before)
-    assert not list((tmp_path / "scratch").iterdir())
+    assert not list(tmp_path.glob("scratch/*"))
 
 
 def test_sixteen_bit_states_are_trained_on_as_they_are():
@@ -215,10 +215,9 @@ def test_probes_predict_as_the_optimum_does(case, held_rows):
 
 
 @pytest.mark.parametrize("classes", [2, 4])
-def test_large_probes_that_go_a_layer_at_a_time_on_sampled_hessians_reach_the_optimum(
+def test_probes_on_sampled_and_spilled_hessians_reach_the_optimum(
     classes, monkeypatch, tmp_path, device
 ):
-    monkeypatch.setattr("cd_lightning.probes.lbfgs.MANY_LOGITS", 0)
     monkeypatch.setattr("cd_lightning.probes.lbfgs.FIRST_REFIT", 4)
     monkeypatch.setattr("cd_lightning.probes.preconditioner.LEAST_ROWS", 0)
     states, _ = problem(width=20)

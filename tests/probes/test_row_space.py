@@ -1,13 +1,13 @@
-"""With fewer rows than features, one iteration reaches scikit-learn's optimum."""
+"""With fewer rows than features, training in the row space reaches scikit-learn's optimum."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from threading import Barrier
 
 import numpy as np
 import pytest
 import torch
 
-from cd_lightning.probes import span
 from cd_lightning.probes.batch import Ranks, StateBatch
 from cd_lightning.probes.budget import MemoryBudget
 from cd_lightning.probes.features import Features
@@ -57,6 +57,25 @@ def started(states, labels, weights, rows=slice(ROWS), stack=None, device=CPU, *
     return stack, start_solver(stack, loss, optimizer, 1 / ROWS)
 
 
+def on_ranks(count, work):
+    """What `work` gives for each of some ranks, which are threads."""
+    barrier = Barrier(count, timeout=20)
+    parts = {}
+
+    def as_rank(rank):
+        def add_up(part):
+            parts[rank] = part
+            barrier.wait()
+            total = sum(parts[each] for each in range(count))
+            barrier.wait()
+            return total
+
+        return work(Ranks(rank, count, add_up))
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(as_rank, range(count)))
+
+
 def assert_as_sklearn(stack, states, labels, weights, standardize=True, atol=3e-4):
     found = stack.cpu()(states).detach()
     for fit, l2 in enumerate(PENALTIES):
@@ -78,7 +97,7 @@ def assert_as_sklearn(stack, states, labels, weights, standardize=True, atol=3e-
 def test_every_fit_equals_scikit_learns(classes, budget, device):
     data = problem(classes)
     stack, training = started(*data, budget=budget, device=device)
-    assert finish(training) == 1
+    assert training.finished
     assert training.evaluation.converged.all()
     assert_as_sklearn(stack, *data)
 
@@ -88,53 +107,37 @@ def test_a_constant_layer_and_rows_that_repeat_with_other_labels_are_solved_too(
     states[0] = states[0, 0].clone()
     states[1] = states[1, :5].repeat(ROWS, 1)[: 2 * ROWS]
     stack, training = started(states, labels, weights)
-    assert finish(training) == 1
+    assert training.finished
     assert_as_sklearn(stack, states, labels, weights)
 
 
-def test_rounding_in_the_kernel_is_mended_without_finer_products(monkeypatch):
+def test_rows_that_nearly_repeat_with_other_labels_are_solved_too():
     data = problem(twins=0.02)
     stack, training = started(*data)
-    assert finish(training) == 1
-    assert training._loss.features.product_dtype == torch.float32
+    assert training.finished
     assert_as_sklearn(stack, *data)
-    monkeypatch.setattr(span, "ROUNDS", 1)
-    _, unmended = started(*data)
-    finish(unmended)
-    assert unmended._loss.features.product_dtype == torch.float64
 
 
-def test_raw_states_with_a_huge_feature_get_finer_products():
+def test_raw_states_with_a_huge_feature_are_solved_too():
     states, labels, weights = problem()
     states[1, :, 0] *= 3e4
     stack, training = started(states, labels, weights, standardize=False)
-    assert finish(training) == 1
-    assert training._loss.features.product_dtype == torch.float64
+    finish(training)
     assert_as_sklearn(stack, states, labels, weights, standardize=False, atol=2e-3)
 
 
-def test_where_the_span_fails_lbfgs_goes_on(monkeypatch):
-    monkeypatch.setattr(span, "MOST_STEPS", 2)
+def test_where_the_row_space_falls_short_lbfgs_goes_on(monkeypatch):
+    monkeypatch.setattr("cd_lightning.probes.row_space.MOST_STEPS", 2)
     data = problem()
     stack, training = started(*data)
     assert finish(training) > 1
     assert_as_sklearn(stack, *data, atol=2e-3)
 
 
-def test_with_nearly_as_many_rows_as_features_the_span_finishes_what_lbfgs_is_slow_at():
-    states, labels, weights = problem()
-    data = (30 * states[..., -ROWS - 4 :], labels, weights)
-    stack, training = started(*data, standardize=False)
-    assert finish(training) == span.LEAST_LBFGS_STEPS + 1
-    assert_as_sklearn(stack, *data, standardize=False, atol=2e-3)
-    _, without = started(*data, standardize=False, budget=MemoryBudget(span_bytes=0))
-    assert finish(without) > span.LEAST_LBFGS_STEPS + 5
-
-
 @pytest.mark.parametrize("steps_by_lbfgs", [3, 100])
 def test_a_resumed_run_ends_at_the_same_probes(steps_by_lbfgs):
     data = problem()
-    stack, training = started(*data, budget=MemoryBudget(span_bytes=0))
+    stack, training = started(*data, budget=MemoryBudget(row_space_bytes=0))
     for _ in range(steps_by_lbfgs):
         training.iterate()
     assert training.finished == (steps_by_lbfgs > 3)
@@ -142,29 +145,19 @@ def test_a_resumed_run_ends_at_the_same_probes(steps_by_lbfgs):
     assert_as_sklearn(stack, *data, atol=2e-3)
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-def test_ranks_with_uneven_rows_and_budgets_give_one_ranks_probes(classes):
+@pytest.mark.parametrize(("classes", "room"), [(2, 2**30), (3, 2**30), (3, 0)])
+def test_ranks_with_uneven_rows_and_budgets_give_one_ranks_probes(classes, room):
     data = problem(classes)
     shares = [slice(25), slice(25, ROWS), slice(0)]
-    budgets = [ONE_LAYER_AT_A_TIME, None, None]
-    barrier = Barrier(len(shares), timeout=60)
-    parts = {}
+    budgets = [replace(ONE_LAYER_AT_A_TIME, row_space_bytes=room), None, None]
 
-    def train(rank):
-        def add_up(part):
-            parts[rank] = part
-            barrier.wait()
-            total = sum(parts[each] for each in range(len(shares)))
-            barrier.wait()
-            return total
-
-        ranks = Ranks(rank, len(shares), add_up)
+    def train(ranks):
+        rank = ranks.index
         stack, training = started(*data, shares[rank], ranks=ranks, budget=budgets[rank])
-        assert finish(training) == 1
+        finish(training)
         return stack
 
-    with ThreadPoolExecutor(len(shares)) as pool:
-        stacks = list(pool.map(train, range(len(shares))))
+    stacks = on_ranks(3, train)
     alone, training = started(*data)
     finish(training)
     assert all(torch.equal(each.flat(), stacks[0].flat()) for each in stacks)
