@@ -13,7 +13,7 @@ HISTORY = 10
 FIRST_REFIT = 16  # The step of the preconditioner's first refit. The curvatures have settled by it.
 # A probe counts as converged at a larger gap, but trains on until it predicts as its optimum does.
 # With large states, rounding hides a gap this small, so a negligible gain stops the probe too.
-TARGET_GAP = 1e-10
+TARGET_GAP = 5e-11
 NEGLIGIBLE_GAIN = 1e-13
 SETTLED = 0.01  # Hessians are refitted only once the objective has fallen by this share.
 SEARCH_STEPS = 40
