@@ -8,7 +8,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-# A smaller product is bound by memory or by setup, and torch's own product is faster.
+# A smaller product is bound by memory or by setup, and torch's own batched product is faster.
 MIN_DIMENSION = 16
 MIN_MULTIPLICATIONS = 2**22
 STRIPES = 12  # A triangle of products is computed in this many stripes of columns.
@@ -58,12 +58,13 @@ def uses_onednn() -> bool:
 
 
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
-    """The inner products of all pairs of rows: [m, k] and [n, k] -> [m, n]."""
-    sizes = (*left.shape, len(right))
+    """The inner products of all pairs of rows: [stack, m, k] and [stack, n, k] -> [stack, m, n]."""
+    sizes = (*left.shape[1:], right.shape[1])
     is_large = min(sizes) >= MIN_DIMENSION and prod(sizes) >= MIN_MULTIPLICATIONS
-    if is_large and left.is_cpu and left.dtype == torch.float32 and has_onednn():
-        return fastest_linear(left, right)
-    return left @ right.T
+    if not (is_large and left.is_cpu and left.dtype == torch.float32 and has_onednn()):
+        return left @ right.mT
+    products = [fastest_linear(*pair) for pair in zip(left, right, strict=True)]
+    return products[0][None] if len(products) == 1 else torch.stack(products)
 
 
 def add_gram(total: Tensor, vectors: Tensor) -> Tensor:
@@ -74,7 +75,7 @@ def add_gram(total: Tensor, vectors: Tensor) -> Tensor:
     stripe = max(NARROWEST_STRIPE, len(total) // STRIPES)
     for start in range(0, len(total), stripe):
         part = slice(start, start + stripe)
-        total[start:, part] += inner_products(vectors[start:], vectors[part])
+        total[start:, part] += inner_products(vectors[None, start:], vectors[None, part])[0]
     return total
 
 

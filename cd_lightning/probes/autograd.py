@@ -113,15 +113,19 @@ class _AutogradSolver(Solver):
         if layers:
             self._evaluate(layers)
 
-    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    @torch.enable_grad()
     def _evaluate(self, layers: list[int]) -> None:
         """Updates `evaluation` and `_gradients` at some layers, a piece of the states at a time."""
         loss = self._loss
         features = loss.features
         for gradient in self._gradients:
             gradient[:, layers] = 0
-        for place, rows, states in features.pieces(layers, copies=len(loss.labels)):
-            layer = layers[place]
+        pieces = (
+            (layer, rows, states)
+            for places, rows, piece in features.pieces(layers, copies=len(loss.labels))
+            for layer, states in zip(layers[places], piece, strict=True)
+        )
+        for layer, rows, states in pieces:
             parameters = self._stack.layer_parameters(layer)
             logits = self._stack.layer_logits(layer, states, parameters)
             self.evaluation.logits[:, layer, :, rows] = logits.detach()

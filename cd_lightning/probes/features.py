@@ -1,7 +1,7 @@
 """The training rows as a matrix per layer, and the sums over them that training needs."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from cd_lightning.base.devices import large_empty, widest_float
 from cd_lightning.base.products import inner_products
 from cd_lightning.probes.batch import ALL, Ranks, StateBatch
 
+WIDENED_COPIES = 16  # States are widened to float64 in pieces that stay in a CPU's cache.
 # Differences of this relative size come from the order of an LLM's sums, even in float32.
 SAME_STATE = 1e-5
 SAME_STATE_IN_64_BITS = 1e-13
@@ -56,10 +57,12 @@ class Features:
         for block in rows.blocks(stop=self._held.shape[1]):
             self._held[:, block] = self._read(ALL, block)
 
-        every_row = torch.ones(1, count, dtype=torch.bool, device=device)
-        self._centre = self._moments(every_row)[0, 0].float()
+        total = torch.zeros_like(self._centre, dtype=self.dtype)
+        for places, _, states in self.pieces(self.layers):
+            total[places] += states.sum(1)  # torch sums pairwise, which keeps the last digits.
+        self._centre = (self.ranks.add_up(total) / self.n_rows).float()
         self._held -= self._centre[:, None]
-        variances = self._moments(every_row)[1, 0]
+        variances = self._moments(torch.ones(1, count, dtype=torch.bool, device=device))[1, 0]
         varies = self.ranks.any(_varying_layers(variances.sqrt(), self.origin, rows.states.dtype))
         self.scale = variances.mean(1).sqrt().where(varies, 0)
         self._is_constant = ~varies[:, None, None]
@@ -95,35 +98,39 @@ class Features:
         """
         weight = self._gained(parameters[..., :-1], layers).to(self.product_dtype)
         products = parameters[..., -1:].repeat(1, 1, 1, len(self._rows.labels))
-        for place, rows, states in self.pieces(layers):
-            products[:, place, :, rows] += _for_each_fit(weight[:, place], states)
+        for places, rows, states in self.pieces(layers):
+            products[:, places, :, rows] += _for_each_fit(weight[:, places], states)
         return products
 
     def transposed_times(self, values: Tensor, layers: list[int]) -> Tensor:
         """Xᵀv. values: [fits, layers, classes, rows] -> [fits, layers, classes, width + 1]."""
         total = values.new_zeros(*values.shape[:-1], self.width)
         narrow = without_denormals(values.to(self.product_dtype))
-        for place, rows, states in self.pieces(layers):
-            total[:, place] += _for_each_fit(narrow[:, place, :, rows], states.T)
+        for places, rows, states in self.pieces(layers):
+            total[:, places] += _for_each_fit(narrow[:, places, :, rows], states.mT)
         of_intercept = values.sum(-1, keepdim=True)
         return self.ranks.add_up(torch.cat([self._gained(total, layers), of_intercept], dim=-1))
 
-    def pieces(self, layers: Sequence[int], copies: int = 1) -> Iterator[tuple[int, slice, Tensor]]:
+    def pieces(
+        self, layers: Sequence[int], copies: int = 1
+    ) -> Iterator[tuple[slice, slice, Tensor]]:
         """Yields this rank's X in pieces, so small that `copies` of one fit in a block of memory.
 
-        Each is a place in `layers`, which must ascend, some rows, and their X: [rows, width].
+        Each is some places in `layers`, which must ascend, some rows, and X: [layers, rows, width].
         """
         # A layer's states are read from disk far faster along with those of the other layers.
         read = slice(layers[0], layers[-1] + 1)
         blocks = self._rows.blocks(start=self._held.shape[1], layers=read)
         streamed = ((rows.start, self._read(read, rows)) for rows in blocks)
         size = max(1, self.budget.block_bytes // (4 * self.width * copies))
+        runs = [list(run) for _, run in groupby(range(len(layers)), lambda at: layers[at] - at)]
         for first_row, block in chain([(0, self._held[read])], streamed):
             for start in range(0, block.shape[1], size):
                 part = block[:, start : start + size]
                 rows = slice(first_row + start, first_row + start + part.shape[1])
-                for place, layer in enumerate(layers):
-                    yield place, rows, part[layer - read.start].to(self.product_dtype)
+                for places in _cut(runs, size // part.shape[1]):
+                    own = part.narrow(0, layers[places[0]] - read.start, len(places))
+                    yield slice(places[0], places[-1] + 1), rows, own.to(self.product_dtype)
 
     def own_states(self, layer: int, rows: Tensor) -> Tensor:
         """X of one layer at some of this rank's rows, before any `gain`: [rows, width]."""
@@ -163,12 +170,12 @@ class Features:
         """The means of X and X². members: [sets of rows, rows] -> [2, sets, layers, width]."""
         shares = members.to(self.dtype)
         shares /= self.ranks.add_up(shares.sum(1))[:, None]
-        moments = shares.new_zeros(2, len(members), len(self.layers), self.width)
-        for layer, rows, states in self.pieces(self.layers, copies=4):
+        moments = shares.new_zeros(2, len(self.layers), len(members), self.width)
+        for layers, rows, states in self.pieces(self.layers, copies=WIDENED_COPIES):
             wide = states.to(self.dtype, copy=True)
-            moments[0, :, layer] += shares[:, rows] @ wide
-            moments[1, :, layer] += shares[:, rows] @ wide.square_()
-        return self.ranks.add_up(moments)
+            moments[0, layers] += shares[:, rows] @ wide
+            moments[1, layers] += shares[:, rows] @ wide.square_()
+        return self.ranks.add_up(moments).transpose(1, 2)
 
     def _wide_mean(self) -> Tensor:
         """The mean of 64-bit states over all ranks' rows, on the CPU: [layers, width]."""
@@ -187,9 +194,17 @@ def without_denormals(per_row: Tensor) -> Tensor:
     return hardshrink(per_row, 1e-25)
 
 
-def _for_each_fit(values: Tensor, matrix: Tensor) -> Tensor:
-    """Inner products. values: [fits, classes, k]; matrix: [n, k] -> [fits, classes, n]."""
-    return inner_products(values.flatten(0, 1), matrix).view(*values.shape[:2], -1)
+def _cut(runs: list[list[int]], size: int) -> Iterator[list[int]]:
+    return (run[start : start + size] for run in runs for start in range(0, len(run), size))
+
+
+def _for_each_fit(values: Tensor, matrices: Tensor) -> Tensor:
+    """Each fit's inner products with its layer's matrix.
+
+    values: [fits, layers, classes, k]; matrices: [layers, n, k] -> [fits, layers, classes, n].
+    """
+    found = inner_products(values.transpose(0, 1).flatten(1, 2), matrices)
+    return torch.unflatten(found, 1, (len(values), values.shape[2])).transpose(0, 1)
 
 
 def _varying_features(spreads: Tensor, means: Tensor, dtype: torch.dtype) -> Tensor:

@@ -92,7 +92,7 @@ class Ridge:
         errors = self._targets[groups] - fitted
         if z.shape[1] == 1:
             leverage = 1 / self._count + self._shrink @ z[:, 0].square().T
-            return (errors / (1 - leverage)[..., None, None]).square().sum((1, 2))
+            return errors.div(1 - leverage[..., None, None]).square().sum((1, 2))
         pairs = zip(self._shrink, errors, strict=True)
         return torch.stack([self._group_errors(z * each.sqrt(), own) for each, own in pairs])
 

@@ -89,7 +89,8 @@ def _minimize(loss: Objective, decay: float) -> tuple[Tensor, Tensor]:
     features = loss.features
     bias = loss.shares.new_zeros(len(loss.labels), len(features.layers), loss.outputs)
     weight = bias.new_zeros(*bias.shape, features.width)
-    optimizer = StackedLBFGS([{"params": [weight], "weight_decay": decay}, {"params": [bias]}])
+    optimizer = StackedLBFGS([{"params": [weight]}, {"params": [bias]}])
+    optimizer.param_groups[0]["weight_decay"] = decay
     optimizer.start(loss)
     for _ in range(MOST_STEPS):
         if optimizer.frozen.all():

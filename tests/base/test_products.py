@@ -40,7 +40,7 @@ def test_no_layout_gets_a_reference_kernel(kernels):
         for make_right in LAYOUTS.values():
             left = make_left(100, 256)
             right = make_right(200, 256)
-            found = products.inner_products(left, right)
+            found = products.inner_products(left[None], right[None])[0]
             expected = left.double() @ right.double().T
             torch.testing.assert_close(found.double(), expected, atol=1e-3, rtol=0)
     names = kernels()
