@@ -97,7 +97,7 @@ def test_a_new_probe_gets_folds_streaming_ranks_and_checkpoints(monkeypatch):
     settings = ProbeSettings(statistics=False, class_weight=None, l2=10.0)
     vars(settings)["probe"] = "first_head"
     torch.manual_seed(0)
-    labels = torch.arange(60) % 2
+    labels = (torch.arange(60) % 5 < 2).long()  # If even, Adam first follows mere rounding.
     states = 5 * torch.randn(2, 60, 12) + 2 * labels[:, None] + 7
     rows = [Example(n, (str(n),), label) for n, label in enumerate(labels.tolist())]
     ids = list(range(60))
