@@ -7,8 +7,7 @@ import sys
 
 import numpy as np
 
-from cd_lightning.analysis.depth import concept_depth, rise
-from cd_lightning.analysis.steady import rise_of, steady_curve
+from cd_lightning.stats.depth import concept_depth, rise, rise_of, steady_curve
 from tests.simulations import (
     BUMP,
     DEPENDENCE,

@@ -25,9 +25,9 @@ from matplotlib.image import imsave
 
 from cd_lightning import hidden_states, probe
 from cd_lightning.cli import main as command
-from cd_lightning.forward import tree_attention
+from cd_lightning.llm.passes import attention as tree_attention
 from tests import tiny
-from tests.reporting.study.copies import classified, store
+from tests.report.copies import classified, store
 from tests.tables import facts, write_csv
 
 
@@ -134,7 +134,7 @@ def _cost(arguments: list[str]) -> tuple[float, float]:
     def blank(_: object) -> dict[str, bytes]:
         return {"curve.png": picture.getvalue()}
 
-    no_figure = mock.patch("cd_lightning.reporting.pictures.pictures", blank)
+    no_figure = mock.patch("cd_lightning.runs.pictures.pictures", blank)
     gc.freeze()  # As the command line does, when it is the one to import the libraries.
     with no_figure, contextlib.redirect_stdout(io.StringIO()):
         started = time.process_time()

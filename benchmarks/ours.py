@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from cd_lightning.base.devices import budget_bytes, widest_float
+from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.settings import DataSettings, InMemory
-from cd_lightning.interventions.edited_scores import EditedRow, score_edits, store_of_scores
+from cd_lightning.experiments.edits.scores import EditedRow, edited_scores
 from cd_lightning.llm.in_memory import InMemoryLlm
 from cd_lightning.probes.batch import StateBatch
 from cd_lightning.probes.budget import allot
@@ -75,8 +76,8 @@ def edit(
         llm = InMemoryLlm(settings, model.device, InMemory(model=model, tokenizer=tokenizer))
         cache = StateCache(Path(folder), StateSpec("", llm.n_layers, llm.settings))
         edits = shifts.shape[1] * shifts.shape[2]
-        store = store_of_scores(Extractor(llm, cache, shifts.shape[3]), edits, len(tokens))
-        scores, notices = score_edits(llm, rows, len(tokens), store, lambda _: None)
-    if notices:
-        raise RuntimeError(notices[0].message)
-    return np.diff(scores.numpy())[np.argsort(order), 1:, 0]
+        extractor = Extractor(llm, cache, shifts.shape[3])
+        found = edited_scores(extractor, rows, edits, len(tokens), ProcessGroup(), progress=False)
+    if found.notices:
+        raise RuntimeError(found.notices[0].message)
+    return np.diff(torch.stack(found.tensors).numpy())[np.argsort(order), 1:, 0]

@@ -7,14 +7,14 @@ from cd_lightning.config import VERSION
 
 if TYPE_CHECKING:
     from cd_lightning.api import hidden_states, probe, trace
-    from cd_lightning.assessment.comparison import compare
-    from cd_lightning.callbacks import ConceptDepth
+    from cd_lightning.callbacks.concept_depth import ConceptDepth
     from cd_lightning.config.errors import InputError
     from cd_lightning.datamodule import HiddenStateDataModule
-    from cd_lightning.experiments.transfer import transfer
+    from cd_lightning.experiments.trace.record import Trace
+    from cd_lightning.experiments.transfer.matrix import transfer
     from cd_lightning.module import LayerProbes
-    from cd_lightning.reporting.result import Result, load
-    from cd_lightning.reporting.trace_result import Trace
+    from cd_lightning.runs.comparison import compare
+    from cd_lightning.runs.result import Result, load
 
 __version__ = VERSION
 __all__ = [
@@ -34,18 +34,18 @@ __all__ = [
 
 # Lightning takes seconds to import, so each name is loaded when it is first used.
 _HOMES = {
-    "ConceptDepth": "callbacks",
+    "ConceptDepth": "callbacks.concept_depth",
     "HiddenStateDataModule": "datamodule",
     "InputError": "config.errors",
     "LayerProbes": "module",
-    "Result": "reporting.result",
-    "Trace": "reporting.trace_result",
-    "compare": "assessment.comparison",
+    "Result": "runs.result",
+    "Trace": "experiments.trace.record",
+    "compare": "runs.comparison",
     "hidden_states": "api",
-    "load": "reporting.result",
+    "load": "runs.result",
     "probe": "api",
     "trace": "api",
-    "transfer": "experiments.transfer",
+    "transfer": "experiments.transfer.matrix",
 }
 
 

@@ -1,11 +1,10 @@
 """`probe`, `trace` and `hidden_states`: the ways in from a notebook."""
 
-import logging
 import os
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,33 +12,37 @@ from torch import Tensor
 from cd_lightning.base.devices import find_device
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.fields import Tag, names
-from cd_lightning.config.settings import DEFAULT_SEED, DataSettings, InMemory, ProbeSettings
-from cd_lightning.config.wording import suggestion
+from cd_lightning.config.fields import Tag, check_options, names
+from cd_lightning.config.settings import (
+    DEFAULT_SEED,
+    WHOLE_PROMPT,
+    DataSettings,
+    InMemory,
+    ProbeSettings,
+)
 from cd_lightning.data.columns import role_column
 from cd_lightning.data.conversations import holds_conversations, with_conversations
 from cd_lightning.data.examples import Example
-from cd_lightning.data.marks import as_conversation, with_marks
+from cd_lightning.data.marks import as_conversation, with_marks, with_subjects
 from cd_lightning.data.readers import memory
 from cd_lightning.data.reshaping import one_example_per_row
 from cd_lightning.data.row_log import RowLog
-from cd_lightning.data.subjects import with_subjects
 from cd_lightning.data.table import WORD, Table
 from cd_lightning.data.template import PLAIN, TEXT, Template, parse_template
-from cd_lightning.planning.given_llm import LlmOrName, loading_bars, with_llm
 from cd_lightning.probes.batch import ALL
-from cd_lightning.reporting import terminal
-from cd_lightning.reporting.gravity import gravest_first
-from cd_lightning.reporting.predicting import KeptProbes
-from cd_lightning.reporting.result import Result
-from cd_lightning.reporting.trace_result import Trace
+from cd_lightning.runs import terminal
+from cd_lightning.runs.given_llm import LlmOrName, loading_bars, plan_states, with_llm
+from cd_lightning.runs.plan import Context
+from cd_lightning.runs.result import Result
+from cd_lightning.runs.settings import data_settings, extended, probe_settings
+from cd_lightning.runs.severity import log_warnings
 from cd_lightning.store.coverage import fill_cache
-from cd_lightning.store.extraction import plan_states
 from cd_lightning.store.given_states import as_states
 from cd_lightning.store.keys import key_of, request_for
 from cd_lightning.tasks import task_for
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from cd_lightning.experiments.trace.record import Trace
 
 
 def probe(
@@ -76,14 +79,16 @@ def probe(
         **options: Any `--data.*` or `--model.*` flag, such as `template`, `site` or `l2`.
     """
     # Lightning takes seconds to import, and `hidden_states` does without it.
+    from cd_lightning.callbacks.concept_depth import SilentDepth
     from cd_lightning.datamodule import HiddenStateDataModule
-    from cd_lightning.experiments.run import fit_quietly
+    from cd_lightning.experiments.predict.in_python import KeptProbes
     from cd_lightning.module import LayerProbes
+    from cd_lightning.trainer import fit_in_program
 
     of_data, of_probes = _sorted_options("probe", options)
     probes = LayerProbes(**of_probes)
     data = HiddenStateDataModule(**of_data)
-    if grade is not None and not (callable(grade) and data.settings.reference_column):
+    if grade is not None and not (callable(grade) and data.settings.generates):
         raise InputError(
             "grade takes a function of a response and its reference. Pass it together with "
             "reference_column."
@@ -91,7 +96,8 @@ def probe(
     has_texts = texts is not None
     if states is not None:
         states, texts = _with_states(states, texts, labels)
-        unused = [name for name in names(DataSettings, Tag.STATES | Tag.OF_LLM) if name in options]
+        of_llm = [*names(data.settings, Tag.STATES), "reference_column", "answers"]
+        unused = [name for name in of_llm if name in options]
         if llm != DataSettings.llm:
             unused.append("llm")
         if unused:
@@ -102,15 +108,19 @@ def probe(
     if states is not None and table is not None:
         as_states(states, len(table))
     source = llm if states is None else None
+    is_plain = table is not None and settings.span == WHOLE_PROMPT and not settings.generates
+    depth = SilentDepth(shows_rows=progress and not is_plain)
     with loading_bars(progress), with_llm(settings, source) as (data.settings, model):
-        data.in_memory = InMemory(table, model, tokenizer, states, has_texts, grade)
-        result = fit_quietly(probes, data, find_device(device), root_dir, progress)
+        functions = {"grade": grade} if grade else {}
+        data.in_memory = InMemory(table, model, tokenizer, states, has_texts, functions)
+        fit_in_program(probes, data, [depth], find_device(device), root_dir, progress)
+    result = depth.result
+    assert result is not None
     if table is not None:
         result.keep_rows(table)
     if states is None:
-        result.keep_probes(KeptProbes.of(probes.stack, probes.trained, settings, data.in_memory))
-    for warning in gravest_first(result.warnings):
-        log.warning("Warning: %s", warning.message)
+        result.kept_probes = KeptProbes.of(probes.stack, probes.trained, settings, data.in_memory)
+    log_warnings(result.warnings)
     return result
 
 
@@ -126,7 +136,7 @@ def trace(
     device: str | torch.device | None = None,
     progress: bool = True,
     **options: Any,
-) -> Trace:
+) -> "Trace":
     """Finds the tokens, layers and heads that an LLM takes a concept from, as `trace` does.
 
     The arguments are those of `probe`. A trace needs `answers`, unless the rows bring their own.
@@ -134,22 +144,28 @@ def trace(
     Args:
         output: Saves the trace in this folder, rather than in a new one under any `root_dir`.
     """
-    from cd_lightning.experiments import tracing  # Slow to import.
-    from cd_lightning.experiments.run import trace_quietly
+    from cd_lightning.experiments.trace import record, run  # Slow to import.
 
     if options.pop("states", None) is not None:
         raise InputError("A trace needs an LLM to patch. Pass llm, or use `probe` for states.")
     if texts is None:
         raise InputError("There is nothing to trace. Pass texts and labels, or a dataset's name.")
     of_data, of_probes = _sorted_options("trace", options)
-    probes = tracing.SpanProbes(**tracing.PROBE_DEFAULTS | of_probes)
-    data = tracing.SpanDataModule(**tracing.DATA_DEFAULTS | of_data)
-    settings, table = _with_rows(data.settings, texts, {"label": labels, "group": groups})
-    with loading_bars(progress), with_llm(settings, llm) as (data.settings, model):
-        data.in_memory = InMemory(table, model, tokenizer)
-        found = trace_quietly(probes, data, find_device(device), output, root_dir, progress)
-    for warning in gravest_first(found.warnings):
-        log.warning("Warning: %s", warning.message)
+    probes = probe_settings(**run.PROBE_DEFAULTS | of_probes)
+    settings = data_settings(**run.DATA_DEFAULTS | of_data)
+    run.check_traceable(settings)
+    settings, table = _with_rows(settings, texts, {"label": labels, "group": groups})
+    with (
+        loading_bars(progress),
+        with_llm(settings, llm) as (settings, model),
+        record.trace_folder(output, root_dir) as folder,
+    ):
+        context = Context(find_device(device), InMemory(table, model, tokenizer), progress=progress)
+        optimizer = of_probes.get("optimizer")
+        found = run.run_trace(
+            settings, probes, context, folder, optimizer=optimizer, shows_rows=progress
+        )
+    log_warnings(found.warnings)
     return found
 
 
@@ -174,13 +190,14 @@ def hidden_states(
         progress: Whether to show a progress bar.
         **options: Any `--data.*` flag of the LLM, such as `site`, `span`, `pooling` or `dtype`.
     """
-    known = names(DataSettings, Tag.STATES | Tag.MACHINE | Tag.OF_PROMPTS, but=Tag.OF_DATASET)
-    _check_names("hidden_states", options, known)
+    of_states = {*names(DataSettings, Tag.STATES | Tag.MACHINE), "seed", "subject_column"}
+    known = of_states - {"noise", "max_new_tokens", "data_dir"}
+    check_options("hidden_states", options, known)
     options.setdefault("seed", DEFAULT_SEED)
     table = memory.from_object(prompts)
     if not len(table):
         raise InputError("There are no prompts. Pass a list with at least one.")
-    settings = DataSettings(**options)
+    settings = data_settings(**options)
     parsed, settings, rows = _prompt_rows(table, template, settings)
     with loading_bars(progress), with_llm(settings, llm) as (settings, model):
         in_memory = InMemory(model=model, tokenizer=tokenizer)
@@ -200,8 +217,7 @@ def hidden_states(
             )
         coverage = fill_cache(extractor, keys, ProcessGroup(), progress)
         states = extractor.cache.read(keys)[ALL, ALL].transpose(0, 1)
-    for warning in (*extractor.llm.notices, *tokens.notices, *coverage.notices):
-        log.warning("Warning: %s", warning.message)
+    log_warnings([*extractor.llm.notices, *tokens.notices, *coverage.notices])
     return states
 
 
@@ -267,7 +283,7 @@ def _with_columns(
         return replace(settings, dataset=os.fspath(texts), **columns), None
     memory.check_aligned(texts, *lists.values())
     table = memory.from_object(texts, settings.subset)
-    if len(table.columns) == 1 and settings.reference_column:
+    if len(table.columns) == 1 and settings.generates:
         raise InputError(
             "There are texts, but no references. Pass both as columns: "
             'probe({"question": ..., "answer": ...}, reference_column="answer").'
@@ -305,19 +321,12 @@ def _sorted_options(
     function: str, options: dict[str, Any]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Splits keywords into the `--data.*` and the `--model.*` flags, and refuses any other."""
-    of_data = {each.name for each in fields(DataSettings)} - {"dataset"}
+    of_data = {each.name for each in fields(extended(DataSettings))} - {"dataset"}
     of_probes = {each.name for each in fields(ProbeSettings)}
-    _check_names(function, options, of_data | of_probes)
+    check_options(function, options, of_data | of_probes)
     data = {name: value for name, value in options.items() if name not in of_probes}
     probes = {name: value for name, value in options.items() if name in of_probes}
     return data, probes
-
-
-def _check_names(function: str, options: Iterable[str], known: Collection[str]) -> None:
-    for name in options:
-        if name not in known:
-            hint = suggestion(name, known) or f" It takes: {', '.join(sorted(known))}."
-            raise InputError(f"{function} has no option {name}.{hint}")
 
 
 def _check_present(table: Table, column: str, may_be_empty: bool) -> None:

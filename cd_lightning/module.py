@@ -2,9 +2,8 @@
 
 import os
 from dataclasses import replace
-from functools import partial
 from statistics import fmean
-from typing import Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule
@@ -12,27 +11,19 @@ from lightning.pytorch.cli import OptimizerCallable
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
-from cd_lightning.analysis.arrays import Array
-from cd_lightning.analysis.metrics import measure
-from cd_lightning.analysis.scores import Labels, Scores
-from cd_lightning.assessment.scoring import ScoredProbes, gathered_scores
 from cd_lightning.base.devices import widest_float
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.callbacks.checkpointing import is_last_iteration
 from cd_lightning.callbacks.concept_depth import ConceptDepth
-from cd_lightning.callbacks.edits import DirectionEdits
-from cd_lightning.callbacks.gpu_memory import FreeGpu
+from cd_lightning.callbacks.loggers import training_tag
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import settings_from, takes_flags
 from cd_lightning.config.settings import ProbeSettings
-from cd_lightning.probes.batch import ALL, Ranks
-from cd_lightning.probes.budget import over_budget
-from cd_lightning.probes.design import Design
-from cd_lightning.probes.optimizers import build_optimizer, default_optimizer
+from cd_lightning.datamodule import data_of
+from cd_lightning.experiments import experiments
+from cd_lightning.probes.batch import ALL, StateBatch
 from cd_lightning.probes.stack import ProbeStack, stack_for
-from cd_lightning.probes.training import Job, Training, new_stack
-from cd_lightning.reporting.logged import training_tag
-from cd_lightning.run_batch import RunBatch, RunDataModule, ScoringLoader, fit_batch
+from cd_lightning.probes.training import Training
 from cd_lightning.runs.checkpoints import (
     CheckpointInfo,
     check_finished,
@@ -40,38 +31,43 @@ from cd_lightning.runs.checkpoints import (
     store_info,
     stored_info,
 )
-from cd_lightning.tasks import check_known_metric, task_for
-from cd_lightning.trainer_checks import check_trainer
+from cd_lightning.runs.settings import probe_settings
+from cd_lightning.stats.metrics.by_layer import LayerMetrics
+from cd_lightning.stats.scores import Scores
+from cd_lightning.tasks import task_for
+from cd_lightning.trainer import check_trainer
+
+if TYPE_CHECKING:
+    from cd_lightning.runs.fitting import ScoredProbes
 
 
 class LayerProbes(LightningModule):
     """One probe per layer, all trained at once.
 
+    It takes all training rows in each step, and stops by itself at the optimum.
+
     Attributes:
+        stack: The probes: [fits, layers, outputs, width]. Folds and the control are further fits.
+        metrics: torchmetrics' accuracy, F1 and AUC of each layer, on the last stage's test rows.
+        scored: The probes with their scores, once a stage has ended.
+        predicted: One layer's scores of the rows of the last `predict`.
         trained: What a checkpoint says of the probes.
         layer: The one that answers in `predict`. By default the run's choice, or its peak.
     """
 
-    needed_callbacks: ClassVar[tuple[type[Callback], ...]] = (ConceptDepth, DirectionEdits, FreeGpu)
     stack: ProbeStack
     trained: CheckpointInfo
+    predicted: Scores
 
     @takes_flags(ProbeSettings)
     def __init__(self, *, optimizer: OptimizerCallable | None = None, **flags: Any) -> None:
         super().__init__()
-        settings = ProbeSettings(**flags)
-        check_known_metric(settings.metric)
-        name = "none"
-        if settings.probe != "mean_difference":
-            # A trial, so that a faulty optimizer is refused before the LLM runs.
-            factory = optimizer or default_optimizer(settings.probe, 1)
-            name = type(build_optimizer(ProbeStack(1, 1, 1, 1), factory, 1)).__name__
-        elif optimizer is not None:
-            raise InputError("The difference of the class means needs no --model.optimizer.")
-        self.settings = self._given = replace(settings, optimizer=name)
-        self._optimizer_factory = optimizer
+        self.settings = self._given = probe_settings(optimizer, **flags)
+        self.optimizer_factory = optimizer
         self.automatic_optimization = False
         self.layer: int | None = None
+        self.metrics = LayerMetrics()
+        self.scored: ScoredProbes | None = None
         self._training: Training | None = None
         # It describes the weights that are about to be loaded, and then becomes `trained`.
         self._pending_info: CheckpointInfo | None = None
@@ -86,6 +82,10 @@ class LayerProbes(LightningModule):
         probes.trained = trained
         return probes
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the plan, which may hold an LLM. `setup` gets it again."""
+        return {name: each for name, each in super().__getstate__().items() if name != "_fitting"}
+
     def forward(self, states: Tensor) -> Tensor:
         """states: [layers, rows, width] -> the positive class's logits: [layers, rows].
 
@@ -97,51 +97,44 @@ class LayerProbes(LightningModule):
 
     def configure_callbacks(self) -> list[Callback]:
         """Adds the callbacks that the Trainer lacks, and checks it, since this hook runs first."""
-        if not isinstance(getattr(self.trainer, "datamodule", None), RunDataModule):
-            raise InputError(
-                "LayerProbes needs its states: pass datamodule=HiddenStateDataModule()."
-            )
+        data_of(self.trainer)
         check_trainer(self.trainer)
         listed = self.trainer.callbacks  # type: ignore[attr-defined]
-        kinds = self.needed_callbacks
-        return [kind() for kind in kinds if not any(isinstance(each, kind) for each in listed)]
+        needed = [ConceptDepth(), *(each.callback() for each in experiments() if each.callback)]
+        return [new for new in needed if not any(isinstance(each, type(new)) for each in listed)]
 
     def setup(self, stage: str) -> None:
         """Lays out the fits, and refuses settings that do not suit the plan before the LLM runs."""
+        from cd_lightning.runs.fitting import Fitting  # Slow to import.
+
         self._training = None
+        self.scored = None
+        self.metrics.clear()
         if stage == "fit":
-            plan = fit_batch(self.trainer).plan
-            group = ProcessGroup.of(self.trainer)
-            method = plan.task.training
-            self.settings = plan.resolved(self._given)
-            group.check_same(vars(self.settings))
-            seed = plan.settings.seed
-            self._design = Design(
-                self.settings, plan.split, plan.task, plan.prompts, seed, method.needs_inner_folds
-            )
-            plan.check_room(method.workload(self.settings, self._design), group)
+            plan = data_of(self.trainer).plan
+            self._fitting = Fitting(plan, self._given, self.optimizer_factory)
+            self._fitting.check_room()
+            self.settings = self._fitting.settings
             self.trained = plan.untrained(self.settings)
-            self._build_stack(plan.source.n_layers, plan.source.width)
+            self.stack = self._fitting.new_stack(plan.source.n_layers, plan.source.width)
         self._narrow_to_device()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        plan = fit_batch(self.trainer).plan
-        usual = plan.task.training.default_optimizer(self.settings, self.stack.weight.shape[-1])
-        decay = self.settings.penalties[0] / len(plan.split.fitted)
-        return build_optimizer(self.stack, self._optimizer_factory or usual, decay)
+        """By default L-BFGS over all layers at once. The L2 penalty is its weight decay."""
+        return self._fitting.new_optimizer(self.stack)
 
-    def on_train_batch_start(self, batch: RunBatch, batch_idx: int) -> None:
-        width = batch.loader.coverage.width
-        if width != self.stack.weight.shape[-1]:  # Some sites show their width only as they run.
-            self._build_stack(batch.plan.source.n_layers, width)
+    def on_train_batch_start(self, batch: StateBatch, batch_idx: int) -> None:
+        layers, _, width = batch.states.shape
+        if width != self.stack.centre.shape[-1]:  # Some sites show their width only as they run.
+            self.stack = self._fitting.new_stack(layers, width)
             self.trainer.strategy.setup_optimizers(self.trainer)
 
-    def training_step(self, batch: RunBatch) -> None:
+    def training_step(self, batch: StateBatch) -> None:
         """One iteration over all training rows."""
         optimizer = self.optimizers()
         assert isinstance(optimizer, LightningOptimizer)
         if self._training is None:
-            self._training = self._start_training(batch, optimizer.optimizer)
+            self._training = self._fitting.start(batch, self.stack, optimizer.optimizer)
             self._record(self._training)
         # Through Lightning's wrapper, whose count of steps is what triggers a checkpoint.
         self._training.iterate(optimizer.step)
@@ -155,36 +148,24 @@ class LayerProbes(LightningModule):
             return
         self._training.close()
         self._training = None
-        batch = fit_batch(self.trainer)
-        loader = batch.loader
-        scored = self._score(batch)
-        repeats = [
-            gathered_scores(self.stack, rows, loader.group) for rows in loader.repeat_batches()
-        ]
-        curves = batch.plan.task.curves(scored.scores)
-        self.trained = self.trained.with_peak(curves, batch.plan.metric(self.settings))
-        batch.scored = replace(scored, info=self.trained, notices=self._notices, repeats=repeats)
+        states = data_of(self.trainer).extract()
+        scored = self._score(states.test_batch())
+        repeats = [self._scores_of(rows) for rows in states.repeat_batches()]
+        self.trained = self.trained.with_peak(scored.curves, states.plan.metric(self.settings))
+        notices = self._fitting.notices
+        self.scored = replace(scored, info=self.trained, notices=notices, repeats=repeats)
 
-    def on_test_start(self) -> None:
-        self._check_trained()
-        task_for(self.trained.settings).check_metric(self.settings.metric)
-        cast(ScoringLoader, self.trainer.test_dataloaders).plan_for(self.trained)
+    def test_step(self, batch: StateBatch) -> None:
+        self.scored = self._score(batch)
 
-    def on_predict_start(self) -> None:
-        self._check_trained()
-        cast(ScoringLoader, self.trainer.predict_dataloaders).plan_for(self.trained, self.layer)
-
-    def test_step(self, batch: RunBatch) -> None:
-        batch.scored = self._score(batch)
-
-    def predict_step(self, batch: RunBatch) -> Tensor:
+    def predict_step(self, batch: StateBatch) -> Tensor:
         """The predictions for all ranks' rows, in the input's order.
 
         They are [rows], or [rows, classes], or [rows, targets].
         """
         layer = self.trained.layer_to_predict(self.layer)
-        batch.scored = self._score(batch, slice(layer, layer + 1))
-        answers = task_for(self.trained.settings).answers(batch.scored.scores.outputs[0])
+        self.predicted = self._scores_of(batch, slice(layer, layer + 1))
+        answers = task_for(self.trained.settings).answers(self.predicted.outputs[0])
         return torch.from_numpy(answers).T.squeeze(1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -198,49 +179,28 @@ class LayerProbes(LightningModule):
                 ProbeSettings, stored.settings, optimizer=self.settings.optimizer
             )
         elif self.trainer.state.fn == "fit":
-            stored.check_resumable(fit_batch(self.trainer).plan.facts | vars(self.settings))
+            stored.check_resumable(self._fitting.plan.facts | vars(self.settings))
             self._pending_info = self.trained
 
-    def _check_trained(self) -> None:
+    def training_batch(self, rows: StateBatch) -> StateBatch:
+        """The training rows with their weights in each fold. The DataModule asks for it."""
+        return self._fitting.training_batch(rows)
+
+    def checked_info(self) -> CheckpointInfo:
+        """What is known of the probes, which must be trained, and suit any metric asked for."""
         if not hasattr(self, "trained"):
             raise InputError(
                 "There are no trained probes. Pass --ckpt_path, or in Python take them from "
                 "LayerProbes.from_run."
             )
-
-    def _build_stack(self, layers: int, width: int) -> None:
-        device = self.trainer.strategy.root_device
-        seed = self.trained.settings.seed
-        stack = new_stack(self.settings, self._design, (layers, width), widest_float(device), seed)
-        self.stack = stack.to(device)
+        task_for(self.trained.settings).check_metric(self.settings.metric)
+        return self.trained
 
     def _narrow_to_device(self) -> None:
         """Casts the probes to float32 if the Trainer's device has no float64."""
         is_bound = self._trainer is not None and hasattr(self, "stack")
         if is_bound and widest_float(self.trainer.strategy.root_device) == torch.float32:
             self.stack.float()
-
-    def _start_training(self, batch: RunBatch, optimizer: torch.optim.Optimizer) -> Training:
-        plan = batch.plan
-        group = ProcessGroup.of(self.trainer)
-        method = plan.task.training
-        rows = batch.loader.train_batch()
-        _, count, width = rows.states.shape
-        workload = method.workload(self.settings, self._design)
-        rows.budget = plan.memory_budget(count, width, group.size, workload)
-        least = max(group.gather(lambda: rows.budget.least_bytes))
-        self._notices = [*self._design.notices, *over_budget(plan.given.memory_gb, least)]
-        add_up = partial(self.trainer.strategy.reduce, reduce_op="sum")
-        job = Job(
-            settings=self.settings,
-            design=self._design,
-            stack=self.stack,
-            optimizer=optimizer,
-            rows=rows,
-            ranks=Ranks(group.rank, group.size, add_up),
-            score_layers=partial(_layer_scores, plan.metric(self.settings)),
-        )
-        return method(job)
 
     def _record(self, training: Training) -> None:
         """Notes where training stands, for the checkpoint, the progress bar and the loggers."""
@@ -257,16 +217,20 @@ class LayerProbes(LightningModule):
         for logger in self.loggers:
             logger.log_metrics(by_layer, step=self.global_step)
 
-    def _score(self, batch: RunBatch, layers: slice = ALL) -> ScoredProbes:
-        """Scores all ranks' test rows."""
-        loader = batch.loader
-        scores = gathered_scores(self.stack, loader.test_batch(), loader.group, layers)
-        weights = self.stack.for_raw_states(task_for(self.trained.settings).export_tolerance)
-        return ScoredProbes(self.trained, scores, weights, self.settings)
+    def _score(self, batch: StateBatch) -> "ScoredProbes":
+        """Scores all ranks' test rows by every metric of the task."""
+        from cd_lightning.runs.fitting import ScoredProbes
 
+        task = task_for(self.trained.settings)
+        scores = self._scores_of(batch)
+        curves = task.curves(scores, self.metrics.score(scores) if task.classes else {})
+        weights = self.stack.for_raw_states(task.export_tolerance)
+        return ScoredProbes(self.trained, scores, curves, weights, self.settings)
 
-def _layer_scores(metric: str, outputs: Array, labels: Labels) -> Array:
-    return measure(Scores.of(outputs, labels), [metric])[metric].array
+    def _scores_of(self, batch: StateBatch, layers: slice = ALL) -> Scores:
+        from cd_lightning.runs.fitting import gathered_scores
+
+        return gathered_scores(self.stack, batch, ProcessGroup.of(self.trainer), layers)
 
 
 def _prepare_for_state_dict(
@@ -281,10 +245,11 @@ def _prepare_for_state_dict(
     if probes._pending_info is not None:
         probes.trained = probes._pending_info
         probes._pending_info = None
+    described = probes.trained.settings if hasattr(probes, "trained") else probes.settings
     own = {name.removeprefix(f"{prefix}stack."): each for name, each in stored.items()}
     present = probes.stack.state_dict() if hasattr(probes, "stack") else {}
-    if "weight" not in own:
+    if "centre" not in own:
         return
     if own.keys() != present.keys() or any(own[name].shape != present[name].shape for name in own):
-        probes.stack = stack_for(own)
+        probes.stack = stack_for(own, described.probe)
         probes._narrow_to_device()

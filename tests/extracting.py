@@ -9,8 +9,8 @@ import torch
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.base.records import ExtractionSummary
 from cd_lightning.config.settings import DataSettings
-from cd_lightning.llm import loading
 from cd_lightning.llm.saved import SavedLlm
+from cd_lightning.llm.weights import loading
 from cd_lightning.store.cache import StateCache, StateSpec
 from cd_lightning.store.coverage import fill_cache
 from cd_lightning.store.extraction import Extractor

@@ -33,10 +33,11 @@ def own_folders(tmp_path, monkeypatch):
 def quick_runs(request, monkeypatch):
     """The parser, drawing and resampling are most of a tiny run. Other tests have them in full."""
     shortcuts.reuse_parsers(monkeypatch)
-    if request.path.parent.name != "reporting":
+    is_of_report = request.path.parent.name == "report" or request.path.name == "test_report.py"
+    if not is_of_report and not request.node.get_closest_marker("draws"):
         shortcuts.skip_drawing(monkeypatch)
     if request.path.parent.name in ("cli", "experiments", "llm", "probes"):
-        monkeypatch.setattr("cd_lightning.analysis.bootstrap.RESAMPLES", 40)
+        monkeypatch.setattr("cd_lightning.stats.bootstrap.RESAMPLES", 40)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

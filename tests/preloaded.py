@@ -8,10 +8,10 @@ with quick_imports():
     import torch.utils.tensorboard
     import transformers.models.llama.modeling_llama
 
-    import cd_lightning.analysis.text_baseline
-    import cd_lightning.assessment.assess
     import cd_lightning.cli.fit
-    import cd_lightning.interventions.direction_edits
-    import cd_lightning.planning.planner
-    import cd_lightning.reporting.pictures
+    import cd_lightning.experiments.edits.editing
+    import cd_lightning.runs.assessment
+    import cd_lightning.runs.pictures
+    import cd_lightning.runs.planning
+    import cd_lightning.stats.baselines
     import tests.processes

@@ -142,7 +142,7 @@ def _as_rank(args):
 
 
 def _install(faults):
-    from cd_lightning.forward import batch_size
+    from cd_lightning.llm.passes import batch_size
     from cd_lightning.store import keyed_store
 
     passes = count()

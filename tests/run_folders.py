@@ -8,18 +8,19 @@ import pytest
 from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
 from sklearn.utils.class_weight import compute_sample_weight
 
-from cd_lightning.config.settings import DataSettings
 from cd_lightning.data.loading import load_rows
-from cd_lightning.planning.planner import plan_fit
+from cd_lightning.runs.plan import Context
+from cd_lightning.runs.planning import plan_fit
+from cd_lightning.runs.settings import data_settings
 from tests.oracles import sklearn_probe
 
 
 def plan_of(**flags):
-    return plan_fit(DataSettings(**flags))
+    return plan_fit(data_settings(**flags), Context())
 
 
 def loaded(dataset, **flags):
-    return load_rows(DataSettings(dataset=dataset, **flags))
+    return load_rows(data_settings(dataset=dataset, **flags))
 
 
 def rows_of(dataset, **flags):

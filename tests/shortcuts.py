@@ -26,9 +26,9 @@ def reuse_parsers(monkeypatch):
 
 
 def skip_drawing(monkeypatch):
-    """Gives runs a blank figure. The tests in tests/reporting draw the real ones."""
+    """Gives runs a blank figure. Tests marked `draws`, and the report's, draw the real ones."""
     monkeypatch.setattr(
-        "cd_lightning.reporting.pictures.pictures", lambda _: {"curve.png": _blank_png()}
+        "cd_lightning.runs.pictures.pictures", lambda _: {"curve.png": _blank_png()}
     )
 
 

@@ -6,13 +6,13 @@ import numpy as np
 from scipy.stats import norm
 from sklearn.isotonic import isotonic_regression
 
-from cd_lightning.analysis.depth import concept_depth
-from cd_lightning.analysis.metrics import measure_and_resample
-from cd_lightning.analysis.points import depth_points
-from cd_lightning.analysis.route import TwinRows
-from cd_lightning.analysis.scores import Scores
-from cd_lightning.analysis.tested_points import points_with_tests, with_intervals
-from cd_lightning.analysis.verdict import verdict
+from cd_lightning.experiments.trace.route import TwinRows
+from cd_lightning.stats.depth import concept_depth
+from cd_lightning.stats.metrics import measure_and_resample
+from cd_lightning.stats.points import depth_points
+from cd_lightning.stats.scores import Scores
+from cd_lightning.stats.tested_points import points_with_tests, with_intervals
+from cd_lightning.stats.verdict import verdict
 
 STEP = np.array([0.55] * 10 + [0.8] * 20)
 RAMP = np.concatenate([[0.55] * 9, np.linspace(0.55, 0.9, 13), [0.9] * 8])

@@ -10,8 +10,9 @@ import torch
 
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check import stand_ins
-from cd_lightning.forward import greedy, pooling
-from cd_lightning.forward.tree import build_tree
+from cd_lightning.llm.generation import greedy
+from cd_lightning.llm.passes import pooling
+from cd_lightning.llm.passes.tree import build_tree
 from tests.conftest import ROOT
 
 MISSING_LIBRARIES = [

@@ -1,3 +1,4 @@
+import pickle
 import re
 from dataclasses import replace
 
@@ -46,6 +47,14 @@ def test_the_readmes_example_runs(llama):
     assert names["result"].n_train == 32
 
 
+def test_trained_probes_are_pickled_without_their_rows(llama, llama_truth):
+    probes, _ = train(HiddenStateDataModule(llm=llama))
+    pickled = pickle.dumps(probes)
+    states = llama_truth[0].transpose(0, 1)
+    assert torch.equal(pickle.loads(pickled)(states), probes(states))
+    assert b"The city of" not in pickled
+
+
 def test_testing_with_the_same_trainer_keeps_the_result_of_fit(llama, tmp_path):
     probes, trainer = train(HiddenStateDataModule(llm=llama, limit=100))
     folder, path = (
@@ -75,7 +84,7 @@ def test_64_bit_precision_gives_the_same_optimum(llama, llama_truth, tmp_path):
 def test_other_test_states_change_nothing_in_training_not_even_when_it_stops(choosing, llama):
     data = HiddenStateDataModule(llm=llama, limit=100)
     first, _ = train(data, choosing)
-    plan = data.train_dataloader().batch.plan
+    plan = data.plan
     training, testing = (
         [plan.prompts[row.id] for row in part] for part in (plan.split.train, plan.split.test)
     )
@@ -86,7 +95,7 @@ def test_other_test_states_change_nothing_in_training_not_even_when_it_stops(cho
         add(training, kept)
         add(testing, 1000 * torch.randn(len(testing), *kept.shape[1:]))
     second, _ = train(data, choosing)
-    assert data.train_dataloader().batch.loader.coverage.extraction.computed == 0
+    assert data.extract().coverage.extraction.computed == 0
     ours, theirs = first.trained.outcome, second.trained.outcome
     assert replace(ours, seconds=0) == replace(theirs, seconds=0)
     for name, value in first.stack.state_dict().items():
@@ -113,16 +122,9 @@ def test_a_checkpoint_holds_the_final_probes_and_their_settings(llama, tmp_path)
     settings = torch.load(path, weights_only=True)["cd_lightning"]["settings"]
     assert (settings["llm"], settings["site"]) == (llama, "residual")
     assert settings["classes"] == ["false", "true"]
-    testing = [
-        data.train_dataloader().batch.plan.prompts[row.id]
-        for row in data.train_dataloader().batch.plan.split.test
-    ]
+    testing = [data.plan.prompts[row.id] for row in data.plan.split.test]
     probes = LayerProbes.load_from_checkpoint(path, map_location="cpu")
-    logits = (
-        probes(data.train_dataloader().batch.plan.extractor.cache.read(testing)[:, :])
-        .detach()
-        .numpy()
-    )
+    logits = probes(data.plan.extractor.cache.read(testing)[:, :]).detach().numpy()
     assert logits == pytest.approx(scores(tmp_path / "lightning_logs/version_0")[2])
 
 

@@ -13,13 +13,17 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from benchmarks import ours
 from cd_lightning import ConceptDepth, HiddenStateDataModule, LayerProbes, hidden_states
-from cd_lightning.callbacks.tracing import TraceWriter
+from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.data import geography
-from cd_lightning.experiments.tracing import DATA_DEFAULTS, SpanDataModule, SpanProbes
-from cd_lightning.interventions import chunk_size, edited_scores
-from cd_lightning.llm import loading
+from cd_lightning.experiments.edits import scores as edited_scores
+from cd_lightning.experiments.trace.run import run_trace
 from cd_lightning.llm.saved import reusing_llms
+from cd_lightning.llm.weights import loading
+from cd_lightning.runs.fitting import Fitting
+from cd_lightning.runs.plan import Context
 from cd_lightning.runs.scores import stored_scores
+from cd_lightning.runs.settings import data_settings
+from cd_lightning.store import computing as chunk_size
 from tests import pretend_device, shortcuts, tiny
 from tests.plain_generation import OPTIONS, questions, write_rows
 from tests.processes import FORKS
@@ -158,29 +162,27 @@ def llm_while_probes_train(device, llm):
     loaded = []
     alive = set()
     load = loading.load_llm
-    step = LayerProbes.training_step
+    start = Fitting.start
 
     def watched_load(*arguments):
         found = load(*arguments)
         loaded.append(weakref.ref(found.tower))
         return found
 
-    def watched_step(probes, batch):
+    def watched_start(*arguments):
+        training = start(*arguments)
         alive.update(at for at, each in enumerate(loaded) if each() is not None)
-        step(probes, batch)
+        return training
 
     data = {"llm": llm, "dataset": "agreement", "answers": "auto", "cache_dir": "cache"}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "load_llm", watched_load)
-        patch.setattr(LayerProbes, "training_step", watched_step)
+        patch.setattr(Fitting, "start", watched_start)
         with reusing_llms():
             for limit in (20, 30):
                 rows = HiddenStateDataModule(**data, limit=limit)
                 trainer(device, ".").fit(LayerProbes(statistics=False), datamodule=rows)
-        tracer = trainer(device, ".")
-        tracer.callbacks = [TraceWriter(None, shows_rows=False, shows_result=False)]
-        rows = SpanDataModule(**data, **DATA_DEFAULTS, limit=20)
-        tracer.fit(SpanProbes(statistics=False), datamodule=rows)
+        run_trace(data_settings(**data, limit=20), ProbeSettings(), Context(device), None)
     return len(loaded), alive
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from cd_lightning import HiddenStateDataModule
-from cd_lightning.forward.tree import build_tree
+from cd_lightning.llm.passes.tree import build_tree
 from tests import tiny
 from tests.oracles import plain_states, relative_error
 from tests.run_folders import assert_equals_sklearn, plan_of, results
@@ -60,10 +60,9 @@ def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):
     data = HiddenStateDataModule(llm="llm", dataset="strategyqa", data_dir=paper_data, limit=150)
     data.setup("fit")
     spent = (
-        data.train_dataloader().batch.loader.coverage.extraction.tokens
-        + data.train_dataloader().batch.loader.coverage.extraction.check_tokens
+        data.extract().coverage.extraction.tokens + data.extract().coverage.extraction.check_tokens
     )
-    assert spent <= 0.2 * sum(map(len, data.train_dataloader().batch.plan.prompts.values()))
+    assert spent <= 0.2 * sum(map(len, data.plan.prompts.values()))
 
 
 def test_the_default_datasets_curve_rises_clearly(fit):

@@ -70,12 +70,12 @@ def test_after_a_write_that_fails_the_same_command_goes_on(llama_truth, fit, tmp
     [
         ([], "24 kB"),  # 60 × (3 × 32 × 4 + 16)
         (["--data.site", "up_proj"], "35.5 kB"),  # 48 wide
-        (["--data.memory_gb", 1e-5], "37.1 kB"),  # And the preconditioner: 3 × 33 × 33 × 4
+        (["--data.memory_gb", 1e-5], "50.1 kB"),  # And the preconditioner: 2 × 3 × 33 × 33 × 4
     ],
 )
 def test_a_run_that_cannot_fit_says_so_before_the_llm_loads(flags, needed, fit, monkeypatch):
     leave_room(monkeypatch, "cache", 20_000)
-    monkeypatch.delattr("cd_lightning.llm.loading.load_llm")
+    monkeypatch.delattr("cd_lightning.llm.weights.loading.load_llm")
     with pytest.raises(SystemExit, match=f"needs {needed} more in .*, but 20 kB are free"):
         fit(*SMALL, *flags)
 
@@ -152,7 +152,7 @@ def test_a_run_that_stops_short_says_so_and_resumes_with_its_settings(fit, llama
 @pytest.mark.parametrize("flag", ["--model.l2=2", "--data.site=residual", "--data.limit=80"])
 def test_resuming_with_other_settings_is_refused_before_the_llm_loads(flag, fit, monkeypatch):
     short = fit(*SMALL, "--trainer.max_epochs", 1)
-    monkeypatch.delattr("cd_lightning.llm.loading.load_llm")
+    monkeypatch.delattr("cd_lightning.llm.weights.loading.load_llm")
     name = flag.split(".")[1].split("=")[0]
     with pytest.raises(SystemExit, match=f"differs from this one in: {name}"):
         main(["fit", "--ckpt_path", str(short), flag])

@@ -20,7 +20,7 @@ from cd_lightning.base.devices import find_device, is_out_of_memory, release_mem
 from cd_lightning.config import VERSION
 from cd_lightning.config.errors import InputError, described
 from cd_lightning.config.wording import aligned
-from cd_lightning.llm.loading import resolve_dtype
+from cd_lightning.llm.weights.loading import resolve_dtype
 
 EXACT_LAYERS = 3
 SECONDS = 6  # Per model and dataset, at the products' rate. Each runs three times, and slower.

@@ -9,9 +9,9 @@ import torch
 from benchmarks.gpu_check import stand_ins
 from benchmarks.gpu_check.rows import FAILED, Row, error
 from cd_lightning.base.devices import budget_bytes
-from cd_lightning.forward.generation import Generator
-from cd_lightning.forward.greedy import Generated
-from cd_lightning.llm.endings import Ending
+from cd_lightning.llm.generation.endings import Ending
+from cd_lightning.llm.generation.generator import Generator
+from cd_lightning.llm.generation.greedy import Generated
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.token_ids import TokenIds
 

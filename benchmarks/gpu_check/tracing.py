@@ -11,7 +11,7 @@ import torch
 import cd_lightning
 from benchmarks.gpu_check import stand_ins
 from benchmarks.gpu_check.rows import FAILED, Row, error
-from cd_lightning.analysis.route import TwinRows
+from cd_lightning.experiments.trace.route import TwinRows
 from tests.plain_patching import PlainPatching
 
 TEMPLATE = "{subject} {verb} w9"

@@ -11,10 +11,12 @@ import torch
 from benchmarks.speed.editors import _model
 from benchmarks.speed.extractors import LLM, _tokenizer
 from cd_lightning.base.process_group import ProcessGroup
-from cd_lightning.config.settings import DataSettings, InMemory
+from cd_lightning.config.settings import InMemory
 from cd_lightning.data.readers import memory
 from cd_lightning.llm.saved import reusing_llms
-from cd_lightning.planning.planner import plan_fit
+from cd_lightning.runs.plan import Context
+from cd_lightning.runs.planning import plan_fit
+from cd_lightning.runs.settings import data_settings
 from cd_lightning.store.coverage import fill_cache
 
 MAX_NEW_TOKENS = 32
@@ -31,16 +33,16 @@ def ours(device: str) -> Answerer:
     def answer(prompts: list[str], _: int) -> list[str]:
         grades = [str(at % 2) for at in range(len(prompts))]
         table = memory.from_object({"text": prompts, "answer": grades})
-        rows = InMemory(table, grade=lambda _, reference: reference == "1")
-        before = DataSettings(llm=LLM, reference_column="answer", dtype="float32", cache_dir=cache)
+        rows = InMemory(table, functions={"grade": lambda _, reference: reference == "1"})
+        before = data_settings(llm=LLM, reference_column="answer", dtype="float32", cache_dir=cache)
         spans = (before, replace(before, span="response"))
-        first, second = (plan_fit(each, torch.device(device), rows) for each in spans)
+        first, second = (plan_fit(each, Context(torch.device(device), rows)) for each in spans)
         companions = [(second.extractor, list(second.keys.values()))]
         keys = list(first.keys.values())
         fill_cache(first.extractor, keys, ProcessGroup(), companions=lambda: companions)
         for shard in cache.glob("states/*/*/*.safetensors"):
             shard.unlink()
-        return [first.own_answers.responses[row].text for row in range(len(prompts))]
+        return [first.responses[row].text for row in range(len(prompts))]
 
     return answer
 

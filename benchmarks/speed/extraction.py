@@ -25,7 +25,7 @@ from cd_lightning.base.products import (
     onednn_linear,
     uses_onednn,
 )
-from cd_lightning.forward.tree import build_tree
+from cd_lightning.llm.passes.tree import build_tree
 
 ROWS = {"cities": 1496, "strategyqa": 512, "stsa": 512, "imdb": 192}
 TARGETS = {"cities": (12, 5), "strategyqa": (10, 7.5), "stsa": (None, 1.15), "imdb": (None, 1.15)}

@@ -22,9 +22,9 @@ Start = Callable[[Tensor, Tensor], Callable[[Cell | None], Tensor]]
 
 def ours(device: str) -> Patcher:
     """With the self-check, the twins' passes and the lens. It always patches every cell."""
-    from cd_lightning.interventions.patches import Patcher as Ours
+    from cd_lightning.experiments.trace.patches import Patcher as Ours
+    from cd_lightning.experiments.trace.plan import TwinPair
     from cd_lightning.llm.layout import LoadedLlm
-    from cd_lightning.planning.trace_plan import TwinPair
 
     model = _model(device)
 

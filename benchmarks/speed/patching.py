@@ -3,13 +3,12 @@
 A pass takes as long whichever cell it patches, so the others run some of the cells, and are scaled.
 """
 
-import torch
-
 from benchmarks.speed.lines import Line
 from benchmarks.speed.patchers import LLM, Cell
 from benchmarks.speed.workers import Bench
-from cd_lightning.config.settings import DataSettings, InMemory
-from cd_lightning.planning.trace_plan import plan_trace
+from cd_lightning.config.settings import DataSettings
+from cd_lightning.experiments.trace.plan import plan_trace
+from cd_lightning.runs.plan import Context
 
 ROWS = 24
 LAYERS = 12
@@ -21,7 +20,7 @@ TARGETS = {"hooks": 10, "transformer-lens": 10, "nnsight": None, "pyvene": None}
 
 def measure(bench: Bench) -> list[Line]:
     settings = DataSettings(llm=LLM, dataset="indirect_object", answers="auto")
-    pairs = plan_trace(settings, torch.device("cpu"), InMemory()).pairs[:ROWS]
+    pairs = plan_trace(settings, Context()).pairs[:ROWS]
     twins = [(tuple(p.ids), tuple(p.twin_ids), p.answers[0][0], p.answers[1][0]) for p in pairs]
     places = [*(list(own) for own, _ in pairs[0].spans), *range(HEADS)]
     cells: list[Cell] = [(layer, where) for where in places for layer in range(LAYERS)]

@@ -7,11 +7,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from cd_lightning.forward import linear_kernels
-from cd_lightning.forward.blocks import Blocks
-from cd_lightning.forward.passes import Passes
-from cd_lightning.forward.self_check import SelfCheck
-from cd_lightning.forward.spot_check import SpotCheck
+from cd_lightning.llm.passes import linear_kernels
+from cd_lightning.llm.passes.attention import Blocks
+from cd_lightning.llm.passes.checks import SelfCheck, SpotCheck
+from cd_lightning.llm.passes.strategies import Passes
 
 CHECKS = "the checks against the plain pass"
 _PARTS = [

@@ -84,6 +84,30 @@ class ProcessGroup:
             raise self._error(messages[0]) from failure
         return [value for value, _ in outcomes]
 
+    def on_each(self, work: Callable[[], Value], in_turns: bool = False) -> Value:
+        """Runs `work` on every rank, and returns this rank's result. An error stops them all.
+
+        With `in_turns`, one rank of each machine goes first. The others then find done what it has
+        downloaded, hashed or stored.
+        """
+        results = []
+        is_first = self.leads_machine or not in_turns
+        self.gather(lambda: results.append(work()) if is_first else None)
+        if in_turns:
+            self.gather(lambda: None if is_first else results.append(work()))
+        return results[0]
+
+    def on_first(self, work: Callable[[], object]) -> None:
+        """Runs `work` on rank 0 alone. An error there stops all ranks."""
+        self.on_each(lambda: work() if self.rank == 0 else None)
+
+    def add_up(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum of a tensor over all ranks, which may overwrite it."""
+        if self.size > 1:
+            values = values.contiguous()
+            dist.all_reduce(values)
+        return values
+
     def advance(self, count: int) -> None:
         """Counts progress within `gather`. If another rank has failed, the work stops here."""
         self._progress += count

@@ -1,4 +1,4 @@
-"""The records that generation, extraction and training report.
+"""The records that extraction and training report.
 
 They are kept here so that a result can be loaded without importing the code that made it.
 """
@@ -33,30 +33,6 @@ class ExtractionSummary:
             return ""
         saved = f"shared prefixes saved {self.prefix_saving:.0%} of the tokens"
         return f"{self.tokens_per_second:,.0f} tokens a second, and {saved}"
-
-
-@dataclass(frozen=True)
-class ResponseSummary:
-    """How the LLM answered a run's rows, in a run with a reference column.
-
-    Attributes:
-        n_cut_off: The responses that were stopped by the limit on new tokens.
-        grader: What graded them: "references", a "column" of the file, or a user's "function".
-        generated: The number of distinct prompts whose response the cache lacked.
-        seconds: The time for those, including the loading of the LLM.
-    """
-
-    n_rows: int
-    n_right: int
-    n_cut_off: int
-    n_empty: int
-    grader: str
-    generated: int
-    seconds: float
-
-    @property
-    def share_right(self) -> float:
-        return self.n_right / self.n_rows
 
 
 @dataclass(frozen=True)

@@ -27,3 +27,9 @@ def handling_sigterm(handler: Any) -> Iterator[None]:
             previous = signal.signal(signal.SIGTERM, handler)
             restore.callback(signal.signal, signal.SIGTERM, previous)
         yield
+
+
+def unwinding_handler() -> Any:
+    """The present SIGTERM handler, or `terminate` for the default, which would not unwind."""
+    handler = signal.getsignal(signal.SIGTERM)
+    return terminate if handler == signal.SIG_DFL else handler

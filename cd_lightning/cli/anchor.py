@@ -11,11 +11,12 @@ from cd_lightning.cli.help import answer_help
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, names
 from cd_lightning.config.settings import DataSettings
-from cd_lightning.datamodule import HiddenStateDataModule
+from cd_lightning.datamodule import LOADER_OPTIONS, HiddenStateDataModule
 from cd_lightning.experiments.paper.anchor.ranking import rank_datasets
 from cd_lightning.experiments.paper.anchor.settings import KEY, AnchorSettings
-from cd_lightning.experiments.trainer_defaults import set_up_logging
-from cd_lightning.reporting.study import paper
+from cd_lightning.experiments.paper.published import TABLE_5
+from cd_lightning.runs.settings import data_settings
+from cd_lightning.trainer import set_up_logging
 
 DEFAULT_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ONLY_FOR_PROBES = (
@@ -36,9 +37,9 @@ def run(args: list[str]) -> None:
         raise InputError("--endpoint needs the model's name there. Pass it as --data.llm.")
     given: list[str] = []
     for name in asked.datasets or [asked.data.dataset or DataSettings.dataset]:
-        given += paper.TABLE_5 if name == "paper" else [name]
+        given += TABLE_5 if name == "paper" else [name]
     flags = asked.data.as_dict() | {"llm": asked.data.llm or DEFAULT_LLM}
-    datasets = [DataSettings(**flags | {"dataset": name}) for name in dict.fromkeys(given)]
+    datasets = [data_settings(**flags | {"dataset": name}) for name in dict.fromkeys(given)]
     logs = Path(asked.root_dir, "lightning_logs").expanduser()
     settings = AnchorSettings.of(asked.as_dict())
     rank_datasets(datasets, settings, find_device(asked.device), logs, asked.runs)
@@ -64,7 +65,7 @@ def _parser() -> ArgumentParser:
     add("--workers", type=int, help=f"Requests at a time. By default {AnchorSettings.workers}.")
     add("--device", type=str, help="Of a local LLM. By default a GPU, if there is one.")
     add("--root_dir", type=str, default=".", help="The folder of lightning_logs.")
-    skipped: set[str | int] = {"llm", "dataset", *_ONLY_FOR_PROBES}
+    skipped: set[str | int] = {"llm", "dataset", *_ONLY_FOR_PROBES, *LOADER_OPTIONS}
     parser.add_class_arguments(HiddenStateDataModule, "data", skip=skipped, instantiate=False)
     add("--data.llm", type=str, help=f"A name or a folder. By default {DEFAULT_LLM}.")
     add("--data.dataset", type=str, help="A file, or a name in the catalogue, as in fit.")

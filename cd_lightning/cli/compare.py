@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 
 from cd_lightning.cli.arguments import parser_for
-from cd_lightning.reporting import terminal
+from cd_lightning.runs import terminal
 
 
 def run(args: list[str]) -> None:
@@ -13,7 +13,7 @@ def run(args: list[str]) -> None:
     parser.add_argument("second", metavar="RUN_B", help="another, with the same test rows")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     asked = parser.parse_args(args)
-    from cd_lightning.assessment.comparison import compare  # It imports torch.
+    from cd_lightning.runs.comparison import compare  # It imports torch.
 
     found = compare(asked.first, asked.second)
     terminal.show([json.dumps(asdict(found), indent=2) if asked.json else repr(found)])

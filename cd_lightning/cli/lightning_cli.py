@@ -23,43 +23,41 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from cd_lightning.base.files import write_whole
 from cd_lightning.callbacks.checkpointing import OccasionalCheckpoint
-from cd_lightning.callbacks.folder_logger import give_folder
+from cd_lightning.callbacks.loggers import give_folder
 from cd_lightning.cli.arguments import CONFIG_FLAGS, about, find_config
 from cd_lightning.cli.help import answer_help
 from cd_lightning.cli.process import terminate_ranks
 from cd_lightning.config import checks
 from cd_lightning.config.errors import InputError, LostRankError
-from cd_lightning.config.fields import Tag, differences, names, values
-from cd_lightning.config.settings import DEFAULT_SEED, DataSettings
-from cd_lightning.datamodule import HiddenStateDataModule
-from cd_lightning.experiments.trainer_defaults import (
-    TRAINER_DEFAULTS,
-    ConvergenceBar,
-    QuietLibraries,
-    rank,
-    set_up_logging,
-)
+from cd_lightning.config.fields import Tag, differences, values
+from cd_lightning.config.settings import DEFAULT_SEED
+from cd_lightning.datamodule import LOADER_OPTIONS, HiddenStateDataModule
 from cd_lightning.module import LayerProbes
 from cd_lightning.runs.checkpoints import find_checkpoint
 from cd_lightning.runs.files import CONFIG, claim_version
 from cd_lightning.runs.migrations import implied_flags
 from cd_lightning.tasks import task_for
-from cd_lightning.trainer_checks import NO_SHARDING, check_device_map, check_trainer
+from cd_lightning.trainer import (
+    NO_SHARDING,
+    TRAINER_DEFAULTS,
+    ConvergenceBar,
+    QuietLibraries,
+    check_device_map,
+    check_trainer,
+    rank,
+    set_up_logging,
+)
 
 
 class ConceptDepthCLI(LightningCLI):
     """Parses one command's flags, and makes its `trainer`, `model` and `datamodule`."""
 
-    classes: tuple[type[LayerProbes], type[HiddenStateDataModule]] = (
-        LayerProbes,
-        HiddenStateDataModule,
-    )
-
     def __init__(self, command: str, args: list[str], exit_on_error: bool = True) -> None:
         self._command = command
         set_up_logging()
         super().__init__(
-            *self.classes,
+            LayerProbes,
+            HiddenStateDataModule,
             args=args,
             run=False,
             seed_everything_default=DEFAULT_SEED,
@@ -73,36 +71,23 @@ class ConceptDepthCLI(LightningCLI):
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         """Adds the flags as Lightning does, but lists ours before the Trainer's in --help."""
-        probes, data = self.classes
         self.add_own_arguments(parser)
-        parser.add_lightning_class_args(data, "data")
-        parser.add_lightning_class_args(probes, "model")
+        parser.add_class_arguments(
+            HiddenStateDataModule,
+            "data",
+            skip=set(LOADER_OPTIONS),
+            fail_untyped=False,
+            sub_configs=True,
+        )
+        parser.add_lightning_class_args(LayerProbes, "model")
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
 
     def add_own_arguments(self, parser: LightningArgumentParser) -> None:
         """Adds the command's flags that belong to none of the three classes."""
-        add = parser.add_argument
-        add("--ckpt_path", type=str | None, help="A run's folder, or one of its checkpoints.")
-        if self._command == "predict":
-            add(
-                "--layer",
-                type=int | None,
-                help="The layer whose probe answers, counted from 0. By default the one that the "
-                "run chose, or else its peak.",
-            )
-            add(
-                "--false_positive_rate",
-                type=float | None,
-                help="With two labels, the share of negative rows that may be predicted as "
-                "positive, such as 0.05. Its threshold is chosen on the run's own rows.",
-            )
-            add(
-                "--output",
-                type=str | None,
-                help="The file to write: csv, tsv, xlsx, jsonl or parquet. By default "
-                "predictions.csv in a new folder of lightning_logs.",
-            )
+        parser.add_argument(
+            "--ckpt_path", type=str | None, help="A run's folder, or one of its checkpoints."
+        )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         answer_help(self._command, parser, args)
@@ -138,14 +123,10 @@ class ConceptDepthCLI(LightningCLI):
             raise InputError(f"Lightning refuses these --trainer flags: {error}") from error
         # Several ranks would draw their bars for loading the weights over each other.
         quiet = QuietLibraries(loading_bar=bars and trainer.num_devices == 1)
-        trainer.callbacks += [quiet, StopAtOnce(), *self.own_callbacks()]  # type: ignore[attr-defined]
+        trainer.callbacks += [quiet, StopAtOnce(), SaveConfig(self.config_text())]  # type: ignore[attr-defined]
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = WholeCheckpoints()
         return trainer
-
-    def own_callbacks(self) -> list[Callback]:
-        """The callbacks that this command adds to the Trainer."""
-        return [SaveConfig(self.config_text())]
 
     def config_text(self) -> str:
         """All parsed flags, as the run's config.yaml will have them."""
@@ -199,9 +180,7 @@ class ConceptDepthCLI(LightningCLI):
         if self._command == "predict":
             if not data.dataset:
                 raise InputError("`predict` needs rows. Pass their file as --data.dataset.")
-            # `predict` answers every row, so it inherits neither the run's sample nor its split.
-            unused = ["limit", *names(DataSettings, Tag.SPLIT)]
-            flags = {name: value for name, value in flags.items() if name not in unused}
+            flags = trained.flags_to_predict(data.dataset, data.subset)
         model = values(trained.settings, Tag.PROBES)
         parser.set_defaults(
             {f"data.{flag}": value for flag, value in flags.items()},

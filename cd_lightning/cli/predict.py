@@ -1,21 +1,51 @@
 """`cd-lightning predict`: writes each row's label and probability at one layer."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from cd_lightning.analysis.threshold import Threshold
-from cd_lightning.assessment.out_of_fold import check_rate, choose_threshold
+from lightning.pytorch.cli import LightningArgumentParser
+
+from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.cli.lightning_cli import ConceptDepthCLI, worded_errors
 from cd_lightning.config.checks import members
 from cd_lightning.config.settings import InMemory
 from cd_lightning.data.sources import locate
-from cd_lightning.experiments.predict import DEFAULT_NAME, PredictionWriter, check_output
-from cd_lightning.experiments.trainer_defaults import rank
+from cd_lightning.experiments.predict.threshold import Threshold, check_rate, choose_threshold
+from cd_lightning.experiments.predict.writer import DEFAULT_NAME, PredictionWriter, check_output
 from cd_lightning.runs.checkpoints import CheckpointInfo
+from cd_lightning.runs.plan import Context
+from cd_lightning.trainer import rank
+
+
+class PredictCLI(ConceptDepthCLI):
+    """Parses the flags of `test`, and those that only `predict` has."""
+
+    def add_own_arguments(self, parser: LightningArgumentParser) -> None:
+        super().add_own_arguments(parser)
+        add = parser.add_argument
+        add(
+            "--layer",
+            type=int | None,
+            help="The layer whose probe answers, counted from 0. By default the one that the "
+            "run chose, or else its peak.",
+        )
+        add(
+            "--false_positive_rate",
+            type=float | None,
+            help="With two labels, the share of negative rows that may be predicted as "
+            "positive, such as 0.05. Its threshold is chosen on the run's own rows.",
+        )
+        add(
+            "--output",
+            type=str | None,
+            help="The file to write: csv, tsv, xlsx, jsonl or parquet. By default "
+            "predictions.csv in a new folder of lightning_logs.",
+        )
 
 
 @worded_errors()
 def run(args: list[str]) -> None:
-    cli = ConceptDepthCLI("predict", args)
+    cli = PredictCLI("predict", args)
     probes = cli.trained_probes()
     probes.layer = cli.config.layer
     metric = probes.settings.metric
@@ -42,6 +72,5 @@ def _threshold(cli: ConceptDepthCLI, trained: CheckpointInfo, layer: int) -> Thr
     if rank() != 0:
         return None
     own_rows = trained.own_rows_beside(cli.datamodule.settings)
-    device = cli.trainer.strategy.root_device
-    progress = cli.trainer.progress_bar_callback is not None
-    return choose_threshold(trained, layer, rate, own_rows, InMemory(), device, progress)
+    context = replace(Context.of(cli.trainer, InMemory()), group=ProcessGroup(), devices=1)
+    return choose_threshold(trained, layer, rate, own_rows, context)

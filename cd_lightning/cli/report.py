@@ -7,31 +7,32 @@ from jsonargparse import ArgumentParser
 from cd_lightning.cli.arguments import parser_for
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import counted, shown
-from cd_lightning.reporting import terminal
-from cd_lightning.reporting.study.collecting import collect
+from cd_lightning.runs import terminal
 
 
 def run(args: list[str]) -> None:
     asked = _parser().parse_args(args)
+    # Slow to import, so the arguments are checked first.
+    from cd_lightning.report.assembly import PAGE, make_report, report_files, write_report
+    from cd_lightning.report.collecting import collect
+    from cd_lightning.report.study import tally
+
     study = collect(asked.runs)
     output = Path(asked.output).expanduser()
     by_folder = {run.path.parent.resolve(): run for run in study.runs if run.result}
     wanted = [Path(each).expanduser().resolve() for each in asked.project]
     if unknown := [each for each in wanted if each not in by_folder]:
         raise InputError(f"--project takes the folder of a run in the report, not {unknown[0]}.")
-    # Slow to import, so the arguments are checked first.
-    from cd_lightning.reporting.study.report import PAGE, make_report, write_report
-
     report = make_report(study, [by_folder[each] for each in wanted])
-    write_report(output, report)
+    files = report_files(report)
+    write_report(output, files)
     for finding in report.findings:
         _show(finding.title, [f"- {subject}: {words}" for subject, words in finding.items])
     for section in report.sections:
-        warnings = (f"Warning: {each}" for each in section.warnings)
+        warnings = (f"Warning: {each.message}" for each in section.warnings)
         _show(section.title, [section.sentence, *section.remarks, *warnings])
-    counts = {"run": len(study.runs), "trace": len(study.traces), "anchor": len(study.anchors)}
-    sources = ", ".join(counted(count, noun) for noun, count in counts.items() if count)
-    made = f"{counted(len(report.files), 'file')} from {sources}"
+    sources = ", ".join(tally(study.probed + study.unprobed))
+    made = f"{counted(len(files), 'file')} from {sources}"
     terminal.show([*report.notes, f"Wrote {made}. Open {output / PAGE}"])
 
 

@@ -4,13 +4,11 @@ from pathlib import Path
 
 from cd_lightning.base.devices import find_device
 from cd_lightning.cli.arguments import parser_for
-from cd_lightning.config.fields import Tag, names
-from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import aligned, shown
-from cd_lightning.experiments.trainer_defaults import set_up_logging
-from cd_lightning.experiments.transfer import transfer_pairs, write_transfer
-from cd_lightning.reporting import terminal
-from cd_lightning.reporting.transfer_plot import Pair, as_matrix
+from cd_lightning.experiments.transfer.figure import Pair, as_matrix
+from cd_lightning.experiments.transfer.matrix import transfer_pairs, write_transfer
+from cd_lightning.runs import terminal
+from cd_lightning.trainer import set_up_logging
 
 
 def run(args: list[str]) -> None:
@@ -26,7 +24,7 @@ def run(args: list[str]) -> None:
         default=False,
         help="where runs have unlike labels, take one's positive label for the other's",
     )
-    for name in names(DataSettings, Tag.FOLDER):
+    for name in ("data_dir", "cache_dir"):
         add(f"--data.{name}", metavar="FOLDER", help="by default that of each run")
     add("--data.trust_remote_code", type=bool, help="as in fit")
     asked = parser.parse_args(args)

@@ -1,13 +1,14 @@
 """How a setting is declared, and what follows from that: its flag, its checks and its uses."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import Field, field, fields
 from enum import Flag, auto
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from cd_lightning.config.errors import InputError
+from cd_lightning.config.wording import suggestion
 
 Record = TypeVar("Record")
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -16,7 +17,7 @@ Parser = Callable[[str, Any], Any]
 
 
 class Tag(Flag):
-    """What a setting changes. Each has one role and any traits, from which all its uses follow."""
+    """What a setting changes. Each has one role, and any of the traits."""
 
     # The roles.
     STATES = auto()  # Changes the hidden states, so `test` and `predict` keep the run's value.
@@ -24,29 +25,12 @@ class Tag(Flag):
     PROBES = auto()  # Changes the probes or their statistics.
     MACHINE = auto()  # Changes no result, so it is never recorded, inherited or compared.
 
-    # Traits: the cache.
-    UNKEYED = auto()  # Reaches the cache's key through the token ids or the weights' fingerprint.
-    ALWAYS_KEYED = auto()  # Is in the key even at its default. Only for format 1's settings.
-    LOADING = auto()  # Decides the weights in memory, which a sweep's cells share.
-    READ = auto()  # Says where a prompt is read. One pass serves cells that differ only in these.
-    SPACE = auto()  # Decides the states' vector space. Probes do not transfer between spaces.
-    FOLDER = auto()  # Names a folder, which `transfer` takes from the run.
-
-    # Traits: trained probes.
+    # The traits.
+    LOADING = auto()  # Decides the weights in memory, which a sweep's runs share.
+    READ = auto()  # Says where a prompt is read. One pass serves runs that differ only in these.
     PORTABLE = auto()  # May differ in `test` and `predict`, with a warning.
     NAME = auto()  # Is never compared, since a fingerprint covers what it names.
-    OPEN = auto()  # Is resolved by the run if not given, and `test` and `predict` then follow that.
-    SPLIT = auto()  # Divides the rows, so `predict` and `anchor` have no use for it.
-    REFITS = auto()  # Trains on further splits, which only `fit` can do.
-    SAMPLE = auto()  # Leaves rows out, which `predict` does not inherit.
-
-    # Traits: who takes it.
-    PROBING = auto()  # Means nothing to `anchor`.
-    OF_CLASSES = auto()  # Needs labels that are classes.
-    OF_LLM = auto()  # Needs an LLM, though it changes no states.
-    OF_PROMPTS = auto()  # Is taken by `hidden_states`, though its role is ROWS.
-    OF_DATASET = auto()  # Acts as a dataset is loaded, so `hidden_states` does not take it.
-    TITLE = auto()  # Is part of a report's name for a model, a dataset or a template.
+    SPLIT = auto()  # Divides the rows, so `predict` has no use for it.
 
 
 def setting(
@@ -132,15 +116,21 @@ def check_fields(settings: Any, group: str) -> None:
 
 
 def takes_flags(kind: Any) -> Callable[[Init], Init]:
-    """Shows the `**flags` of an `__init__` as the settings of `kind`, in `help` and `--help`."""
+    """Shows the `**flags` of an `__init__` as the settings of `kind`, in `help` and `--help`.
+
+    The method's own docstring must be a list of `Args`, if it has one.
+    """
 
     def decorate(init: Init) -> Init:
-        own = inspect.signature(init).parameters
-        flags = [own.get(each.name) or _keyword(each) for each in fields(kind)]
-        vars(init)["__signature__"] = inspect.Signature([own["self"], *flags])
-        init.__annotations__ = {each.name: each.annotation for each in flags}
+        own = dict(inspect.signature(init).parameters)
+        del own["flags"]
+        flags = {each.name: own.pop(each.name, _keyword(each)) for each in fields(kind)}
+        parameters = [own.pop("self"), *flags.values(), *own.values()]
+        vars(init)["__signature__"] = inspect.Signature(parameters)
+        init.__annotations__ = {each.name: each.annotation for each in parameters[1:]}
         helps = (f"    {each.name}: {each.metadata['help']}" for each in fields(kind))
-        init.__doc__ = "\n".join([str(kind.__doc__), "", "Args:", *helps])
+        others = inspect.cleandoc(init.__doc__ or "").splitlines()[1:]
+        init.__doc__ = "\n".join([str(kind.__doc__), "", "Args:", *helps, *others])
         return init
 
     return decorate
@@ -174,3 +164,11 @@ def _conformed(flag: str, value: Any, kind: Any) -> Any:
     if first is bool and not isinstance(value, bool):  # "false" would count as yes.
         raise InputError(f"{flag} is {value!r}. Pass True or False.")
     return first(value)
+
+
+def check_options(function: str, options: Iterable[str], known: Collection[str]) -> None:
+    """Refuses a keyword that a function in Python does not have."""
+    for name in options:
+        if name not in known:
+            hint = suggestion(name, known) or f" It takes: {', '.join(sorted(known))}."
+            raise InputError(f"{function} has no option {name}.{hint}")

@@ -1,14 +1,22 @@
-"""Every `--data.*` and `--model.*` setting. A new one needs a field here, and code that uses it."""
+"""The `--data.*` and `--model.*` settings, less those that an experiment brings.
+
+A new one needs a field here, and code that uses it.
+"""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from cd_lightning.config import checks
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, check_fields, setting
+from cd_lightning.config.wording import shown
+from cd_lightning.probes.kinds import PROBES, ProbeKind
+
+if TYPE_CHECKING:
+    from cd_lightning.data.label_kinds import LabelKind
 
 DEFAULT_SEED = 0
 PAPERS_L2 = 1.0
@@ -19,9 +27,6 @@ NONE = ("none", "None")  # As a column's name or a missing value, it says that t
 Label = str | int | float | bool  # YAML reads 1 and true as a number and a boolean.
 ClassWeight = Literal["auto", "balanced"] | dict[str, float]
 DeviceMap = Literal["auto", "balanced", "balanced_low_0", "sequential"] | dict[str, int | str]
-_WEIGHTS = Tag.STATES | Tag.UNKEYED | Tag.LOADING
-_PROMPT = Tag.STATES | Tag.UNKEYED | Tag.PORTABLE
-_SPAN_PLACE = Tag.STATES | Tag.UNKEYED | Tag.NAME | Tag.PROBING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,13 +35,13 @@ class RecordedSettings:
 
     llm: str = setting(
         "HuggingFaceTB/SmolLM2-135M",
-        _WEIGHTS | Tag.NAME | Tag.TITLE,
+        Tag.STATES | Tag.NAME | Tag.LOADING,
         "A model's name on the Hugging Face Hub, or its folder.",
         departure=None,
     )
     dataset: str = setting(
         "geography",
-        Tag.ROWS | Tag.NAME | Tag.TITLE,
+        Tag.ROWS | Tag.NAME,
         "Your file (CSV, TSV, JSON, JSON Lines, Parquet, xlsx, CoNLL-U, or lines of a label and a "
         "text), a saved dataset's folder, an owner/name on the Hub, an embedded one (geography, "
         "agreement, indirect_object, countries), or one of the paper's: cities, common_claim, "
@@ -47,13 +52,13 @@ class RecordedSettings:
     )
     revision: str | None = setting(
         None,
-        _WEIGHTS | Tag.NAME | Tag.TITLE,
+        Tag.STATES | Tag.NAME | Tag.LOADING,
         "The model's branch, tag or commit on the Hub.",
         departure=None,
     )
     template: str | None = setting(
         None,
-        _PROMPT | Tag.OPEN | Tag.TITLE,
+        Tag.STATES | Tag.PORTABLE,
         "The prompt, with {text} where a row's text goes, and other columns' names in braces. By "
         "default the dataset's own, and for a file the text alone.",
         parse=checks.template,
@@ -61,26 +66,26 @@ class RecordedSettings:
     )
     noise: bool = setting(
         False,
-        _PROMPT | Tag.OF_DATASET,
+        Tag.STATES | Tag.PORTABLE,
         'Put "aaa " or "bbb " before each text, as in the paper\'s ablation.',
         departure="noise",
     )
     dtype: str = setting(
         "auto",
-        Tag.STATES | Tag.PORTABLE | Tag.LOADING | Tag.ALWAYS_KEYED,
+        Tag.STATES | Tag.PORTABLE | Tag.LOADING,
         "What the LLM computes in. auto is float32 on a CPU, and the checkpoint's on a GPU.",
         accepts=Literal["auto", "float32", "bfloat16", "float16"],
         departure=None,
     )
     quantization: Literal["int8", "nf4"] | None = setting(
         None,
-        Tag.STATES | Tag.LOADING | Tag.ALWAYS_KEYED | Tag.SPACE,
+        Tag.STATES | Tag.LOADING,
         "Quantize the LLM's weights with bitsandbytes.",
         departure="{value}",
     )
     site: str = setting(
         None,
-        Tag.STATES | Tag.PROBING | Tag.ALWAYS_KEYED | Tag.READ | Tag.SPACE,
+        Tag.STATES | Tag.READ,
         "Where each layer is read: mlp_input (the input of its feed-forward block, as in the "
         "paper), residual (its output), or a submodule's name, for that one's output. By "
         "default mlp_input, and with answers residual.",
@@ -89,28 +94,28 @@ class RecordedSettings:
     )
     span: str = setting(
         "prompt",
-        Tag.STATES | Tag.UNKEYED | Tag.PROBING | Tag.READ,
+        Tag.STATES | Tag.READ,
         "The tokens that are read: those of the whole prompt; of a field of the template, such as "
         "text; of a column's value, where it occurs in the row's texts; of the last turn of user "
         "or assistant; or, with a reference column, of the LLM's own response.",
     )
     span_start_column: str | None = setting(
         None,
-        _SPAN_PLACE,
+        Tag.STATES | Tag.NAME,
         "If the span is a column's value, the column with the place of its first character in the "
         "text, from 0.",
         departure=None,
     )
     occurrence: Literal["first", "last"] | None = setting(
         None,
-        _SPAN_PLACE | Tag.OPEN,
+        Tag.STATES | Tag.NAME,
         "Which one is the span, where a column's value occurs twice in a row's texts. By default "
         "such a row is refused.",
         departure=None,
     )
     pooling: Literal["last", "first", "mean", "max"] | None = setting(
         None,
-        Tag.STATES | Tag.PROBING | Tag.ALWAYS_KEYED | Tag.READ | Tag.OPEN,
+        Tag.STATES | Tag.READ,
         "How the span's tokens become one state. By default the last token's, as in the paper, and "
         "for an encoder their mean.",
         departure="{value} pooling",
@@ -118,13 +123,13 @@ class RecordedSettings:
     )
     chat_template: bool = setting(
         False,
-        _PROMPT | Tag.PROBING,
+        Tag.STATES | Tag.PORTABLE,
         "Send the prompt as a user's turn in the model's chat template.",
         departure="chat template",
     )
     special_tokens: Literal["standard", "keep_eos", "unchanged"] | None = setting(
         None,
-        _PROMPT | Tag.NAME | Tag.OPEN | Tag.TITLE,
+        Tag.STATES | Tag.PORTABLE | Tag.NAME,
         "standard, the default, gives a prompt one BOS if its model expects one, and a decoder's "
         "prompt no appended EOS. keep_eos keeps that EOS. unchanged takes what the tokenizer or "
         "the chat template gives.",
@@ -132,44 +137,38 @@ class RecordedSettings:
     )
     max_tokens: int | None = setting(
         None,
-        _PROMPT,
+        Tag.STATES | Tag.PORTABLE,
         "Cut texts so that a prompt has at most this many tokens. By default the LLM's context.",
         parse=checks.positive(int, "tokens"),
         departure=None,
     )
     max_new_tokens: int = setting(
         32,
-        _PROMPT | Tag.PROBING | Tag.OF_DATASET,
+        Tag.STATES | Tag.PORTABLE,
         "With a reference column, the most tokens of a response.",
         parse=checks.positive(int, "tokens"),
     )
     random_weights: bool = setting(
         False,
-        _WEIGHTS | Tag.PROBING | Tag.TITLE,
+        Tag.STATES | Tag.LOADING,
         "As a control, use the LLM's architecture with untrained weights.",
         departure=None,
     )
     text_column: str | None = setting(
         None,
-        Tag.ROWS | Tag.TITLE,
+        Tag.ROWS,
         "The column of the texts. By default text, or another usual name.",
     )
     label_column: str | list[str] | None = setting(
         None,
-        Tag.ROWS | Tag.TITLE,
+        Tag.ROWS,
         "The column of the labels. By default label, or another usual name. Regression takes "
         "several too, such as [latitude,longitude].",
         parse=checks.columns,
     )
-    reference_column: str | None = setting(
-        None,
-        Tag.ROWS | Tag.PROBING | Tag.OF_CLASSES | Tag.OF_LLM | Tag.TITLE,
-        "The column of each row's right answer, or of a list of them. The LLM then answers each "
-        "prompt, and the labels are wrong and right.",
-    )
     baseline_column: str | None = setting(
         None,
-        Tag.ROWS | Tag.PROBING | Tag.SPLIT,
+        Tag.ROWS | Tag.SPLIT,
         "A column with a score of your own, such as a judge's, to compare the probes with.",
     )
     task: Literal["classification", "regression"] | None = setting(
@@ -180,14 +179,14 @@ class RecordedSettings:
     )
     classes: list[str] | None = setting(
         None,
-        Tag.ROWS | Tag.OF_CLASSES | Tag.TITLE,
+        Tag.ROWS,
         "Use only the rows with these labels, such as [cat,dog]. By default all.",
         accepts=list[Label] | None,
         parse=checks.labels,
     )
     answers: str | dict[str, str] | None = setting(
         None,
-        Tag.ROWS | Tag.PROBING | Tag.SPLIT | Tag.OF_CLASSES | Tag.OF_LLM,
+        Tag.ROWS | Tag.SPLIT,
         'How the LLM would go on for each label, such as {singular: " is", plural: " are"}, or '
         "auto for the dataset's own. An answer may name columns in braces. The run then edits each "
         "layer, to find where the concept is used.",
@@ -198,13 +197,13 @@ class RecordedSettings:
     )
     subset: str | None = setting(
         None,
-        Tag.ROWS | Tag.TITLE,
+        Tag.ROWS,
         "A workbook's sheet, a JSON file's list of rows, or a dataset's configuration, split, or "
         "configuration/split.",
     )
     limit: int | None = setting(
         None,
-        Tag.ROWS | Tag.SAMPLE,
+        Tag.ROWS,
         "Use a seeded, stratified sample of this many rows.",
         parse=checks.positive(int, "rows"),
     )
@@ -227,20 +226,20 @@ class RecordedSettings:
     )
     folds: int | None = setting(
         None,
-        Tag.ROWS | Tag.SPLIT | Tag.REFITS,
+        Tag.ROWS | Tag.SPLIT,
         "Cross-validate with this many folds, so that every row is tested once.",
         parse=checks.folds,
     )
     repeats: int | None = setting(
         None,
-        Tag.ROWS | Tag.SPLIT | Tag.REFITS,
+        Tag.ROWS | Tag.SPLIT,
         "Split the rows this many times, with the seed and those after it, to see how the concept "
         "depth moves with the training rows.",
         parse=checks.repeats,
     )
     seed: int = setting(
         None,
-        Tag.ROWS | Tag.OF_PROMPTS,
+        Tag.ROWS,
         "Seeds the sample, the split, the resamples and the controls. By default the seed of "
         "seed_everything.",
         accepts=int | None,
@@ -254,14 +253,57 @@ class RecordedSettings:
         return self.label_column or []
 
     @property
+    def split_seeds(self) -> list[int]:
+        """The seed of the split, and those of any repeats."""
+        return [(self.seed + step) % 2**32 for step in range(self.repeats or 1)]
+
+    @property
+    def pools_all_tokens(self) -> bool:
+        return self.pooling in ("mean", "max")
+
+    @property
+    def tokens_in_words(self) -> str:
+        """The tokens that are read, in words that can follow "at"."""
+        tokens = "all tokens" if self.pools_all_tokens else f"the {self.pooling} token"
+        return tokens if self.span == WHOLE_PROMPT else f'{tokens} of "{shown(self.span)}"'
+
+    @property
     def needs_head(self) -> bool:
         """Whether the run needs the LLM's next tokens, and not only its states."""
-        return bool(self.answers or self.reference_column)
+        return bool(self.answers) or self.generates
 
     @property
     def reads_response(self) -> bool:
         """Whether the span is the LLM's own response, and no column or field of that name."""
-        return bool(self.reference_column) and self.span == RESPONSE
+        return self.generates and self.span == RESPONSE
+
+    # An experiment's settings may override the rest, to change a default or to add a refusal.
+
+    @property
+    def generates(self) -> bool:
+        """Whether the LLM responds to each prompt before the rows are split."""
+        return False
+
+    @property
+    def usual_site(self) -> str:
+        """The site that is read where none is given."""
+        return PAPERS_SITE
+
+    @property
+    def is_judged_by_rank(self) -> bool:
+        """Whether the default metric is one that judges only the order of the rows, as AUC does."""
+        return False
+
+    def label_kind(self, of_task: "LabelKind") -> "LabelKind":
+        """How the rows get their labels, given the task's own way."""
+        return of_task
+
+    def check_flags(self) -> None:
+        """Refuses flags that do not go together."""
+
+    def beside(self, run: "RecordedSettings", is_labelled: bool) -> Self:
+        """These settings of other rows, completed so that the probes of `run` can score them."""
+        return self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,13 +313,13 @@ class DataSettings(RecordedSettings):
     # Of the next flags, a run records only the outcome: its classes and its rows' fingerprint.
     positive_label: str | None = setting(
         None,
-        Tag.ROWS | Tag.OF_CLASSES,
+        Tag.ROWS,
         "Of two labels, the one that F1 and the probabilities are of. By default the one that says "
         "yes, or else the later one.",
         accepts=Label | None,
     )
     encoding: str | None = setting(
-        None, Tag.ROWS, "A text file's encoding. By default Unicode, or else Windows-1252."
+        None, Tag.ROWS, "A text file's encoding. By default it is detected."
     )
     decimal_mark: Literal[".", ","] | None = setting(
         None, Tag.ROWS, "The decimal mark of a regression's targets, where the cells do not tell."
@@ -298,13 +340,13 @@ class DataSettings(RecordedSettings):
     )
     subject_column: str | None = setting(
         None,
-        Tag.ROWS | Tag.OF_PROMPTS,
+        Tag.ROWS,
         "If the texts have {} in them, the column that fills it. By default subject. With none, "
         "the braces stay.",
     )
     answers_are_endings: bool = setting(
         False,
-        Tag.ROWS | Tag.PROBING | Tag.SPLIT,
+        Tag.ROWS | Tag.SPLIT,
         "Allow answers without a space before them, which go on with the prompt's last word.",
     )
     trust_remote_code: bool | None = setting(
@@ -321,21 +363,21 @@ class DataSettings(RecordedSettings):
     )
     memory_gb: float | None = setting(
         None,
-        Tag.MACHINE | Tag.PROBING,
+        Tag.MACHINE,
         "The memory that each rank may use for states and training, beside the LLM. What does not "
         "fit streams from disk. By default 4, or half of a GPU's free memory.",
         parse=checks.positive(float, "gigabytes"),
     )
     data_dir: Path = setting(
         None,
-        Tag.MACHINE | Tag.FOLDER | Tag.OF_DATASET,
+        Tag.MACHINE,
         "The folder of the datasets' files, which are downloaded there if absent. By default "
         "CD_LIGHTNING_DATA, or else a folder in your cache folder.",
         accepts=str | Path | None,
     )
     cache_dir: Path = setting(
         None,
-        Tag.MACHINE | Tag.FOLDER,
+        Tag.MACHINE,
         "The folder of cached hidden states. By default CD_LIGHTNING_CACHE, or else your cache "
         "folder.",
         accepts=str | Path | None,
@@ -344,7 +386,7 @@ class DataSettings(RecordedSettings):
     def __post_init__(self) -> None:
         if self.seed is None:
             vars(self)["seed"] = os.environ.get("PL_GLOBAL_SEED", DEFAULT_SEED)
-        vars(self)["site"] = self.site or ("residual" if self.answers else PAPERS_SITE)
+        vars(self)["site"] = self.site or self.usual_site
         check_fields(self, "data")
         vars(self)["cache_dir"] = _folder(self.cache_dir, "CD_LIGHTNING_CACHE")
         vars(self)["data_dir"] = _folder(self.data_dir, "CD_LIGHTNING_DATA", "data")
@@ -362,42 +404,19 @@ class DataSettings(RecordedSettings):
             raise InputError(
                 "--data.repeats draws new splits. Leave out --data.folds and --data.split_column."
             )
-        if self.answers and (self.random_weights or self.site != "residual"):
-            if self.random_weights:
-                why = "--data.random_weights has no answers"
-            else:
-                why = f"an edit at --data.site {self.site} is not carried on"
-            raise InputError(
-                "--data.answers edits a trained LLM's residual stream between labels, and "
-                f"{why}. Leave out one of the two."
-            )
-        if self.reference_column and (self.answers or self.random_weights):
-            flag = "answers" if self.answers else "random_weights"
-            raise InputError(
-                "--data.reference_column labels the rows by a trained LLM's own responses, which "
-                f"--data.{flag} cannot be used with. Leave it out, or pass a run's responses.csv "
-                "as --data.dataset, without --data.reference_column."
-            )
-        if self.reference_column and self.classes not in (
-            None,
-            ["wrong", "right"],
-            ["right", "wrong"],
-        ):
-            raise InputError(
-                "With --data.reference_column the labels are wrong and right. Leave out "
-                "--data.classes."
-            )
+        self.check_flags()
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeSettings:
     """One probe per layer, all trained at once."""
 
-    probe: Literal["logistic", "mlp", "mean_difference"] = setting(
+    probe: str = setting(
         "logistic",
-        Tag.PROBES | Tag.OF_CLASSES,
+        Tag.PROBES,
         "Logistic regression, as in the paper; an MLP with one hidden layer; or the difference of "
         "the class means.",
+        accepts=Literal[tuple(PROBES)],
         departure="{value} probe",
     )
     standardize: bool = setting(
@@ -427,7 +446,7 @@ class ProbeSettings:
     )
     class_weight: ClassWeight | None = setting(
         "auto",
-        Tag.PROBES | Tag.OF_CLASSES,
+        Tag.PROBES,
         "How much each label's rows count in the loss: balanced, so that all labels count alike, "
         "weights by label, or null, so that all rows count alike, as in the paper. auto is "
         "balanced where the labels are imbalanced, and else null.",
@@ -458,7 +477,7 @@ class ProbeSettings:
     )
     optimizer: str = setting(  # The flag takes an optimizer, and a run records its class's name.
         "StackedLBFGS",
-        Tag.PROBES | Tag.PORTABLE | Tag.OF_CLASSES,
+        Tag.PROBES | Tag.PORTABLE,
         "A torch optimizer to use in place of the built-in L-BFGS, such as torch.optim.Adam. The "
         "objective stays the same, but may take far more epochs.",
         departure=None,
@@ -466,17 +485,21 @@ class ProbeSettings:
 
     def __post_init__(self) -> None:
         if self.standardize is None:
-            vars(self)["standardize"] = self.probe == "logistic"
+            vars(self)["standardize"] = self.probe in PROBES and self.kind.standardizes
         check_fields(self, "model")
-        if self.probe != "mean_difference":
+        if self.kind.has_loss:
             return
         if self.class_weight == "auto":
             vars(self)["class_weight"] = None
         if self.penalties != [1] or self.class_weight is not None:
             raise InputError(
-                "The difference of the class means has no loss and no penalty. Leave out "
+                f"--model.probe {self.probe} has no loss and no penalty. Leave out "
                 "--model.l2 and --model.class_weight."
             )
+
+    @property
+    def kind(self) -> ProbeKind:
+        return PROBES[self.probe]
 
     @property
     def penalties(self) -> list[float]:
@@ -506,8 +529,9 @@ class Settings(ProbeSettings, RecordedSettings):
 class InMemory:
     """A notebook's objects, which stand in for the files that `dataset` and `llm` name.
 
-    `states`, [rows, layers, width], stand in for the LLM. Their rows may then lack texts. `grade`
-    takes a response and its reference, and stands in for the built-in grading.
+    Attributes:
+        states: [rows, layers, width], which stand in for the LLM. Their rows may lack texts.
+        functions: Those that the user has passed for an experiment to call, by keyword.
     """
 
     table: Any = None
@@ -515,7 +539,7 @@ class InMemory:
     tokenizer: Any = None
     states: Any = None
     has_texts: bool = True
-    grade: Callable[[str, Any], object] | None = None
+    functions: Mapping[str, Callable[..., object]] = field(default_factory=dict)
 
 
 def _folder(given: str | Path | None, variable: str, inside: str = "") -> Path:

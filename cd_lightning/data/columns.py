@@ -7,7 +7,6 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.table import Table, as_text, is_place, name_key
 
-COLUMN_ROLES = ("text", "reference", "label", "group", "split", "baseline")
 _ROLE_NAMES = {
     "text": [
         ["text"],

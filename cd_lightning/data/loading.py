@@ -13,14 +13,12 @@ from cd_lightning.data.columns import all_matching, matching, named_column, role
 from cd_lightning.data.conversations import holds_conversations, with_conversations
 from cd_lightning.data.examples import Example, Mark
 from cd_lightning.data.label_kinds import CLASSES, LabelKind
-from cd_lightning.data.marks import as_conversation, with_marks
+from cd_lightning.data.marks import as_conversation, with_marks, with_subjects
 from cd_lightning.data.numbers import with_baseline_scores
 from cd_lightning.data.pairs import PAIR
-from cd_lightning.data.references import label_kind
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.sources import TrainedDataset, open_source
 from cd_lightning.data.split import only_test_rows, sample, with_user_sides, with_word_controls
-from cd_lightning.data.subjects import with_subjects
 from cd_lightning.data.table import SPLIT, Table
 from cd_lightning.data.template import (
     PLAIN,
@@ -31,8 +29,6 @@ from cd_lightning.data.template import (
     with_noise,
 )
 from cd_lightning.data.union import Member, join_datasets
-
-__all__ = ["LabelledRows", "TrainedDataset", "load_rows"]
 
 
 @dataclass(frozen=True)
@@ -103,7 +99,7 @@ def load_rows(
         labelled: Whether the rows need labels.
         whole_groups: Whether the sample under --data.limit keeps each group whole.
     """
-    kind = label_kind(kind, settings)  # The one place where an experiment changes the kind.
+    kind = settings.label_kind(kind)
     trained = hints or TrainedDataset()
     table, ids, settings = _open_datasets(settings, kind, table, trained, labelled)
     asks_for_split = (

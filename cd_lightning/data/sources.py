@@ -10,13 +10,7 @@ from cd_lightning.config.checks import members, union_name
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import capitalized, shown
-from cd_lightning.data.catalogue import (
-    CATALOGUE,
-    NAMES,
-    QUESTIONS,
-    Dataset,
-    no_such_dataset,
-)
+from cd_lightning.data.catalogue import CATALOGUE, NAMES, QUESTIONS, Dataset, no_such_dataset
 from cd_lightning.data.columns import USUAL_NAMES, matching
 from cd_lightning.data.download import Download, fetch_dataset
 from cd_lightning.data.label_kinds import LabelKind

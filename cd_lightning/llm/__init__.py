@@ -1,1 +1,1 @@
-"""Finding and loading an LLM, and all that depends on its architecture or its tokenizer."""
+"""The LLM: its weights, its prompts, its forward pass and its responses."""

@@ -3,21 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from cd_lightning.config.errors import Notice
-from cd_lightning.config.fields import settings_from
-from cd_lightning.config.settings import WHOLE_PROMPT, DataSettings, RecordedSettings
+from cd_lightning.config.settings import WHOLE_PROMPT
 from cd_lightning.config.wording import shown
 from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, is_encoder, text_config
 from cd_lightning.llm.drafts import ChatTemplate, Texts
-from cd_lightning.llm.endings import Ending
+from cd_lightning.llm.generation.endings import Ending
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.prompts import Prompts, PromptTokenizer, tokens_fingerprint
+from cd_lightning.llm.settings import LlmSettings
 from cd_lightning.llm.special_tokens import SpecialTokens
 from cd_lightning.llm.token_ids import TokenIds
 
@@ -44,7 +45,7 @@ class Llm(ABC):
 
     def __init__(
         self,
-        settings: DataSettings,
+        settings: LlmSettings,
         config: Any,
         tokenizer: Any,
         device: torch.device,
@@ -58,8 +59,7 @@ class Llm(ABC):
         self.n_layers: int = self._text_config.num_hidden_layers
         self.notices: list[Notice] = []
         self.faults: dict[str, str] = {}
-        self.settings = settings_from(
-            RecordedSettings,
+        self.settings = replace(
             settings,
             pooling=settings.pooling or ("last" if self.is_causal else "mean"),
             special_tokens=settings.special_tokens or "standard",

@@ -15,29 +15,32 @@ import xxhash
 from torch import Tensor, nn
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.settings import DataSettings, InMemory
+from cd_lightning.config.settings import InMemory
 from cd_lightning.llm.architecture import is_encoder, site_width, text_tower
 from cd_lightning.llm.base import Llm
 from cd_lightning.llm.hooks import plain_pass
 from cd_lightning.llm.layout import LoadedLlm, SelfCheckResults
 from cd_lightning.llm.prompts import private_copy
+from cd_lightning.llm.settings import LlmSettings
 from cd_lightning.llm.special_tokens import TRIAL_TEXT
 
 IN_MEMORY_WEIGHTS = "memory:"  # Begins the fingerprint of a model that has no files.
 _QUANTIZED = {"Linear8bitLt": "int8", "Linear4bit": "nf4"}
-# The settings that say how weights are loaded, and so cannot change a model in memory.
-_OF_LOADING = ("llm", "revision", "dtype", "quantization", "random_weights", "device_map")
 HASHING_THREADS = 4
 # Each model's results are reused by later calls, while nothing that could affect them has changed.
 _CHECK_RESULTS: WeakKeyDictionary[nn.Module, tuple[object, SelfCheckResults]] = WeakKeyDictionary()
 
 
 class InMemoryLlm(Llm):
-    """A transformers model, as it is or inside PEFT's wrapper."""
+    """A transformers model, as it is or inside PEFT's wrapper.
+
+    Attributes:
+        actual: Its name, dtype and quantization, which no setting can change.
+    """
 
     owns_weights = False
 
-    def __init__(self, settings: DataSettings, device: torch.device, objects: InMemory) -> None:
+    def __init__(self, settings: LlmSettings, device: torch.device, objects: InMemory) -> None:
         self._model = _uncompiled(objects.model)
         inner = unwrapped(self._model)
         self._tower = text_tower(inner, inner.config)
@@ -56,18 +59,14 @@ class InMemoryLlm(Llm):
         if objects.tokenizer is None:
             raise InputError("A model in memory needs its tokenizer. Pass tokenizer=...")
         kinds = {type(module).__name__ for module in self._tower.modules()}
-        actual = {
+        self.actual = {
             "llm": inner.name_or_path or type(inner).__name__,
             "dtype": str(self._tower.dtype).removeprefix("torch."),
             "quantization": next((_QUANTIZED[kind] for kind in _QUANTIZED if kind in kinds), None),
         }
-        for name in _OF_LOADING:
-            if getattr(settings, name) not in (getattr(DataSettings, name), actual.get(name)):
-                raise InputError(
-                    f"A model in memory runs as it is, so {name} cannot be chosen. "
-                    "Leave it out, or pass the model's name as llm."
-                )
-        super().__init__(settings, inner.config, private_copy(objects.tokenizer), device, **actual)
+        super().__init__(
+            settings, inner.config, private_copy(objects.tokenizer), device, **self.actual
+        )
         self.n_layers = len(self._loaded.layers)  # The user may have cut layers off.
         self.weights_device = self._loaded.device
 

@@ -21,14 +21,14 @@ import torch
 from cd_lightning.base.devices import release_memory
 from cd_lightning.base.files import file_sha256, scratch_folder, unreadable, write_whole
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.settings import DataSettings
-from cd_lightning.llm import loading
 from cd_lightning.llm.architecture import USUAL_SITES, hidden_width, site_width
 from cd_lightning.llm.base import Llm
 from cd_lightning.llm.layout import LoadedLlm, SelfCheckResults
-from cd_lightning.llm.placement import Placement, quantization_in_effect
 from cd_lightning.llm.prompts import private_copy
-from cd_lightning.llm.source import Source, check_consent, find_source
+from cd_lightning.llm.settings import LlmSettings
+from cd_lightning.llm.weights import loading
+from cd_lightning.llm.weights.placement import Placement, quantization_in_effect
+from cd_lightning.llm.weights.source import Source, check_consent, find_source
 
 # Entries of config.json that describe the saving or text generation. Any other may change a state.
 _NO_EFFECT = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
@@ -94,7 +94,7 @@ class SavedLlm(Llm):
 
     def __init__(
         self,
-        settings: DataSettings,
+        settings: LlmSettings,
         device: torch.device,
         tokenizer: Any = None,
         with_head: bool = False,

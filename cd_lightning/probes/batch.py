@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,9 +36,11 @@ class Ranks:
 class StateBatch:
     """One rank's labelled rows, which may be none. states: [layers, rows, width]; labels: [rows].
 
-    It is not a dataclass, since Lightning would take one apart and copy it in every epoch.
+    The states are a tensor, or are read from the cache as they are sliced, so that they need not
+    fit in memory. It is not a dataclass, which Lightning would take apart and copy in every epoch.
 
     Attributes:
+        weights: [fits, rows]. How much a row counts in each fit: 0 in the fold that holds it out.
         parts: [rows]. In cross-validation, the part of the design that did not train on a test row.
         units: [rows]. Test rows that share a group or a prompt have the same number.
     """
@@ -48,12 +51,22 @@ class StateBatch:
         labels: Tensor,
         budget: MemoryBudget | None = None,
         ids: Sequence[int] = (),
+        *,
+        weights: Tensor | None = None,
+        parts: Tensor | None = None,
+        units: Tensor | None = None,
     ) -> None:
         self.states = states
         self.labels = labels
-        self.ids = ids
         self.budget = budget or MemoryBudget()
-        self.parts = self.units = torch.zeros(len(labels), dtype=torch.long)
+        self.ids = ids
+        self.weights = torch.ones(1, len(labels)) if weights is None else weights
+        self.parts = torch.zeros(len(labels), dtype=torch.long) if parts is None else parts
+        self.units = torch.arange(len(labels)) if units is None else units
+
+    def but(self, **changes: Any) -> "StateBatch":
+        """A copy with other values for some attributes."""
+        return StateBatch(**vars(self) | changes)
 
     def blocks(
         self, start: int = 0, stop: int | None = None, layers: slice = ALL

@@ -32,7 +32,7 @@ class ClassTraining(Training):
         self._places = design.places(job.rows.ids)
         self._labels = design.labels[:, self._places].to(device)
         self._held_out = design.held_out[:, self._places].to(features.dtype).to(device)
-        weights = design.weights[:, self._places].to(features.dtype).to(device)
+        weights = job.rows.weights.to(features.dtype).to(device)
         if settings.standardize:
             features.rescale(weights > 0, each_feature=True)
         # The optimizer has only the first λ's weight decay. Scaling a fit's loss by c gives it λ/c.

@@ -15,6 +15,7 @@ from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import ClassWeight, ProbeSettings
 from cd_lightning.data.examples import Example
 from cd_lightning.data.split import PromptsById, Split, fold_numbers, shuffled_labels, unit_numbers
+from cd_lightning.probes.batch import StateBatch
 
 # A fit's role: for the real labels, for shuffled ones, or for an inner fold that chooses λ.
 REAL, CONTROL, INNER = range(3)
@@ -42,8 +43,8 @@ class Fit:
     penalty: int
 
 
-class Labelling(Protocol):
-    """What a design asks of a task."""
+class WeightedLabels(Protocol):
+    """How a task's labels become an array, and how its rows are weighted."""
 
     classes: list[str]
     outputs: int
@@ -72,7 +73,7 @@ class Design:
         self,
         settings: ProbeSettings,
         split: Split,
-        task: Labelling,
+        task: WeightedLabels,
         prompts: PromptsById,
         seed: int,
         inner_folds: bool = True,
@@ -109,6 +110,10 @@ class Design:
     def places(self, ids: Sequence[int]) -> list[int]:
         """The columns of `labels` and `weights` that belong to the rows with these ids."""
         return [self._places[each] for each in ids]
+
+    def weighted(self, rows: StateBatch) -> StateBatch:
+        """Some of the training rows, with their weights in every fit."""
+        return rows.but(weights=self.weights[:, self.places(rows.ids)])
 
     def fit_indices(self, part: int, role: int, penalty: int) -> list[int]:
         """The indices of the matching fits: one for each inner fold, and otherwise at most one."""

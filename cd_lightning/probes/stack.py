@@ -145,9 +145,8 @@ class ProbeStack(nn.Module):
         return values.detach().cpu()[self.chosen[0, 0].cpu(), torch.arange(len(self.centre))]
 
 
-def stack_for(stored: Mapping[str, Tensor], probe: str | None = None) -> ProbeStack:
+def stack_for(stored: Mapping[str, Tensor], probe: str) -> ProbeStack:
     """A stack of the kind named `probe`, of the right shape to load a state dictionary into."""
-    probe = probe or ("mlp" if "head_bias" in stored else "logistic")
     fits, layers, _, width = stored["gain"].shape
     parts = len(stored["chosen"])
     stack: ProbeStack = PROBES[probe].stack(fits, layers, 1, width, stored["centre"].dtype, parts)

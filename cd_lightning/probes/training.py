@@ -30,7 +30,7 @@ class Job:
 
     Attributes:
         stack: The probes, which training changes in place.
-        rows: This rank's share of the training rows.
+        rows: This rank's share of the training rows, with their weights.
         score_layers: The run's metric, by which cross-validation may pick a layer.
     """
 

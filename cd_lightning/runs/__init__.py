@@ -1,1 +1,1 @@
-"""What a run is on disk: its record, its files, its checkpoints and their migrations."""
+"""One run: its plan, its training and scoring, its record, and that record's files and figure."""

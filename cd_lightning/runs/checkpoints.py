@@ -4,7 +4,7 @@ import os
 import shlex
 import zipfile
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,19 @@ import safetensors.torch
 import torch
 import xxhash
 
-from cd_lightning.analysis.curve import Curve
 from cd_lightning.base.records import TrainingSummary
 from cd_lightning.config import checks
 from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.fields import Tag, differences, values
+from cd_lightning.config.fields import Tag, differences, names, values
 from cd_lightning.config.settings import DataSettings, Settings
 from cd_lightning.data.overlap import TrainingHashes
 from cd_lightning.data.sources import locate
-from cd_lightning.runs.configs import rows_as_they_were
 from cd_lightning.runs.files import CONFIG, RESULTS, read_run
 from cd_lightning.runs.formats import from_plain, migrated, stamped
 from cd_lightning.runs.record import Fingerprints, RunRecord, facts
+from cd_lightning.runs.settings import data_settings, extended
+from cd_lightning.stats.curve import Curve
 
 _KEY = "cd_lightning"
 
@@ -42,19 +42,21 @@ class RowLength:
 class CheckpointInfo:
     """Everything that a checkpoint says of its probes, beside their weights.
 
+    A field with a default may be missing in a stored checkpoint.
+
     Attributes:
         row_flags: The flags that chose the rows, as they were given.
         llm_location: The LLM's name in a form that works from any folder.
         dataset_location: The same for the dataset.
         class_counts: The number of training rows in each class.
         target_means: The mean of each target over the training rows.
-        metric: The name of the curve that the run's headline reads. None up to format 2.
+        metric: The name of the curve that the run's headline reads.
         peak: That curve's best layer, once the run has been scored. `peaks` has every curve's.
         example_answers: One row's answers. New prompts are tokenized as if these were to follow.
-        checksum: A hash of the weights. Like `has_ended`, it is None in format 1.
+        checksum: A hash of the weights.
         has_ended: Whether training had come to its end, at the optimum or at a limit.
-        longest: The greatest lengths among the training rows. None up to format 2.
-        own_grades: By row id, whether its response is right, if a user's function said so.
+        longest: The greatest lengths among the training rows.
+        kept: By name, what the experiments' steps need again when they repeat the run's rows.
     """
 
     settings: Settings
@@ -75,7 +77,7 @@ class CheckpointInfo:
     example_answers: list[str] = field(default_factory=list)
     peaks: dict[str, int | None] = field(default_factory=dict)
     longest: RowLength | None = None
-    own_grades: dict[int, bool] | None = None
+    kept: dict[str, Any] = field(default_factory=dict)
 
     def flags_for(
         self, dataset: str | list[str] | None = None, subset: str | None = None
@@ -94,11 +96,16 @@ class CheckpointInfo:
             **(self.row_flags if is_own else {}),
         }
 
+    def flags_to_predict(self, dataset: str | list[str], subset: str | None) -> dict[str, Any]:
+        """Like `flags_for`, but without the run's sample and split, since every row is scored."""
+        unused = ["limit", *names(extended(DataSettings), Tag.SPLIT)]
+        return {k: v for k, v in self.flags_for(dataset, subset).items() if k not in unused}
+
     def own_rows_beside(self, other: DataSettings) -> DataSettings:
         """The settings of the run's own rows, with the LLM's place and the machine of `other`."""
         flags = self.flags_for() | values(other, Tag.MACHINE)
         flags |= {"llm": other.llm, "revision": other.revision}
-        return DataSettings(**flags)
+        return data_settings(**flags)
 
     def is_own(self, dataset: str, subset: str | None) -> bool:
         """Whether `dataset` is the run's own, which may have moved along with the run's folder."""
@@ -136,6 +143,7 @@ class CheckpointInfo:
 def store_info(checkpoint: dict[str, Any], trained: CheckpointInfo) -> None:
     # Not stored as hyperparameters, which LightningCLI would silently let override --model.*.
     content = asdict(replace(trained, checksum=_checksum(checkpoint)))
+    content |= content.pop("kept")
     content["seen"] = {
         name: torch.from_numpy(np.frombuffer(hashes, dtype=np.uint8).copy())
         for name, hashes in content["seen"].items()
@@ -149,7 +157,11 @@ def stored_info(checkpoint: dict[str, Any]) -> CheckpointInfo:
     with suppress(ValueError, KeyError, TypeError):
         content = migrated("checkpoint", checkpoint[_KEY], "The checkpoint")
         seen = {name: each.cpu().numpy().tobytes() for name, each in content["seen"].items()}
-        trained = from_plain(CheckpointInfo, {**content, "seen": seen})
+        settings = from_plain(extended(Settings), content["settings"])
+        known = ["format", *(each.name for each in fields(CheckpointInfo))]
+        kept = {name: value for name, value in content.items() if name not in known}
+        read = {"seen": seen, "settings": settings, "kept": kept}
+        trained = from_plain(CheckpointInfo, content | read)
         is_sound = trained.checksum in (None, _checksum(checkpoint))
     if trained is None:
         raise InputError(
@@ -208,10 +220,6 @@ def _with_peak(trained: CheckpointInfo, run: Path) -> CheckpointInfo:
     with suppress(InputError):
         result = read_run(run, RunRecord)
         if result.training.objective == trained.outcome.objective:
-            if trained.metric is None:  # The run is of format 1 or 2.
-                given = {name: each for name, each in trained.row_flags.items() if each is not None}
-                row_flags = trained.row_flags | rows_as_they_were(result) | given
-                trained = replace(trained, row_flags=row_flags)
             trained = trained.with_peak(result.metrics, result.metric)
             return replace(trained, peak=result.predict_layer)
     return trained

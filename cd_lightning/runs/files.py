@@ -1,30 +1,29 @@
 """Creates a run's folder, writes its files, and reads them back."""
 
 import os
-import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from cd_lightning.analysis.metrics import measure_and_resample
+import yaml
+
 from cd_lightning.base.files import disk_of, write_together
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import size_in_words
 from cd_lightning.data.writers import as_csv
 from cd_lightning.runs.formats import reading_stored, stored_json
 from cd_lightning.runs.layout import Run, keys_of, layer_columns, record_from
-from cd_lightning.runs.record import RESPONSES, RunRecord
-from cd_lightning.runs.scores import stored_scores
+from cd_lightning.runs.migrations import completed
+from cd_lightning.runs.record import PROBES, PROJECTION, SCORES, RunRecord, part_kinds
 
 RESULTS = "results.json"
 PICTURE = "curve.png"
 CONFIG = "config.yaml"
 METHODS = "methods.txt"
 LEAST_ROOM = 10**6  # About what a small run writes.
-_FILE_OF_FIELD = {each.name: each.metadata["file"] for each in fields(RunRecord) if each.metadata}
 
 
 def claim_version(logs: Path, prefix: str = "version_") -> int:
@@ -55,23 +54,14 @@ def claim_version(logs: Path, prefix: str = "version_") -> int:
     return version
 
 
+def new_folder(logs: Path, prefix: str = "version_") -> Path:
+    return logs / f"{prefix}{claim_version(logs, prefix)}"
+
+
 def write_run(folder: Path, run: RunRecord, others: Mapping[str, bytes]) -> None:
     """Writes a run's files and `others`. results.json comes last, as the sign of a whole run."""
-    files = {"layers.csv": as_csv(layer_columns(run))}
-    for field, name in _FILE_OF_FIELD.items():
-        if content := getattr(run, field):
-            files[name] = content
-    write_together(folder, {**files, **others, RESULTS: to_json(run)})
-
-
-def save_responses(logs: Path | None, content: bytes) -> Path:
-    """Saves the responses of a run that stopped, in a new folder of `logs` or a temporary one."""
-    if logs is None:
-        folder = Path(tempfile.mkdtemp(prefix="responses_"))
-    else:
-        folder = logs / f"responses_{claim_version(logs, 'responses_')}"
-    write_together(folder, {RESPONSES: content})
-    return folder / RESPONSES
+    files = {"layers.csv": as_csv(layer_columns(run)), **run.files, **others}
+    write_together(folder, files | {RESULTS: to_json(run)})
 
 
 def to_json(run: RunRecord) -> bytes:
@@ -88,14 +78,16 @@ def read_run(run_dir: str | os.PathLike[str], kind: type[Run]) -> Run:
         raise InputError(f"{path} has no {RESULTS}. Pass a finished run's folder, like {example}.")
     with reading_stored(file, "run") as content:
         run = record_from(content, kind)
-        beside: dict[str, Any] = {}
-        for field, name in _FILE_OF_FIELD.items():
-            if file.with_name(name).is_file():
-                beside[field] = file.with_name(name).read_bytes()
-    run = replace(run, **beside, folder=file.parent)
-    if "concept_depth" not in content:  # Format 1 lacks it, but has the scores that give it.
-        with suppress(InputError):
-            scores = stored_scores(run)
-            curves = measure_and_resample(scores, [run.metric], run.settings.seed)
-            run = run.with_headline(curves[run.metric], scores)
-    return run
+        names = [SCORES, PROJECTION, PROBES, *(n for each in part_kinds() for n in each.files)]
+        beside = [file.with_name(name) for name in names]
+        files = {each.name: each.read_bytes() for each in beside if each.is_file()}
+    return completed(replace(run, files=files, folder=file.parent), content)
+
+
+def folder_flags(run: RunRecord) -> dict[str, Any]:
+    """The folder flags in a run's config.yaml. Consent to remote code is never passed on."""
+    with suppress(OSError, KeyError, TypeError, yaml.YAMLError):
+        saved = yaml.safe_load(Path(str(run.folder), CONFIG).read_bytes())["data"]
+        folders = {name: saved[name] for name in ("data_dir", "cache_dir")}
+        return {name: path for name, path in folders.items() if path and os.path.isdir(path)}
+    return {}

@@ -58,7 +58,8 @@ def from_plain(kind: type[Record], content: object) -> Record:
         return record
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+        place = ".".join(map(str, first["loc"])) or kind.__name__.lower()
+        raise ValueError(f"{place}: {first['msg']}") from error
 
 
 @cache

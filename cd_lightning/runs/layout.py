@@ -4,12 +4,14 @@ from dataclasses import fields
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-from cd_lightning.analysis.curve import Curve
-from cd_lightning.analysis.effects import EFFECT_CURVES
-from cd_lightning.analysis.metrics import METRICS
+from cd_lightning.config.settings import Settings
 from cd_lightning.data.writers import Cell
 from cd_lightning.runs.formats import Content, from_plain
-from cd_lightning.runs.record import CONTROL_CURVES, RunRecord
+from cd_lightning.runs.parts import Part
+from cd_lightning.runs.record import CONTROL_CURVES, RunRecord, part_kinds
+from cd_lightning.runs.settings import extended
+from cd_lightning.stats.curve import Curve
+from cd_lightning.stats.metrics import METRICS
 
 Run = TypeVar("Run", bound=RunRecord)
 _FIRST = (
@@ -17,12 +19,11 @@ _FIRST = (
     *("metric", "metric_chance", "concept_depth", "rise"),
 )
 _MERGED = ("points", "significance", "by_class")  # Their fields are top-level keys of the file.
-_LAID_OUT = (*_FIRST, *_MERGED, "curves", "use", "folder")
+_LAID_OUT = (*_FIRST, *_MERGED, "curves", "baselines", "beats", "parts", "files", "folder")
 
 
 def keys_of(run: RunRecord) -> dict[str, Any]:
     """The content of results.json. A nested value is left as an object."""
-    others = (each for each in fields(run) if each.name not in _LAID_OUT and not each.metadata)
     return {
         **{name: getattr(run, name) for name in _FIRST},
         **vars(run.points),
@@ -33,8 +34,11 @@ def keys_of(run: RunRecord) -> dict[str, Any]:
         "classes": run.classes,
         "positive_label": run.positive_label,
         "chances": {name: curve.chance for name, curve in run.curves.items()},
-        "causal": causal_of(run),
-        **{each.name: getattr(run, each.name) for each in others},
+        "baselines": run.baselines,
+        **{kind.key: _part_with_curves(run, kind) for kind in part_kinds()},
+        **{
+            each.name: getattr(run, each.name) for each in fields(run) if each.name not in _LAID_OUT
+        },
     }
 
 
@@ -44,17 +48,18 @@ def statistics_of(run: RunRecord) -> dict[str, Any]:
     values = {name: curve.values for name, curve in run.curves.items()}
     return {
         **vars(run.significance),
+        **{f"beats_{name}": place for name, place in run.beats.items()},
         **{f"{name}_interval": intervals.get(name) for name in METRICS},
         **{name: values.get(name) for name in CONTROL_CURVES},
     }
 
 
-def causal_of(run: RunRecord) -> SimpleNamespace | None:
-    """The key `causal`: the edits' findings with their curves."""
-    if run.use is None:
-        return None
-    keys = dict(vars(run.use))
-    for name in EFFECT_CURVES:
+def _part_with_curves(run: RunRecord, kind: type[Part]) -> object:
+    part = run.parts.get(kind.key)
+    if part is None or not kind.curves:
+        return part
+    keys = dict(vars(part))
+    for name in kind.curves:
         keys[name] = run.curves[name].values
         if run.curves[name].interval is not None:
             keys[f"{name}_interval"] = run.curves[name].interval
@@ -63,8 +68,12 @@ def causal_of(run: RunRecord) -> SimpleNamespace | None:
 
 def record_from(content: Content, kind: type[Run]) -> Run:
     """The inverse of `keys_of`, for the plain content of a results.json."""
-    holders = dict.fromkeys((*METRICS, *CONTROL_CURVES), content)
-    holders |= dict.fromkeys(EFFECT_CURVES, content.get("causal") or {})
+    holders: dict[str, Any] = dict.fromkeys((*METRICS, *CONTROL_CURVES), content)
+    parts = {}
+    for each in part_kinds():
+        if (stored := content.get(each.key)) is not None:
+            parts[each.key] = from_plain(each, stored)
+            holders |= dict.fromkeys(each.curves, stored)
     chances = content.get("chances", {}) | {content["metric"]: content.get("metric_chance")}
     curves = {
         name: {
@@ -76,7 +85,13 @@ def record_from(content: Content, kind: type[Run]) -> Run:
         for name, holder in holders.items()
         if holder.get(name) is not None
     }
-    regrouped = {"curves": curves, "use": content.get("causal"), **dict.fromkeys(_MERGED, content)}
+    regrouped = {
+        "settings": from_plain(extended(Settings), content["settings"]),
+        "curves": curves,
+        "parts": parts,
+        "beats": {key[6:]: each for key, each in content.items() if key.startswith("beats_")},
+        **dict.fromkeys(_MERGED, content),
+    }
     run = from_plain(kind, content | regrouped)
     for name in (run.metric, run.task.plain_metric):
         if name not in run.curves:

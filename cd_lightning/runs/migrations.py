@@ -6,13 +6,28 @@ The caches are not migrated, since each version has a folder of its own.
 """
 
 import json
+import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import yaml
 
+from cd_lightning.config.errors import InputError
+from cd_lightning.data.examples import fingerprint
+from cd_lightning.data.split import Split
+from cd_lightning.runs.record import SCORES
+from cd_lightning.stats.by_class import ClassScores
+from cd_lightning.stats.curve import Curve
+from cd_lightning.stats.metrics import measure_and_resample
+from cd_lightning.stats.points import Points, constant_layers
+
+if TYPE_CHECKING:
+    from cd_lightning.runs.record import RunRecord
+
+Run = TypeVar("Run", bound="RunRecord")
 Content = dict[str, Any]
 # Up to format 2, a {} in the texts stayed, and contrast pairs were read without their prompt.
 _EARLIER_ROW_FLAGS = {"subject_column": "none", "prompt_column": "none"}
@@ -71,8 +86,16 @@ def _with_chances_and_layer(old: Content) -> Content:
     return _with_earlier_settings(old) | {"chances": chances, "predict_layer": layer}
 
 
+def _with_behaviour(old: Content) -> Content:
+    """Up to format 3, only a warning said that the LLM's answers do not follow the labels."""
+    if not old.get("causal"):
+        return old
+    has_behaviour = all(each["code"] != "no_behaviour" for each in old["warnings"])
+    return old | {"causal": old["causal"] | {"has_behaviour": has_behaviour}}
+
+
 MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
-    "run": [_with_its_metric, _with_chances_and_layer],
+    "run": [_with_its_metric, _with_chances_and_layer, _with_behaviour],
     "checkpoint": [_with_its_own_labels, _with_earlier_rows],
     "anchor": [],
     "cell": [],
@@ -119,3 +142,54 @@ def defaults_of(config: Path) -> Content:
         return {}
     flags.pop("model.metric", None)  # The run's settings have `auto`, as today.
     return flags | {"model.standardize": False, "model.class_weight": None}
+
+
+def completed(run: Run, content: Content) -> Run:
+    """A stored run with its concept depth. Format 1 lacks that, but has the scores that give it."""
+    from cd_lightning.runs.scores import stored_scores
+
+    if "concept_depth" not in content:
+        with suppress(InputError):
+            scores = stored_scores(run)
+            curves = measure_and_resample(scores, [run.metric], run.settings.seed)
+            return run.with_headline(curves[run.metric], scores)
+    return run
+
+
+def on_unseen_rows(result: Run) -> Run:
+    """Restricts a `test` of format 1 or 2 to the rows that were not seen in training.
+
+    What was computed only on all rows, such as significance and baselines, is dropped.
+    """
+    from cd_lightning.runs.record import ByName, Significance
+
+    transfer = result.transfer
+    if transfer is None or transfer.n_unseen == result.n_test:
+        return result
+    no_values: list[float | None] = [None] * result.n_layers
+    curves = {}
+    for name, of_all_rows in result.metrics.items():
+        values = transfer.unseen[name] if transfer.unseen else no_values
+        chance = transfer.unseen_chance if name == result.metric else of_all_rows.chance
+        curves[name] = Curve(name, values, chance)
+    points = Points()
+    if transfer.unseen:
+        plain = curves[result.task.plain_metric]
+        points = result.task.points(plain, constant_layers(result.state_scale))
+    return replace(
+        result,
+        n_test=transfer.n_unseen,
+        curves=curves,
+        points=points,
+        concept_depth=transfer.unseen_depth,
+        significance=Significance(),
+        baselines=ByName(),
+        beats={},
+        by_class=ClassScores(),
+        files={name: each for name, each in result.files.items() if name != SCORES},
+    )
+
+
+def earlier_fingerprint(split: Split) -> str:
+    """A split's fingerprint in formats 1 and 2, which hashed a long sentence for each word."""
+    return fingerprint(split.train, *split.test_parts(), longest=math.inf)

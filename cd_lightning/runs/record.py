@@ -7,36 +7,35 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from cd_lightning.analysis import depth
-from cd_lightning.analysis.by_class import ClassScores
-from cd_lightning.analysis.curve import Curve
-from cd_lightning.analysis.effects import EFFECT_CURVES, Use, UsedPoint
-from cd_lightning.analysis.metrics import METRICS
-from cd_lightning.analysis.points import Place, Point, Points, Rise, ScorePoint, meaningless
-from cd_lightning.analysis.scores import Scores
-from cd_lightning.analysis.verdict import Verdict
-from cd_lightning.base.records import ExtractionSummary, ResponseSummary, TrainingSummary
+from cd_lightning.base.records import ExtractionSummary, TrainingSummary
 from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, values
 from cd_lightning.config.settings import RecordedSettings, Settings
+from cd_lightning.config.wording import capitalized
+from cd_lightning.data.imbalance import is_imbalanced
 from cd_lightning.data.row_log import RowReport
+from cd_lightning.experiments import experiments
+from cd_lightning.runs.parts import Baseline, Part, column_baseline
+from cd_lightning.stats import depth
+from cd_lightning.stats.by_class import ClassScores
+from cd_lightning.stats.curve import Curve
+from cd_lightning.stats.metrics import METRICS, measure_and_resample
+from cd_lightning.stats.points import Place, Point, Points, Rise, ScorePoint, meaningless
+from cd_lightning.stats.scores import Scores
+from cd_lightning.stats.verdict import Verdict
 from cd_lightning.tasks import Task, task_for
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from cd_lightning.runs.assessment import Evidence
 
 # The same probes on shuffled labels, in the run's metric and in accuracy, and the real ones' lead.
 CONTROL_CURVES = ("control_score", "control_accuracy", "selectivity")
 PROBES = "probes.safetensors"
 SCORES = "test_scores.csv"
 PROJECTION = "projection.csv"
-RESPONSES = "responses.csv"
-
-
-def _file(name: str) -> Any:
-    """A field that holds the bytes of a file beside results.json. Empty if there is none."""
-    return field(default=b"", metadata={"file": name})
 
 
 @dataclass(frozen=True)
@@ -67,36 +66,45 @@ class Provenance:
     fingerprints: Fingerprints
 
 
-@dataclass(frozen=True)
-class Baselines:
-    """Accuracies on the same test rows: of training's commonest label, and of the words alone.
+class ByName(dict[str, Any]):
+    """Values by name. A name is an attribute too."""
 
-    In regression they are R², and `majority` answers with the training rows' mean. `text_score` is
-    in the run's metric.
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"There is no {name}. There are: {', '.join(self)}.")
+        return self[name]
 
-    Attributes:
-        confidence: The AUC of the LLM's own confidence in its responses.
-        reference: The AUC of a model that sees only a row's reference.
-        column: The AUC of --data.baseline_column, or in regression its rank correlation.
-        column_score: That column's score in the run's metric.
-    """
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _: object, handler: Any) -> Any:
+        from pydantic import AfterValidator
 
-    majority: float | None
-    text: float | None = None
-    text_score: float | None = None
-    confidence: float | None = None
-    reference: float | None = None
-    column: float | None = None
-    column_score: float | None = None
+        numbers = dict[str, float | list[float | None] | None]
+        return handler(Annotated[numbers, AfterValidator(cls)])
 
 
 @dataclass(frozen=True)
-class Repeats:
+class Repeats(Part):
     """For each of several splits: its seed, its concept depth's layer, and its metric by layer."""
+
+    key = "repeats"
 
     seeds: list[int]
     concept_depth: list[int | None]
     scores: list[list[float | None]]
+
+    @classmethod
+    def added_to(cls, run: "RunRecord", evidence: "Evidence") -> "RunRecord":
+        if not evidence.probes.repeats:
+            return run
+        seeds = run.settings.split_seeds
+        points = [run.concept_depth]
+        scores = [run.headline.values]
+        for seed, own in zip(seeds[1:], evidence.probes.repeats, strict=True):
+            curve = measure_and_resample(own, [run.metric], seed)[run.metric]
+            points.append(depth.concept_depth(curve))
+            scores.append(curve.values)
+        layers = [point.layer if point else None for point in points]
+        return run.with_part(cls(seeds, layers, scores))
 
 
 @dataclass(frozen=True)
@@ -104,8 +112,6 @@ class Significance:
     """What the tests and resamples found. All is None if the statistics were turned off.
 
     Attributes:
-        beats_text: The first layer that is significantly above the words alone, and above chance.
-            `beats_confidence`, `beats_reference` and `beats_column` are those of other baselines.
         significant_rise: The rise less what noise adds, if the peak is significantly above layer 0.
         chance: The plain metric's chance level: for accuracy, the commonest test label's share.
         n_units: The groups and single rows that were resampled.
@@ -113,36 +119,15 @@ class Significance:
     """
 
     verdict: Verdict | None = None
-    beats_text: Place | None = None
     significant_rise: Rise | None = None
     chance: float | None = None
     n_units: int | None = None
     point_shares: dict[str, float] | None = None
-    beats_confidence: Place | None = None
-    beats_reference: Place | None = None
-    beats_column: Place | None = None
-
-
-class ValuesByName(dict[str, list[float | None]]):
-    """Some metrics' values by layer. A metric's name is an attribute too."""
-
-    def __getattr__(self, name: str) -> list[float | None]:
-        if name not in self:
-            raise AttributeError(f"There is no curve {name}. There are: {', '.join(self)}.")
-        return self[name]
-
-    @classmethod
-    def __get_pydantic_core_schema__(cls, _: object, handler: Any) -> Any:
-        from pydantic import AfterValidator
-
-        return handler(Annotated[dict[str, list[float | None]], AfterValidator(cls)])
 
 
 @dataclass(frozen=True)
-class Transfer:
+class Transfer(Part):
     """How another dataset relates to the probes' training rows, and its unseen rows' scores.
-
-    Those are the run's own scores, except in formats 1 and 2, where the run scored all rows.
 
     Attributes:
         seen_prompts: The rows whose prompt or text was in training.
@@ -150,13 +135,35 @@ class Transfer:
         unseen_depth: The concept depth on the unseen rows alone, whose chance is `unseen_chance`.
     """
 
+    key = "transfer"
+
     trained_on: str
     seen_prompts: int
     seen_groups: int | None
     n_unseen: int
-    unseen: ValuesByName | None
+    unseen: ByName | None
     unseen_depth: ScorePoint | None = None
     unseen_chance: float | None = None
+
+    @classmethod
+    def added_to(cls, run: "RunRecord", evidence: "Evidence") -> "RunRecord":
+        if (shared := evidence.plan.extras.get(cls.key)) is None:
+            return run
+        transfer = cls(
+            trained_on=evidence.probes.info.settings.dataset,
+            seen_prompts=shared.prompts,
+            seen_groups=shared.groups,
+            n_unseen=len(shared.unseen),
+            unseen=ByName({name: each.values for name, each in run.metrics.items()}),
+            unseen_depth=run.concept_depth,
+            unseen_chance=run.metric_chance,
+        )
+        return run.with_part(transfer)
+
+
+def part_kinds() -> list[type[Part]]:
+    """Every type of part that a record can have, in the order in which they are added."""
+    return [Transfer, Repeats, *(each.part for each in experiments() if each.part)]
 
 
 @dataclass(frozen=True, repr=False)
@@ -164,13 +171,16 @@ class RunRecord:
     """A run's curves, its findings, and what it was made from.
 
     Attributes:
-        curves: By name: the task's metrics, and any controls and effects of edits.
+        curves: By name: the task's metrics, and any controls and curves of the parts.
+        baselines: By name, scores on the same test rows. `majority` and `text` are accuracies, or
+            in regression R². The others are in the metric that ranks the rows, such as AUC. A name
+            that ends in `_score` is of the same baseline in the run's metric.
+        beats: By a baseline's name, the first layer that is significantly above it and chance.
         metric: The name of the curve that `concept_depth` and the verdict are read from.
         predict_layer: The layer that `predict` takes by default with these probes.
-        use: What edits showed, in a run with answers.
-        responses: How the LLM answered, in a run whose labels are the grades of its own responses.
+        parts: What further features have found, by their keys.
         n_parameters: The size of the LLM's text tower, without any head.
-        means_file: The labels' mean residual states, for steering.
+        files: Those beside results.json that cannot be made from it, by name.
     """
 
     settings: Settings
@@ -180,7 +190,7 @@ class RunRecord:
     n_truncated: int
     curves: dict[str, Curve]
     points: Points
-    baselines: Baselines
+    baselines: ByName
     state_scale: list[float]
     extraction: ExtractionSummary
     training: TrainingSummary
@@ -192,21 +202,38 @@ class RunRecord:
     rise: Rise | None = None
     predict_layer: int | None = None
     by_class: ClassScores = field(default_factory=ClassScores)
-    repeats: Repeats | None = None
-    use: Use | None = None
-    responses: ResponseSummary | None = None
-    transfer: Transfer | None = None
+    beats: dict[str, Place | None] = field(default_factory=dict)
+    parts: dict[str, Any] = field(default_factory=dict)
     n_parameters: int | None = None
     probes_sha256: str | None = None
-    scores_csv: bytes = _file(SCORES)
-    projection_csv: bytes = _file(PROJECTION)
-    probes_file: bytes = _file(PROBES)
-    means_file: bytes = _file("means.safetensors")
-    responses_csv: bytes = _file(RESPONSES)
+    files: dict[str, bytes] = field(default_factory=dict)
     folder: Path | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        """Gives None for each baseline that the run lacks, so that all runs have the same keys."""
+        names = ["text", *(each.name for each in self.baseline_kinds)]
+        scores = dict.fromkeys(["majority", *names, "text_score", "column_score"])
+        vars(self)["baselines"] = ByName(scores | self.baselines)
+        vars(self)["beats"] = dict.fromkeys(names) | self.beats
 
     def with_curves(self, curves: Iterable[Curve]) -> Self:
         return replace(self, curves=self.curves | {each.name: each.stored() for each in curves})
+
+    def with_part(self, part: Part, curves: Iterable[Curve] = ()) -> Self:
+        """The record with a part, its curves and its sentence."""
+        run = replace(self, parts=self.parts | {part.key: part}).with_curves(curves)
+        return run.with_sentence(part.sentence(run))
+
+    def with_sentence(self, sentence: str) -> Self:
+        """The record with a further sentence in its verdict, if it has one."""
+        if (verdict := self.significance.verdict) is None:
+            return self
+        verdict = replace(verdict, sentence=f"{verdict.sentence} {sentence}".strip())
+        return replace(self, significance=replace(self.significance, verdict=verdict))
+
+    def with_warnings(self, notices: Iterable[Notice]) -> Self:
+        new = [each for each in notices if each not in self.warnings]
+        return replace(self, warnings=self.warnings + new)
 
     def with_headline(self, curve: Curve, scores: Scores) -> Self:
         """The record with all that follows from its metric's `curve`, which has its resamples."""
@@ -216,6 +243,20 @@ class RunRecord:
         run = replace(self, concept_depth=point, rise=depth.rise(curve))
         run = run.with_curves([replace(self.headline, chance=curve.chance)])
         return replace(run, by_class=self.task.class_scores(scores, run.headline_layer))
+
+    @property
+    def transfer(self) -> Transfer | None:
+        return self.parts.get(Transfer.key)
+
+    @property
+    def repeats(self) -> Repeats | None:
+        return self.parts.get(Repeats.key)
+
+    @property
+    def baseline_kinds(self) -> list[Baseline]:
+        """The baselines that any run can have beside the words alone, had by this run or not."""
+        of_parts = (each for kind in part_kinds() for each in kind.baselines)
+        return [*of_parts, column_baseline(self.settings)]
 
     @property
     def task(self) -> Task:
@@ -259,19 +300,18 @@ class RunRecord:
 
     @property
     def is_imbalanced(self) -> bool:
-        return any(warning.code == "imbalanced" for warning in self.warnings)
-
-    @property
-    def shown_use(self) -> Use | None:
-        """`use`, unless the LLM lacks the behaviour: the effects are then ratios of noise."""
-        lacks_behaviour = any(warning.code == "no_behaviour" for warning in self.warnings)
-        return None if lacks_behaviour else self.use
+        return is_imbalanced(self.data.class_counts)
 
     @property
     def shown_curves(self) -> dict[str, Curve]:
-        """The curves, less any effects that are ratios of noise."""
-        hidden = () if self.shown_use else EFFECT_CURVES
+        """The curves, less those that a part keeps out of tables and figures."""
+        hidden = [name for p in self.parts.values() if not p.shows_curves for name in p.curves]
         return {name: curve for name, curve in self.curves.items() if name not in hidden}
+
+    @property
+    def drawn_parts(self) -> list[Part]:
+        """The parts that have a panel in the run's figure."""
+        return [part for part in self.parts.values() if part.shows_curves]
 
     @property
     def metrics(self) -> dict[str, Curve]:
@@ -307,16 +347,6 @@ class RunRecord:
         guessing = max(self.baselines.majority or 0, self.significance.chance or 0)
         return meaningless(self.points, len(self.classes), guessing)
 
-    def points_at(self, layer: int) -> list[str]:
-        """The names of all that lies at a layer, as they are shown."""
-        points = [("concept_depth", self.concept_depth), *self.used_points()]
-        names = [name for name, point in points if point and point.layer == layer]
-        return names + list(map(self.shown_name, self.points.at(layer)))
-
-    def used_points(self) -> list[tuple[str, UsedPoint | None]]:
-        use = self.shown_use
-        return [("used_from", use.used_from), ("used_until", use.used_until)] if use else []
-
     def shown_name(self, point: str) -> str:
         return f"{point} (meaningless)" if point in self.meaningless else point
 
@@ -329,11 +359,13 @@ class RunRecord:
         from safetensors import SafetensorError
         from safetensors.torch import load
 
-        if self.settings.probe == "mlp":
-            raise InputError(f"An MLP has no single {name}. Its layers are in probes.safetensors.")
+        if not self.settings.kind.is_linear:
+            probe = capitalized(self.settings.kind.description)
+            raise InputError(f"{probe} has no single {name}. Its tensors are in {PROBES}.")
+        content = self.files.get(PROBES, b"")
         with suppress(SafetensorError):
-            if self.probes_sha256 in (None, hashlib.sha256(self.probes_file).hexdigest()):
-                return load(self.probes_file)[name]
+            if self.probes_sha256 in (None, hashlib.sha256(content).hexdigest()):
+                return load(content)[name]
         raise InputError(
             f"{self.folder} lacks its probes.safetensors, or that is damaged. Run fit again."
         )

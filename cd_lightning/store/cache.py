@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from cd_lightning.config.settings import RecordedSettings
+from cd_lightning.llm.settings import LlmSettings
 from cd_lightning.store import shards
 from cd_lightning.store.keyed_store import KeyedStore
 from cd_lightning.store.keys import Key, key_digest
@@ -22,7 +22,7 @@ class StateSpec:
 
     weights: str
     layers: int
-    settings: RecordedSettings
+    settings: LlmSettings
 
     @property
     def dtype(self) -> torch.dtype:

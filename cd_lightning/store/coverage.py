@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
+from itertools import compress, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +20,11 @@ from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.base.records import ExtractionSummary
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.wording import size_in_words
+from cd_lightning.llm.token_ids import TokenIds, unshared_lengths
 from cd_lightning.store.cache import StateCache
-from cd_lightning.store.division import shares_to_compute
+from cd_lightning.store.computing import progress_bar, run_llm
 from cd_lightning.store.extraction import Extractor, MissingStates, RankWork, compute
 from cd_lightning.store.keys import Key, ids_of, in_order
-from cd_lightning.store.redoing import progress_bar, run_llm
 
 
 @dataclass(frozen=True)
@@ -144,3 +144,31 @@ def _survey(
     found = group.gather(lambda: (np.array(cache.holds(prompts), dtype=bool), cache.width))
     held, widths = zip(*found, strict=True)
     return np.stack(held), max(widths)
+
+
+def shares_to_compute(prompts: Sequence[TokenIds], ranks: int) -> list[list[TokenIds]]:
+    """Each rank's prompts to compute, at about equal cost.
+
+    A rank gets a consecutive stretch of the sorted prompts, so that prefixes stay shared.
+    """
+    ordered = sorted(prompts)
+    if ranks == 1 or not ordered:
+        return [ordered] + [[] for _ in range(ranks - 1)]
+    costs = np.array(unshared_lengths(ordered))
+    midpoints = np.cumsum(costs) - costs / 2
+    owners = midpoints * ranks // costs.sum()
+    starts = np.searchsorted(owners, range(ranks + 1)).tolist()
+    return [ordered[start:stop] for start, stop in pairwise(starts)]
+
+
+def readers(held: NDArray[np.bool_]) -> list[int]:
+    """The one rank that reads each row. held: [ranks, rows], whether the rank's cache has the row.
+
+    Ranks get equal stretches of rows as far as their caches allow. Machines need not share a cache.
+    """
+    ranks, rows = held.shape
+    chosen = np.arange(rows) * ranks // max(rows, 1)
+    for row in np.flatnonzero(~held[chosen, np.arange(rows)]):
+        holders = np.flatnonzero(held[:, row])
+        chosen[row] = holders[row % len(holders)]
+    return [int(rank) for rank in chosen]

@@ -16,25 +16,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from cd_lightning.base.devices import budget_bytes
 from cd_lightning.base.files import write_whole
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.settings import WHOLE_PROMPT, DataSettings, InMemory
-from cd_lightning.data.examples import Mark
-from cd_lightning.data.template import Template
-from cd_lightning.forward.batching import Batcher
-from cd_lightning.forward.passes import Batch, Passes
-from cd_lightning.forward.requests import Request
-from cd_lightning.forward.tolerance import OF_CACHE, OF_COARSE_CACHE
-from cd_lightning.llm.architecture import was_misread
 from cd_lightning.llm.base import Llm
-from cd_lightning.llm.drafts import Texts
-from cd_lightning.llm.in_memory import InMemoryLlm
 from cd_lightning.llm.layout import LoadedLlm
-from cd_lightning.llm.prompts import Prompts
-from cd_lightning.llm.saved import SavedLlm
+from cd_lightning.llm.passes.batching import Batcher
+from cd_lightning.llm.passes.strategies import Batch, Passes
+from cd_lightning.llm.passes.tolerance import OF_CACHE, OF_COARSE_CACHE
+from cd_lightning.llm.requests import Request
 from cd_lightning.store import inventory
-from cd_lightning.store.cache import StateCache, StateSpec
+from cd_lightning.store.cache import StateCache
 from cd_lightning.store.keyed_store import Item, KeyedStore
 from cd_lightning.store.keys import Key, ids_of, request_for
 
@@ -224,43 +215,6 @@ def _check_drift(passes: Passes, batcher: Batcher, missing: MissingStates) -> No
             )
     if stored is None:
         write_whole(file, safetensors.torch.save({name: reference.contiguous()}))
-
-
-def plan_states(
-    settings: DataSettings,
-    template: Template,
-    texts: Sequence[Texts],
-    device: torch.device,
-    in_memory: InMemory | None = None,
-    dry_run: bool = False,
-    marks: Sequence[Mark | None] | None = None,
-    answers: Sequence[Texts] | None = None,
-) -> tuple[Extractor, Prompts]:
-    """Finds the LLM, tokenizes the texts and picks the cache, all without loading the weights.
-
-    The quick checks come first, so that a mistake does not wait for the weights' download. A
-    `dry_run` does not touch the weights at all, and has an empty fingerprint for them.
-    """
-    if in_memory and in_memory.model is not None:
-        llm: Llm = InMemoryLlm(settings, device, in_memory)
-    else:
-        llm = SavedLlm(settings, device, in_memory and in_memory.tokenizer)
-    if settings.needs_head and not llm.is_causal:
-        flag = "answers" if settings.answers else "reference_column"
-        raise InputError(
-            f"{llm.settings.llm} is an encoder, which gives no next token to score answers by. "
-            f"Pass a decoder as --data.llm, or use `fit` without --data.{flag}."
-        )
-    span = WHOLE_PROMPT if settings.reads_response else settings.span
-    response_tokens = settings.max_new_tokens if settings.reference_column else 0
-    prompts = llm.tokenize(template, texts, marks, answers, span, response_tokens)
-    width = llm.site_width()
-    weights = "" if dry_run else llm.fingerprint
-    if weights and was_misread(llm.config, settings.site):
-        weights += REREAD
-    spec = StateSpec(weights, llm.n_layers, llm.settings)
-    cache = StateCache(settings.cache_dir, spec)
-    return Extractor(llm, cache, width, budget_bytes(settings.memory_gb)), prompts
 
 
 @contextmanager

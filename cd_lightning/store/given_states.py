@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,6 @@ from torch import Tensor
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.base.records import ExtractionSummary
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.fields import settings_from
-from cd_lightning.config.settings import DataSettings, RecordedSettings
 from cd_lightning.llm.in_memory import IN_MEMORY_WEIGHTS
 from cd_lightning.store.coverage import CacheCoverage, Companions, check_disk
 from cd_lightning.store.sources import StateSource
@@ -70,16 +69,16 @@ class GivenStates(StateSource[bytes]):
     weights = f"{IN_MEMORY_WEIGHTS}states"
 
     def __init__(
-        self, settings: DataSettings, states: Tensor, ids: Sequence[int], device: torch.device
+        self, states: Tensor, ids: Sequence[int], device: torch.device, cache_dir: Path
     ) -> None:
         dtype = str(states.dtype).removeprefix("torch.")
-        self.settings = settings_from(RecordedSettings, settings, llm="your states", dtype=dtype)
+        self.resolved = {"llm": "your states", "dtype": dtype}
         self.device = device
         self.n_layers = states.shape[1]
         self.keys = {row: _hash_of_row(states, row) for row in ids}
         self._rows = {key: row for row, key in self.keys.items()}
         self._states = states
-        self._cache_dir = settings.cache_dir
+        self._cache_dir = cache_dir
 
     @property
     def width(self) -> int:

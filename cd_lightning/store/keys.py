@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cd_lightning.config.settings import RecordedSettings
-from cd_lightning.forward.requests import Read, Request
 from cd_lightning.llm.prompts import tokens_fingerprint
+from cd_lightning.llm.requests import Read, Request
+from cd_lightning.llm.settings import Reading
 from cd_lightning.llm.token_ids import TokenIds
 
 _SPAN_MARKER = 2**32 - 1  # Separates the ids from the span in a hash. No token has this id.
@@ -41,7 +41,7 @@ def in_order(keys: Iterable[Key]) -> list[Key]:
     return sorted(keys, key=lambda key: key if isinstance(key, SpanKey) else (key,))
 
 
-def request_for(key: Key, settings: RecordedSettings) -> Request:
+def request_for(key: Key, settings: Reading) -> Request:
     site = str(settings.site)
     pooling = str(settings.pooling)
     if isinstance(key, SpanKey):

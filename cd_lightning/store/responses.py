@@ -9,14 +9,14 @@ from torch import Tensor
 
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import Notice
-from cd_lightning.forward.generation import Generator
-from cd_lightning.llm.endings import Response
+from cd_lightning.llm.generation.endings import Response
+from cd_lightning.llm.generation.generator import Generator
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.token_ids import TokenIds
+from cd_lightning.store.computing import compute_missing
 from cd_lightning.store.extraction import Extractor, check_finite
 from cd_lightning.store.keyed_store import KeyedStore
 from cd_lightning.store.keys import key_digest
-from cd_lightning.store.redoing import compute_missing
 
 NO_TOKEN = -1  # Fills the places after a response's end.
 

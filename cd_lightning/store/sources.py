@@ -1,13 +1,12 @@
 """Where a run's hidden states come from: an LLM with its cache, or a tensor of the user's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from cd_lightning.base.process_group import ProcessGroup
-from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.store.coverage import CacheCoverage, Companions, check_room, fill_cache
 from cd_lightning.store.extraction import Extractor
 from cd_lightning.store.keys import Key
@@ -20,12 +19,12 @@ class StateSource(ABC, Generic[RowKey]):
     """Gives rows' states by their keys. All ranks must call a method with a `group` together.
 
     Attributes:
-        settings: The run's settings, with open ones such as the dtype resolved.
+        resolved: By name, the values that it has given to open settings, such as the dtype.
         device: Where the run computes.
         weights: The fingerprint of what made the states.
     """
 
-    settings: RecordedSettings
+    resolved: Mapping[str, Any]
     device: torch.device
     n_layers: int
     weights: str
@@ -62,7 +61,7 @@ class CachedSource(StateSource[RowKey]):
 
     def __init__(self, extractor: Extractor) -> None:
         self.extractor = extractor
-        self.settings = extractor.llm.settings
+        self.resolved = vars(extractor.llm.settings)
         self.device = extractor.llm.device
         self.n_layers = extractor.cache.spec.layers
         self.weights = extractor.cache.spec.weights

@@ -6,14 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cd_lightning.analysis import warnings
-from cd_lightning.analysis.arrays import Array, Flags, Integers
-from cd_lightning.analysis.by_class import ClassScores, class_scores
-from cd_lightning.analysis.curve import Curve
-from cd_lightning.analysis.metrics.of_classes import CLASS_METRICS
-from cd_lightning.analysis.points import TESTED_POINTS, Points, depth_points
-from cd_lightning.analysis.scores import Scores, predictions, probabilities
-from cd_lightning.analysis.tested_points import points_with_tests
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import (
     PAPERS_L2,
@@ -27,11 +19,19 @@ from cd_lightning.data.imbalance import is_imbalanced
 from cd_lightning.data.label_kinds import CLASSES
 from cd_lightning.data.spellings import match_labels
 from cd_lightning.data.writers import Cell
+from cd_lightning.stats import warnings
+from cd_lightning.stats.arrays import Array, Flags, Integers
+from cd_lightning.stats.by_class import ClassScores, class_scores
+from cd_lightning.stats.curve import Curve
+from cd_lightning.stats.metrics.of_classes import CLASS_METRICS
+from cd_lightning.stats.points import TESTED_POINTS, Points, depth_points
+from cd_lightning.stats.scores import Scores, predictions, probabilities
+from cd_lightning.stats.tested_points import points_with_tests
 from cd_lightning.tasks.task import LabelSummary, Task
 
 if TYPE_CHECKING:
-    from cd_lightning.analysis.text_baseline import Document
     from cd_lightning.probes.training import Training
+    from cd_lightning.stats.baselines import Document
 
 
 class Classification(Task):
@@ -90,7 +90,7 @@ class Classification(Task):
         test: Sequence["Document"],
         class_weight: ClassWeight | None,
     ) -> Array:
-        from cd_lightning.analysis.text_baseline import text_logits
+        from cd_lightning.stats.baselines import text_logits
 
         weights = self._class_weights(class_weight, labels)
         return text_logits(train, labels.tolist(), weights.tolist(), test)
@@ -105,7 +105,7 @@ class Classification(Task):
     def score_outputs(
         self, train: Array, labels: Integers, test: Array, class_weight: ClassWeight | None
     ) -> Array:
-        from cd_lightning.analysis.score_baseline import score_logits
+        from cd_lightning.stats.baselines import score_logits
 
         return score_logits(train, labels, self._class_weights(class_weight, labels), test)
 
@@ -156,11 +156,7 @@ class Classification(Task):
         }
 
     def probe_words(self, probes: ProbeSettings) -> str:
-        return {
-            "logistic": "a logistic regression",
-            "mlp": "an MLP with one hidden layer",
-            "mean_difference": "a nearest-class-mean classifier",
-        }[probes.probe]
+        return probes.kind.description
 
     @property
     def answer_words(self) -> str:

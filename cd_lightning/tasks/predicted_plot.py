@@ -4,10 +4,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from cd_lightning.analysis.arrays import Array
-from cd_lightning.analysis.scores import Scores
 from cd_lightning.base import style
 from cd_lightning.base.style import BLUE, GREY
+from cd_lightning.stats.arrays import Array
+from cd_lightning.stats.scores import Scores
 
 MOST_TARGETS = 12
 _DOTS = {"s": 4, "linewidths": 0, "rasterized": True}

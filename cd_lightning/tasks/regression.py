@@ -6,23 +6,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cd_lightning.analysis.arrays import Array
-from cd_lightning.analysis.curve import Curve
-from cd_lightning.analysis.metrics.of_numbers import NUMBER_METRICS
-from cd_lightning.analysis.points import Point, Points
-from cd_lightning.analysis.scores import Scores
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, non_default
 from cd_lightning.config.settings import ClassWeight, DataSettings, ProbeSettings, RecordedSettings
 from cd_lightning.config.wording import listed
 from cd_lightning.data.label_kinds import NUMBERS
 from cd_lightning.data.writers import Cell
+from cd_lightning.stats.arrays import Array
+from cd_lightning.stats.curve import Curve
+from cd_lightning.stats.metrics.of_numbers import NUMBER_METRICS
+from cd_lightning.stats.points import Point, Points
+from cd_lightning.stats.scores import Scores
 from cd_lightning.tasks.task import LabelSummary, Task
 
 if TYPE_CHECKING:
-    from cd_lightning.analysis.text_baseline import Document
     from cd_lightning.base.style import Picture
     from cd_lightning.probes.training import Training
+    from cd_lightning.stats.baselines import Document
 
 
 class Regression(Task):
@@ -44,7 +44,8 @@ class Regression(Task):
         self.outputs = max(1, len(self._targets))
 
     def check_data_settings(self, settings: DataSettings) -> None:
-        if given := list(non_default(settings, Tag.OF_CLASSES)):
+        of_classes = ("classes", "answers", "positive_label")
+        if given := [name for name in of_classes if getattr(settings, name) is not None]:
             raise InputError(f"Regression has no classes. Leave out --data.{given[0]}.")
 
     def require_classes(self, refusal: str) -> None:
@@ -52,7 +53,8 @@ class Regression(Task):
 
     def with_defaults(self, probes: ProbeSettings) -> ProbeSettings:
         self.check_metric(probes.metric)
-        if given := [name for name, value in non_default(probes, Tag.OF_CLASSES).items() if value]:
+        changed = non_default(probes, Tag.PROBES)
+        if given := [name for name in ("probe", "class_weight", "optimizer") if changed.get(name)]:
             raise InputError(
                 "The probe of regression is ridge, which is solved exactly. Leave out "
                 f"--model.{given[0]}."
@@ -87,7 +89,7 @@ class Regression(Task):
         test: Sequence["Document"],
         class_weight: ClassWeight | None,
     ) -> Array:
-        from cd_lightning.analysis.text_baseline import text_predictions
+        from cd_lightning.stats.baselines import text_predictions
 
         return text_predictions(train, labels, test)
 
@@ -99,7 +101,7 @@ class Regression(Task):
     def score_outputs(
         self, train: Array, labels: Array, test: Array, class_weight: ClassWeight | None
     ) -> Array:
-        from cd_lightning.analysis.score_baseline import score_predictions
+        from cd_lightning.stats.baselines import score_predictions
 
         return score_predictions(train, labels, test)
 

@@ -5,28 +5,28 @@ torch, scikit-learn and matplotlib only where they use them.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from cd_lightning.analysis.arrays import Array, Flags
-from cd_lightning.analysis.by_class import ClassScores
-from cd_lightning.analysis.curve import Curve
-from cd_lightning.analysis.metrics import METRICS, measure
-from cd_lightning.analysis.points import Points
-from cd_lightning.analysis.scores import Labels, Scores
-from cd_lightning.analysis.warnings import TestRows
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import ClassWeight, DataSettings, ProbeSettings, RecordedSettings
 from cd_lightning.data.label_kinds import LabelKind
 from cd_lightning.data.writers import Cell
+from cd_lightning.stats.arrays import Array, Flags
+from cd_lightning.stats.by_class import ClassScores
+from cd_lightning.stats.curve import Curve
+from cd_lightning.stats.metrics import METRICS, curve_of, measure
+from cd_lightning.stats.points import Points
+from cd_lightning.stats.scores import Labels, Scores
+from cd_lightning.stats.warnings import TestRows
 
 if TYPE_CHECKING:
-    from cd_lightning.analysis.text_baseline import Document
     from cd_lightning.base.style import Picture
     from cd_lightning.probes.training import Training
+    from cd_lightning.stats.baselines import Document
 
 
 @dataclass(frozen=True)
@@ -153,8 +153,13 @@ class Task(ABC):
 
     # Findings.
 
-    def curves(self, scores: Scores) -> dict[str, Curve]:
-        return measure(scores, self.metrics)
+    def curves(self, scores: Scores, known: Mapping[str, list[float | None]]) -> dict[str, Curve]:
+        """The curves of all metrics. Those whose values are `known` are not computed again."""
+        others = measure(scores, [name for name in self.metrics if name not in known])
+        return {
+            name: others[name] if name in others else curve_of(name, known[name], scores)
+            for name in self.metrics
+        }
 
     def point_names(self, tested: bool) -> list[str]:
         """The points that a run shows beside its concept depth. `tested` adds those from tests."""

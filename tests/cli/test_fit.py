@@ -8,6 +8,7 @@ import yaml
 from cd_lightning import HiddenStateDataModule, LayerProbes
 from cd_lightning.cli import main
 from cd_lightning.data.catalogue import CATALOGUE, JUDGE
+from cd_lightning.datamodule import LOADER_OPTIONS
 from tests import tiny
 from tests.conftest import ROOT
 from tests.oracles import plain_states
@@ -195,7 +196,7 @@ def test_help_explains_every_flag(capsys):
     text = " ".join(capsys.readouterr().out.split())
     reference = (ROOT / "docs/command-line.md").read_text()
     for prefix, kind in (("data", HiddenStateDataModule), ("model", LayerProbes)):
-        for name in inspect.signature(kind).parameters:
+        for name in inspect.signature(kind).parameters.keys() - LOADER_OPTIONS:
             explanation = text.split(f" --{prefix}.{name} ")[1].split("(type:")[0]
             assert len(explanation.split()) > 5, name
             assert f"`--{prefix}.{name}`" in reference

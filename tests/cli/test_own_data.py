@@ -162,7 +162,7 @@ def test_weights_of_unknown_labels_are_refused_before_the_llm_runs(fit, tmp_path
 
 
 def test_the_first_rows_and_the_warnings_come_before_the_llm_runs(fit, monkeypatch, capsys):
-    monkeypatch.setattr("cd_lightning.llm.loading.load_llm", lambda *_: sys.exit("It ran."))
+    monkeypatch.setattr("cd_lightning.llm.weights.loading.load_llm", lambda *_: sys.exit("It ran."))
     with pytest.raises(SystemExit, match="It ran"):
         fit("--data.dataset", labelled([f"id{n // 3}" for n in range(180)] + [-1]))
     shown = capsys.readouterr().out

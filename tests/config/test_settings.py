@@ -11,11 +11,12 @@ from cd_lightning import HiddenStateDataModule, LayerProbes
 from cd_lightning.cli import main
 from cd_lightning.config.fields import Tag, tagged
 from cd_lightning.config.settings import DataSettings, ProbeSettings, Settings
+from cd_lightning.runs.settings import extended
 from tests.conftest import ROOT
 
 SETTINGS = {
     f"--{group}.{each.name}": each
-    for group, kind in (("data", DataSettings), ("model", ProbeSettings))
+    for group, kind in (("data", extended(DataSettings)), ("model", ProbeSettings))
     for each in fields(kind)
 }
 

@@ -2,7 +2,8 @@ import pytest
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
-from cd_lightning.data.loading import TrainedDataset, load_rows
+from cd_lightning.data.loading import load_rows
+from cd_lightning.data.sources import TrainedDataset
 from tests.run_folders import loaded
 from tests.tables import labelled
 

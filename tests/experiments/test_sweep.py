@@ -12,8 +12,8 @@ from cd_lightning.cli.arguments import shipped
 from cd_lightning.data.catalogue import CATALOGUE, JUDGE
 from cd_lightning.experiments.sweep.grid import read_cells, sliced
 from cd_lightning.experiments.sweep.progress import Sweep
-from cd_lightning.llm import loading
-from cd_lightning.runs.projection import Projection
+from cd_lightning.llm.weights import loading
+from cd_lightning.runs.scores import Projection
 from tests import tiny
 from tests.conftest import ROOT
 from tests.processes import finished, launch
@@ -150,7 +150,9 @@ def test_two_ranks_go_through_new_finished_and_failing_cells_together(rows, llam
     assert_equals_sklearn(LOGS / "m/a.csv/c", tiny.states(texts, site="residual"), labels)
     sweep("--slice", "2/3", "--name", "alone")
     both, alone = (load(LOGS.with_name(name) / "m/a.csv/c") for name in ("study", "alone"))
-    both, alone = (Projection.from_csv(run.projection_csv, run.n_layers) for run in (both, alone))
+    both, alone = (
+        Projection.from_csv(run.files["projection.csv"], run.n_layers) for run in (both, alone)
+    )
     assert both.points == pytest.approx(alone.points, abs=1e-3)
 
 

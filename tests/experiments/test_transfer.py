@@ -26,7 +26,7 @@ def runs(fit):
 
 
 def test_each_runs_probes_are_scored_on_test_rows_that_they_never_saw(runs, monkeypatch):
-    monkeypatch.delattr("cd_lightning.llm.loading.load_llm")
+    monkeypatch.delattr("cd_lightning.llm.weights.loading.load_llm")
     main(["transfer", *map(str, runs.values()), "--output", "out"])
     found = transfer([load(each) for each in runs.values()])
     pd.testing.assert_frame_equal(found, pd.read_csv("out/transfer.csv"))

@@ -99,8 +99,8 @@ def test_an_answer_that_would_be_glued_on_needs_a_flag(llama):
     flags = {"llm": llama, "dataset": labelled("ab" * 10), "answers": {"a": "s", "b": "ed"}}
     with pytest.raises(InputError, match=r"no space .* --data\.answers_are_endings"):
         plan_of(template="{text} walk", **flags)
-    assert plan_of(template="{text} walk", answers_are_endings=True, **flags).answers
-    assert plan_of(template="{text} 答案是", **flags).answers
+    assert len(plan_of(template="{text} walk", answers_are_endings=True, **flags).prompts) == 20
+    assert len(plan_of(template="{text} 答案是", **flags).prompts) == 20
 
 
 def test_a_cut_leaves_room_for_the_answer_or_the_row_is_left_out():

@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 
-from cd_lightning.llm import loading
 from cd_lightning.llm.architecture import is_encoder
-from cd_lightning.llm.placement import Placement
-from cd_lightning.llm.source import find_source
+from cd_lightning.llm.weights import loading
+from cd_lightning.llm.weights.placement import Placement
+from cd_lightning.llm.weights.source import find_source
 from tests import tiny
 from tests.extracting import PROMPTS
 from tests.oracles import plain_states, relative_error

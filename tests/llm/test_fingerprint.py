@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from cd_lightning.llm import saved
-from cd_lightning.llm.loading import load_config
-from cd_lightning.llm.source import find_source
+from cd_lightning.llm.weights.loading import load_config
+from cd_lightning.llm.weights.source import find_source
 from tests import tiny
 
 

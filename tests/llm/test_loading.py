@@ -10,10 +10,10 @@ from huggingface_hub import constants
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
-from cd_lightning.llm import loading
-from cd_lightning.llm.placement import Placement
 from cd_lightning.llm.saved import SavedLlm
-from cd_lightning.llm.source import find_source
+from cd_lightning.llm.weights import loading
+from cd_lightning.llm.weights.placement import Placement
+from cd_lightning.llm.weights.source import find_source
 from tests import tiny
 
 CPU = Placement(torch.device("cpu"), "float32")

@@ -109,7 +109,9 @@ def test_a_new_probe_gets_folds_streaming_ranks_and_checkpoints(monkeypatch):
         stack = new_stack(settings, design, (2, 12), torch.float64, seed=0)
         optimizer = build_optimizer(stack, stack.default_optimizer(12), 10 / 60)
         batch = StateBatch(states[:, own], labels[own], budget, ids[own])
-        job = Job(settings, design, stack, optimizer, batch, ranks or Ranks(), None)
+        job = Job(
+            settings, design, stack, optimizer, design.weighted(batch), ranks or Ranks(), None
+        )
         training = ClassTraining(job)
         finish(training)
         return stack, training.solver.evaluation

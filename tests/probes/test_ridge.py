@@ -45,7 +45,9 @@ def trained(states, targets, groups=None, budget=None, **flags):
     design = Design(settings, Split(rows, []), task, dict(enumerate(ids)), 0, inner_folds=False)
     stack = new_stack(settings, design, (len(states), states.shape[2]), torch.float64, seed=0)
     batch = StateBatch(states, torch.tensor(targets), budget, ids)
-    training = RidgeTraining(Job(settings, design, stack, None, batch, Ranks(), None))
+    training = RidgeTraining(
+        Job(settings, design, stack, None, design.weighted(batch), Ranks(), None)
+    )
     training.iterate()
     return stack, training.summary(1)
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from cd_lightning import InputError, LayerProbes, load
-from cd_lightning.runs.anchors import load_anchor
+from cd_lightning.experiments.paper.anchor.record import load_anchor
 from cd_lightning.runs.cell_names import CellNames
 from cd_lightning.runs.files import write_run
 from cd_lightning.runs.migrations import MIGRATIONS

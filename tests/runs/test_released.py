@@ -7,8 +7,9 @@ import pytest
 
 from cd_lightning import compare, load
 from cd_lightning.cli import main
-from cd_lightning.reporting.study.collecting import collect
-from cd_lightning.runs.projection import Projection
+from cd_lightning.experiments.paper.difficulty import NamedAnchor
+from cd_lightning.report.collecting import collect
+from cd_lightning.runs.scores import Projection
 from tests.conftest import ROOT
 from tests.run_folders import results
 
@@ -25,9 +26,10 @@ def test_its_results_and_its_anchor_load():
     study = collect(["lightning_logs"])
     assert run.accuracy == results(RUN)["accuracy"]
     assert run.weight.shape == (2, 1, 16)
-    assert Projection.from_csv(run.projection_csv, 2).points.shape == (2, 2, run.n_test)
+    assert Projection.from_csv(run.files["projection.csv"], 2).points.shape == (2, 2, run.n_test)
     assert compare(run, RUN).peak_accuracy.interval == [0, 0]
-    assert [(each.model, each.anchor.accuracy) for each in study.anchors] == [("tiny", 1 / 3)]
+    (anchor,) = study.of_kind(NamedAnchor)
+    assert (anchor.model, anchor.anchor.accuracy) == ("tiny", 1 / 3)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from cd_lightning import load
 from cd_lightning.cli import main
-from cd_lightning.reporting.study.collecting import collect
+from cd_lightning.report.collecting import collect
 from tests.conftest import ROOT
 from tests.run_folders import results
 

@@ -25,6 +25,9 @@ INCIDENTAL = (
     "training.iterations",
     "training.seconds",
     "probes_sha256",
+    # Format 4 has added this key.
+    "format",
+    "causal.has_behaviour",
 )
 
 

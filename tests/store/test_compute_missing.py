@@ -9,8 +9,8 @@ from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.llm.saved import SavedLlm
+from cd_lightning.store.computing import compute_missing
 from cd_lightning.store.keyed_store import KeyedStore
-from cd_lightning.store.redoing import compute_missing
 from tests.processes import FORKS
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cd_lightning.store.division import readers, shares_to_compute
+from cd_lightning.store.coverage import readers, shares_to_compute
 from tests.extracting import branching_prompts
 
 

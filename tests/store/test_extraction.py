@@ -6,9 +6,9 @@ import transformers
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
-from cd_lightning.forward import batch_size, batching
-from cd_lightning.llm import loading
+from cd_lightning.llm.passes import batch_size, batching
 from cd_lightning.llm.saved import SavedLlm
+from cd_lightning.llm.weights import loading
 from cd_lightning.store import extraction
 from tests import tiny
 from tests.extracting import PROMPTS

@@ -111,7 +111,7 @@ def test_in_python_the_targets_may_be_a_table_an_array_or_names(frame, llama):
 def test_what_does_not_suit_the_task_is_refused_before_the_llm_loads(
     flag, message, fit, monkeypatch
 ):
-    monkeypatch.delattr("cd_lightning.llm.loading.load_llm")
+    monkeypatch.delattr("cd_lightning.llm.weights.loading.load_llm")
     with pytest.raises(SystemExit, match=message):
         fit(*BOTH, flag)
 

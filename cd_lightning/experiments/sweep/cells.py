@@ -10,28 +10,26 @@ import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from cd_lightning.analysis.metrics import METRICS
-from cd_lightning.assessment.twins import check_twins
 from cd_lightning.base.files import writing_to
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.callbacks.concept_depth import SilentDepth
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, differences, values
-from cd_lightning.config.settings import InMemory
 from cd_lightning.config.wording import counted
 from cd_lightning.experiments.paper.anchor.evaluation import AnchorEvaluation
+from cd_lightning.experiments.paper.anchor.record import write_anchor
 from cd_lightning.experiments.paper.anchor.settings import AnchorSettings
 from cd_lightning.experiments.sweep.grid import Cell
-from cd_lightning.experiments.trainer_defaults import rank
-from cd_lightning.forward.tree import build_tree
-from cd_lightning.planning.pending import PlanDraft, finished_from_store
-from cd_lightning.planning.plan import Plan
-from cd_lightning.planning.planner import draft_fit
-from cd_lightning.runs.anchors import write_anchor
+from cd_lightning.llm.passes.tree import build_tree
+from cd_lightning.runs.baselines import check_twins
 from cd_lightning.runs.cell_names import CellNames
 from cd_lightning.runs.files import CONFIG, read_run
+from cd_lightning.runs.plan import Context
+from cd_lightning.runs.planning import NotStoredError, draft_fit, finished, plan_fit
 from cd_lightning.runs.record import RunRecord, facts
 from cd_lightning.runs.scores import stored_scores
+from cd_lightning.stats.metrics import METRICS
+from cd_lightning.trainer import rank
 
 
 class Fit(Protocol):
@@ -94,41 +92,35 @@ class FitCell:
 
     def preview(self) -> Preview:
         """Plans the cell without the weights, which are neither downloaded nor hashed."""
-        draft = _draft(self.fit, dry_run=True)
-        is_done = self._holds(self.fit, dry_run=True, draft=draft)
-        is_done = is_done or self._holds(self.as_stored, dry_run=True)
-        if isinstance(draft, Plan):
-            prompts = list(draft.prompts.values())
-            keys = frozenset(draft.keys.values())
+        draft = draft_fit(self.fit.datamodule.settings, _context(self.fit, weights=""))
+        is_done = any(self._holds(each, dry_run=True) for each in (self.fit, self.as_stored))
+        prompts = list(draft.prompts.values())
+        keys = frozenset(prompts)  # All that is known, if the LLM has yet to respond.
+        with suppress(NotStoredError):
+            plan = finished(draft)
+            prompts = list(plan.prompts.values())
+            keys = frozenset(plan.keys.values())
             if not is_done:
-                check_twins(draft)
-        else:  # Only the prompts count, since the responses' lengths are not known beforehand.
-            prompts = draft.prompts
-            keys = frozenset(prompts)
+                check_twins(plan)
         cache = draft.extractor.cache
         size = len(keys) * cache.spec.bytes_per_prompt(draft.extractor.width)
         loaded = values(self.fit.datamodule.settings, Tag.LOADING)
         work_key = repr([loaded, cache.folder, hash(keys)])
         return Preview(len(keys), len(build_tree(prompts)), size, is_done, work_key)
 
-    def _holds(
-        self, fit: Fit | None, dry_run: bool = False, draft: PlanDraft | None = None
-    ) -> bool:
+    def _holds(self, fit: Fit | None, dry_run: bool = False) -> bool:
         """Whether the folder holds this very run. Devices, folders and memory do not count."""
         if fit is None:
             return False
-        with suppress(InputError, OSError, KeyError, TypeError, yaml.YAMLError):
+        with suppress(InputError, NotStoredError, OSError, KeyError, TypeError, yaml.YAMLError):
             stored = read_run(self.folder, RunRecord)
             saved = (self.folder / CONFIG).read_bytes()
             if _unrecorded_flags(saved) != _unrecorded_flags(fit.config_text()):
                 return False
             then = facts(stored.settings, stored.provenance.fingerprints)
-            draft = draft or _draft(fit, dry_run)
             # A dry run has not hashed the weights, and takes them to be the stored ones.
             weights = stored.provenance.fingerprints.weights if dry_run else None
-            plan = draft if isinstance(draft, Plan) else finished_from_store(draft, weights)
-            if plan is None:
-                return False
+            plan = plan_fit(fit.datamodule.settings, _context(fit, weights))
             now = plan.facts | vars(plan.resolved(fit.model.settings))
             now["weights"] = now["weights"] or weights
             if differences(now, then) or stored.data.n_rows != plan.rows.n_rows:
@@ -189,8 +181,9 @@ class AnchorCell:
         return AnchorEvaluation(self.fit.datamodule.settings, self.settings, device, dry_run)
 
 
-def _draft(fit: Fit, dry_run: bool) -> PlanDraft:
-    return draft_fit(fit.datamodule.settings, fit.trainer.strategy.root_device, InMemory(), dry_run)
+def _context(fit: Fit, weights: str | None) -> Context:
+    """For planning on this rank alone, without running the LLM."""
+    return Context(fit.trainer.strategy.root_device, only_stored=True, weights=weights)
 
 
 def _summary(result: RunRecord) -> str:
@@ -200,12 +193,9 @@ def _summary(result: RunRecord) -> str:
         parts = [f"concept depth at layer {point.layer} of {result.n_layers}"]
     else:
         parts = ["no concept depth"]
-    if responses := result.responses:
-        parts.insert(0, f"{responses.share_right:.0%} right")
     if layer is not None:
         parts.append(f"peak {METRICS[result.metric].words} {result.headline.values[layer]:.3f}")
-    if (confidence := result.baselines.confidence) is not None:
-        parts.append(f"confidence AUC {confidence:.3f}")
+    parts += [words for part in result.parts.values() for words in part.brief(result)]
     if verdict := result.significance.verdict:
         parts.append(verdict.type)
     return ", ".join(parts) + _warning_codes(result.warnings)

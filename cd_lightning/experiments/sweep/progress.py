@@ -11,12 +11,12 @@ from cd_lightning.config.wording import counted, size_in_words
 from cd_lightning.experiments.paper.anchor.settings import AnchorSettings
 from cd_lightning.experiments.sweep.cells import AnchorCell, Fit, FitCell, Preview
 from cd_lightning.experiments.sweep.grid import Cell, Flags, companions
-from cd_lightning.experiments.trainer_defaults import rank
 from cd_lightning.llm.saved import reusing_llms
-from cd_lightning.reporting import terminal
+from cd_lightning.runs import terminal
 from cd_lightning.runs.files import CONFIG
 from cd_lightning.runs.migrations import defaults_of
 from cd_lightning.tasks import task_for
+from cd_lightning.trainer import rank
 
 
 class Sweep:

@@ -9,8 +9,6 @@ import torch
 from scipy.stats import binomtest
 from tqdm.auto import tqdm
 
-from cd_lightning.analysis.metrics import measure
-from cd_lightning.analysis.scores import Scores
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.data.examples import fingerprint
@@ -20,9 +18,12 @@ from cd_lightning.data.writers import Cell, as_csv
 from cd_lightning.experiments.paper.anchor.hosted import HostedClient
 from cd_lightning.experiments.paper.anchor.local import LocalClient
 from cd_lightning.experiments.paper.anchor.question import Question, question_for
+from cd_lightning.experiments.paper.anchor.record import Anchor
 from cd_lightning.experiments.paper.anchor.replies import Reply
 from cd_lightning.experiments.paper.anchor.settings import AnchorSettings
-from cd_lightning.runs.anchors import Anchor, Concept
+from cd_lightning.report.study import Concept
+from cd_lightning.stats.metrics import measure
+from cd_lightning.stats.scores import Scores
 from cd_lightning.tasks import task_for
 
 # If all answers together have less probability than this, the LLM would say something else.
@@ -45,7 +46,7 @@ class AnchorEvaluation:
     ) -> None:
         if data.random_weights:
             raise InputError("An untrained LLM has no answers. Leave out --data.random_weights.")
-        if data.reference_column:
+        if data.generates:
             raise InputError("An anchor answers with a class. Leave out --data.reference_column.")
         refusal = "An anchor answers with a class. Leave out --data.task regression."
         task_for(data).require_classes(refusal)

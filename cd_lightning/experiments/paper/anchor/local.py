@@ -14,15 +14,16 @@ from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import listed
 from cd_lightning.experiments.paper.anchor.question import Question
 from cd_lightning.experiments.paper.anchor.replies import Reply, ReplyCache
-from cd_lightning.forward.batching import Batcher
-from cd_lightning.forward.passes import Passes
-from cd_lightning.forward.requests import Read, Request
 from cd_lightning.llm.answers import ROWS_AT_ONCE, logits_of
 from cd_lightning.llm.architecture import HEAD
 from cd_lightning.llm.drafts import Texts
+from cd_lightning.llm.passes.batching import Batcher
+from cd_lightning.llm.passes.strategies import Passes
+from cd_lightning.llm.requests import Read, Request
 from cd_lightning.llm.saved import SavedLlm
+from cd_lightning.runs.given_llm import llm_settings
+from cd_lightning.store.computing import gather_checked
 from cd_lightning.store.extraction import check_finite, without_casting_notes
-from cd_lightning.store.redoing import gather_checked
 
 
 class LocalClient:
@@ -36,7 +37,7 @@ class LocalClient:
         device: torch.device,
         dry_run: bool = False,
     ) -> None:
-        llm = SavedLlm(data, device, with_head=True)
+        llm = SavedLlm(llm_settings(data), device, with_head=True)
         self._llm = llm
         if not llm.is_causal:
             raise InputError(f"{data.llm} is no decoder, and gives no next token. Ask another.")

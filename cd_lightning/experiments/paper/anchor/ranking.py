@@ -7,13 +7,13 @@ import torch
 
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import aligned, shown
+from cd_lightning.experiments.paper import difficulty, published
 from cd_lightning.experiments.paper.anchor.evaluation import AnchorEvaluation
+from cd_lightning.experiments.paper.anchor.record import Anchor, write_anchor
 from cd_lightning.experiments.paper.anchor.settings import AnchorSettings
 from cd_lightning.llm.saved import reusing_llms
-from cd_lightning.reporting import terminal
-from cd_lightning.reporting.study import difficulty, paper
-from cd_lightning.reporting.study.collecting import collect
-from cd_lightning.runs.anchors import Anchor, write_anchor
+from cd_lightning.report.collecting import collect
+from cd_lightning.runs import terminal
 from cd_lightning.runs.files import claim_version
 
 
@@ -55,7 +55,7 @@ def _summary(anchors: Mapping[Path, Anchor]) -> list[str]:
     warnings = []
     for folder, each in sorted(anchors.items(), key=lambda pair: pair[1].accuracy):
         name = shown(each.source.dataset)
-        in_paper = paper.mean_accuracy(each.source.dataset)
+        in_paper = published.mean_accuracy(each.source.dataset)
         rows.append(
             (
                 name,

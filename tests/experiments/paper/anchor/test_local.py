@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from cd_lightning.cli import main
 from cd_lightning.data.catalogue import JUDGE
-from cd_lightning.llm import loading
+from cd_lightning.llm.weights import loading
 from tests import tiny
 from tests.run_folders import rows_of, table
 

@@ -1,1 +1,0 @@
-"""From trained probes to the record of a run: scores, baselines, statistics and comparisons."""

@@ -1,0 +1,159 @@
+"""What the edits show, as a part of a run's record, in words that claim no more than that."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from cd_lightning.config.settings import WHOLE_PROMPT
+from cd_lightning.data.writers import Cell
+from cd_lightning.runs.parts import Part
+from cd_lightning.runs.record import RunRecord
+from cd_lightning.stats.points import Place
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from cd_lightning.runs.assessment import Evidence
+
+USED = 0.5  # The effect from which a layer counts as used.
+MEANS = "means.safetensors"
+
+
+@dataclass(frozen=True)
+class UsedPoint(Place):
+    """A layer, its depth, and the layers that hold it in 95% of the resamples."""
+
+    interval: list[int]
+
+    @property
+    def words(self) -> str:
+        low, high = self.interval
+        return f"layer {self.layer} ({low} to {high})"
+
+
+@dataclass(frozen=True)
+class Use(Part):
+    """What edits show of an LLM's use of a concept, beside their curves.
+
+    Attributes:
+        answers: One for each class.
+        own_accuracy: Without edits, the share of test rows whose own answer is the likeliest.
+        gap: Without edits, the distance between the labels' mean log-odds.
+        used_from: The first layer whose edit moves the answer halfway. `used_until` is the last.
+        within_groups: Whether the direction and `gap` are differences within groups, as of twins.
+        has_behaviour: Whether the LLM's answers follow the labels. If not, the effects are ratios
+            of noise.
+    """
+
+    key = "causal"
+    curves: ClassVar = {"effect": "effect", "flipped": "", "random_effect": "random"}
+    files = (MEANS,)
+    table = (
+        "causal",
+        "The layer from which the concept can be read, and the first and the last at which an edit "
+        "moves the LLM's answers at least halfway, with the ends of their 95% intervals. Other "
+        "layers may use the concept at other tokens. Without twins, an edit also swaps all else "
+        "that differs between the labels.",
+    )
+
+    answers: list[str]
+    own_accuracy: float
+    gap: float | None
+    used_from: UsedPoint | None
+    used_until: UsedPoint | None
+    within_groups: bool = False
+    has_behaviour: bool = True
+
+    @classmethod
+    def added_to(cls, run: RunRecord, evidence: "Evidence") -> RunRecord:
+        from cd_lightning.experiments.edits.editing import DirectionEdits  # Slow to import.
+
+        edits = next(each for each in evidence.callbacks if isinstance(each, DirectionEdits))
+        return edits.added_to(run)
+
+    @property
+    def shows_curves(self) -> bool:
+        return self.has_behaviour
+
+    def points(self) -> dict[str, UsedPoint | None]:
+        points = {"used_from": self.used_from, "used_until": self.used_until}
+        return points if self.has_behaviour else {}
+
+    def sentence(self, run: RunRecord) -> str:
+        """Where edits change the LLM's answer."""
+        if not self.has_behaviour:
+            return "The LLM's own answers do not follow the labels, so there is no use to explain."
+        settings = run.settings
+        tokens = settings.tokens_in_words
+        first = self.used_from
+        last = self.used_until
+        if first is None or last is None:
+            return (
+                f"No edit at {tokens} moves the answer halfway. The LLM may hold the concept at "
+                "other tokens, or in another form."
+            )
+        where = f"from {first.words}"
+        if last.layer < run.n_layers - 1:
+            where += f" until {last.words}"
+        if self.within_groups:
+            sentence = f"The concept is used {where} at {tokens}"
+            elsewhere = "may use it at other tokens"
+        else:  # The direction then carries all else that goes along with the labels.
+            sentence = (
+                f"Swapping the labels' mean difference at {tokens} changes the answer {where}"
+            )
+            elsewhere = "may do so at other tokens"
+        if settings.span == WHOLE_PROMPT and settings.pools_all_tokens:
+            return f"{sentence}."
+        return f"{sentence}; {'earlier' if first.layer else 'later'} layers {elsewhere}."
+
+    def lines(self, run: RunRecord) -> list[str]:
+        if not self.has_behaviour or self.gap is None:
+            return []
+        return [
+            f"Without edits, the LLM gives the label's answer on {self.own_accuracy:.0%} of the "
+            f"test rows, and the labels' log-odds lie {self.gap:.2f} apart{self._within}."
+        ]
+
+    def methods(self, run: RunRecord) -> str:
+        if not self.has_behaviour:
+            return ""
+        return (
+            "To test for use, we moved each test row's state, one layer at a time, along the "
+            f"labels' mean difference{self._within} until it was level with another label's mean. "
+            f"A layer counts as used if that shifts the answers' log-odds by at least {USED:.0%} "
+            "of the gap between the labels."
+        )
+
+    def draw(self, axes: "Axes", run: RunRecord) -> None:
+        from cd_lightning.experiments.edits.figure import draw_effects  # Slow to import.
+
+        draw_effects(axes, run, self)
+
+    def caption(self, run: RunRecord) -> str:
+        return f"how far an edit at {run.settings.tokens_in_words} moves the LLM's answers"
+
+    def section(self, run: RunRecord) -> None:
+        """A report has edits only in its overview and in their table."""
+
+    def remark(self, run: RunRecord) -> str:
+        if not self.has_behaviour or self.used_from is None:
+            return ""
+        claim = "used" if self.within_groups else "a swap changes the answer"
+        return f"{claim} from layer {self.used_from.layer} at {run.settings.tokens_in_words}"
+
+    def table_row(self, run: RunRecord) -> dict[str, Cell]:
+        row: dict[str, Cell] = {
+            "edited at": run.settings.tokens_in_words,
+            "twins": "yes" if self.within_groups else "no",
+            "own accuracy": self.own_accuracy,
+            "gap": self.gap if self.has_behaviour else None,
+            "read from": run.concept_depth.layer if run.concept_depth else None,
+        }
+        for name, point in (("used from", self.used_from), ("used until", self.used_until)):
+            row[name] = point.layer if point else None
+            row[f"{name} low"], row[f"{name} high"] = point.interval if point else (None, None)
+        return row
+
+    @property
+    def _within(self) -> str:
+        return " within groups" if self.within_groups else ""

@@ -1,0 +1,143 @@
+"""Chooses a threshold on the training rows, each scored by a probe that never saw its group.
+
+A probe separates its own training rows too well, so a threshold from those lets too many pass.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.special import expit
+
+from cd_lightning.config.errors import InputError
+from cd_lightning.config.fields import settings_from
+from cd_lightning.config.settings import DataSettings, ProbeSettings
+from cd_lightning.config.wording import shown
+from cd_lightning.data.split import Split, fold_numbers
+from cd_lightning.data.table import IN_MEMORY
+from cd_lightning.probes.batch import ALL
+from cd_lightning.runs.checkpoints import CheckpointInfo
+from cd_lightning.runs.fitting import Fitting, gathered_scores
+from cd_lightning.runs.plan import Context, Plan
+from cd_lightning.runs.states import StateLoader
+from cd_lightning.runs.terminal import above_logit, wrapped
+from cd_lightning.runs.trained import plan_own_rows
+from cd_lightning.stats.arrays import Array, Integers
+from cd_lightning.stats.scores import Scores
+
+FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """Rows with a logit above `logit` count as positive.
+
+    Attributes:
+        recall: The share of the positive rows that passed, among those that it was chosen on.
+    """
+
+    logit: float
+    false_positive_rate: float
+    n_negatives: int
+    recall: float
+
+    @property
+    def probability(self) -> float:
+        return float(expit(self.logit))
+
+
+def negatives_needed(rate: float) -> int:
+    """The fewest negative rows of which one makes up no more than `rate`."""
+    return math.ceil(1 / rate - 1e-9)
+
+
+def threshold_for(logits: Array, labels: Integers, rate: float) -> Threshold:
+    """Chooses a threshold on rows that their probe was not trained on. logits, labels: [rows].
+
+    A new negative row lies above the k-th highest of n with a chance of k / (n + 1). So k is the
+    greatest for which that is within the `rate`.
+    """
+    negatives = np.sort(logits[labels == 0])[::-1]
+    rank = int(rate * (len(negatives) + 1) + 1e-9)
+    assert rank >= 1, "too few negative rows"
+    logit = float(negatives[rank - 1])
+    return Threshold(logit, rate, len(negatives), float(np.mean(logits[labels == 1] > logit)))
+
+
+def check_rate(trained: CheckpointInfo, rate: float) -> None:
+    """Refuses a false-positive rate that the run's labels cannot give a threshold for."""
+    if not 0 < rate < 1:
+        raise InputError(f"The false-positive rate is {rate}. Pass a share, such as 0.05 for 5%.")
+    if len(trained.class_counts) != 2:
+        raise InputError("A false-positive rate is for a run with two labels. Leave it out.")
+    _check_enough_negatives(trained, rate, trained.class_counts[0])
+
+
+def choose_threshold(
+    trained: CheckpointInfo,
+    layer: int,
+    rate: float,
+    own_rows: DataSettings,
+    context: Context,
+) -> Threshold:
+    """The threshold of a layer's probe for a false-positive `rate`. `own_rows` name the run's."""
+    check_rate(trained, rate)
+    if own_rows.dataset == IN_MEMORY and context.in_memory.table is None:
+        raise InputError(
+            "The threshold is chosen on the run's own rows, which were only in memory. Use the "
+            "Result that probe gave, and not its folder, or save the rows and probe their file."
+        )
+    try:
+        plan = plan_own_rows(own_rows, context, trained)
+    except InputError as error:
+        raise InputError(
+            f"The threshold is chosen on the run's own rows, which cannot be read again. {error}"
+        ) from error
+    negatives = {plan.keys[row.id] for row in plan.split.train if row.label == 0}
+    _check_enough_negatives(trained, rate, len(negatives))  # A repeated prompt tells nothing new.
+    scores = out_of_fold_scores(plan, trained, layer)
+    return threshold_for(scores.outputs[0, 0], scores.labels, rate)
+
+
+def out_of_fold_scores(plan: Plan, trained: CheckpointInfo, layer: int) -> Scores:
+    """The training rows' scores at one layer, by probes like the run's that are fitted in folds."""
+    rows = plan.split.train
+    seed = plan.settings.seed
+    flag = "the false-positive rate"
+    folds = plan.split.folds or fold_numbers(rows, FOLDS, seed, plan.prompts, flag)
+    like_the_run = {"l2": trained.outcome.l2[layer], "choose_layer": False, "statistics": False}
+    settings = settings_from(ProbeSettings, trained.settings, **like_the_run)
+    whole = StateLoader(plan).batch_of(rows)
+    batch = whole.but(states=whole.states[slice(layer, layer + 1), ALL])
+    in_folds = replace(plan, split=Split(rows, rows, folds))
+    stack, _ = Fitting(in_folds, settings).trained_on(batch)
+    parts = torch.tensor([folds[row] + 1 for row in batch.ids])
+    return gathered_scores(stack, batch.but(parts=parts), plan.context.group)
+
+
+def _check_enough_negatives(trained: CheckpointInfo, rate: float, count: int) -> None:
+    needed = negatives_needed(rate)
+    if count < needed:
+        label = shown((trained.settings.classes or [""])[0])
+        least = -(-1000 // count) / 1000
+        raise InputError(
+            f"A false-positive rate of {rate:g} needs {needed:,} different training rows with the "
+            f'negative label, "{label}", and the run has {count:,}. Pass {least:g} or more, or '
+            "`fit` on more such rows."
+        )
+
+
+def threshold_in_words(threshold: Threshold | None, classes: Sequence[str]) -> list[str]:
+    """The lines on a threshold for a false-positive rate, if there is one."""
+    if threshold is None:
+        return []
+    negative, positive = map(shown, classes)
+    above = above_logit(threshold.logit)
+    line = (
+        f'Threshold: "{positive}" is {above}. Out of fold, that passes at most '
+        f'{100 * threshold.false_positive_rate:g}% of the {threshold.n_negatives:,} "{negative}" '
+        f'training rows, and {threshold.recall:.0%} of the "{positive}" ones.'
+    )
+    return wrapped([line])

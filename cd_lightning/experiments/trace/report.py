@@ -1,0 +1,140 @@
+"""Each trace's section of a report: its sentence, its figure, and its spans and heads."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from cd_lightning.base.style import Picture
+from cd_lightning.data.writers import Cell
+from cd_lightning.experiments.trace.figure import trace_picture
+from cd_lightning.experiments.trace.record import Trace
+from cd_lightning.experiments.trace.route import NOTABLE
+from cd_lightning.report.chapters import Chapter, FileKind, Report, Section
+from cd_lightning.report.figures import numbered
+from cd_lightning.report.naming import (
+    disambiguated,
+    marks,
+    model_name,
+    shown_warnings,
+    with_folders,
+)
+from cd_lightning.report.study import Concept, Named
+from cd_lightning.report.tables import Table
+from cd_lightning.runs.record import short
+from cd_lightning.stats.curve import Curve
+from cd_lightning.stats.metrics import METRICS
+from cd_lightning.stats.warnings import layer_ranges
+
+_IN_NAMES = ("llm", "revision", "dataset")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NamedTrace(Named):
+    noun = "trace"
+
+    result: Trace
+
+
+def _read(path: Path) -> NamedTrace:
+    trace = Trace.read(path)
+    settings = trace.settings
+    return NamedTrace(
+        model=model_name(settings.llm),
+        dataset=short(settings.dataset),
+        source=Concept.of(settings, settings.classes or []),
+        path=path,
+        result=trace,
+    )
+
+
+def _add_sections(report: Report) -> None:
+    traces = report.study.of_kind(NamedTrace)
+    names = numbered("trace", len(traces))
+    for name, title, named in zip(names, _titles(traces), traces, strict=True):
+        trace = named.result
+        tables = [_spans_table(name, title, trace), _heads_table(name, title, trace)]
+        section = Section(
+            name=name,
+            kind="Traces",
+            title=f"Trace of {title}",
+            sentence=trace.sentence,
+            draw=partial(_picture, name, title, trace, report.pens.models[named.model].colour),
+            warnings=shown_warnings(trace.warnings, trace.settings.llm, trace.settings.dataset),
+            tables=[table for table in tables if table.rows],
+        )
+        report.sections.append(section)
+
+
+def _titles(traces: list[NamedTrace]) -> list[str]:
+    """Names the traces of one model and dataset by how they differ."""
+    titles = []
+    facts = []
+    for each in traces:
+        settings = vars(each.result.settings)
+        titles.append(", ".join([each.title, *marks(settings)]))
+        facts.append({key: value for key, value in settings.items() if key not in _IN_NAMES})
+    return with_folders(disambiguated(titles, facts), [each.path.parent for each in traces])
+
+
+def _picture(name: str, title: str, trace: Trace, colour: str) -> Picture:
+    return replace(trace_picture(trace, title, colour), name=name)
+
+
+def _spans_table(name: str, title: str, trace: Trace) -> Table:
+    rows: list[list[Cell]] = []
+    for span, effect in zip(trace.spans, trace.route.spans, strict=False):
+        tokens = "last token" if span is trace.spans[-1] else span.name
+        for sign in (1, -1):
+            sizes = sign * effect.curve.array
+            layers = np.flatnonzero(np.array(effect.notable) & (sizes > 0)).tolist()
+            if not layers:
+                continue
+            largest = max(layers, key=sizes.__getitem__)
+            size = _with_interval(effect.curve, largest)
+            rows.append([tokens, layer_ranges(layers), largest, *size, span.score.values[largest]])
+    header = ["span", "clear at", "largest at layer", "effect", "low", "high"]
+    header.append(f"probe's {METRICS[trace.metric].words}")
+    caption = (
+        f"{title}: the spans whose patch has a clear effect, which is at least {NOTABLE} in "
+        "size and outside the 95% band for all cells at once. Each has its largest effect, the "
+        f"ends of that one's 95% interval, and the probe's score there. {_about_effects(trace)}"
+    )
+    return Table(f"{name}-spans", caption, header, rows)
+
+
+def _heads_table(name: str, title: str, trace: Trace) -> Table:
+    route = trace.route
+
+    def row(layer: int, head: int) -> list[Cell]:
+        return [f"{layer}.{head}", layer, head, *_with_interval(route.heads[head].curve, layer)]
+
+    rows = [row(*place) for place in route.helping_heads]
+    if route.together is not None:
+        rows.append(["those together", None, None, *_with_interval(route.together, 0)])
+    rows += [row(*place) for place in route.opposing_heads]
+    caption = (
+        f"{title}: the heads with the largest clear effects at the last token, with the ends "
+        "of their 95% intervals. Effects do not add up, so the heads that help are also patched "
+        "together."
+    )
+    header = ["name", "layer", "head", "effect", "low", "high"]
+    return Table(f"{name}-heads", caption, header, rows)
+
+
+def _about_effects(trace: Trace) -> str:
+    return (
+        "An effect of 1 is as much as swapping the whole prompt for its twin, which moves the "
+        f"log-odds by {trace.gap or 0:.2f} on {trace.n_patched:,} test rows."
+    )
+
+
+def _with_interval(curve: Curve, layer: int) -> list[Cell]:
+    ends = curve.interval_at(layer)
+    return [curve.values[layer], *(ends or (None, None))]
+
+
+CHAPTER = Chapter(
+    add_to=_add_sections, kinds=[FileKind("trace", lambda path: path.name == Trace.file, _read)]
+)

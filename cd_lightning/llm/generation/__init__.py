@@ -1,0 +1,1 @@
+"""Generating responses in batches, and where a response ends."""

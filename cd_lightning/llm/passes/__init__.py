@@ -1,0 +1,1 @@
+"""The forward pass: batches, the prefix tree, forks, and their checks against the plain pass."""

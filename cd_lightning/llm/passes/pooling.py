@@ -1,0 +1,87 @@
+"""Reads and edits of a batch's values, for all of its requests at once."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from cd_lightning.base.devices import to_device, to_host
+from cd_lightning.llm.requests import Edit, Request
+
+Places = dict[Request, Sequence[int]]
+"""For each request, the indices of the batch's tokens whose values it pools."""
+_Channels = tuple[int | None, int | None] | None  # The ends of those replaced, or None to add.
+
+
+class Pool:
+    """Collects, layer by layer, the states of a batch's requests that share a site and pooling."""
+
+    def __init__(self, places: Places, pooling: str, device: torch.device) -> None:
+        self._requests = list(places)
+        self._pooling = pooling
+        self._layers: list[Tensor] = []
+        indices = torch.tensor(list(chain(*places.values())))
+        starts = torch.tensor([0, *map(len, places.values())]).cumsum(0)[:-1]
+        self._indices = to_device(indices, device)
+        self._starts = to_device(starts, device)
+
+    def add_layer(self, values: Tensor, device: torch.device, dtype: torch.dtype) -> None:
+        """Pools the next layer's values, [tokens, width], into one state per request."""
+        indices = self._indices.to(values.device)
+        starts = self._starts.to(values.device)
+        if self._pooling in ("last", "first"):
+            pooled = values[indices]
+        else:
+            pooled = embedding_bag(indices, values.float(), starts, mode=self._pooling)
+        self._layers.append(pooled.to(device, dtype))
+
+    def states(self) -> tuple[dict[Request, Tensor], Callable[[], None]]:
+        """Starts to copy each request's states, [layers, width], to the CPU.
+
+        Call the returned function to wait for the copy, before reading them.
+        """
+        states, wait = to_host(torch.stack(self._layers, dim=1))
+        return dict(zip(self._requests, states, strict=True)), wait
+
+
+def pools_by_site(places: Places, device: torch.device) -> dict[str, list[Pool]]:
+    groups: defaultdict[tuple[str, str], Places] = defaultdict(dict)
+    for request, indices in places.items():
+        groups[request.read.site, request.read.pooling][request] = indices
+    pools = defaultdict(list)
+    for (site, pooling), group in groups.items():
+        pools[site].append(Pool(group, pooling, device))
+    return pools
+
+
+class Changes:
+    """The edits that some tokens of a batch get at one site and layer."""
+
+    def __init__(self) -> None:
+        self._tokens: defaultdict[_Channels, list[int]] = defaultdict(list)
+        self._vectors: defaultdict[_Channels, list[Tensor]] = defaultdict(list)
+
+    def add(self, tokens: Iterable[int], edit: Edit, position: int) -> None:
+        """Gives the batch's `tokens` what `edit` does at one `position` of its prompt."""
+        channels = None if edit.replaces is None else (edit.replaces.start, edit.replaces.stop)
+        vector = edit.vector_at(position)
+        for token in tokens:
+            self._tokens[channels].append(token)
+            self._vectors[channels].append(vector)
+
+    def applied_to(self, values: Tensor) -> Tensor:
+        """A changed copy of the values: [tokens, width]."""
+        values = values.clone()
+        for channels, tokens in self._tokens.items():
+            # Under a device map, each layer has a device of its own.
+            indices = to_device(torch.tensor(tokens), values.device)
+            vectors = torch.stack(self._vectors[channels]).to(values.dtype)
+            vectors = to_device(vectors, values.device)
+            if channels is None:
+                values.index_put_((indices,), vectors, accumulate=True)
+            else:
+                values[indices, slice(*channels)] = vectors
+        return values

@@ -1,0 +1,1 @@
+"""Finding a model's weights, and loading them onto devices."""

@@ -1,1 +1,0 @@
-"""Planning a run before any weights load, and then loading its states."""

@@ -1,1 +1,0 @@
-"""Shows runs: in the terminal, a notebook, figures, TensorBoard and the report."""

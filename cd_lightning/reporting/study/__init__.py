@@ -1,1 +1,0 @@
-"""Many runs as one report: the paper's figures and tables, and a page."""

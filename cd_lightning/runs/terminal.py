@@ -1,0 +1,240 @@
+"""What a run prints: first an account of its rows, and at the end its scores and headline."""
+
+import math
+import os
+import sys
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from cd_lightning.base.records import ExtractionSummary
+from cd_lightning.config.errors import Notice
+from cd_lightning.config.settings import DataSettings, RecordedSettings
+from cd_lightning.config.wording import counted, shown
+from cd_lightning.data.row_log import RowReport
+from cd_lightning.runs.record import RunRecord
+from cd_lightning.runs.score_tables import MOST_LABELS, class_table, layer_table
+from cd_lightning.runs.severity import gravest_first
+from cd_lightning.stats.metrics import METRICS
+from cd_lightning.stats.points import Point, ScorePoint
+
+if TYPE_CHECKING:
+    from cd_lightning.runs.plan import Plan
+
+SATURATED_LOGIT = 20  # Beyond it, a probability has too few digits left to serve as a threshold.
+
+
+def show(lines: Iterable[str]) -> None:
+    """Prints lines in characters that the terminal can encode, and survives a closed pipe."""
+    text = "\n".join(lines)
+    encoding = sys.stdout.encoding or "ascii"
+    for sign, plain in {"█": "#", "²": "2"}.items():
+        if not sign.encode(encoding, "ignore"):
+            text = text.replace(sign, plain)
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)
+    except BrokenPipeError:  # As after `| head`. The run goes on, and its files are written.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def wrapped(lines: Iterable[str]) -> list[str]:
+    options = {"break_on_hyphens": False, "break_long_words": False}
+    return [textwrap.fill(line, 80, subsequent_indent="  ", **options) for line in lines]  # type: ignore[arg-type]
+
+
+def account(settings: RecordedSettings, rows: RowReport) -> list[str]:
+    """Lines that say which columns were read, which label is positive, and what became of rows."""
+    columns = []
+    # An experiment's own columns go with the labels, and rows without labels do not have them.
+    core = {each.name for each in fields(DataSettings)}
+    further = [name for name in vars(settings) if name.endswith("_column") and name not in core]
+    roles = [name.removesuffix("_column") for name in further if rows.class_counts]
+    for role in ("text", *roles, "label", "group", "split", "baseline"):
+        if (named := getattr(settings, f"{role}_column")) is not None:
+            names = [named] if isinstance(named, str) else named
+            columns += [f'{role} "{shown(name)}"' for name in names]
+    if settings.text_column is None:
+        columns.insert(0, "those of the template")
+    lines = [
+        f"Rows: {rows.n_used:,} of the {rows.n_rows:,} in {settings.dataset}",
+        f"Columns: {', '.join(columns)}",
+    ]
+    if rows.class_counts and (classes := settings.classes):
+        pairs = zip(classes[:MOST_LABELS], rows.class_counts, strict=False)
+        labels = ", ".join(f'"{shown(name)}" ({count:,})' for name, count in pairs)
+        if len(classes) == 2:
+            labels += f'. The positive one is "{shown(classes[1])}".'
+        elif len(classes) > MOST_LABELS:
+            labels += f" and {len(classes) - MOST_LABELS:,} more"
+        lines.append(f"Labels: {labels}")
+    if rows.left_out:
+        lines.append(f"Left out: {'; '.join(map(str, rows.left_out))}")
+    return lines + rows.notes
+
+
+def introduction(plan: "Plan") -> list[str]:
+    """What a run prints before the LLM runs: the `account`, and its first rows."""
+    lines = wrapped(account(plan.settings, plan.rows))
+    if plan.first_rows:
+        lines += ["First rows:", *(f"  {row}" for row in plan.first_rows)]
+    return lines + wrapped(plan.remarks)
+
+
+def split_sizes(result: RunRecord) -> str:
+    if folds := result.settings.folds:
+        return f"{counted(result.n_test, 'row')} in {folds} folds"
+    return f"{counted(result.n_train, 'training row')}, {counted(result.n_test, 'test row')}"
+
+
+def findings(result: RunRecord) -> list[str]:
+    """The baselines, the parts' findings, and the layer that `predict` takes."""
+    task = result.task
+    baselines = result.baselines
+    plain = {task.constant_baseline: baselines["majority"], "words alone": baselines["text"]}
+    ranking = {each.heading: baselines[each.name] for each in result.baseline_kinds}
+    lines = []
+    for metric, own in ((task.plain_metric, plain), (task.ranking_metric, ranking)):
+        if scores := [f"{name} {score:z.3f}" for name, score in own.items() if score is not None]:
+            lines.append(f"Baselines ({METRICS[metric].words}): {', '.join(scores)}")
+    for part in result.parts.values():
+        lines += part.lines(result)
+    if (layer := result.predict_layer) is not None:
+        lines.append(f"`predict` takes layer {layer}{_reason_for_predict_layer(result)}.")
+        lines += _recall_at_low_fpr(result, layer)
+    return lines
+
+
+def _reason_for_predict_layer(result: RunRecord) -> str:
+    if result.training.best_layer is not None:
+        return ", which cross-validation on the training rows chose"
+    if result.transfer is None and result.predict_layer == result.headline.peak:
+        return f", the peak of {METRICS[result.metric].words}"
+    return ""
+
+
+def _recall_at_low_fpr(result: RunRecord, layer: int) -> list[str]:
+    recalls = result.by_class.recall_at_1_percent_fpr
+    thresholds = result.by_class.threshold_at_1_percent_fpr
+    if not (recalls and thresholds):
+        return []
+    logit = thresholds[layer]
+    if logit is None:
+        return []
+    return [
+        f"Recall at 1% false positives: {recalls[layer]:.3f} at layer {layer} "
+        f"(threshold: {above_logit(logit)})."
+    ]
+
+
+def above_logit(logit: float) -> str:
+    """A threshold in words, such as "a probability above 0.7"."""
+    if abs(logit) >= SATURATED_LOGIT:
+        return f"a logit above {logit:.6g}"
+    digits = 6 + int(max(0, logit) / math.log(10))  # Near 1, the first digits are all nines.
+    return f"a probability above {1 / (1 + math.exp(-logit)):.{digits}g}"
+
+
+def conclusion(result: RunRecord) -> list[str]:
+    """The headline: the concept depth, how it moves with the split, and the verdict."""
+    if point := result.concept_depth:
+        lines = [f"Concept depth: layer {point.layer} of {result.n_layers}{_interval(point)}"]
+    else:
+        word = METRICS[result.metric].words
+        lines = [
+            f"Concept depth: none, since {word} is not significantly above chance at its peak."
+        ]
+    if repeats := result.repeats:
+        layers = ", ".join("none" if each is None else str(each) for each in repeats.concept_depth)
+        lines.append(f"On {len(repeats.seeds)} splits, its layer is: {layers}")
+    if result.significance.verdict:
+        lines.append(result.significance.verdict.sentence)
+    else:
+        lines += filter(None, (part.sentence(result) for part in result.parts.values()))
+    if len(targets := result.settings.label_columns) > 1:
+        lines.append(f"Each score is the mean of {len(targets)} targets.")
+    return lines
+
+
+def papers_points(result: RunRecord) -> list[str]:
+    """The paper's jump and converge points, if the run has looked for them."""
+    if not result.named_points():
+        return []
+    places = []
+    for name, point in (("jump", result.points.jump), ("converge", result.points.converge)):
+        places.append(f"{name} at layer {point.layer}{_interval(point)}" if point else f"no {name}")
+    line = f"The paper's points, on accuracy: {', '.join(places)}."
+    jump = result.points.jump
+    tested = result.points.significant_jump
+    if jump and result.settings.statistics and (tested is None or tested.layer != jump.layer):
+        line += " That jump is not significant."
+    return [line]
+
+
+def _interval(point: Point | ScorePoint) -> str:
+    return " (95% interval {} to {})".format(*point.interval) if point.interval else ""
+
+
+def ending(result: RunRecord) -> list[str]:
+    """The headline, the paper's points and the warnings. They come last, where people read."""
+    return [
+        *wrapped(conclusion(result)),
+        *wrapped(papers_points(result)),
+        *warnings(result.warnings),
+    ]
+
+
+def brief(result: RunRecord) -> str:
+    """A run's summary without its tables, for `repr`."""
+    head = f"{result.title}: {result.n_layers} layers, {split_sizes(result)}"
+    prose = [*account(result.settings, result.data), *findings(result)]
+    return "\n".join([head, *wrapped(prose), *ending(result)])
+
+
+def summary(result: RunRecord) -> list[str]:
+    """All that `fit` and `test` print when they finish."""
+    lines = ["", f"{result.title}: {split_sizes(result)}", "", *layer_table(result), ""]
+    if classes := class_table(result):
+        lines += [*classes, ""]
+    lines += wrapped(findings(result))
+    if transfer := result.transfer:
+        groups = ""
+        if transfer.seen_groups is not None:
+            groups = f", {counted(transfer.seen_groups, 'group')}"
+        lines.append(
+            f"Seen in training: {counted(transfer.seen_prompts, 'prompt')}{groups}. "
+            f"Unseen: {counted(transfer.n_unseen, 'row')}."
+        )
+    lines.append(work(result.extraction, len(result.provenance.ranks)))
+    if not transfer:
+        training = result.training
+        done = "at the optimum" if result.settings.kind.is_convex else "finished"
+        lines.append(
+            f"Probes: {sum(training.converged)} of {result.n_layers} {done} after "
+            f"{counted(training.iterations, 'iteration')}, in {training.seconds:.1f} s"
+        )
+    return [*lines, f"Saved in {result.folder}", "", *ending(result)]
+
+
+def work(extraction: ExtractionSummary, ranks: int, noun: str = "prompts") -> str:
+    """Says how many prompts, or spans of them, went through the LLM, and how fast."""
+    on_ranks = f" on {ranks} ranks" if ranks > 1 else ""
+    text = (
+        f"States: {extraction.computed:,} of {extraction.prompts:,} {noun} computed "
+        f"({extraction.tokens:,} tokens){on_ranks}, in {extraction.seconds:.1f} s"
+    )
+    if speed := extraction.speed():
+        text += f"\nSpeed: {speed}"
+    return text
+
+
+def warnings(notices: Sequence[Notice]) -> list[str]:
+    return wrapped(f"Warning: {notice.message}" for notice in gravest_first(notices))
+
+
+def iteration_bar(is_shown: bool, initial: int = 0) -> Any:
+    """A progress bar that counts the iterations of training."""
+    from tqdm.auto import tqdm  # Slow to import.
+
+    form = "{desc}: iteration {n}{postfix} [{elapsed}]"
+    return tqdm(desc="Probes", bar_format=form, initial=initial, leave=False, disable=not is_shown)

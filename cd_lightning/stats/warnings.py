@@ -1,0 +1,148 @@
+"""The warnings about a curve: from its training, its labels and its tests of significance."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Literal
+
+import numpy as np
+
+from cd_lightning.config.errors import Notice
+from cd_lightning.config.wording import counted, listed
+from cd_lightning.data.imbalance import is_imbalanced
+from cd_lightning.stats.bootstrap import Resamples
+from cd_lightning.stats.curve import Curve
+from cd_lightning.stats.metrics import METRICS
+from cd_lightning.stats.metrics.of_classes import error_of_share
+from cd_lightning.stats.significance import above_layer, below_chance
+
+TestRows = Literal["by row", "by group", "transfer"]
+"""How the test rows were set apart from the training rows."""
+
+ENOUGH_ROWS = 100
+ENOUGH_UNITS = 30
+WIDEST = 0.2  # A wider interval of a score means too few rows.
+_CAUSES = {
+    "by row": "Most likely, twins (similar rows with opposite labels) lie on both sides of the "
+    "split. Name the column that they share as --data.group_column.",
+    "by group": "Rows in different groups may share something that goes with opposite labels. "
+    "Check that --data.group_column covers it.",
+    "transfer": "What the probes have learned means the opposite here, or the labels are swapped.",
+}
+
+
+def chance_warnings(
+    accuracy: Curve, text: Curve | None, classes: int, rows: TestRows
+) -> list[Notice]:
+    """Warns of an accuracy below that of random guesses. `text` is the text baseline's curve."""
+    suspects = [accuracy]
+    if text is not None and rows == "by row":  # Twins mislead the words' classifier most.
+        suspects.append(text)
+    units = accuracy.bootstrap.units
+    resamples = Resamples(
+        draws=np.concatenate([each.bootstrap.draws for each in suspects], axis=1),
+        units=units,
+        least_error=error_of_share(1 / classes, units.n_rows),
+        step=accuracy.bootstrap.step,
+    )
+    values = [value for each in suspects for value in each.values]
+    together = Curve(accuracy.name, values, 1 / classes, resamples=resamples)
+    low = np.flatnonzero(below_chance(together)).tolist()
+    if not low:
+        return []
+    layers = [layer for layer in low if layer < len(accuracy)]
+    who = f"Accuracy at {layer_ranges(layers)}" if layers else "The text baseline"
+    return [Notice("below_chance", f"{who} is significantly below chance. {_CAUSES[rows]}")]
+
+
+def curve_warnings(curve: Curve, text: Curve | None, all_tested: bool) -> list[Notice]:
+    """Warns of no gain over the words alone, and of too few test rows."""
+    units = curve.bootstrap.units
+    notices = []
+    if text is not None and not above_layer(curve, text).any():
+        message = (
+            f"No layer is significantly better than a model of the words alone, whose "
+            f"{METRICS[curve.name].words} is {text.array[0]:.3f} against the peak's "
+            f"{curve.array[curve.peak or 0]:.3f}. So the curve does not show that the LLM knows "
+            "more than the words give away."
+        )
+        notices.append(Notice("text_baseline", message))
+    count = units.n_rows
+    if count < ENOUGH_ROWS or len(units) < ENOUGH_UNITS or _widest_interval(curve) > WIDEST:
+        grouped = f" in {counted(len(units), 'group')}" if len(units) < count else ""
+        cure = "Add rows of new groups" if grouped else "Add rows"
+        if not all_tested:
+            cure += ", or test them all with --data.folds"
+        message = f"Too few test rows to place a point well: {count:,}{grouped}. {cure}."
+        notices.append(Notice("few_test_rows", message))
+    return notices
+
+
+def _widest_interval(curve: Curve) -> float:
+    band = curve.interval or []
+    if np.isinf(METRICS[curve.name].lowest):
+        # A score without a floor has wide intervals at poor layers, however many rows there are.
+        band = [band[curve.peak or 0]]
+    return max((high - low for low, high in filter(None, band)), default=0)
+
+
+def training_warnings(converged: Sequence[bool], constant_layers: Sequence[int]) -> list[Notice]:
+    notices = []
+    if short := [layer for layer, done in enumerate(converged) if not done]:
+        notices.append(
+            Notice(
+                "not_converged",
+                f"Training stopped short of the optimum at {layer_ranges(short)}, so the curve "
+                "there partly measures the optimizer. Raise --trainer.max_epochs or --model.l2, or "
+                "leave out --model.optimizer if you set one.",
+            )
+        )
+    if constant_layers:
+        notices.append(
+            Notice(
+                "constant_layer",
+                f"Every prompt has the same state at {layer_ranges(constant_layers)}, so a rise "
+                "from there is not counted as a jump. Try --data.site residual.",
+            )
+        )
+    return notices
+
+
+def label_warnings(
+    names: Sequence[str],
+    counts: Sequence[int],
+    tested: Sequence[int],
+    majority: float,
+    metric: str,
+    is_weighted: bool,
+) -> list[Notice]:
+    """Warns of untested and of imbalanced labels.
+
+    Each class has `counts` rows, of which `tested` are scored. `majority` is the accuracy of
+    always answering the commonest label.
+    """
+    notices = []
+    if absent := [name for name, count in zip(names, tested, strict=True) if not count]:
+        message = f"No test row has the label {listed(absent)}, so the scores say little of it."
+        notices.append(Notice("label_untested", message))
+    if is_imbalanced(counts):
+        message = (
+            f"The labels are imbalanced: always answering the commonest scores {majority:.3f}. "
+            f"The concept depth reads the {METRICS[metric].words}, and the paper's points read "
+            "plain accuracy. "
+        )
+        if is_weighted:
+            message += "The labels are weighted, so the probabilities overstate the rare ones."
+        else:
+            message += "`fit` with --model.class_weight balanced trains for all labels alike."
+        notices.append(Notice("imbalanced", message))
+    return notices
+
+
+def layer_ranges(layers: Sequence[int]) -> str:
+    """[0, 1, 2, 5] -> "layers 0-2, 5"."""
+    runs = [
+        [layer for _, layer in run]
+        for _, run in groupby(enumerate(layers), key=lambda pair: pair[1] - pair[0])
+    ]
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return f"layer{'s' if len(layers) > 1 else ''} {', '.join(spans)}"

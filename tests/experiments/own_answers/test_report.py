@@ -1,0 +1,64 @@
+"""Runs on the LLM's own answers in a report."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from matplotlib.colors import same_color
+from sklearn.metrics import roc_auc_score
+
+from cd_lightning import load
+from cd_lightning.base import style
+from cd_lightning.report.assembly import make_report
+from cd_lightning.report.collecting import collect
+from cd_lightning.report.figures import footnote
+from cd_lightning.runs.record import Significance
+from tests.plain_generation import FLAGS, NEW_TOKENS, questions, write_rows
+from tests.report.copies import store
+from tests.report.fixtures import browser, opened, without_figures  # noqa: F401
+from tests.run_folders import table
+
+
+def test_each_has_a_section_that_opens_with_its_sentence(fit, opened, capsys):  # noqa: F811
+    write_rows("questions.csv", questions())
+    folder = fit("--data.dataset", "questions.csv", *FLAGS)
+    run = load(folder)
+    assert run.responses.brief(run) == [
+        "50% right",
+        f"confidence AUC {run.baselines.confidence:.3f}",
+    ]
+    store("a", "cities")
+    store("a", "cities", run, warnings=["slow_path", "responses_cut_off"])
+    store("b", "cities", replace(run, significance=Significance()), statistics=False)
+    capsys.readouterr()
+    page = opened()
+
+    title = f"Own answers of a on cities (own answers) (max_new_tokens {NEW_TOKENS})"
+    sentence = run.verdict.sentence
+    assert "confidence" in sentence
+    assert f"{title} {sentence}" in " ".join(capsys.readouterr().out.split())
+    parts = page.locator("#section-answers-1 > *").all_inner_texts()
+    assert parts[:2] == [title, sentence]
+    assert parts[2].startswith("Responses: 30 of 60 are right (50%).")
+    assert parts[4:] == ["Warning: About responses_cut_off.", "Warning: About slow_path."]
+    assert "confidence was not tested" in page.inner_text("#section-answers-2 p")
+    types = re.findall(r"the paper's on \d of (\d)", page.inner_text("#findings"))
+    assert types == ["1"]  # The paper's types are of the dataset's own labels.
+
+    tested = [row for row in table(folder / "responses.csv") if row["split"] == "test"]
+    is_right = [row["label"] == "right" for row in tested]
+    expected = roc_auc_score(is_right, [float(row["confidence"]) for row in tested])
+    first, second = table("report/own-answers.csv")
+    assert float(first["confidence"]) == pytest.approx(expected)
+    assert (float(first["right"]), float(first["peak AUC"])) == (0.5, max(run.auc))
+    assert second["beats confidence"] == "not tested"
+    assert f"its confidence (AUC {expected:.3f})" in page.inner_text("#overview")
+
+    study = collect(["logs"])
+    report = make_report(study)
+    with style.house_style():
+        (panel,) = report.sections[1].draw().figure.axes
+    lines = {line.get_label(): line for line in panel.lines}
+    assert same_color(lines["AUC"].get_color(), report.pens.models["b"].colour)
+    assert lines["Confidence"].get_ydata()[0] == pytest.approx(expected)
+    assert "each model's labels are the grades of its own answers" in footnote(study.main)

@@ -1,0 +1,140 @@
+"""Batched generation against greedy decoding by plain passes."""
+
+import pytest
+import torch
+
+from cd_lightning.llm.generation.endings import Ending
+from cd_lightning.llm.generation.generator import Generator
+from cd_lightning.llm.generation.greedy import GreedyDecoder
+from cd_lightning.llm.layout import LoadedLlm
+from tests import tiny
+from tests.plain_generation import TEMPLATE, cities, greedy
+
+END_TOKENS = range(0, tiny.VOCABULARY, 4)  # So many that responses end at all lengths.
+MOST = 6
+
+
+def prompts(count=8):
+    texts = [TEMPLATE.format(question=city) for city in cities(count)]
+    return [tuple(ids) for ids in tiny.tokenizer()(texts)["input_ids"]]
+
+
+def generator(model, memory=1e9):
+    ending = Ending(tiny.tokenizer(), END_TOKENS, at_line_end=False)
+    return Generator(LoadedLlm(model), ending, MOST, memory)
+
+
+def assert_plain(model, batches):
+    found = {prompt: each for batch in batches for prompt, each in batch.items()}
+    assert found.keys() == set(prompts())
+    for prompt, generated in found.items():
+        tokens, log_probs = greedy(model, prompt, MOST, END_TOKENS)
+        assert generated.tokens == tokens
+        assert generated.log_probs == pytest.approx(log_probs, abs=1e-3)
+    assert len({len(each.tokens) for each in found.values()}) > 1
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mixtral", "bloom", "lfm2", "mamba"])
+def test_batches_give_the_responses_of_one_prompt_at_a_time(family):
+    model = tiny.model(family, tie_word_embeddings=False)  # Tied, some only repeat one token.
+    made = generator(model)
+    batches = list(made.batches(prompts()))
+    assert_plain(model, batches)
+    assert (len(batches), made.notices) == (1, [])
+
+
+def test_the_model_s_own_generation_config_is_neither_followed_nor_changed():
+    model = tiny.model()
+    own = model.generation_config
+    own.update(do_sample=True, temperature=5.0, repetition_penalty=9.0, no_repeat_ngram_size=1)
+    own.update(min_new_tokens=MOST, suppress_tokens=list(range(300)), num_beams=2)
+    assert_plain(model, generator(model).batches(prompts()))
+    assert_plain(model, generator(model, memory=1).batches(prompts()))
+    assert model.generation_config is own
+    assert own.do_sample
+
+
+@pytest.mark.parametrize("kind", ["lora", "prompt tuning"])
+def test_an_adapter_takes_part_in_the_responses(kind):
+    peft = pytest.importorskip("peft")
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    if kind == "lora":
+        config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    inner = tiny.model()
+    model = peft.get_peft_model(inner, config).eval()
+    ending = Ending(tiny.tokenizer(), END_TOKENS, at_line_end=False)
+    made = Generator(LoadedLlm(inner, model), ending, MOST, 1e9)
+    assert_plain(model, made.batches(prompts()))
+
+
+def test_a_common_beginning_and_finished_rows_are_not_computed_again():
+    model = tiny.model()
+    counts = []
+    model.get_input_embeddings().register_forward_hook(lambda _, x, __: counts.append(x[0].numel()))
+    ending = Ending(tiny.tokenizer(), END_TOKENS, at_line_end=False)
+    decoder = GreedyDecoder(LoadedLlm(model), ending, MOST)
+    with torch.no_grad():
+        decoder.padded(prompts())
+        usual = sum(counts)
+        counts.clear()
+        decoder.shrinking(prompts())
+    assert sum(counts) < 0.75 * usual
+    assert counts[-1] < len(prompts())
+
+
+def test_a_model_that_misreads_padding_answers_one_prompt_at_a_time():
+    model = tiny.model()
+
+    def forget_the_mask(_, args, kwargs):
+        return args, kwargs | {"attention_mask": None}
+
+    model.model.register_forward_pre_hook(forget_the_mask, with_kwargs=True)
+    made = generator(model)
+    assert_plain(model, made.batches(prompts()))
+    assert [each.code for each in made.notices] == ["slow_path"]
+
+
+def test_batches_shrink_to_the_budget_and_after_running_out_of_memory():
+    model = tiny.model()
+    assert 1 < max(map(len, generator(model, memory=300_000).batches(prompts()))) < 8
+
+    def has_little_memory(_, args):
+        if len(args[0]) > 2:
+            raise torch.OutOfMemoryError
+
+    model.get_input_embeddings().register_forward_pre_hook(has_little_memory)
+    made = generator(model)
+    assert_plain(model, made.batches(prompts()))
+    assert made.notices == []
+
+
+class Pieces:
+    """A tokenizer whose tokens are these texts."""
+
+    def __init__(self, pieces):
+        self.pieces = pieces
+
+    def decode(self, ids, **_):
+        return "".join(self.pieces[each] for each in ids).replace("<end>", "")
+
+
+@pytest.mark.parametrize(
+    ("pieces", "is_chat", "text", "n_tokens", "is_cut_off"),
+    [
+        (["\n", " Par", "is", "\n", "Q"], False, "Paris", 3, False),
+        ([" Paris", ".\n", "Q"], False, "Paris.", 2, False),
+        ([" Paris", "\nQ", ":"], False, "Paris", 1, False),
+        ([" Paris", "<end>", "Q"], False, "Paris", 1, False),
+        (["Well", "\n", "Paris", "<end>"], True, "Well\nParis", 3, False),
+        ([" It", " is"], False, "It is", 2, True),
+        (["<end>", "Q"], False, "", 0, False),
+    ],
+)
+def test_a_response_ends_at_an_end_token_or_outside_a_chat_at_a_line_end_after_text(
+    pieces, is_chat, text, n_tokens, is_cut_off
+):
+    ends = [at for at, piece in enumerate(pieces) if piece == "<end>"]
+    ending = Ending(Pieces(pieces), ends, at_line_end=not is_chat)
+    response = ending.response(range(len(pieces)), [-1, -3, -5, -7, -9][: len(pieces)])
+    assert (response.text, len(response.ids), response.is_cut_off) == (text, n_tokens, is_cut_off)
+    assert response.confidence == -max(1, n_tokens)

@@ -1,0 +1,1 @@
+from tests.report.fixtures import browser, opened, without_figures  # noqa: F401
