@@ -22,6 +22,7 @@ from cd_lightning.probes.objective import Objective
 from cd_lightning.probes.optimizers import build_optimizer
 from cd_lightning.probes.solvers import start_solver
 from cd_lightning.probes.stack import ProbeStack
+from cd_lightning.runs.given_llm import llm_settings
 from cd_lightning.store.cache import StateCache, StateSpec
 from cd_lightning.store.extraction import Extractor
 
@@ -72,7 +73,7 @@ def edit(
     order = sorted(range(len(rows)), key=lambda at: rows[at].ids)
     rows = [rows[at] for at in order]
     with tempfile.TemporaryDirectory() as folder:
-        settings = DataSettings(answers="auto", cache_dir=folder, data_dir=folder)
+        settings = llm_settings(DataSettings(answers="auto", cache_dir=folder, data_dir=folder))
         llm = InMemoryLlm(settings, model.device, InMemory(model=model, tokenizer=tokenizer))
         cache = StateCache(Path(folder), StateSpec("", llm.n_layers, llm.settings))
         edits = shifts.shape[1] * shifts.shape[2]

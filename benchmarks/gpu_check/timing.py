@@ -18,6 +18,7 @@ from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.data.template import PLAIN, parse_template
 from cd_lightning.llm.in_memory import InMemoryLlm
+from cd_lightning.runs.given_llm import llm_settings
 from cd_lightning.store.cache import StateCache, StateSpec
 from cd_lightning.store.coverage import CacheCoverage, fill_cache
 from cd_lightning.store.extraction import Extractor
@@ -41,7 +42,7 @@ def extract(model: Any, texts: list[str], pooling: str = "last") -> Extracted:
         settings = DataSettings(pooling=pooling, cache_dir=folder, data_dir=folder)
         objects = InMemory(model=model, tokenizer=stand_ins.tokenizer())
         started = time.perf_counter()
-        llm = InMemoryLlm(settings, model.device, objects)
+        llm = InMemoryLlm(llm_settings(settings), model.device, objects)
         ids = llm.tokenize(parse_template(PLAIN, ["text"]), [(each,) for each in texts]).ids
         cache = StateCache(settings.cache_dir, StateSpec("random", llm.n_layers, llm.settings))
         extractor = Extractor(llm, cache, llm.site_width(), budget_bytes(None))
