@@ -15,7 +15,7 @@ from benchmarks import ours
 from cd_lightning import ConceptDepth, HiddenStateDataModule, LayerProbes, hidden_states
 from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.data import geography
-from cd_lightning.experiments.edits import scores as edited_scores
+from cd_lightning.experiments.edits import scores
 from cd_lightning.experiments.trace.run import run_trace
 from cd_lightning.llm.saved import reusing_llms
 from cd_lightning.llm.weights import loading
@@ -23,7 +23,7 @@ from cd_lightning.runs.fitting import Fitting
 from cd_lightning.runs.plan import Context
 from cd_lightning.runs.scores import stored_scores
 from cd_lightning.runs.settings import data_settings
-from cd_lightning.store import computing as chunk_size
+from cd_lightning.store import computing
 from tests import pretend_device, shortcuts, tiny
 from tests.plain_generation import OPTIONS, questions, write_rows
 from tests.processes import FORKS
@@ -206,8 +206,8 @@ def chunks_of_edits(device, seconds_per_row):
         return torch.zeros(len(rows), 4, 2, dtype=torch.float64)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(chunk_size, "time", SimpleNamespace(monotonic=lambda: clock.now))
-        patch.setattr(edited_scores, "_scores", take_time)
+        patch.setattr(computing, "time", SimpleNamespace(monotonic=lambda: clock.now))
+        patch.setattr(scores, "_scores", take_time)
         texts = geography.statements().texts("statement")[:100]
         shifts = torch.zeros(100, 1, 3, 32)
         ours.edit(tiny.model().to(device), tiny.tokenizer(), texts, shifts, [" in", " city"])

@@ -25,7 +25,7 @@ class Batcher:
     """Runs requests in batches, with the strategy that the self-check picks.
 
     A few rows of the batches are compared with the plain pass too. If one differs, `batches` raises
-    `WrongBatchError`, and later calls do without that strategy. See `store/redoing.py`.
+    `WrongBatchError`, and later calls do without that strategy. See `store/computing.py`.
 
     Attributes:
         notices: Warnings for the user, such as that a slower strategy had to be used.

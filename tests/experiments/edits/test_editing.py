@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from cd_lightning import InputError, load, probe
-from cd_lightning.experiments.edits import scores as edited_scores
+from cd_lightning.experiments.edits import scores
 from cd_lightning.llm.passes import forks
 from cd_lightning.runs import terminal
 from tests import tiny
@@ -240,8 +240,8 @@ AGREEMENT = ["--data.dataset=agreement", "--data.answers=auto", "--data.limit=80
 
 def test_ranks_folds_and_a_run_that_was_stopped_give_the_same_effects(fit, llama, monkeypatch):
     flags = [*AGREEMENT, "--data.folds=2", "--data.span=subject"]
-    monkeypatch.setattr(edited_scores, "CPU_TOKENS_AT_ONCE", 100)
-    scored, usual = [], edited_scores._scores
+    monkeypatch.setattr(scores, "CPU_TOKENS_AT_ONCE", 100)
+    scored, usual = [], scores._scores
 
     def counted(batcher, scorer, rows):
         if len(scored) == 2:
@@ -250,7 +250,7 @@ def test_ranks_folds_and_a_run_that_was_stopped_give_the_same_effects(fit, llama
         scored.append(len(rows))
         return usual(batcher, scorer, rows)
 
-    monkeypatch.setattr(edited_scores, "_scores", counted)
+    monkeypatch.setattr(scores, "_scores", counted)
     with pytest.raises(SystemExit, match="143"):
         fit(*flags)
     alone = load(fit(*flags))

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 import cd_lightning
 from cd_lightning import InputError, load, probe
 from cd_lightning.cli import main
-from cd_lightning.llm.generation import generator as generation
+from cd_lightning.llm.generation import generator
 from tests import processes, tiny
 from tests.oracles import states_of_equal_lengths
 from tests.plain_generation import (
@@ -205,15 +205,15 @@ def test_regraded_responses_can_be_given_back_and_their_text_stays_text(ask, fit
 
 
 def test_an_interrupted_run_goes_on_with_the_responses_that_it_has(quick_probe, monkeypatch):
-    monkeypatch.setattr(generation, "CPU_BATCH", (20, 4096))
-    batches = generation.Generator.batches
+    monkeypatch.setattr(generator, "CPU_BATCH", (20, 4096))
+    batches = generator.Generator.batches
 
     def interrupted(*args):
         yield next(batches(*args))
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(generation.Generator, "batches", interrupted)
+        patch.setattr(generator.Generator, "batches", interrupted)
         with pytest.raises(KeyboardInterrupt):
             quick_probe(columns(questions()))
     assert quick_probe(columns(questions())).responses.generated == 40

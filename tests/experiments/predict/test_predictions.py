@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from cd_lightning import InputError, load, probe
 from cd_lightning.data import geography
-from cd_lightning.experiments.predict import threshold as out_of_fold
+from cd_lightning.experiments.predict import threshold
 from cd_lightning.experiments.predict.threshold import threshold_for
 from tests import tiny
 
@@ -70,13 +70,13 @@ def test_a_long_row_is_marked_even_where_a_long_template_or_a_cut_hides_it(llama
 
 def test_the_threshold_is_that_of_scikit_learn_s_scores_out_of_fold_by_group(result, monkeypatch):
     folds = {}
-    fold_numbers = out_of_fold.fold_numbers
+    fold_numbers = threshold.fold_numbers
 
     def noted(*args):
         folds.update(fold_numbers(*args))
         return folds
 
-    monkeypatch.setattr(out_of_fold, "fold_numbers", noted)
+    monkeypatch.setattr(threshold, "fold_numbers", noted)
     table = result.predict(NEW, layer=2, false_positive_rate=0.1, **QUIET)
     assert len(folds) == result.n_train
     assert len({(GROUPS[row], fold) for row, fold in folds.items()}) == result.n_train / 2

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from cd_lightning import load, trace
-from cd_lightning.experiments.trace import patching as twin_patching
-from cd_lightning.experiments.trace import route
+from cd_lightning.experiments.trace import patching, route
 from cd_lightning.experiments.trace.patches import Patcher
 from cd_lightning.llm.passes import forks
 from tests import tiny
@@ -185,7 +184,7 @@ def test_each_spans_probes_are_scikit_learns_on_its_last_token():
 def test_a_stopped_trace_goes_on_and_a_finished_one_loads_no_llm(llama, monkeypatch):
     answers, rows = preferred(tiny.model(), ONE)
     flags = {"llm": llama, "answers": answers, "progress": False, **FLAGS}
-    monkeypatch.setattr(twin_patching, "CPU_TOKENS_AT_ONCE", 1)
+    monkeypatch.setattr(patching, "CPU_TOKENS_AT_ONCE", 1)
     patched = []
     usual = Patcher.shifts
 

@@ -5,9 +5,7 @@ import torch
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.llm.layout import LoadedLlm
-from cd_lightning.llm.passes import batch_size, batching
-from cd_lightning.llm.passes import checks as spot_check
-from cd_lightning.llm.passes import strategies as passes
+from cd_lightning.llm.passes import batch_size, batching, checks, strategies
 from cd_lightning.llm.requests import Request
 from tests import tiny
 from tests.extracting import PROMPTS, branching_prompts
@@ -88,10 +86,10 @@ def timed_batches(extract, on_batch, llama, monkeypatch):
     `seconds_for(sizes)` gives the time of the last batch of `sizes`, or raises.
     """
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(passes, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(strategies, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(batch_size, "CPU_BATCH_TOKENS", 256)
     monkeypatch.setattr(batch_size, "EFFICIENT_TOKENS", 8)
-    monkeypatch.setattr(spot_check, "UNCHECKED_TOKENS", 1e9)  # Its passes are no batches.
+    monkeypatch.setattr(checks, "UNCHECKED_TOKENS", 1e9)  # Its passes are no batches.
 
     def run(seconds_for):
         sizes = []
@@ -142,7 +140,7 @@ def test_quick_batches_never_grow_back_to_a_size_that_ran_out_of_memory(timed_ba
 
 def test_a_model_that_is_large_for_its_cpu_starts_with_smaller_batches(monkeypatch):
     def first_batch_tokens():
-        batcher = batching.Batcher(passes.Passes(LoadedLlm(tiny.model().model)), causal=True)
+        batcher = batching.Batcher(strategies.Passes(LoadedLlm(tiny.model().model)), causal=True)
         return next(batcher.batches([Request(prompt) for prompt in MANY])).tokens
 
     on_a_usual_cpu = first_batch_tokens()

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from cd_lightning.llm.layout import LoadedLlm
-from cd_lightning.llm.passes import attention as blocks
-from cd_lightning.llm.passes import tree
+from cd_lightning.llm.passes import attention, tree
 from cd_lightning.llm.passes.batching import Batcher
 from cd_lightning.llm.passes.strategies import BatchingStrategy, Passes
 from cd_lightning.llm.requests import Edit, Read, Request
@@ -64,7 +63,7 @@ def random_requests(seed):
 @pytest.mark.parametrize("strategy", ["tree", "padded", "plain"])
 @pytest.mark.parametrize("seed", range(3))
 def test_any_mix_of_reads_and_edits_equals_plain_hooks(strategy, seed, monkeypatch):
-    monkeypatch.setattr(blocks, "CPU_BLOCK", 8)
+    monkeypatch.setattr(attention, "CPU_BLOCK", 8)
     model = tiny.model()
     requests = random_requests(seed)
     found = states_of(model, strategy, requests, batch_tokens=[5, 23, 1000][seed])

@@ -6,8 +6,7 @@ import torch
 
 from cd_lightning import hidden_states
 from cd_lightning.llm.layout import LoadedLlm
-from cd_lightning.llm.passes import checks as self_check
-from cd_lightning.llm.passes import tolerance, tree
+from cd_lightning.llm.passes import checks, tolerance, tree
 from cd_lightning.llm.passes.batching import Batcher
 from cd_lightning.llm.passes.strategies import Passes
 from cd_lightning.llm.requests import Request
@@ -46,7 +45,7 @@ def with_ties(family, share):
 @pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
 def test_a_routers_near_tie_is_no_fault_of_a_pass(family, monkeypatch):
     assert notices_of(with_ties(family, 1e-6)) == []
-    monkeypatch.setattr(self_check, "has_experts", lambda _: False)
+    monkeypatch.setattr(checks, "has_experts", lambda _: False)
     assert "one at a time" in notices_of(with_ties(family, 1e-6))[0]
 
 

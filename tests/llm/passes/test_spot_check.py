@@ -11,8 +11,7 @@ from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.passes import attention as blocks
-from cd_lightning.llm.passes import batch_size, tolerance
-from cd_lightning.llm.passes import checks as spot_check
+from cd_lightning.llm.passes import batch_size, checks, tolerance
 from cd_lightning.llm.passes.batching import Batcher
 from cd_lightning.llm.passes.fallbacks import WrongBatchError
 from cd_lightning.llm.passes.strategies import Passes
@@ -64,7 +63,7 @@ def test_wrong_states_that_were_stored_are_taken_back_and_computed_again(
 def test_the_self_check_alone_does_not_see_that_fault(extract, llama, monkeypatch):
     use_small_batches(monkeypatch)
     spoil_attention(monkeypatch, lambda queries: queries == BATCH)
-    monkeypatch.setattr(spot_check, "UNCHECKED_TOKENS", 1e9)
+    monkeypatch.setattr(checks, "UNCHECKED_TOKENS", 1e9)
     found = extract(llama, MANY)
     assert relative_error(found.states, plain_states(tiny.model(), MANY)) > 0.1
     assert found.notices == []
@@ -80,7 +79,7 @@ def test_wrong_edits_and_patches_are_computed_again(run, llama, monkeypatch):
             return found.route.lens.values, messages
         return found.causal.effect, messages
 
-    monkeypatch.setattr(spot_check, "UNCHECKED_TOKENS", 0)
+    monkeypatch.setattr(checks, "UNCHECKED_TOKENS", 0)
     expected, messages = effects("right")
     assert messages == []
     forked = Passes.forked
@@ -128,8 +127,8 @@ def test_a_fault_in_the_last_layer_alone_is_found(dtype, monkeypatch):
 
 def run_a_mixture(monkeypatch, model, prompts=PROMPTS):
     use_small_batches(monkeypatch)
-    monkeypatch.setattr(spot_check, "SHARE", 1)
-    monkeypatch.setattr(spot_check, "UNCHECKED_TOKENS", 0)
+    monkeypatch.setattr(checks, "SHARE", 1)
+    monkeypatch.setattr(checks, "UNCHECKED_TOKENS", 0)
     batcher = Batcher(Passes(LoadedLlm(model.model)), causal=True)
     list(batcher.batches(list(map(Request, prompts))))
     return batcher.notices
@@ -156,7 +155,7 @@ def as_rank(rank, llama, folder):
     patch = pytest.MonkeyPatch()
     use_small_batches(patch)
     spoil_attention(patch, lambda queries: queries == BATCH)
-    patch.setattr(spot_check, "UNCHECKED_TOKENS", 2 * BATCH if rank else 1e9)
+    patch.setattr(checks, "UNCHECKED_TOKENS", 2 * BATCH if rank else 1e9)
     llm = SavedLlm(DataSettings(llm=llama, cache_dir=folder), torch.device("cpu"))
     cache = StateCache(folder, StateSpec(llm.fingerprint, llm.n_layers, llm.settings))
     fill_cache(Extractor(llm, cache, llm.site_width()), MANY, ProcessGroup(rank, 2))

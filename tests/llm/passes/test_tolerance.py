@@ -5,8 +5,7 @@ import torch
 
 from cd_lightning import InputError
 from cd_lightning.llm.layout import LoadedLlm
-from cd_lightning.llm.passes import checks as spot_check
-from cd_lightning.llm.passes import tolerance, tree
+from cd_lightning.llm.passes import checks, tolerance, tree
 from cd_lightning.llm.passes.batching import Batcher
 from cd_lightning.llm.passes.strategies import Passes
 from cd_lightning.llm.requests import Request
@@ -35,7 +34,7 @@ def magnifying(size=1e-3):
 
 
 def test_shared_prefixes_are_kept_and_are_as_exact_as_the_plain_pass(monkeypatch):
-    monkeypatch.setattr(spot_check, "SHARE", 1)
+    monkeypatch.setattr(checks, "SHARE", 1)
     batcher = Batcher(Passes(LoadedLlm(magnifying().model)), causal=True)
     requests = list(map(Request, PROMPTS))
     found = {}
