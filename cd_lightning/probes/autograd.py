@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 
 from cd_lightning.probes.batch import ALL
 from cd_lightning.probes.features import without_denormals
-from cd_lightning.probes.losses import row_loss_for
-from cd_lightning.probes.objective import Evaluation, Objective
+from cd_lightning.probes.objective import Evaluation, Objective, row_loss_for
 from cd_lightning.probes.solvers import Solver, Step
 from cd_lightning.probes.stack import OptimizerFactory, ProbeStack
 

@@ -144,6 +144,8 @@ class Features:
 
     def pooled_states(self, layer: int, rows: Tensor) -> Tensor:
         """Like `own_states`, but the rows are numbered over all ranks, which all get them."""
+        if self.ranks.count == 1:
+            return self.own_states(layer, rows)
         is_own = (self.own_rows.start <= rows) & (rows < self.own_rows.stop)
         found = self._held.new_zeros(len(rows), self.width)
         found[is_own] = self.own_states(layer, rows[is_own] - self.own_rows.start)

@@ -10,7 +10,7 @@ from cd_lightning.probes.objective import Evaluation, Objective, dot, joined, pe
 from cd_lightning.probes.preconditioner import Preconditioner
 
 HISTORY = 10
-FIRST_REFIT = 16  # The step of the preconditioner's first refit. The curvatures have settled by it.
+FIRST_REFIT = 10  # The step of the preconditioner's first refit, and the fewest between two.
 # A probe counts as converged at a larger gap, but trains on until it predicts as its optimum does.
 # With large states, rounding hides a gap this small, so a negligible gain stops the probe too.
 TARGET_GAP = 5e-11
@@ -105,7 +105,7 @@ class StackedLBFGS(torch.optim.Optimizer):
             return slope + penalty_slope + length * penalty_curvature, curvature + penalty_curvature
 
         first_slope = dot(self.evaluation.gradient[:, layers], direction)
-        length = _broadcast(_search_line(derivatives, first_slope, self._on_any_rank))
+        length = _broadcast(search_line(derivatives, first_slope, self._on_any_rank))
         move = length * direction
         logits.addcmul_(length, change)
         after = loss.evaluate(parameters + move, self._decay, logits, layers)
@@ -169,10 +169,10 @@ def _broadcast(per_probe: Tensor) -> Tensor:
     return per_probe[..., None, None]
 
 
-def _search_line(
+def search_line(
     derivatives: Callable[[Tensor], tuple[Tensor, Tensor]],
     first_slope: Tensor,
-    on_any_rank: Callable[[Tensor], Tensor],
+    on_any_rank: Callable[[Tensor], Tensor] = lambda flags: flags,
 ) -> Tensor:
     """Each probe's best step length, by Newton's method inside a bracket.
 

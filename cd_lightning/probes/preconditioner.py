@@ -63,7 +63,7 @@ class Preconditioner:
             for group, own in enumerate(curvatures.chunk(self._class_groups)):
                 hessian = self._hessian(layer, own.mean(0))
                 if layer in self._own_layers:
-                    self._factors[layer, family, group] = cholesky(hessian)
+                    self._factors[layer, family, group] = _cholesky(hessian)
             self._refitted.add((layer, family))
         return changed
 
@@ -147,7 +147,7 @@ class _FactorFile:
         return self._buffer.T
 
 
-def cholesky(square: Tensor) -> Tensor:
+def _cholesky(square: Tensor) -> Tensor:
     """The lower Cholesky factor of a positive semidefinite matrix, which it changes slightly.
 
     Rounding can make such a matrix indefinite, so its diagonal is padded until it factors.
@@ -166,12 +166,16 @@ def cholesky(square: Tensor) -> Tensor:
     return square.diagonal().sqrt().diag()
 
 
+def solve_factored(factor: Tensor, columns: Tensor) -> Tensor:
+    """(LLᵀ)⁻¹ times some `columns`. torch's `cholesky_solve` would copy the factor each time."""
+    half = torch.linalg.solve_triangular(factor, columns.to(factor), upper=False)
+    whole: Tensor = torch.linalg.solve_triangular(factor.mT, half, upper=True)
+    return whole.to(columns)
+
+
 def _solved(factor: Tensor, values: Tensor) -> Tensor:
-    """(LLᵀ)⁻¹ times `values`, [..., size]. `cholesky_solve` would copy the factor each time."""
-    factor = factor.to(values.device)
-    half = torch.linalg.solve_triangular(factor, values.flatten(0, -2).T.float(), upper=False)
-    whole: Tensor = torch.linalg.solve_triangular(factor.T, half, upper=True)
-    return whole.T.reshape(values.shape).to(values.dtype)
+    """`solve_factored` for values of [..., size]."""
+    return solve_factored(factor.to(values.device), values.flatten(0, -2).T).T.reshape(values.shape)
 
 
 def _first_inverse(loss: Objective, decay: float) -> Tensor:

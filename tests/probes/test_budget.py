@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from cd_lightning.probes import features
+from cd_lightning.probes import features, row_space
 from cd_lightning.probes.budget import Workload, allot, over_budget
 from tests.probes.test_training import start
 
@@ -35,14 +35,16 @@ def peak_bytes(work):
 def test_training_stays_within_its_budget_and_uses_a_good_part_of_it(
     shape, megabytes, in_row_space, monkeypatch, tmp_path
 ):
-    # So that torch records it.
-    monkeypatch.setattr(features, "large_empty", lambda shape, _: torch.empty(shape))
+    for module in (features, row_space):  # So that torch records their memory.
+        monkeypatch.setattr(module, "large_empty", lambda shape, _: torch.empty(shape))
     torch.manual_seed(0)
     states = 30 * torch.randn(shape)
     labels = torch.randint(2, [shape[1]])
     budget = allot(megabytes * 1e6, shape, 1, tmp_path)
     assert budget.least_bytes <= megabytes * 1e6
-    if not in_row_space:
+    if in_row_space:
+        states[..., 0] *= 1e4  # The worst case: it takes products in float64.
+    else:
         budget = replace(budget, row_space_bytes=0)
 
     def train():
