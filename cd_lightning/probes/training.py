@@ -54,6 +54,8 @@ class Training(ABC):
     needs_inner_folds: ClassVar[bool]
 
     def __init__(self, job: Job) -> None:
+        if len(job.rows.weights) != len(job.design.fits):  # Each fold would train on all rows.
+            raise ValueError("The rows lack their weights in each fit. See `Design.weighted`.")
         self._started = time.perf_counter()
         self._settings = job.settings
         self._design = job.design

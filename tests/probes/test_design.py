@@ -6,6 +6,9 @@ from sklearn.metrics import log_loss
 
 from cd_lightning import load
 from cd_lightning.data.split import fold_numbers
+from cd_lightning.runs.fitting import Fitting
+from cd_lightning.runs.settings import probe_settings
+from cd_lightning.runs.states import StateLoader
 from tests.first_letters import LABELS, TEXTS, all_states, file_flags, logits_of, words
 from tests.processes import all_finished, start_ranks
 from tests.run_folders import plan_of, results, scores
@@ -126,3 +129,12 @@ def test_a_mistake_is_refused_before_the_llm_runs(asked, message, fit, tmp_path)
     with pytest.raises(SystemExit, match=f"^error: .*{message}"):
         fit(*asked.split())
     assert not list(tmp_path.glob("cache/states"))
+
+
+def test_rows_without_their_weights_in_each_fold_are_not_trained_on(llama):
+    plan = plan_of(llm=llama, folds=2, limit=20)
+    fitting = Fitting(plan, probe_settings(None))
+    rows = StateLoader(plan).train_batch()
+    stack = fitting.new_stack(plan.source.n_layers, plan.source.width)
+    with pytest.raises(ValueError, match="lack their weights"):
+        fitting.start(rows, stack, fitting.new_optimizer(stack))
