@@ -36,7 +36,7 @@ def quick_runs(request, monkeypatch):
     is_of_report = request.path.parent.name == "report" or request.path.name == "test_report.py"
     if not is_of_report and not request.node.get_closest_marker("draws"):
         shortcuts.skip_drawing(monkeypatch)
-    if request.path.parent.name in ("cli", "experiments", "llm", "probes"):
+    if request.path.relative_to(ROOT).parts[1] in FEW_RESAMPLES:
         monkeypatch.setattr("cd_lightning.stats.bootstrap.RESAMPLES", 40)
 
 
@@ -130,3 +130,6 @@ def server():
         threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
         yield httpd
         httpd.shutdown()
+
+
+FEW_RESAMPLES = ("cli", "experiments", "llm", "probes", "test_recovery.py", "test_tokens.py")

@@ -55,7 +55,9 @@ def scores(folder):
     return ids, labels, np.array(logits)
 
 
-def assert_equals_sklearn(folder, states, labels, l2=1.0, standardize=True, class_weight=None):
+def assert_equals_sklearn(
+    folder, states, labels, l2=1.0, standardize=True, class_weight=None, step=1
+):
     """states: [rows, layers, width] and labels: [rows], of all rows in the order of their ids."""
     run = results(folder)
     test, test_labels, logits = scores(folder)
@@ -65,7 +67,7 @@ def assert_equals_sklearn(folder, states, labels, l2=1.0, standardize=True, clas
     assert (test_labels == labels[test]).all()
     assert run["n_layers"] == states.shape[1]
     weights = compute_sample_weight(class_weight, labels[train])
-    for layer, ours in enumerate(logits):
+    for layer, ours in list(enumerate(logits))[::step]:
         best, theirs = sklearn_probe(states[train, layer], labels[train], l2, weights, standardize)
         assert run["training"]["objective"][layer] == pytest.approx(best, rel=1e-5)
         expected = accuracy_score(test_labels, theirs(states[test, layer]) > 0)

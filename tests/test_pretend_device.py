@@ -33,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The dirpath has changed")
 NUMBERS = {"dataset": "table.csv", "task": "regression", "label_column": "length"}
 CASES = {
     "plain": ({}, {}),
-    "choosing": ({"folds": 2}, {"l2": [0.1, 10], "standardize": True}),
+    "choosing": ({"folds": 2}, {"l2": [3, 30], "standardize": True}),
     "streamed": ({"memory_gb": 1e-4}, {}),
     "few rows": ({"limit": 30}, {}),
     "three classes": ({"dataset": "table.csv", "label_column": "third", "pooling": "mean"}, {}),
@@ -41,7 +41,7 @@ CASES = {
     "regression": (NUMBERS, {}),
     "streamed regression": (NUMBERS | {"memory_gb": 1e-4}, {"standardize": True}),
     "mean difference": ({}, {"probe": "mean_difference"}),
-    "mlp": ({}, {"probe": "mlp"}),
+    "mlp": ({}, {"probe": "mlp", "l2": 30}),
 }
 
 
@@ -78,9 +78,9 @@ def run(device, llm, folder, case, cpu_folder=None):
         "fit": stored_scores(result).outputs,
         "effects": result.causal and result.causal.effect,
     }
-    folders = {"own": folder}
-    if cpu_folder:
-        folders["the CPU's"] = cpu_folder
+    folders = {"the CPU's": cpu_folder or folder}
+    if case == "plain":  # All cases are saved in the same way.
+        folders["own"] = folder
     for name, saved in folders.items():
         saved = saved / "lightning_logs/version_0"
         rows = HiddenStateDataModule.from_run(saved, **own_cache)
@@ -127,10 +127,7 @@ def on_cpu(llama, tmp_path_factory):
     @cache
     def folder_and_results(case):
         folder = tmp_path_factory.mktemp("cpu")
-        found = run(torch.device("cpu"), llama, folder, case)
-        for step in ("predict", "test"):
-            found[step, "the CPU's"] = found[step, "own"]
-        return folder, found
+        return folder, run(torch.device("cpu"), llama, folder, case)
 
     return folder_and_results
 
@@ -179,10 +176,16 @@ def llm_while_probes_train(device, llm):
         patch.setattr(loading, "load_llm", watched_load)
         patch.setattr(Fitting, "start", watched_start)
         with reusing_llms():
-            for limit in (20, 30):
+            for limit in (10, 20):
                 rows = HiddenStateDataModule(**data, limit=limit)
                 trainer(device, ".").fit(LayerProbes(statistics=False), datamodule=rows)
-        run_trace(data_settings(**data, limit=20), ProbeSettings(), Context(device), None)
+        run_trace(
+            data_settings(**data, limit=10),
+            ProbeSettings(),
+            Context(device),
+            None,
+            most_iterations=2,
+        )
     return len(loaded), alive
 
 

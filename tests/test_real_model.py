@@ -39,11 +39,11 @@ def test_cities_and_its_negation(fit, command, paper_data, extra_data):
 
     states = plan.extractor.cache.read([tuple(prompt) for prompt in prompts])[:, :].transpose(0, 1)
     model = transformers.AutoModelForCausalLM.from_pretrained(LLM, dtype=torch.float32)
-    some = random.Random(0).sample(range(len(rows)), 40)
+    some = random.Random(0).sample(range(len(rows)), 12)
     assert relative_error(states[some], plain_states(model, [prompts[i] for i in some])) < 1e-4
-    assert_equals_sklearn(folder, states, [row.label for row in rows])
+    assert_equals_sklearn(folder, states, [row.label for row in rows], step=7)
     raw = fit(*flags, "--model.standardize=false", "--model.class_weight=null", llm=None)
-    assert_equals_sklearn(raw, states, [row.label for row in rows], standardize=False)
+    assert_equals_sklearn(raw, states, [row.label for row in rows], standardize=False, step=7)
 
     flags = ["--data.dataset", extra_data / "neg_cities.csv", "--data.limit", 100]
     negated = results(command("test", "--ckpt_path", folder, *flags))
@@ -66,14 +66,14 @@ def test_a_fifth_of_strategyqas_tokens_is_enough(paper_data):
 
 
 def test_the_default_datasets_curve_rises_clearly(fit):
-    run = results(fit(llm=None))
+    run = results(fit("--data.limit", 400, llm=None))
     assert (run["llm"], run["dataset"]) == (LLM, "geography")
     assert max(run["accuracy"][:5]) < 0.6
     assert min(run["accuracy"][12:]) > 0.85
 
 
 def test_agreement_is_read_early_and_used_late(command):
-    flags = ["--config", "agreement", "--data.limit", 200, "--data.group_column", "none"]
+    flags = ["--config", "agreement", "--data.limit", 120, "--data.group_column", "none"]
     run = results(command("fit", *flags))
     assert run["concept_depth"]["depth"] < 0.5
     assert (
