@@ -42,7 +42,8 @@ def test_cities_and_its_negation(fit, command, paper_data, extra_data):
     some = random.Random(0).sample(range(len(rows)), 12)
     assert relative_error(states[some], plain_states(model, [prompts[i] for i in some])) < 1e-4
     assert_equals_sklearn(folder, states, [row.label for row in rows], step=7)
-    raw = fit(*flags, "--model.standardize=false", "--model.class_weight=null", llm=None)
+    papers = ["--model.standardize=false", "--model.class_weight=null", "--model.statistics=false"]
+    raw = fit(*flags, *papers, llm=None)
     assert_equals_sklearn(raw, states, [row.label for row in rows], standardize=False, step=7)
 
     flags = ["--data.dataset", extra_data / "neg_cities.csv", "--data.limit", 100]

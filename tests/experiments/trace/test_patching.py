@@ -11,6 +11,7 @@ from cd_lightning import load, trace
 from cd_lightning.experiments.trace import patching, route
 from cd_lightning.experiments.trace.patches import Patcher
 from cd_lightning.llm.passes import forks
+from cd_lightning.stats.bootstrap import RESAMPLES
 from tests import tiny
 from tests.llm.passes.test_passes import leaking
 from tests.oracles import plain_states, sklearn_probe
@@ -216,7 +217,8 @@ def test_other_answers_or_another_head_are_not_served_from_the_cache():
 
 
 @pytest.mark.parametrize("launcher", ["a cluster", "Lightning"])
-def test_two_ranks_share_the_work_and_give_one_ranks_trace(launcher, llama, tmp_path):
+def test_two_ranks_share_the_work_and_give_one_ranks_trace(launcher, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("cd_lightning.stats.bootstrap.RESAMPLES", RESAMPLES)  # As the ranks have.
     pairs = [
         (f"{city} the city {verb}", verb, city) for city in "ABCDEFGH" for verb in ("is", "of")
     ]
