@@ -124,7 +124,7 @@ class HiddenStateDataModule(LightningDataModule):
             check_device_map(self.trainer, self.settings)
         if self._probes and stage != "fit":
             return
-        if not self._probes and (self.settings.folds or self.settings.repeats):
+        if not self._probes and (self.settings.asks_for_folds or self.settings.repeats):
             raise InputError(
                 "A LightningModule of your own gets one split into training and test rows. Leave "
                 "out folds and repeats, and pass another seed or a split_column for each split."
@@ -202,10 +202,11 @@ class HiddenStateDataModule(LightningDataModule):
         from cd_lightning.runs.plan import Context
 
         context = Context.of(self.trainer, self.in_memory)
+        settings = self.settings if self._probes else replace(self.settings, folds=None)
         self._states = None
         self._further_plans: dict[str, Plan] = {}
         with self.stopping_at_once():
-            self.plan = planner(self.settings, context)
+            self.plan = planner(settings, context)
 
     def _companion_plans(self) -> Iterator["Plan"]:
         from cd_lightning.runs.plan import Context

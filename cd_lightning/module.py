@@ -163,8 +163,11 @@ class LayerProbes(LightningModule):
 
         They are [rows], or [rows, classes], or [rows, targets].
         """
+        from cd_lightning.runs.trained import towards_positive
+
         layer = self.trained.layer_to_predict(self.layer)
-        self.predicted = self._scores_of(batch, slice(layer, layer + 1))
+        scores = self._scores_of(batch, slice(layer, layer + 1))
+        self.predicted = towards_positive(scores, data_of(self.trainer).plan)
         answers = task_for(self.trained.settings).answers(self.predicted.outputs[0])
         return torch.from_numpy(answers).T.squeeze(1)
 
@@ -181,6 +184,9 @@ class LayerProbes(LightningModule):
         elif self.trainer.state.fn == "fit":
             stored.check_resumable(self._fitting.plan.facts | vars(self.settings))
             self._pending_info = self.trained
+            if len(checkpoint["state_dict"]["stack.gain"]) != len(self.stack.gain):
+                # Its release laid out other fits. Training starts anew, and has the same optimum.
+                checkpoint |= {"state_dict": self.state_dict(), "optimizer_states": []}
 
     def training_batch(self, rows: StateBatch) -> StateBatch:
         """The training rows with their weights in each fold. The DataModule asks for it."""
@@ -222,7 +228,8 @@ class LayerProbes(LightningModule):
         from cd_lightning.runs.fitting import ScoredProbes
 
         task = task_for(self.trained.settings)
-        scores = self._scores_of(batch)
+        in_folds = bool(data_of(self.trainer).plan.settings.folds)
+        scores = replace(self._scores_of(batch), in_folds=in_folds)
         curves = task.curves(scores, self.metrics.score(scores) if task.classes else {})
         weights = self.stack.for_raw_states(task.export_tolerance)
         return ScoredProbes(self.trained, scores, curves, weights, self.settings)

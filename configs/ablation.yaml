@@ -1,5 +1,6 @@
 # For `sweep`: noise and precision, as in appendix A.3 of Jin et al. 2025.
 flags:
+  data.folds: none # The paper has one 8:2 split.
   model.standardize: false
   model.class_weight: null
 models: [google/gemma-2b]

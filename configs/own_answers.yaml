@@ -2,4 +2,3 @@
 data:
   dataset: countries
   reference_column: answer
-  folds: 5

@@ -1,5 +1,6 @@
 # For `sweep`: the nine models on the nine datasets of Jin et al. 2025.
 flags:
+  data.folds: none # The paper has one 8:2 split.
   data.group_column: none # The paper splits by row.
   model.standardize: false
   model.class_weight: null

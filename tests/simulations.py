@@ -16,6 +16,7 @@ from cd_lightning.stats.verdict import verdict
 
 STEP = np.array([0.55] * 10 + [0.8] * 20)
 RAMP = np.concatenate([[0.55] * 9, np.linspace(0.55, 0.9, 13), [0.9] * 8])
+CREEP = np.concatenate([np.linspace(0.5, 0.59, 9), np.linspace(0.86, 0.97, 21)])
 # Bumps that pass halfway: one that falls back to chance, and one like agreement's, which sags.
 BUMP = np.array([0.55] * 3 + [0.78] * 2 + [0.55] * 7 + [0.9] * 18)
 SAG = np.array([0.6, 0.7, 0.7, 0.78, 0.77, 0.72, 0.7, 0.66, 0.72, 0.82, 0.85, 0.84] + [0.98] * 18)
@@ -111,6 +112,35 @@ def flat_regressions(dependence, runs, metric="r2", rows=300):
         noise, _, units = draw(flat(0.5), rows, dependence, generator)
         targets = draw([0.5], rows, dependence, generator)[0]
         scores = Scores(list(range(rows)), targets.T, units, 0.05 * noise[:, None])
+        yield measure_and_resample(scores, [metric], seed)[metric]
+
+
+def cross_validated(signal, dependence, runs, metric="accuracy", rows=300, width=32, one_in=2):
+    """The metric's curve in each run, from ridge classifiers that are really fitted in five folds.
+
+    `signal` is each layer's distance between the labels' mean states, in standard deviations.
+    """
+    generator = np.random.default_rng(0)
+    carried, size = DEPENDENCE[dependence]
+    units = np.arange(rows) // size
+    labels = 1 * (units % one_in == 1)
+    folds = units // one_in % 5
+    targets = labels - labels.mean()
+    for seed in range(runs):
+        shape = (len(signal), rows, width)
+        states = generator.normal(size=shape)
+        if size > 1:
+            states = 0.3**0.5 * states + 0.7**0.5 * generator.normal(size=shape)[:, units]
+        for layer in range(1, len(signal)):
+            states[layer] = carried * states[layer - 1] + (1 - carried**2) ** 0.5 * states[layer]
+        states[..., 0] += np.outer(signal, labels - 0.5)
+        logits = np.empty(shape[:2])
+        for fold in range(5):
+            known = states[:, folds != fold]
+            gram = known.mT @ known + len(known[0]) * np.eye(width)
+            weights = np.linalg.solve(gram, known.mT @ targets[folds != fold, None])
+            logits[:, folds == fold] = (states[:, folds == fold] @ weights)[..., 0]
+        scores = Scores(list(range(rows)), labels, units, logits[:, None], in_folds=True)
         yield measure_and_resample(scores, [metric], seed)[metric]
 
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 TERMINATED = 128 + signal.SIGTERM  # The exit status that a shell reports after SIGTERM.
+INTERRUPTED = 128 + signal.SIGINT  # The same after Ctrl-C.
 
 
 class Terminated(SystemExit):

@@ -16,7 +16,7 @@ from cd_lightning.runs.device_lines import show_device
 from cd_lightning.runs.files import PICTURE, RESULTS, new_folder, write_run
 from cd_lightning.runs.methods import methods_file
 from cd_lightning.runs.result import Result
-from cd_lightning.runs.severity import log_warnings
+from cd_lightning.runs.severity import grave, log_warnings
 from cd_lightning.stats.points import Points
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class ConceptDepth(Callback):
 
     def __init__(self) -> None:
         self.result: Result | None = None
+        self._said: list[str] = []
 
     @property
     def points(self) -> Points | None:
@@ -73,10 +74,11 @@ class ConceptDepth(Callback):
     def _introduce(self, plan: "Plan") -> None:
         """Says what was read, so that a mistake can be seen before the LLM runs."""
         show_device(plan.llm, plan.context)
-        terminal.show([*terminal.introduction(plan), *terminal.warnings(plan.notices)])
+        self._said = [*terminal.introduction(plan), *terminal.warnings(grave(plan.notices))]
+        terminal.show(self._said)
 
     def _show(self, result: Result) -> None:
-        terminal.show(terminal.summary(result))
+        terminal.show(terminal.summary(result, self._said))
 
     def _save(self, trainer: Trainer, result: Result) -> None:
         from cd_lightning.runs.pictures import pictures  # Slow to import.

@@ -8,9 +8,9 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 
+from cd_lightning.runs.conclusion import conclusion
 from cd_lightning.runs.files import new_folder
 from cd_lightning.runs.record import RunRecord
-from cd_lightning.runs.terminal import conclusion
 
 
 class FolderLogger(Logger):
@@ -81,7 +81,7 @@ def _write_boards(writer: Any, result: RunRecord, picture: Path) -> None:
     """Writes the figure, the headline and one chart of all training curves to TensorBoard."""
     from matplotlib.image import imread
 
-    writer.add_text("concept_depth", "\n\n".join(conclusion(result)))
+    writer.add_text("concept_depth", conclusion(result))
     writer.add_image("curve", imread(picture)[..., :3], dataformats="HWC")
     tags = [training_tag(layer) for layer in range(result.n_layers)]
     writer.add_custom_scalars({"Training": {"Objective of every layer": ["Multiline", tags]}})

@@ -27,7 +27,7 @@ from cd_lightning.callbacks.loggers import give_folder
 from cd_lightning.cli.arguments import CONFIG_FLAGS, about, find_config
 from cd_lightning.cli.help import answer_help
 from cd_lightning.cli.process import terminate_ranks
-from cd_lightning.config import checks
+from cd_lightning.config import VERSION, checks
 from cd_lightning.config.errors import InputError, LostRankError
 from cd_lightning.config.fields import Tag, differences, values
 from cd_lightning.config.settings import DEFAULT_SEED
@@ -64,7 +64,11 @@ class ConceptDepthCLI(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             save_config_callback=None,
-            parser_kwargs={**about(command), "exit_on_error": exit_on_error},
+            parser_kwargs={
+                **about(command),
+                "exit_on_error": exit_on_error,
+                "dump_header": [f"cd_lightning=={VERSION}"],
+            },
         )
         check_trainer(self.trainer)  # Fail early, before any other rank is started.
         check_device_map(self.trainer, self.datamodule.settings)
@@ -91,7 +95,7 @@ class ConceptDepthCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         answer_help(self._command, parser, args)
-        args = _configs_first(args)
+        args = _configs_first(args, self._command)
         self.config = parser.parse_args(args)
         if self.config.get("ckpt_path") is not None:
             self._inherit_from_checkpoint(parser, args)
@@ -234,7 +238,7 @@ class StopAtOnce(Callback):
     on_test_start = on_predict_start = on_fit_start
 
 
-def _configs_first(args: list[str]) -> list[str]:
+def _configs_first(args: list[str], command: str) -> list[str]:
     """Moves each `--config` ahead of the other flags, so that flags override configs."""
     parser = argparse.ArgumentParser("cd-lightning", add_help=False, allow_abbrev=False)
     parser.add_argument(*CONFIG_FLAGS, action="append", default=[])
@@ -242,7 +246,7 @@ def _configs_first(args: list[str]) -> list[str]:
     configs = []
     for config in map(find_config, given.config):
         configs += ["--config", config]
-        if implied := implied_flags(Path(config)):
+        if implied := implied_flags(Path(config), command):
             configs += ["--config", json.dumps(implied)]
     return configs + flags
 

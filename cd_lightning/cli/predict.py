@@ -33,7 +33,8 @@ class PredictCLI(ConceptDepthCLI):
             "--false_positive_rate",
             type=float | None,
             help="With two labels, the share of negative rows that may be predicted as "
-            "positive, such as 0.05. Its threshold is chosen on the run's own rows.",
+            "positive, such as 0.05. Its threshold is chosen on the run's own rows. "
+            "--data.positive_label names the label to flag.",
         )
         add(
             "--output",
@@ -68,9 +69,10 @@ def _threshold(cli: ConceptDepthCLI, trained: CheckpointInfo, layer: int) -> Thr
     rate = cli.config.false_positive_rate
     if rate is None:
         return None
-    check_rate(trained, rate)
+    positive_label = cli.datamodule.settings.positive_label
+    check_rate(trained, rate, positive_label)
     if rank() != 0:
         return None
     own_rows = trained.own_rows_beside(cli.datamodule.settings)
     context = replace(Context.of(cli.trainer, InMemory()), group=ProcessGroup(), devices=1)
-    return choose_threshold(trained, layer, rate, own_rows, context)
+    return choose_threshold(trained, layer, rate, positive_label, own_rows, context)

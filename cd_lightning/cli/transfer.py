@@ -41,8 +41,8 @@ def run(args: list[str]) -> None:
 
 
 def _cell(pair: Pair) -> str:
-    accuracy = pair.accuracy[pair.layer]
-    auc = pair.auc[pair.layer]
+    accuracy = pair.curves["accuracy"].values[pair.layer]
+    auc = pair.curves["auc"].values[pair.layer]
     if accuracy is None:
         return "no rows"
     if auc is None:

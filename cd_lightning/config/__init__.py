@@ -1,3 +1,3 @@
 """Every setting, and the errors and warnings that a user sees."""
 
-VERSION = "0.1.0"
+VERSION = "0.4.0"

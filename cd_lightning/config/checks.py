@@ -32,10 +32,15 @@ def share(flag: str, value: float) -> float:
     return float(value)
 
 
-def folds(flag: str, value: int) -> int:
-    if int(value) < 2:
-        raise InputError(f"{flag} is {value}. Pass 2 or more, such as 5, or omit it.")
-    return int(value)
+def folds(flag: str, value: int | str | None) -> int | str | None:
+    """A number of folds, or auto. None stands for one split."""
+    if value in (None, "none", "None"):
+        return None
+    if value == "auto":
+        return value
+    if not str(value).isdecimal() or int(str(value)) < 2:
+        raise InputError(f"{flag} is {value}. Pass 2 or more, such as 5, or none for one split.")
+    return int(str(value))
 
 
 def repeats(flag: str, value: int) -> int:
@@ -44,7 +49,9 @@ def repeats(flag: str, value: int) -> int:
             f"{flag} is {value}, and each repeat is a fit of its own. Pass at most "
             f"{MOST_REPEATS:,}, such as 10."
         )
-    return folds(flag, value)
+    if int(value) < 2:
+        raise InputError(f"{flag} is {value}. Pass 2 or more, such as 5, or omit it.")
+    return int(value)
 
 
 def missing_value(flag: str, value: str | float) -> str:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 DEFAULT_SEED = 0
 PAPERS_L2 = 1.0
+PAPERS_TEST_SIZE = 0.2
 PAPERS_SITE = "mlp_input"
 WHOLE_PROMPT = "prompt"
 RESPONSE = "response"  # The span of the LLM's own response.
@@ -207,10 +208,10 @@ class RecordedSettings:
         "Use a seeded, stratified sample of this many rows.",
         parse=checks.positive(int, "rows"),
     )
-    test_size: float = setting(
-        0.2,
+    test_size: float | None = setting(
+        None,
         Tag.ROWS | Tag.SPLIT,
-        "The share of the rows that is kept for testing.",
+        "Make one split, with this share of the rows for testing. Without folds, a split has 0.2.",
         parse=checks.share,
     )
     group_column: str | None = setting(
@@ -224,10 +225,12 @@ class RecordedSettings:
         Tag.ROWS | Tag.SPLIT,
         "A column of train and test, to use as the split in place of a random one.",
     )
-    folds: int | None = setting(
-        None,
+    folds: int | Literal["auto"] | None = setting(
+        "auto",
         Tag.ROWS | Tag.SPLIT,
-        "Cross-validate with this many folds, so that every row is tested once.",
+        "Cross-validate with this many folds, so that every row is tested once. auto is five for "
+        "under 5,000 rows in under 2,000 groups. none makes one split, as the paper does.",
+        accepts=int | Literal["auto", "none", "None"] | None,
         parse=checks.folds,
     )
     repeats: int | None = setting(
@@ -251,6 +254,11 @@ class RecordedSettings:
         if isinstance(self.label_column, str):
             return [self.label_column]
         return self.label_column or []
+
+    @property
+    def asks_for_folds(self) -> bool:
+        """Whether there is a number of folds. `auto` becomes one when the rows are split."""
+        return isinstance(self.folds, int)
 
     @property
     def split_seeds(self) -> list[int]:
@@ -314,8 +322,8 @@ class DataSettings(RecordedSettings):
     positive_label: str | None = setting(
         None,
         Tag.ROWS,
-        "Of two labels, the one that F1 and the probabilities are of. By default the one that says "
-        "yes, or else the later one.",
+        "Of two labels, the one that F1, the probabilities and a false-positive rate are of. By "
+        "default the one that says yes, or else the later one.",
         accepts=Label | None,
     )
     encoding: str | None = setting(
@@ -395,16 +403,21 @@ class DataSettings(RecordedSettings):
                 "--data.random_weights builds a named model on one device. It cannot be used with "
                 "--data.quantization or --data.device_map."
             )
-        has_split = self.split_column is not None or self.test_size != DataSettings.test_size
-        if self.folds and has_split:
+        has_own_split = self.split_column is not None
+        if self.asks_for_folds and (has_own_split or self.test_size):
             raise InputError(
                 "--data.folds tests every row. Leave out --data.split_column and --data.test_size."
             )
-        if self.repeats and (self.folds or self.split_column is not None):
+        if self.repeats and (self.asks_for_folds or has_own_split):
             raise InputError(
                 "--data.repeats draws new splits. Leave out --data.folds and --data.split_column."
             )
         self.check_flags()
+
+    @property
+    def leaves_folds_open(self) -> bool:
+        """Whether the rows decide on folds, since no flag asks for folds or for one split."""
+        return self.folds == "auto" and not (self.split_column or self.test_size or self.repeats)
 
 
 @dataclass(frozen=True, kw_only=True)

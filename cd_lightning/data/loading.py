@@ -102,9 +102,7 @@ def load_rows(
     kind = settings.label_kind(kind)
     trained = hints or TrainedDataset()
     table, ids, settings = _open_datasets(settings, kind, table, trained, labelled)
-    asks_for_split = (
-        settings.folds or settings.repeats or settings.test_size != DataSettings.test_size
-    )
+    asks_for_split = settings.asks_for_folds or settings.repeats or settings.test_size
     if to_split and not asks_for_split and not table.has_header and SPLIT in table.columns:
         settings = replace(settings, split_column=settings.split_column or SPLIT)
     # A group_column of none is the user's choice to have no groups.

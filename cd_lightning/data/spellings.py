@@ -69,6 +69,15 @@ def positive_of(names: Sequence[str]) -> int | None:
     return None
 
 
+def says_yes(label: str, other: str) -> bool:
+    """Whether `label` is plainly what a user would flag: yes against no, or X against not X.
+
+    A pair such as safe and unsafe has a positive one too, but either may be the one to flag.
+    """
+    is_prefixed = re.fullmatch(rf"[ui]n[ _-]?{re.escape(label_key(label))}", label_key(other))
+    return positive_of([other, label]) == 1 and not is_prefixed
+
+
 def match_labels(spellings: Collection[str], names: Sequence[str]) -> dict[str, int]:
     """Maps each spelling that stands for one of the `names` to that name's index.
 

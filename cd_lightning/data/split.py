@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +16,11 @@ from cd_lightning.data.examples import Example
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.spellings import SIDES, TEST, TRAIN, VALIDATION, label_key
 
+USUAL_FOLDS = 5
+# From so many rows, or so many independent ones, one split tests enough of them.
+MANY_ROWS = 5000
+MANY_UNITS = 2000
+
 PromptsById = Mapping[int, Hashable]
 """What the LLM is given for each row, by its id. Different texts may have the same tokens."""
 
@@ -24,7 +30,8 @@ class Split:
     """The training and the test rows.
 
     Attributes:
-        folds: In cross-validation, each row's fold by its id. Both sides then have all rows.
+        folds: In cross-validation, each row's fold by its id. Both sides then have all rows. Of
+            another dataset's rows, only those have one that a fold of the run held out.
         repeats: The test rows of each further split of the same rows.
     """
 
@@ -38,10 +45,14 @@ class Split:
         """The rows that any probe trains on."""
         return [*self.train, *self.test] if self.repeats else self.train
 
+    @property
+    def n_folds(self) -> int:
+        return max(self.folds.values(), default=-1) + 1
+
     def test_parts(self) -> list[list[Example]]:
         """The test rows of each fold. Without folds, all test rows are one part."""
-        folds = sorted(set(self.folds.values())) or [0]
-        return [[row for row in self.test if self.folds.get(row.id, 0) == k] for k in folds]
+        folds = sorted({self.folds.get(row.id, -1) for row in self.test})
+        return [[row for row in self.test if self.folds.get(row.id, -1) == k] for k in folds]
 
 
 def sample(
@@ -269,6 +280,14 @@ def fold_numbers(
         folds |= dict.fromkeys(chosen, fold)
         left = [unit for unit in left if unit[0].id not in chosen]
     return folds
+
+
+def folds_if_few(rows: Sequence[Example], seed: int, prompts: PromptsById) -> dict[int, int]:
+    """The folds of `--data.folds auto`. Empty if the rows are many, or too few for five folds."""
+    if len(rows) < MANY_ROWS and len(linked_rows(rows, prompts)) < MANY_UNITS:
+        with suppress(InputError):
+            return fold_numbers(rows, USUAL_FOLDS, seed, prompts, "")
+    return {}
 
 
 def _draw_fold(units: Sequence[Sequence[Example]], folds_left: int, seed: int) -> set[int]:

@@ -93,10 +93,10 @@ class Design:
         parts = _training_rows(split)
         self.parts = len(parts)
         self.units = torch.zeros(self.parts, len(rows), dtype=torch.long)
+        control_part = 1 if split.folds else 0  # One fold is enough to expose a leak.
         for part, own in enumerate(parts):
             self._add(part, REAL, real, own)
-            is_scored_with_control = bool(part) == bool(split.folds)
-            if settings.statistics and is_scored_with_control:
+            if settings.statistics and part == control_part:
                 self._add(part, CONTROL, shuffled, own)
             if not inner_folds:
                 if settings.l2 is None or settings.chooses_layer:

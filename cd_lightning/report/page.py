@@ -16,9 +16,9 @@ from cd_lightning.report.chapters import Report
 from cd_lightning.report.figures import Pens
 from cd_lightning.report.study import Named, Run, Study, by_dataset, by_model, grouped, tally
 from cd_lightning.report.tables import Table
+from cd_lightning.runs.conclusion import conclusion
 from cd_lightning.runs.result import Result
 from cd_lightning.runs.severity import Severity, rank_of, severity_of
-from cd_lightning.runs.terminal import conclusion
 from cd_lightning.stats.metrics import METRICS
 
 TITLES = {
@@ -76,8 +76,8 @@ def _read_asset(name: str) -> str:
 
 
 def _answer(result: Result) -> list[str]:
-    """What the run printed at its end, less the concept depth, which the overview has."""
-    lines = conclusion(result)[1:]
+    """The run's answer, with any repeats, and the names of several targets."""
+    lines = [conclusion(result), *(result.repeats.lines(result) if result.repeats else [])]
     if len(targets := result.settings.label_columns) > 1:
         lines.append(f"These scores are the mean over the targets: {listed(targets)}.")
     return lines

@@ -194,8 +194,7 @@ class Run(Named):
 
     @property
     def verdict(self) -> str | None:
-        verdict = self.result.significance.verdict if self.result else None
-        return verdict.type if verdict else None
+        return self.result.verdict_type if self.result else None
 
     @property
     def depths(self) -> list[float]:

@@ -104,7 +104,7 @@ def _depths_table(study: Study) -> Table:
         "The concept depth: the first layer at which the curve, with its bumps levelled, is "
         "halfway from chance to the peak, and the ends of its 95% interval. It is empty where the "
         "peak may be mere chance. Then come the layer where the rise ends, the first that beats "
-        "the words alone, and the gravest warning that bears on the numbers."
+        "a bag of words, and the gravest warning that bears on the numbers."
     )
     return table_of_runs("depths", caption, study.runs, _depth_rows)
 
@@ -171,7 +171,7 @@ def _points_table(study: Study) -> Table:
     runs = [run for run in study.runs if "accuracy" in run.metrics]
     peak_heading = f"peak {score_words(runs)}"
     caption = (
-        "Each run's peak in its own metric, beside the words alone, and the depth of that peak. "
+        "Each run's peak in its own metric, beside a bag of words, and the depth of that peak. "
         "Then the paper's points, which are of accuracy, as depths. An empty cell is a point that "
         "the curve lacks. One is meaningless if guessing the commonest label gets as far."
     )
@@ -188,7 +188,7 @@ def _point_rows(run: Run, peak_heading: str) -> Iterator[Row]:
         "test rows": result.n_test if result else None,
         "verdict": run.verdict,
         "metric": run.score_words,
-        "words alone": result.baselines.text_score if result else None,
+        "bag of words": result.baselines.text_score if result else None,
         peak_heading: float(curve.array[curve.peak]),
         "peak": run.depths[curve.peak],
     }

@@ -15,6 +15,7 @@ from cd_lightning.config.settings import Settings
 from cd_lightning.data.split import sample, shuffled_labels
 from cd_lightning.runs.baselines import column_scores, constant_score, text_scores, with_baseline
 from cd_lightning.runs.checkpoints import CheckpointInfo
+from cd_lightning.runs.conclusion import with_third_sentence
 from cd_lightning.runs.fitting import ScoredProbes
 from cd_lightning.runs.parts import column_baseline
 from cd_lightning.runs.plan import Plan
@@ -88,7 +89,7 @@ def assess(
     evidence = Evidence(states, further_states, probes, curves, callbacks)
     for kind in part_kinds():
         run = kind.added_to(run, evidence)
-    return run
+    return with_third_sentence(run)
 
 
 def _plain_record(loader: StateLoader, probes: ScoredProbes) -> RunRecord:
@@ -177,12 +178,14 @@ def _with_statistics(
     if resampled_points:
         points, of_points = with_intervals(points, resampled_points)
         shares |= of_points
+    targets = len(run.settings.label_columns)
     significance = Significance(
-        verdict=verdict(curve, curves[task.ranking_metric], _is_transfer(plan), text),
+        verdict=verdict(curve, curves[task.ranking_metric], _is_transfer(plan), text, targets),
         significant_rise=depth.significant_rise(curve),
         chance=plain.chance,
         n_units=len(curve.bootstrap.units),
         point_shares=shares,
+        variance_factor=curve.bootstrap.variance_factor,
     )
     if text is not None and plain_text is not None:
         of_text = {"text": plain_text.values[0], "text_score": text.values[0]}
@@ -199,7 +202,7 @@ def _with_statistics(
 
 
 def _text_curves(run: RunRecord, plan: Plan) -> dict[str, Curve]:
-    """The words alone as curves of one layer, or none if the training texts are not at hand."""
+    """The bag of words as curves of one layer, or none if the training texts are not at hand."""
     if not (plan.train_rows and plan.context.in_memory.has_texts):
         return {}
     scores = text_scores(plan, run.settings.class_weight)
@@ -209,12 +212,14 @@ def _text_curves(run: RunRecord, plan: Plan) -> dict[str, Curve]:
 def _control_curves(run: RunRecord, plan: Plan, scores: Scores) -> list[Curve]:
     """The scores of the probes for shuffled labels, and the real probes' lead over them."""
     # Another dataset's words have other random labels than those that the control has learned.
-    if scores.control is None or (_is_transfer(plan) and plan.split.test[0].word):
+    # And after folds, the control would have only the few rows that its fold held out.
+    is_unfit = _is_transfer(plan) and (plan.split.test[0].word or plan.split.folds)
+    if scores.control is None or is_unfit:
         return []
     plain = run.task.plain_metric
     shuffled = shuffled_labels(plan.split.test_parts(), run.settings.seed)
-    labels = run.task.array([shuffled[row] for row in scores.ids])
-    control = measure(Scores.of(scores.control, labels), {run.metric, plain})
+    labels = run.task.array([shuffled[row] for row in scores.control.ids])
+    control = measure(Scores.of(scores.control.outputs, labels), {run.metric, plain})
     curves = [replace(control[run.metric], name="control_score")]
     if "accuracy" in control:
         curves.append(replace(control["accuracy"], name="control_accuracy"))

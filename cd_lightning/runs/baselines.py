@@ -12,20 +12,18 @@ import numpy as np
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import NONE, ClassWeight, ProbeSettings
 from cd_lightning.data.examples import Example
-from cd_lightning.data.split import Split, fold_numbers, unit_numbers
+from cd_lightning.data.split import USUAL_FOLDS, Split, fold_numbers, unit_numbers
 from cd_lightning.llm.token_ids import TokenIds, shared_length
 from cd_lightning.runs.checkpoints import CheckpointInfo
 from cd_lightning.runs.parts import Baseline
 from cd_lightning.runs.plan import Plan
 from cd_lightning.runs.record import ByName, RunRecord
 from cd_lightning.stats.arrays import Array
-from cd_lightning.stats.bootstrap import Units
+from cd_lightning.stats.bootstrap import FOLDS_VARIANCE, Units
 from cd_lightning.stats.curve import Curve
 from cd_lightning.stats.depth import first_to_beat
 from cd_lightning.stats.metrics import METRICS, measure, measure_and_resample
 from cd_lightning.stats.scores import Scores
-from cd_lightning.stats.significance import above_chance
-from cd_lightning.stats.verdict import against_baseline
 from cd_lightning.tasks.task import LabelSummary
 
 if TYPE_CHECKING:
@@ -34,9 +32,7 @@ if TYPE_CHECKING:
 Round = tuple[list[Example], list[Example]]
 """The rows that one model trains on, and those that it is tested on."""
 
-TWIN_FOLDS = 5
-# The z of one false alarm in 1,000 runs. The variance is doubled, as rows in folds are dependent.
-CERTAIN = NormalDist().inv_cdf(0.999) * 2**0.5
+CERTAIN = NormalDist().inv_cdf(0.999) * FOLDS_VARIANCE**0.5  # One false alarm in 1,000 runs.
 TIE_BREAKER = 1e-6  # The weight of a vaguer clue beside one row that has the exact word.
 
 
@@ -68,7 +64,7 @@ def check_twins(plan: Plan) -> None:
     """Refuses a split by row that puts twins, like texts with opposite labels, on both sides.
 
     Whatever learns from one twin then gets the other wrong, and the curve sinks below its true
-    height. The words alone show that before the LLM runs. The user's own split or groups stand.
+    height. A bag of words shows that before the LLM runs. The user's own split or groups stand.
     """
     settings = plan.settings
     is_settled = settings.group_column or settings.split_column
@@ -82,12 +78,12 @@ def check_twins(plan: Plan) -> None:
         # All rows tell a fault from bad luck far better than the test rows alone.
         rows = [*plan.split.train, *plan.split.test]
         with suppress(InputError):  # A label may have too few rows for folds.
-            folds = fold_numbers(rows, TWIN_FOLDS, settings.seed, plan.prompts, "")
+            folds = fold_numbers(rows, USUAL_FOLDS, settings.seed, plan.prompts, "")
             in_folds = replace(plan, split=Split(rows, rows, folds), train_rows=rows)
             score, chance, error = _words_alone(in_folds, metric)
     if chance - score >= CERTAIN * error:
         raise InputError(
-            f"Split by row, the words alone score {score:.2f} on {settings.dataset}, far below "
+            f"Split by row, a bag of words scores {score:.2f} on {settings.dataset}, far below "
             f"chance ({chance:.2f}). So twins, like texts with opposite labels, lie on both sides "
             "of the split, and would drag the curve down. Name the column that twins share as "
             "--data.group_column, or pass --data.group_column none to split by row all the same."
@@ -110,12 +106,8 @@ def with_baseline(
     metric = run.metric if baseline.is_in_metric else ranking
     if not run.settings.statistics or measured[metric].top is None:
         return run
-    curve = curves[metric]
     own = measure_and_resample(scores, [metric], run.settings.seed)[metric]
-    run = replace(run, beats=run.beats | {baseline.name: first_to_beat(curve, own)})
-    if curve.top is not None and (baseline.is_always_told or above_chance(own)[0]):
-        return run.with_sentence(against_baseline(curve, own, baseline.words))
-    return run
+    return replace(run, beats=run.beats | {baseline.name: first_to_beat(curves[metric], own)})
 
 
 def column_scores(plan: Plan, class_weight: ClassWeight | None) -> Scores:
@@ -156,6 +148,7 @@ def pooled(plan: Plan, rounds: Sequence[Round], outputs: list[Array]) -> Scores:
         labels=plan.task.array([row.label for row in rows]),
         units=np.array([units[row.id] for row in rows]),
         outputs=np.concatenate(outputs, axis=1)[None, :, order],
+        in_folds=bool(plan.split.folds),
     )
 
 

@@ -19,8 +19,10 @@ from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, differences, names, values
 from cd_lightning.config.settings import DataSettings, Settings
+from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.overlap import TrainingHashes
 from cd_lightning.data.sources import locate
+from cd_lightning.data.spellings import match_labels
 from cd_lightning.runs.files import CONFIG, RESULTS, read_run
 from cd_lightning.runs.formats import from_plain, migrated, stamped
 from cd_lightning.runs.record import Fingerprints, RunRecord, facts
@@ -120,6 +122,20 @@ class CheckpointInfo:
                 f"The checkpoint's run differs from this one in: {', '.join(changed)}. To resume "
                 "it, use its settings, model and data. To start anew, drop --ckpt_path."
             )
+
+    def classes_with_positive(self, label: str | None) -> list[str]:
+        """The run's classes, in the order that makes any `label` the positive one."""
+        classes = self.settings.classes or []
+        if label is None:
+            return classes
+        if len(classes) != 2:
+            raise InputError("--data.positive_label is for a run with two labels. Leave it out.")
+        place = match_labels([label], classes).get(label)
+        if place is None:
+            raise InputError(
+                f'--data.positive_label is "{shown(label)}". Pass one of: {listed(classes)}.'
+            )
+        return [classes[1 - place], classes[place]]
 
     def with_peak(self, curves: dict[str, Curve], metric: str) -> "CheckpointInfo":
         peaks = {name: curve.peak for name, curve in curves.items()}

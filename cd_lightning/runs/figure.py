@@ -63,7 +63,7 @@ def _draw_headline(axes: Axes, result: RunRecord, colour: str) -> None:
     floor = min([axes.get_ylim()[0], *(level - 0.09 for level in levels.values())])
     axes.set_ylim(max(floor, LOWEST_R2), 1.02)
     _draw_bars(axes, layer_bars(result), result.n_layers, colour)
-    has_margin = bool(levels.keys() - {"chance", "words alone"})
+    has_margin = bool(levels.keys() - {"chance", "bag of words"})
     if has_margin:
         _draw_levels_with_margin(axes, levels, result.baseline_kinds)
     else:
@@ -75,7 +75,8 @@ def _draw_headline(axes: Axes, result: RunRecord, colour: str) -> None:
     layer_axis(axes, result.n_layers)
     if (targets := len(result.settings.label_columns)) > 1:
         metric = f"Mean {METRICS[result.metric].words} of {targets} targets"
-    axes.set_ylabel(f"{metric} ({result.n_test:,} test rows)")
+    rows = f"rows, {folds} folds" if (folds := result.settings.folds) else "test rows"
+    axes.set_ylabel(f"{metric} ({result.n_test:,} {rows})")
     title = result.title + variant_suffix(result)
     place: dict[str, Any] = {"x": 0, "ha": "left"} if has_margin else {}
     axes.set_title(style.folded(title, style.COLUMN_LETTERS), parse_math=False, **place)
@@ -83,7 +84,7 @@ def _draw_headline(axes: Axes, result: RunRecord, colour: str) -> None:
 
 def baseline_levels(result: RunRecord) -> dict[str, float]:
     """By their labels, chance and the baselines that have a score in the run's metric."""
-    levels = {"chance": result.metric_chance, "words alone": result.baselines["text_score"]}
+    levels = {"chance": result.metric_chance, "bag of words": result.baselines["text_score"]}
     for each in _comparable_baselines(result):
         levels[each.label] = result.baselines.get(f"{each.name}_score", result.baselines[each.name])
     return {name: level for name, level in levels.items() if level is not None}
@@ -98,7 +99,7 @@ def _comparable_baselines(result: RunRecord) -> list[Baseline]:
 def _draw_levels_with_margin(axes: Axes, levels: dict[str, float], kinds: list[Baseline]) -> None:
     """Draws more lines than can be labelled in place. Their labels stand apart, on the right."""
     low, high = axes.get_ylim()
-    looks = {"chance": (GREY, "-"), "words alone": (GREY, "--")}
+    looks = {"chance": (GREY, "-"), "bag of words": (GREY, "--")}
     looks |= {each.label: (RED if each.is_stressed else GREY, each.dashes) for each in kinds}
     ordered = sorted(levels, key=levels.__getitem__)
     gap = MARGIN_LABEL_HEIGHT * (high - low)
@@ -269,7 +270,6 @@ def variant_suffix(result: RunRecord) -> str:
         *(words for part in result.parts.values() for words in part.title_words(result)),
         settings.noise and "with noise",
         scaling_departure(settings),
-        settings.folds and f"{settings.folds}\N{NO-BREAK SPACE}folds",
     ]
     return "".join(f", {each}" for each in parts if each)
 

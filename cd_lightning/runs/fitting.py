@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import torch
@@ -160,8 +160,12 @@ def gathered_scores(
     columns = [torch.cat(each, dim=-1) for each in zip(*group.gather(own_columns), strict=True)]
     order = columns[0].argsort()
     ids, labels, units, parts, (real, control) = (each[..., order].numpy() for each in columns)
-    has_control = stack.chosen[int(parts[0]), CONTROL, 0] >= 0
-    return Scores(ids.tolist(), labels.T, units, real, control if has_control else None)
+    scores = Scores(ids.tolist(), labels.T, units, real)
+    has_control = (stack.chosen[:, CONTROL, 0] >= 0).cpu().numpy()[parts]
+    if not has_control.any():
+        return scores
+    of_control = replace(scores, outputs=control).only(set(ids[has_control].tolist()))
+    return replace(scores, control=of_control)
 
 
 @torch.no_grad()

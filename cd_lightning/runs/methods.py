@@ -5,7 +5,7 @@ from cd_lightning.config.wording import counted
 from cd_lightning.data.template import PLAIN
 from cd_lightning.runs.files import METHODS
 from cd_lightning.runs.record import Provenance, RunRecord, short
-from cd_lightning.stats.bootstrap import RESAMPLES
+from cd_lightning.stats.bootstrap import FOLDS_VARIANCE, RESAMPLES
 from cd_lightning.stats.metrics import METRICS
 from cd_lightning.tasks import task_for
 
@@ -107,7 +107,13 @@ def _transfer(run: RunRecord) -> str:
     rows = counted(run.n_test, "row")
     if run.transfer.n_unseen == run.n_test:
         rows += " that they had not seen"
-    return f"The probes were trained on {short(run.transfer.trained_on)}, and tested on {rows}."
+    sentence = f"The probes were trained on {short(run.transfer.trained_on)}, and tested on {rows}."
+    if held_out := run.transfer.n_held_out:
+        sentence += (
+            f" Of these, {held_out:,} share a group or a prompt with a training row, and were "
+            "scored by the probes of the cross-validation fold that held it out."
+        )
+    return sentence
 
 
 def on_intervals(settings: Settings) -> str:
@@ -116,12 +122,14 @@ def on_intervals(settings: Settings) -> str:
 
 
 def _baselines(run: RunRecord) -> str:
-    methods = {"text": "a linear model of the words alone"}
+    methods = {"text": "a bag-of-words model"}
     methods |= {each.name: each.method for each in run.baseline_kinds}
     baselines = [words for name, words in methods.items() if run.baselines[name] is not None]
+    is_doubled = run.significance.variance_factor == FOLDS_VARIANCE
+    folds = ", and with the variance doubled to allow for the folds" if is_doubled else ""
     return (
         f"Layers were compared with {' and with '.join(['chance', *baselines])}, by one-sided "
-        "tests at 2.5% with Bonferroni's correction for the number of layers."
+        f"tests at 2.5% with Bonferroni's correction for the number of layers{folds}."
     )
 
 

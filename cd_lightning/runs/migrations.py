@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import yaml
 
 from cd_lightning.config.errors import InputError
+from cd_lightning.config.settings import PAPERS_TEST_SIZE
 from cd_lightning.data.examples import fingerprint
 from cd_lightning.data.split import Split
 from cd_lightning.runs.record import SCORES
@@ -31,7 +32,7 @@ Run = TypeVar("Run", bound="RunRecord")
 Content = dict[str, Any]
 # Up to format 2, a {} in the texts stayed, and contrast pairs were read without their prompt.
 _EARLIER_ROW_FLAGS = {"subject_column": "none", "prompt_column": "none"}
-_HEADER = b"# lightning.pytorch=="  # Begins a config that was written out whole.
+_HEADER = b"# lightning.pytorch=="  # Begins a config that a release up to format 3 wrote.
 
 
 def _with_tokens_unchanged(old: Content) -> Content:
@@ -94,9 +95,21 @@ def _with_behaviour(old: Content) -> Content:
     return old | {"causal": old["causal"] | {"has_behaviour": has_behaviour}}
 
 
+def _without_default_size(old: Content) -> Content:
+    """Up to format 3, a test size of 0.2 was the default, and so asked for no split."""
+    flags = old["row_flags"]
+    return old | {"row_flags": flags | _earlier_split(flags)}
+
+
+def _earlier_split(flags: Content) -> Content:
+    """Today's flags for what `folds` and `test_size` meant up to format 3."""
+    size = flags.get("test_size")
+    return {"folds": flags.get("folds"), "test_size": None if size == PAPERS_TEST_SIZE else size}
+
+
 MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "run": [_with_its_metric, _with_chances_and_layer, _with_behaviour],
-    "checkpoint": [_with_its_own_labels, _with_earlier_rows],
+    "checkpoint": [_with_its_own_labels, _with_earlier_rows, _without_default_size],
     "anchor": [],
     "cell": [],
     "trace": [],
@@ -108,8 +121,8 @@ none if its default is what old runs did.
 """
 
 
-def implied_flags(config: Path) -> Content:
-    """The flags that a run's config.yaml of format 1 or 2 implies. Empty for any other config.
+def implied_flags(config: Path, command: str = "fit") -> Content:
+    """The flags that a run's config.yaml of formats 1 to 3 implies. Empty for any other config.
 
     A config has no format number. It lists every flag of its release, so one that lacks a flag is
     older than that flag. What `auto` stood for is taken from the results beside it.
@@ -121,9 +134,12 @@ def implied_flags(config: Path) -> Content:
         if not content.startswith(_HEADER):
             return {}
         saved = yaml.safe_load(content)
+        flags = {f"data.{name}": value for name, value in _earlier_split(saved["data"]).items()}
+        if command == "trace":  # It took folds where the rows were few.
+            flags["data.folds"] = flags["data.folds"] or "auto"
         if "l2_per_target" in saved["model"]:
-            return {}
-        flags = {f"data.{name}": value for name, value in _EARLIER_ROW_FLAGS.items()}
+            return flags
+        flags |= {f"data.{name}": value for name, value in _EARLIER_ROW_FLAGS.items()}
         flags["model.l2_per_target"] = False
         run = _with_its_metric(json.loads(config.with_name("results.json").read_bytes()))
         settings = run["settings"]
@@ -140,6 +156,10 @@ def defaults_of(config: Path) -> Content:
     flags = implied_flags(config)
     if not flags:
         return {}
+    flags["data.folds"] = None  # Any folds or test size that the run has were asked for.
+    del flags["data.test_size"]
+    if "model.l2_per_target" not in flags:  # Format 3.
+        return flags
     flags.pop("model.metric", None)  # The run's settings have `auto`, as today.
     return flags | {"model.standardize": False, "model.class_weight": None}
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Baseline:
-    """A score for each row that the probes are tested against, beside the words alone.
+    """A score for each row that the probes are tested against, beside the bag of words.
 
     Attributes:
         name: Its key under `baselines` in results.json, which also has `beats_<name>`.
@@ -26,7 +26,7 @@ class Baseline:
         heading: Its name in a list of scores. `label` is its name beside its line in a figure.
         bar: Its name on the bar that marks the first layer to beat it. Without one, it has no bar.
         is_in_metric: Whether the test is in the run's metric, and not in the one that ranks.
-        is_always_told: Whether the sentence names it even where it is at chance.
+        is_always_told: Whether the answer names it even where it is beaten by the concept depth.
         is_stressed: Whether its line is red.
     """
 
@@ -101,8 +101,8 @@ class Part:
         key: Its key in results.json, and its attribute of a `Result`.
         title: The title of its section in a report. By default its key.
         table: The name and the caption of a report's table, which has each run's `table_row`.
-        curves: The names of its curves in `RunRecord.curves`, each with any heading in the
-            terminal's table. They also go to layers.csv and TensorBoard.
+        curves: The names of its curves in `RunRecord.curves`, each with any name for its line in
+            a figure. They also go to layers.csv and TensorBoard.
         baselines: Those that it tests the probes against.
         files: The names of its files in `RunRecord.files`.
         explains_labels: Whether its `methods` say where the labels come from, and so stand early.
@@ -134,7 +134,7 @@ class Part:
         return {}
 
     def sentence(self, run: "RunRecord") -> str:
-        """What it adds to the run's verdict."""
+        """The one sentence that it adds to the run's answer."""
         return ""
 
     def lines(self, run: "RunRecord") -> list[str]:

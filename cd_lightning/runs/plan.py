@@ -117,6 +117,7 @@ class DraftPlan:
         tokenized: By row id, what the LLM reads. Empty if there is no LLM.
         splitter: Divides the rows. Without one, all are test rows.
         trained: In `test` and `predict`, the probes that the rows are for.
+        held_out_by: By row id, the fold of those probes that held out the row's group or prompt.
         is_labelled: False for the rows of `predict`.
         responses: By row id, the LLM's own responses, once it has given any.
         described: Lines that show the first few rows, in place of the usual ones.
@@ -134,6 +135,7 @@ class DraftPlan:
     notices: list[Notice]
     splitter: Callable[[LabelledRows, PromptsById], Split] | None = None
     trained: CheckpointInfo | None = None
+    held_out_by: dict[int, int] = field(default_factory=dict)
     is_labelled: bool = True
     responses: Mapping[int, Response] = field(default_factory=dict)
     described: Sequence[str] = ()
@@ -236,7 +238,7 @@ class Plan(DraftPlan):
             class_counts=labels.class_counts,
             target_means=labels.target_means,
             n_train=len(self.split.train),
-            seen=hash_training_rows(self.split.train, self.prompts),
+            seen=hash_training_rows(self.split.train, self.prompts, self.split.folds),
             state_scale=[],
             outcome=TrainingSummary([], [], [], [], None, 0, 0),
             metric=self.metric(probes),

@@ -4,15 +4,23 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, names, settings_from, values
-from cd_lightning.config.settings import DataSettings, InMemory, RecordedSettings
+from cd_lightning.config.settings import PAPERS_TEST_SIZE, DataSettings, InMemory, RecordedSettings
 from cd_lightning.config.wording import counted, shown
 from cd_lightning.data.catalogue import is_confidential
 from cd_lightning.data.examples import Example, data_fingerprint, fingerprint
 from cd_lightning.data.loading import LabelledRows, load_rows
-from cd_lightning.data.split import PromptsById, Split, fold_numbers, split, user_split
+from cd_lightning.data.split import (
+    PromptsById,
+    Split,
+    fold_numbers,
+    folds_if_few,
+    split,
+    user_split,
+)
 from cd_lightning.experiments import experiments
 from cd_lightning.llm.drafts import Texts
 from cd_lightning.llm.prompts import Prompts, tokens_fingerprint
@@ -83,11 +91,14 @@ def split_rows(loaded: LabelledRows, prompts: PromptsById) -> Split:
     data = loaded.settings
     if data.split_column is not None:
         return user_split(loaded.row_log, rows, prompts, loaded.classes)
-    if data.folds is not None:
+    if data.leaves_folds_open and (folds := folds_if_few(rows, data.seed, prompts)):
+        return Split(rows, rows, folds)
+    if isinstance(data.folds, int):
         folds = fold_numbers(rows, data.folds, data.seed, prompts, "--data.folds", loaded.classes)
         return Split(rows, rows, folds)
+    test_size = data.test_size or PAPERS_TEST_SIZE
     first, *others = (
-        split(rows, data.test_size, seed, prompts, loaded.classes) for seed in data.split_seeds
+        split(rows, test_size, seed, prompts, loaded.classes) for seed in data.split_seeds
     )
     return replace(first, repeats=[each.test for each in others])
 
@@ -183,7 +194,10 @@ def _without_cut_pairs(loaded: LabelledRows, prompts: Prompts) -> list[range | s
 def _plan_of(draft: DraftPlan) -> Plan:
     loaded = draft.loaded
     prompts = {row.id: draft.prompts[row.id] for row in loaded.rows}
-    parts = draft.splitter(loaded, prompts) if draft.splitter else Split([], loaded.rows)
+    if draft.splitter:
+        parts = draft.splitter(loaded, prompts)
+    else:
+        parts = Split([], loaded.rows, draft.held_out_by)
     used = sorted({*parts.train, *parts.test}, key=lambda row: row.id)
     prompts = {row.id: prompts[row.id] for row in used}
     first_rows = list(draft.described or loaded.described(used[:FIRST_ROWS]))
@@ -202,7 +216,7 @@ def _plan_of(draft: DraftPlan) -> Plan:
         notices += _contradictions(loaded, keys)
     return Plan(
         **vars(replace(draft, prompts=prompts, notices=notices)),
-        settings=_resolved(draft),
+        settings=replace(_resolved(draft), **_split_settings(draft, parts)),
         split=parts,
         keys=keys,
         rows=loaded.row_log.report(used, len(loaded.classes) if draft.is_labelled else 0),
@@ -225,6 +239,16 @@ def _resolved(draft: DraftPlan) -> RecordedSettings:
     found = {name: each for name, each in draft.source.resolved.items() if name in of_states}
     found |= {"task": task_for(settings).name, "classes": draft.loaded.classes or None}
     return settings_from(extended(RecordedSettings), settings, **found)
+
+
+def _split_settings(draft: DraftPlan, parts: Split) -> dict[str, Any]:
+    """`folds` and `test_size` as they came out. Each is None where it played no part."""
+    data = draft.loaded.settings
+    if draft.held_out_by and draft.trained:
+        return {"folds": draft.trained.settings.folds, "test_size": None}
+    is_drawn = draft.splitter is split_rows and not (parts.folds or data.split_column)
+    test_size = (data.test_size or PAPERS_TEST_SIZE) if is_drawn else None
+    return {"folds": parts.n_folds or None, "test_size": test_size}
 
 
 def _contradictions(loaded: LabelledRows, prompts: Mapping[int, Hashable]) -> list[Notice]:

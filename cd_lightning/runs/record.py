@@ -1,6 +1,7 @@
 """Everything that a run found. `layout.py` turns it into files."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -12,7 +13,7 @@ from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, values
 from cd_lightning.config.settings import RecordedSettings, Settings
-from cd_lightning.config.wording import capitalized
+from cd_lightning.config.wording import capitalized, counted
 from cd_lightning.data.imbalance import is_imbalanced
 from cd_lightning.data.row_log import RowReport
 from cd_lightning.experiments import experiments
@@ -23,7 +24,7 @@ from cd_lightning.stats.curve import Curve
 from cd_lightning.stats.metrics import METRICS, measure_and_resample
 from cd_lightning.stats.points import Place, Point, Points, Rise, ScorePoint, meaningless
 from cd_lightning.stats.scores import Scores
-from cd_lightning.stats.verdict import Verdict
+from cd_lightning.stats.verdict import Verdict, VerdictType
 from cd_lightning.tasks import Task, task_for
 
 if TYPE_CHECKING:
@@ -106,6 +107,13 @@ class Repeats(Part):
         layers = [point.layer if point else None for point in points]
         return run.with_part(cls(seeds, layers, scores))
 
+    def lines(self, run: "RunRecord") -> list[str]:
+        found = Counter(sorted(layer for layer in self.concept_depth if layer is not None))
+        places = [f"at layer {layer} on {count}" for layer, count in found.items()]
+        if without := len(self.seeds) - found.total():
+            places.append(f"not found on {without}")
+        return [f"Of {len(self.seeds)} splits, the concept depth is {', '.join(places)}."]
+
 
 @dataclass(frozen=True)
 class Significance:
@@ -116,6 +124,7 @@ class Significance:
         chance: The plain metric's chance level: for accuracy, the commonest test label's share.
         n_units: The groups and single rows that were resampled.
         point_shares: For every point, found or not, the share of resamples that have it.
+        variance_factor: What the tests multiplied the resamples' variance by, to allow for folds.
     """
 
     verdict: Verdict | None = None
@@ -123,6 +132,7 @@ class Significance:
     chance: float | None = None
     n_units: int | None = None
     point_shares: dict[str, float] | None = None
+    variance_factor: float | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +142,8 @@ class Transfer(Part):
     Attributes:
         seen_prompts: The rows whose prompt or text was in training.
         seen_groups: The groups that were. None if either dataset has no groups.
+        n_unseen: The rows that were scored, each by probes that had not seen it.
+        n_held_out: Those of them that were in training, and so were scored by a fold's probes.
         unseen_depth: The concept depth on the unseen rows alone, whose chance is `unseen_chance`.
     """
 
@@ -144,6 +156,7 @@ class Transfer(Part):
     unseen: ByName | None
     unseen_depth: ScorePoint | None = None
     unseen_chance: float | None = None
+    n_held_out: int = 0
 
     @classmethod
     def added_to(cls, run: "RunRecord", evidence: "Evidence") -> "RunRecord":
@@ -153,12 +166,22 @@ class Transfer(Part):
             trained_on=evidence.probes.info.settings.dataset,
             seen_prompts=shared.prompts,
             seen_groups=shared.groups,
-            n_unseen=len(shared.unseen),
+            n_unseen=run.n_test,
+            n_held_out=sum(row in shared.folds for row in evidence.probes.scores.ids),
             unseen=ByName({name: each.values for name, each in run.metrics.items()}),
             unseen_depth=run.concept_depth,
             unseen_chance=run.metric_chance,
         )
         return run.with_part(transfer)
+
+    def lines(self, run: "RunRecord") -> list[str]:
+        seen = counted(self.seen_prompts, "prompt")
+        if self.seen_groups is not None:
+            seen += f", {counted(self.seen_groups, 'group')}"
+        line = f"Seen in training: {seen}. Scored: {counted(self.n_unseen, 'row')}"
+        if self.n_held_out:
+            line += f", {self.n_held_out:,} of them by the fold that held their group out"
+        return [f"{line}."]
 
 
 def part_kinds() -> list[type[Part]]:
@@ -220,16 +243,8 @@ class RunRecord:
         return replace(self, curves=self.curves | {each.name: each.stored() for each in curves})
 
     def with_part(self, part: Part, curves: Iterable[Curve] = ()) -> Self:
-        """The record with a part, its curves and its sentence."""
-        run = replace(self, parts=self.parts | {part.key: part}).with_curves(curves)
-        return run.with_sentence(part.sentence(run))
-
-    def with_sentence(self, sentence: str) -> Self:
-        """The record with a further sentence in its verdict, if it has one."""
-        if (verdict := self.significance.verdict) is None:
-            return self
-        verdict = replace(verdict, sentence=f"{verdict.sentence} {sentence}".strip())
-        return replace(self, significance=replace(self.significance, verdict=verdict))
+        """The record with a part and its curves."""
+        return replace(self, parts=self.parts | {part.key: part}).with_curves(curves)
 
     def with_warnings(self, notices: Iterable[Notice]) -> Self:
         new = [each for each in notices if each not in self.warnings]
@@ -249,12 +264,16 @@ class RunRecord:
         return self.parts.get(Transfer.key)
 
     @property
+    def verdict_type(self) -> VerdictType | None:
+        return self.significance.verdict.type if self.significance.verdict else None
+
+    @property
     def repeats(self) -> Repeats | None:
         return self.parts.get(Repeats.key)
 
     @property
     def baseline_kinds(self) -> list[Baseline]:
-        """The baselines that any run can have beside the words alone, had by this run or not."""
+        """The baselines that any run can have beside the bag of words, had by this run or not."""
         of_parts = (each for kind in part_kinds() for each in kind.baselines)
         return [*of_parts, column_baseline(self.settings)]
 
@@ -372,8 +391,10 @@ class RunRecord:
 
 
 def facts(settings: RecordedSettings, fingerprints: Fingerprints) -> dict[str, Any]:
-    """Every value that decides a run's results, except names, which the fingerprints cover."""
-    return values(settings, Tag.STATES | Tag.ROWS | Tag.PROBES, but=Tag.NAME) | asdict(fingerprints)
+    """Every value that decides a run's results, except those that the fingerprints cover."""
+    found = values(settings, Tag.STATES | Tag.ROWS | Tag.PROBES, but=Tag.NAME)
+    del found["test_size"]
+    return found | asdict(fingerprints)
 
 
 def short(name: str) -> str:

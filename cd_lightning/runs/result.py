@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 from cd_lightning.config.errors import Notice
 from cd_lightning.data.table import Table
 from cd_lightning.experiments import experiments
+from cd_lightning.runs.conclusion import cautions, conclusion
 from cd_lightning.runs.files import RESULTS, read_run
 from cd_lightning.runs.layout import keys_of, layer_columns, statistics_of
 from cd_lightning.runs.methods import run_methods
 from cd_lightning.runs.record import RunRecord
 from cd_lightning.runs.score_tables import point_notes, point_table
 from cd_lightning.runs.severity import gravest_first
-from cd_lightning.runs.terminal import account, brief, conclusion, findings, split_sizes
+from cd_lightning.runs.terminal import account, brief, findings, split_sizes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -87,8 +88,8 @@ class Result(RunRecord):
         head, *points = point_table(self)
         return notebook_html(
             f"<strong>{escape(self.title)}</strong>: {split_sizes(self)}",
-            conclusion(self),
-            self.warnings,
+            [conclusion(self)],
+            cautions(self),
             image_html(self.plot(), 480, "The test scores of every layer"),
             f"<table>{_row('th', head)}{''.join(_row('td', cells) for cells in points)}</table>",
             _paragraph(point_notes(self) + findings(self)),

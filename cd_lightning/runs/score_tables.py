@@ -1,72 +1,43 @@
-"""A run's scores as tables of plain text: by layer, by class, and its points."""
+"""A run's scores in plain text: a small picture of its curve, and a table of its points."""
 
-from collections.abc import Sequence
+import math
 
-from cd_lightning.config.wording import aligned, listed, shown
+import numpy as np
+
+from cd_lightning.config.wording import capitalized
 from cd_lightning.runs.record import RunRecord
 from cd_lightning.stats.metrics import METRICS
 from cd_lightning.stats.points import ScorePoint
 
-BAR_WIDTH = 16
-MOST_LABELS = 12
-MOST_TARGETS = 2
+BLOCKS = " ▁▂▃▄▅▆▇█"
+HEIGHT = 4  # In lines.
+MOST_COLUMNS = 72
+WIDEST_LAYER = 6  # In columns.
+SHAPES = ("early", "sudden", "gradual")  # The answer itself tells the other types.
 
 
-def layer_table(result: RunRecord) -> list[str]:
-    """A table with a row per layer. The run's metric comes last, with its interval and a bar."""
-    layers = range(result.n_layers)
-    headings = {name: METRICS[name].heading for name in result.shown_metrics}
-    headings["control_score"] = "control"
-    for part in result.drawn_parts:
-        headings |= {name: heading for name, heading in part.curves.items() if heading}
-    headings[result.metric] = headings.pop(result.metric)
-    columns = {
-        "layer": list(map(str, layers)),
-        "depth": [f"{layer / result.n_layers:.2f}" for layer in layers],
-    }
-    for name, heading in headings.items():
-        if curve := result.shown_curves.get(name):
-            has_unit = name in METRICS and METRICS[name].has_unit
-            columns[heading] = _formatted(curve.values, ".4g" if has_unit else "z.3f")
-    if band := result.headline.interval:
-        between = " to " if METRICS[result.metric].lowest < 0 else "-"
-        columns["95%"] = [between.join(_formatted(each or (), "z.2f")) for each in band]
-    if result.settings.l2 is None or len(result.settings.penalties) > 1:
-        by_target = result.training.l2_by_target or [[each] for each in result.training.l2]
-        columns["l2"] = [listed(_formatted(each, "g"), MOST_TARGETS) for each in by_target]
-    head, *rows = aligned([list(columns), *map(list, zip(*columns.values(), strict=True))])
+def curve_picture(result: RunRecord) -> list[str]:
+    """The headline curve as bars from chance up to 1, with the concept depth marked beneath."""
+    layers = result.n_layers
+    columns = layers * min(WIDEST_LAYER, MOST_COLUMNS // layers) or MOST_COLUMNS
     chance = min(0.99, result.metric_chance or 0)
-    lines = [f"{head}  {chance:<{BAR_WIDTH - 1}.2g}1"]
-    points = result.points
-    marked = {
-        "concept_depth": result.concept_depth,
-        "jump": points.jump,
-        "converge": points.converge,
-    }
-    for layer, (row, score) in enumerate(zip(rows, result.headline.values, strict=True)):
-        bar = "█" * round(((score or 0) - chance) / (1 - chance) * BAR_WIDTH)
-        marks = [name for name, point in marked.items() if point and point.layer == layer]
-        lines.append(f"{row}  {bar:<{BAR_WIDTH}}  {', '.join(marks)}".rstrip())
-    return lines
-
-
-def class_table(result: RunRecord) -> list[str]:
-    """Each class's precision and recall, and what its test rows were taken for."""
-    scores = result.by_class
-    names = [shown(each, 12) for each in result.classes]
-    layer, matrix = scores.confusion_layer, scores.confusion_matrix
-    if layer is None or not (matrix and scores.precision and scores.recall):
-        return []
-    shows_confusion = len(names) <= MOST_LABELS // 2
-    rows = [
-        [f"at layer {layer}", "precision", "recall", *(f"as {n}" for n in names if shows_confusion)]
-    ]
-    for at, name in enumerate(names[:MOST_LABELS]):
-        shares = _formatted([scores.precision[layer][at], scores.recall[layer][at]], ".3f")
-        rows.append([name, *shares, *(f"{count:,}" for count in matrix[at] if shows_confusion)])
-    lines = aligned(rows, "<")
-    if len(names) > MOST_LABELS:
-        lines.append(f"and {len(names) - MOST_LABELS:,} more, in results.json")
+    scores = np.nan_to_num(result.headline.array[np.arange(columns) * layers // columns])
+    floor = min(chance, scores.min()) if result.verdict_type == "inverted" else chance
+    steps = len(BLOCKS) - 1
+    heights = np.rint((scores - floor) / (1 - floor) * HEIGHT * steps).astype(int)
+    lines = [f"{capitalized(METRICS[result.metric].words)} by layer (chance is {chance:.2f}):"]
+    for row in reversed(range(HEIGHT)):
+        label = {HEIGHT - 1: "1.00", 0: f"{floor:.2f}"}.get(row, "")
+        bars = "".join(BLOCKS[each] for each in (heights - row * steps).clip(0, steps))
+        lines.append(f"{label:>5} |{bars}".rstrip())
+    every = 1 if columns >= 3 * layers else 5 * math.ceil(layers / columns)
+    axis = ""
+    for layer in range(0, layers, every):
+        axis = axis.ljust(layer * columns // layers) + str(layer)
+    lines.append(f"layer  {axis}")
+    if point := result.concept_depth:
+        shape = f" ({result.verdict_type})" if result.verdict_type in SHAPES else ""
+        lines.append(f"{'':{7 + point.layer * columns // layers}}^ concept depth{shape}")
     return lines
 
 
@@ -100,7 +71,3 @@ def point_notes(result: RunRecord) -> list[str]:
     if result.meaningless:
         notes.append("A point is meaningless if guessing the commonest label gets as far.")
     return notes
-
-
-def _formatted(values: Sequence[float | None], form: str) -> list[str]:
-    return ["-" if each is None else format(each, form) for each in values]

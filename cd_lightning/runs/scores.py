@@ -6,7 +6,7 @@ that a report needs no LLM.
 
 import io
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,7 +55,7 @@ def stored_scores(run: RunRecord) -> Scores:
         if content.count(b"\n") > 1:
             scores = scores_from_csv(content, run.task, run.n_layers)
             if len(scores.ids) == run.n_test and _gives_the_curve(scores, run):
-                return scores
+                return replace(scores, in_folds=bool(run.settings.folds))
     raise InputError(f"The test_scores.csv of {run.folder} is missing or changed. Run it again.")
 
 

@@ -54,6 +54,11 @@ def gravest_first(notices: Iterable[Notice]) -> list[Notice]:
     return sorted(notices, key=rank_of)
 
 
+def grave(notices: Iterable[Notice]) -> list[Notice]:
+    """The warnings that bear on a run's numbers."""
+    return [each for each in notices if severity_of(each) != Severity.HARMLESS]
+
+
 def log_warnings(notices: Iterable[Notice]) -> None:
     """Sends warnings to the logger `cd_lightning`, for a user's own program."""
     for notice in gravest_first(notices):

@@ -61,9 +61,10 @@ class StateLoader:
         for part, rows in enumerate(self.plan.split.repeats, 1):
             yield self._to_score(rows, {row.id: part for row in rows})
 
-    def test_batch(self) -> StateBatch:
+    def test_batch(self, rows: Sequence[Example] = ()) -> StateBatch:
+        """The test rows, or only some `rows` of them."""
         folds = self.plan.split.folds
-        rows = self.plan.split.test
+        rows = rows or self.plan.split.test
         return self._to_score(rows, {row.id: folds.get(row.id, -1) + 1 for row in rows})
 
     def _to_score(self, rows: Sequence[Example], parts: dict[int, int]) -> StateBatch:

@@ -1,10 +1,9 @@
-"""What a run prints: first an account of its rows, and at the end its scores and headline."""
+"""What a run prints: first an account of its rows, and at the end its curve and its answer."""
 
-import math
 import os
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -13,23 +12,24 @@ from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import DataSettings, RecordedSettings
 from cd_lightning.config.wording import counted, shown
 from cd_lightning.data.row_log import RowReport
+from cd_lightning.runs.conclusion import cautions, conclusion
 from cd_lightning.runs.record import RunRecord
-from cd_lightning.runs.score_tables import MOST_LABELS, class_table, layer_table
+from cd_lightning.runs.score_tables import BLOCKS, curve_picture
 from cd_lightning.runs.severity import gravest_first
 from cd_lightning.stats.metrics import METRICS
-from cd_lightning.stats.points import Point, ScorePoint
 
 if TYPE_CHECKING:
     from cd_lightning.runs.plan import Plan
 
-SATURATED_LOGIT = 20  # Beyond it, a probability has too few digits left to serve as a threshold.
+MOST_LABELS = 12
+_PLAIN_SIGNS = dict(zip(BLOCKS + "²", " ___#####2", strict=True))
 
 
 def show(lines: Iterable[str]) -> None:
     """Prints lines in characters that the terminal can encode, and survives a closed pipe."""
     text = "\n".join(lines)
     encoding = sys.stdout.encoding or "ascii"
-    for sign, plain in {"█": "#", "²": "2"}.items():
+    for sign, plain in _PLAIN_SIGNS.items():
         if not sign.encode(encoding, "ignore"):
             text = text.replace(sign, plain)
     try:
@@ -88,10 +88,10 @@ def split_sizes(result: RunRecord) -> str:
 
 
 def findings(result: RunRecord) -> list[str]:
-    """The baselines, the parts' findings, and the layer that `predict` takes."""
+    """For a notebook: the baselines, the parts' findings, and the layer that `predict` takes."""
     task = result.task
     baselines = result.baselines
-    plain = {task.constant_baseline: baselines["majority"], "words alone": baselines["text"]}
+    plain = {task.constant_baseline: baselines["majority"], "bag of words": baselines["text"]}
     ranking = {each.heading: baselines[each.name] for each in result.baseline_kinds}
     lines = []
     for metric, own in ((task.plain_metric, plain), (task.ranking_metric, ranking)):
@@ -101,7 +101,6 @@ def findings(result: RunRecord) -> list[str]:
         lines += part.lines(result)
     if (layer := result.predict_layer) is not None:
         lines.append(f"`predict` takes layer {layer}{_reason_for_predict_layer(result)}.")
-        lines += _recall_at_low_fpr(result, layer)
     return lines
 
 
@@ -113,107 +112,44 @@ def _reason_for_predict_layer(result: RunRecord) -> str:
     return ""
 
 
-def _recall_at_low_fpr(result: RunRecord, layer: int) -> list[str]:
-    recalls = result.by_class.recall_at_1_percent_fpr
-    thresholds = result.by_class.threshold_at_1_percent_fpr
-    if not (recalls and thresholds):
-        return []
-    logit = thresholds[layer]
-    if logit is None:
-        return []
-    return [
-        f"Recall at 1% false positives: {recalls[layer]:.3f} at layer {layer} "
-        f"(threshold: {above_logit(logit)})."
-    ]
-
-
-def above_logit(logit: float) -> str:
-    """A threshold in words, such as "a probability above 0.7"."""
-    if abs(logit) >= SATURATED_LOGIT:
-        return f"a logit above {logit:.6g}"
-    digits = 6 + int(max(0, logit) / math.log(10))  # Near 1, the first digits are all nines.
-    return f"a probability above {1 / (1 + math.exp(-logit)):.{digits}g}"
-
-
-def conclusion(result: RunRecord) -> list[str]:
-    """The headline: the concept depth, how it moves with the split, and the verdict."""
-    if point := result.concept_depth:
-        lines = [f"Concept depth: layer {point.layer} of {result.n_layers}{_interval(point)}"]
-    else:
-        word = METRICS[result.metric].words
-        lines = [
-            f"Concept depth: none, since {word} is not significantly above chance at its peak."
-        ]
-    if repeats := result.repeats:
-        layers = ", ".join("none" if each is None else str(each) for each in repeats.concept_depth)
-        lines.append(f"On {len(repeats.seeds)} splits, its layer is: {layers}")
-    if result.significance.verdict:
-        lines.append(result.significance.verdict.sentence)
-    else:
-        lines += filter(None, (part.sentence(result) for part in result.parts.values()))
-    if len(targets := result.settings.label_columns) > 1:
-        lines.append(f"Each score is the mean of {len(targets)} targets.")
-    return lines
-
-
 def papers_points(result: RunRecord) -> list[str]:
-    """The paper's jump and converge points, if the run has looked for them."""
+    """One line on the paper's jump and converge points, if the run has looked for them."""
     if not result.named_points():
         return []
-    places = []
-    for name, point in (("jump", result.points.jump), ("converge", result.points.converge)):
-        places.append(f"{name} at layer {point.layer}{_interval(point)}" if point else f"no {name}")
-    line = f"The paper's points, on accuracy: {', '.join(places)}."
     jump = result.points.jump
+    converge = result.points.converge
     tested = result.points.significant_jump
+    first = f"jump at layer {jump.layer}" if jump else "no jump"
     if jump and result.settings.statistics and (tested is None or tested.layer != jump.layer):
-        line += " That jump is not significant."
-    return [line]
-
-
-def _interval(point: Point | ScorePoint) -> str:
-    return " (95% interval {} to {})".format(*point.interval) if point.interval else ""
-
-
-def ending(result: RunRecord) -> list[str]:
-    """The headline, the paper's points and the warnings. They come last, where people read."""
-    return [
-        *wrapped(conclusion(result)),
-        *wrapped(papers_points(result)),
-        *warnings(result.warnings),
-    ]
+        first += " (not significant)"
+    second = f"converge at layer {converge.layer}" if converge else "no converge"
+    metric = "" if result.metric == result.task.plain_metric else ", on accuracy"
+    return [f"The paper's points{metric}: {first}, {second}."]
 
 
 def brief(result: RunRecord) -> str:
-    """A run's summary without its tables, for `repr`."""
+    """A run's summary, for `repr`."""
     head = f"{result.title}: {result.n_layers} layers, {split_sizes(result)}"
-    prose = [*account(result.settings, result.data), *findings(result)]
-    return "\n".join([head, *wrapped(prose), *ending(result)])
+    prose = wrapped([*account(result.settings, result.data), *findings(result)])
+    ending = [*warnings(cautions(result)), *wrapped([conclusion(result)])]
+    return "\n".join([head, *prose, *papers_points(result), *ending])
 
 
-def summary(result: RunRecord) -> list[str]:
-    """All that `fit` and `test` print when they finish."""
-    lines = ["", f"{result.title}: {split_sizes(result)}", "", *layer_table(result), ""]
-    if classes := class_table(result):
-        lines += [*classes, ""]
-    lines += wrapped(findings(result))
-    if transfer := result.transfer:
-        groups = ""
-        if transfer.seen_groups is not None:
-            groups = f", {counted(transfer.seen_groups, 'group')}"
-        lines.append(
-            f"Seen in training: {counted(transfer.seen_prompts, 'prompt')}{groups}. "
-            f"Unseen: {counted(transfer.n_unseen, 'row')}."
-        )
-    lines.append(work(result.extraction, len(result.provenance.ranks)))
-    if not transfer:
-        training = result.training
-        done = "at the optimum" if result.settings.kind.is_convex else "finished"
-        lines.append(
-            f"Probes: {sum(training.converged)} of {result.n_layers} {done} after "
-            f"{counted(training.iterations, 'iteration')}, in {training.seconds:.1f} s"
-        )
-    return [*lines, f"Saved in {result.folder}", "", *ending(result)]
+def summary(result: RunRecord, said: Collection[str] = ()) -> list[str]:
+    """All that `fit` and `test` print when they finish, less the lines that were `said` before."""
+    of_parts = wrapped(line for part in result.parts.values() for line in part.lines(result))
+    lines = [
+        work(result.extraction, len(result.provenance.ranks)),
+        f"{result.title}: {split_sizes(result)}",
+        *curve_picture(result),
+        *papers_points(result),
+        *of_parts,
+        f"Saved in {result.folder}",
+        *warnings(cautions(result)),
+        "",
+        *wrapped([conclusion(result)]),
+    ]
+    return [line for line in lines if line not in said]
 
 
 def work(extraction: ExtractionSummary, ranks: int, noun: str = "prompts") -> str:

@@ -20,6 +20,7 @@ from cd_lightning.runs.migrations import earlier_fingerprint
 from cd_lightning.runs.plan import Context, DraftPlan, Plan
 from cd_lightning.runs.planning import drafted, finished, plan_fit
 from cd_lightning.runs.record import Transfer
+from cd_lightning.stats.scores import Scores
 from cd_lightning.store.extraction import REREAD
 from cd_lightning.store.sources import LlmStates
 from cd_lightning.tasks import task_for
@@ -47,13 +48,25 @@ def plan_predict(
 ) -> Plan:
     """Plans `predict`: all rows of a dataset, which needs no labels.
 
-    The layers above `layer` are left out, unless every rank's cache has them anyway.
+    The layers above `layer` are left out, unless every rank's cache has them anyway. The plan's
+    classes end in any positive label that was named, which need not be the run's.
     """
+    classes = trained.classes_with_positive(given.positive_label)
+    given = replace(given, positive_label=None)
     plan = _plan_other_rows(given, context, trained, is_labelled=False)
+    plan = replace(plan, settings=replace(plan.settings, classes=classes or None))
     cache = plan.extractor.cache
     if all(context.group.gather(lambda: all(cache.holds(plan.keys.values())))):
         return plan
     return replace(plan, source=LlmStates(plan.extractor.down_to(layer)))
+
+
+def towards_positive(scores: Scores, plan: Plan) -> Scores:
+    """The scores of `predict`, with logits that are of the plan's positive label."""
+    assert plan.trained is not None
+    if plan.settings.classes == plan.trained.settings.classes:
+        return scores
+    return replace(scores, outputs=-scores.outputs)
 
 
 def plan_own_rows(given: DataSettings, context: Context, trained: CheckpointInfo) -> Plan:
@@ -99,7 +112,7 @@ def _draft_as_the_run(
     run = trained.settings
     given = _inherited(given, trained, context.in_memory).beside(run, is_labelled)
     for flag in ("folds", "repeats"):
-        if getattr(given, flag) not in (None, getattr(run, flag)):  # The run's own are inherited.
+        if getattr(given, flag) not in (None, "auto", getattr(run, flag)):  # Those are inherited.
             raise InputError(f"--data.{flag} belongs to `fit`: these probes are trained.")
     given = replace(given, folds=None, repeats=None)
     hints = TrainedDataset(
@@ -115,7 +128,7 @@ def _draft_as_the_run(
 
 
 def _without_seen_rows(draft: DraftPlan, trained: CheckpointInfo) -> DraftPlan:
-    """Leaves out the rows that share a prompt or a group with the training rows."""
+    """Leaves out the rows that share a prompt or a group with the training rows of all probes."""
     rows = draft.loaded.rows
     shared = overlap(trained.seen, rows, draft.prompts)
     _check_some_unseen(shared, len(rows), draft.given.dataset)
@@ -123,7 +136,7 @@ def _without_seen_rows(draft: DraftPlan, trained: CheckpointInfo) -> DraftPlan:
     draft.loaded.row_log.leave_out("seen in training", seen, by_choice=True)
     notices = draft.notices + _overlap_notices(len(rows), shared, trained)
     draft = draft.with_rows([row for row in rows if row.id in shared.unseen])
-    return replace(draft, notices=notices, extras={Transfer.key: shared})
+    return replace(draft, notices=notices, held_out_by=shared.folds, extras={Transfer.key: shared})
 
 
 def _inherited(given: DataSettings, trained: CheckpointInfo, in_memory: InMemory) -> DataSettings:

@@ -6,6 +6,7 @@ draws whole units.
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +15,9 @@ from cd_lightning.stats.arrays import Array, Flags, Integers
 
 RESAMPLES = 1000
 WEIGHTS_AT_ONCE = 2**21  # Rows × resamples, which bounds the memory.
+# In cross-validation, two rows of different folds each help to train the probe that scores the
+# other. So their luck counts twice, which resamples of the finished scores cannot see.
+FOLDS_VARIANCE = 2.0
 
 Statistic = Callable[[Array], Mapping[str, Array]]
 """From the rows' weights, [rows, draws], to named results: each [draws, ...]."""
@@ -55,6 +59,7 @@ class Units:
             yield by_unit.astype(float)[self.of_row]
 
 
+@dataclass(frozen=True, eq=False)
 class Resamples:
     """A curve's values in each resample, with what its tests need besides.
 
@@ -63,15 +68,14 @@ class Resamples:
         least_error: The standard error of a random guesser. A test against chance never assumes a
             smaller one, so a few rows that all agree cannot look certain.
         step: What one row adds to a score that counts rows, for a continuity correction.
+        variance_factor: What a test multiplies every variance by: 1, or `FOLDS_VARIANCE`.
     """
 
-    def __init__(
-        self, draws: Array, units: Units, least_error: float | Array = 0.0, step: float = 0.0
-    ) -> None:
-        self.draws = draws
-        self.units = units
-        self.least_error = least_error
-        self.step = step
+    draws: Array
+    units: Units
+    least_error: float | Array = 0.0
+    step: float = 0.0
+    variance_factor: float = 1.0
 
     @cached_property
     def variance(self) -> Array:

@@ -8,6 +8,7 @@ from cd_lightning.stats.arrays import Array, Integers
 from cd_lightning.stats.scores import Scores, predictions
 
 FALSE_POSITIVES = 0.01
+FEWEST_NEGATIVES = 100  # Among fewer, one row is more than that share.
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,8 @@ class ClassScores:
     Attributes:
         precision: Like `recall`, [layers][classes], and None where there is nothing to divide by.
         confusion_matrix: [true class][predicted class], at `confusion_layer`.
-        recall_at_1_percent_fpr: Per layer, for two classes, at 1% false positives.
+        recall_at_1_percent_fpr: Per layer, for two classes, at 1% false positives. None where the
+            negative rows are too few to show that rate.
         threshold_at_1_percent_fpr: Per layer, the logit above which rows count as positive there.
     """
 
@@ -63,7 +65,7 @@ def _cautious_recall(logits: Array, labels: Integers) -> tuple[float | None, flo
     """The highest recall that lets at most 1% of the negative rows pass, and its threshold."""
     negatives = np.sort(logits[labels == 0])[::-1]
     positives = logits[labels == 1]
-    if not len(negatives) or not len(positives):
+    if len(negatives) < FEWEST_NEGATIVES or not len(positives):
         return None, None
     highest_refused = negatives[int(FALSE_POSITIVES * len(negatives) + 1e-9)]
     passed = logits[logits > highest_refused]

@@ -100,6 +100,14 @@ def significant_rise(curve: Curve) -> Rise | None:
     return rise_beyond_noise(_filled(curve.array, curve), np.sqrt(curve.bootstrap.variance))
 
 
+def steepest_share(curve: Curve, layers: int) -> float:
+    """The largest share of its rise above chance that the steady curve makes in so many layers."""
+    steady = steady_curve(_filled(curve.array, curve)).clip(min=curve.level)
+    height = steady[-1] - steady[0]
+    before = np.concatenate([np.full(layers, steady[0]), steady])[: len(steady)]
+    return float((steady - before).max() / height) if height else 0.0
+
+
 def first_to_beat(curve: Curve, baseline: Curve) -> Place | None:
     """The first layer that is significantly above both a baseline and chance."""
     layers = np.flatnonzero(above_layer(curve, baseline)).tolist()

@@ -23,14 +23,17 @@ class Scores:
     Attributes:
         units: [rows]. Rows with the same number share a group or a prompt.
         outputs: [layers, outputs, rows]: logits, or a regression's predictions.
-        control: The same for probes that were trained on shuffled labels.
+        control: The scores of probes that were trained on shuffled labels, for the rows that have
+            such probes.
+        in_folds: Whether the rows are pooled from cross-validation.
     """
 
     ids: list[int]
     labels: Labels
     units: Integers
     outputs: Array
-    control: Array | None = None
+    control: "Scores | None" = None
+    in_folds: bool = False
 
     @classmethod
     def of(cls, outputs: Array, labels: Labels) -> "Scores":
@@ -45,6 +48,7 @@ class Scores:
             labels=self.labels[kept],
             units=self.units[kept],
             outputs=self.outputs[..., kept],
+            in_folds=self.in_folds,
         )
 
 

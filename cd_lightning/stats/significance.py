@@ -83,6 +83,7 @@ def is_significant(
     from scipy.special import stdtrit  # Slow to import.
 
     effective_units = resamples.units.effective_count
+    variance = variance * resamples.variance_factor
     alpha = ALPHA / max(1, excess.shape[-1])
     z = NormalDist().inv_cdf(1 - alpha)
     needed = z * np.sqrt(variance + excess**2 / effective_units)
@@ -90,5 +91,5 @@ def is_significant(
         freedom = effective_units - 1
         by_t = -stdtrit(freedom, alpha) * np.sqrt(variance * effective_units / freedom)
         needed = np.minimum(needed, by_t)
-    needed = np.maximum(needed, z * least_error)
+    needed = np.maximum(needed, z * least_error * resamples.variance_factor**0.5)
     return np.asarray((excess > 0) & (excess - resamples.step / 2 >= needed))

@@ -1,19 +1,25 @@
-"""A curve in a few sentences, which claim only what was measured."""
+"""A curve's type, and its answer in two sentences that claim only what was measured.
+
+The first sentence says whether and from where the labels can be read, and the second how well.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import Literal
 
+from cd_lightning.config.wording import capitalized
 from cd_lightning.stats.curve import Curve
-from cd_lightning.stats.depth import concept_depth, rise, significant_rise
+from cd_lightning.stats.depth import concept_depth, first_to_beat, steepest_share
 from cd_lightning.stats.metrics import METRICS
-from cd_lightning.stats.points import COMPREHENSION, Rise, ScorePoint, reaches, success_level
-from cd_lightning.stats.significance import above_chance, above_layer, below_chance, most_gain_over
+from cd_lightning.stats.points import ScorePoint, reaches, success_level
+from cd_lightning.stats.significance import above_chance, below_chance, most_gain_over
 
 EARLY = 0.25  # The concept depth below which a curve is early.
-SUDDEN = 0.1  # The share of the layers within which a sudden rise is over.
-NARROW = 0.05  # A probe that can gain no more than this over the words alone adds nothing to them.
-_SHORT = f"{COMPREHENSION:.0%} of the way from chance to a perfect score"
+# A curve is sudden if it makes so much of its rise within so few of its layers. Both are shares.
+SUDDEN_RISE = 0.5
+SUDDEN_LAYERS = 0.1
+NARROW = 0.05  # A probe that can gain no more than this over a bag of words adds nothing to it.
+FAR_BELOW = 0.1  # A bag of words that is so far below chance would flatter the probe.
 VerdictType = Literal[
     "early", "sudden", "gradual", "lexical", "hard", "undecided", "inverted", "shifted"
 ]
@@ -21,7 +27,7 @@ VerdictType = Literal[
 
 @dataclass(frozen=True)
 class Verdict:
-    """A curve's type and its sentence. `early`, `sudden` and `hard` are the paper's three types."""
+    """A curve's type and its answer. `early`, `sudden` and `hard` are the paper's three types."""
 
     type: VerdictType
     sentence: str
@@ -32,35 +38,40 @@ def verdict(
     ranking: Curve | None = None,
     is_transfer: bool = False,
     text: Curve | None = None,
+    targets: int = 1,
 ) -> Verdict:
-    """Classifies a curve.
+    """Classifies a curve, and puts it into words.
 
     Args:
         ranking: A metric that ignores the probes' thresholds: AUC, or Spearman's correlation.
         is_transfer: Whether the probes were trained on another dataset.
-        text: The words alone, in the curve's metric.
+        text: The bag of words, in the curve's metric.
+        targets: How many targets of a regression the curve is the mean of.
     """
-    top = _top(curve)
-    if math.isnan(top) or curve.level >= 1:
-        return Verdict("undecided", "Undecided: all test rows have the same label.")
+    if curve.top is None or curve.level >= 1:
+        return Verdict("undecided", "All test rows have the same label, so they show nothing.")
     point = concept_depth(curve)
-    if point is None or not reaches(top, success_level(curve.level)):
-        kind, opening = _failure(curve, point is not None, ranking, is_transfer)
-        sentences = [opening]
-        if point is not None:
-            sentences.append(f"What there is can be read from {_where(point, curve)}.")
-            if text is not None:
-                sentences.append(_against_words(curve, text))
-    else:
+    inverted = _inversion(ranking) if ranking and is_transfer else None
+    kind: VerdictType
+    if point and _succeeds(curve):
         kind = _success_type(curve, point, text)
-        sentences = [_reading(curve, point), _shape(curve)]
-        if text is not None:
-            sentences.insert(0 if kind == "lexical" else 2, _against_words(curve, text))
-    if kind != "inverted" and ranking and is_transfer:
-        inverted = _inversion(ranking)
-        if inverted:
-            sentences.append(f"But {inverted[1]}.")
-    return Verdict(kind, " ".join(sentences))
+        opening = _reading(curve, point, text)
+    else:
+        kind, opening = _failure(curve, point, ranking, is_transfer, text)
+    scores = _scores(curve, None if kind in ("inverted", "shifted") else point, text, targets)
+    if inverted and kind != "inverted":
+        scores += f", but the probes {inverted[1]}"
+    return Verdict(kind, f"{capitalized(opening)}. {capitalized(scores)}.")
+
+
+def read_from(point: ScorePoint, layers: int) -> str:
+    """The concept depth in words that can follow "can be read"."""
+    interval = " (95% interval {} to {})".format(*point.interval) if point.interval else ""
+    return f"from layer {point.layer} of {layers}{interval}"
+
+
+def _succeeds(curve: Curve) -> bool:
+    return reaches(_top(curve), success_level(curve.level))
 
 
 def _success_type(curve: Curve, point: ScorePoint, text: Curve | None) -> VerdictType:
@@ -68,97 +79,82 @@ def _success_type(curve: Curve, point: ScorePoint, text: Curve | None) -> Verdic
         return "lexical"
     if point.depth < EARLY:
         return "early"
-    found = significant_rise(curve) or rise(curve)
-    assert found is not None
-    return "sudden" if _is_sudden(found, curve) else "gradual"
+    layers = math.ceil(SUDDEN_LAYERS * len(curve) - 1e-9)
+    return "sudden" if reaches(steepest_share(curve, layers), SUDDEN_RISE) else "gradual"
 
 
 def _failure(
     curve: Curve,
-    is_above_chance: bool,
+    point: ScorePoint | None,
     ranking: Curve | None,
     is_transfer: bool,
+    text: Curve | None,
 ) -> tuple[VerdictType, str]:
     """The type and the first sentence of a curve that does not succeed."""
-    top = _top(curve)
-    level = success_level(curve.level)
-    peaks = (
-        f"{METRICS[curve.name].words} peaks at {top:.2f} at layer {curve.peak} "
-        f"(chance is {curve.level:.2f})"
-    )
     inverted = _inversion(ranking) if ranking and is_transfer else None
     shifted = None
-    if ranking and ranking is not curve and not reaches(top, level):
+    if ranking and ranking is not curve and not _succeeds(curve):
         shifted = _shift(ranking, is_transfer)
     if inverted and not (shifted and shifted[0] > inverted[0]):
-        return "inverted", f"Inverted: {inverted[1]}, and {peaks}."
+        return "inverted", f"the probes do not transfer: they {inverted[1]}"
     if shifted:
-        return "shifted", f"Shifted: {shifted[1]}, so {peaks}."
-    if reaches(_ceiling(curve), level):
-        doubt = f"truly gets {_SHORT}" if is_above_chance else "is above chance"
-        words = f"Undecided: {peaks}, and the test rows cannot tell whether it {doubt}."
-        return "undecided", words
-    how = f"less than {_SHORT}" if is_above_chance else "not significantly above chance"
-    return "hard", f"Hard: {peaks}, which is {how}."
+        return "shifted", shifted[1]
+    ends = curve.interval_at(curve.peak or 0)
+    may_succeed = reaches(ends[1] if ends else _top(curve), success_level(curve.level))
+    kind: VerdictType = "undecided" if may_succeed else "hard"
+    if point:
+        return kind, _reading(curve, point, text)
+    if may_succeed:
+        return kind, "the test rows are too few to tell whether the labels can be read"
+    return kind, "the labels cannot be read significantly better than by chance"
 
 
-def _where(point: ScorePoint, curve: Curve) -> str:
-    low, high = point.interval or (point.layer, point.layer)
-    return f"layer {point.layer} of {len(curve)} (95% interval {low} to {high})"
-
-
-def _reading(curve: Curve, point: ScorePoint) -> str:
-    """The sentence on the concept depth."""
-    score = f"{METRICS[curve.name].words} is {point.score:.2f}"
-    sentence = f"The labels can be read from {_where(point, curve)}, where {score}"
+def _reading(curve: Curve, point: ScorePoint, text: Curve | None) -> str:
+    """The sentence on the concept depth, with whatever forbids quoting it alone."""
+    weakly = "" if _succeeds(curve) else "only weakly, "
+    words = f"the labels can be read {weakly}{read_from(point, len(curve))}"
     before = curve.array[: point.layer]
+    if text is not None and not first_to_beat(curve, text):
+        better = "no better" if _words_do_as_well(curve, text) else "not significantly better"
+        return f"{words}, {'and' if weakly else 'but'} {better} than from a bag of words"
     if len(before) and reaches(before.max(), _halfway_score(curve)):
-        sentence += f"; a bump at layer {before.argmax()} does not last"
-    return f"{sentence}."
+        return f"{words}, after a bump at layer {before.argmax()} that does not last"
+    return words
 
 
-def _shape(curve: Curve) -> str:
-    """The sentence on the rise, the peak, and any fall after it."""
-    whole = rise(curve)
-    assert whole is not None
-    peak = f"{_top(curve):.2f}"
-    if curve.peak == 0:
-        sentence = "The curve has no rise: that is its peak"
+def _scores(curve: Curve, point: ScorePoint | None, text: Curve | None, targets: int) -> str:
+    """The sentence on the score at the concept depth and at the peak, and what it stands beside."""
+    metric = METRICS[curve.name].words
+    if targets > 1:
+        metric = f"the mean {metric} of the {targets} targets"
+    top = f"{_top(curve):z.2f}"
+    if point is None:
+        return f"{metric} peaks at {top}, at layer {curve.peak}, {_against(curve, text, True)}"
+    if f"{point.score:z.2f}" == top:
+        words = f"{metric} peaks there, at {top}"
     else:
-        sentence = f"{_rise_in_words(curve, whole)}. The peak is {peak}, at layer {curve.peak}"
+        words = f"{metric} is {point.score:z.2f} there and peaks at {top}"
+    words += f", {_against(curve, text, not _succeeds(curve))}"
+    beats = first_to_beat(curve, text) if text else None
+    if beats and beats.layer > point.layer:
+        words += f", which the probe beats only from layer {beats.layer}"
     if not reaches(curve.array[-1], _halfway_score(curve)):
-        sentence += f", and by the last layer the curve has fallen to {curve.array[-1]:z.2f}"
-    return f"{sentence}."
+        words += f"; by the last layer it has fallen to {curve.array[-1]:z.2f}"
+    return words
 
 
-def _rise_in_words(curve: Curve, whole: Rise) -> str:
-    significant = significant_rise(curve)
-    if significant is None:
-        return f"What rise there is ends at layer {whole.end} and is not significant"
-    if whole.layers == 1:
-        return f"The rise is one step, at layer {whole.end}"
-    words = f"The rise starts at layer {whole.start} and ends at layer {whole.end}"
-    if _is_sudden(significant, curve) and not _is_sudden(whole, curve):
-        if significant.layers == 1:
-            return f"{words}, though most of it is at layer {significant.end}"
-        return f"{words}, though most of it is at layers {significant.start} to {significant.end}"
-    if whole.end - significant.end <= max(1, SUDDEN * len(curve)):
-        return words
-    return f"{words}, though what it gains after layer {significant.end} may be noise"
-
-
-def _is_sudden(found: Rise, curve: Curve) -> bool:
-    return found.layers <= math.ceil(SUDDEN * len(curve) - 1e-9)
+def _against(curve: Curve, text: Curve | None, is_low: bool) -> str:
+    """The clause with the bag of words, and with chance where a reader needs that too."""
+    levels = []
+    if text is None or is_low or text.array[0] < curve.level - FAR_BELOW:
+        levels.append(f"{curve.level:z.2f} by chance")
+    if text is not None:
+        levels.append(f"{text.array[0]:z.2f} for a bag of words")
+    return f"against {' and '.join(levels)}"
 
 
 def _top(curve: Curve) -> float:
     return math.nan if curve.top is None else curve.top
-
-
-def _ceiling(curve: Curve) -> float:
-    """The upper end of the peak's interval."""
-    ends = curve.interval_at(curve.peak or 0)
-    return ends[1] if ends else _top(curve)
 
 
 def _halfway_score(curve: Curve) -> float:
@@ -166,45 +162,17 @@ def _halfway_score(curve: Curve) -> float:
 
 
 def _words_do_as_well(curve: Curve, text: Curve) -> bool:
-    return not above_layer(curve, text).any() and most_gain_over(curve, text) <= NARROW
-
-
-def _against_words(curve: Curve, text: Curve) -> str:
-    """The sentence on whether, and from which layer, the probe beats the words alone."""
-    words = f"the words alone ({text.array[0]:z.2f})"
-    if _words_do_as_well(curve, text):
-        return f"The probe does no better than {words}, so it may be reading only them."
-    if not above_layer(curve, text).any():
-        return f"These rows cannot tell whether the probe beats {words}."
-    return _beats(curve, text, words)
-
-
-def _beats(curve: Curve, baseline: Curve, words: str) -> str:
-    beats = above_layer(curve, baseline)
-    first = int(beats.argmax())
-    if beats[first : max(first, curve.peak or 0) + 1].all():
-        return f"The probe beats {words} from layer {first}."
-    return f"The probe beats {words} from layer {first}, though not at every layer after it."
-
-
-def against_baseline(curve: Curve, baseline: Curve, name: str) -> str:
-    """The sentence on whether, and from which layer, the probe beats a baseline so named."""
-    words = f"{name} ({METRICS[curve.name].words} {baseline.array[0]:z.2f})"
-    if above_layer(curve, baseline).any():
-        return _beats(curve, baseline, words)
-    gain = most_gain_over(curve, baseline)
-    doubt = f", though these rows cannot rule out a lead of {gain:.2f}" if gain > NARROW else ""
-    return f"The probe does not significantly beat {words} at any layer{doubt}."
+    return not first_to_beat(curve, text) and most_gain_over(curve, text) <= NARROW
 
 
 def _inversion(ranking: Curve) -> tuple[float, str] | None:
-    """How far the rows are ranked the wrong way round, if they are, and a clause that says so."""
+    """How far the rows are ranked the wrong way round, if they are, and words that say so."""
     layers = below_chance(ranking).nonzero()[0].tolist()
     if not layers:
         return None
     layer = min(layers, key=ranking.array.__getitem__)
     score = f"{METRICS[ranking.name].words} {ranking.array[layer]:.2f}"
-    words = f"at layer {layer} the probe ranks these rows the wrong way round ({score})"
+    words = f"rank these rows the wrong way round at layer {layer} ({score})"
     return ranking.level - ranking.array[layer], words
 
 

@@ -1,6 +1,7 @@
 """The warnings about a curve: from its training, its labels and its tests of significance."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Literal
 
@@ -9,7 +10,6 @@ import numpy as np
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.wording import counted, listed
 from cd_lightning.data.imbalance import is_imbalanced
-from cd_lightning.stats.bootstrap import Resamples
 from cd_lightning.stats.curve import Curve
 from cd_lightning.stats.metrics import METRICS
 from cd_lightning.stats.metrics.of_classes import error_of_share
@@ -24,8 +24,8 @@ WIDEST = 0.2  # A wider interval of a score means too few rows.
 _CAUSES = {
     "by row": "Most likely, twins (similar rows with opposite labels) lie on both sides of the "
     "split. Name the column that they share as --data.group_column.",
-    "by group": "Rows in different groups may share something that goes with opposite labels. "
-    "Check that --data.group_column covers it.",
+    "by group": "Words that occur exactly as often with each label cause that, and so do twins in "
+    "different groups. Keep any twins together with --data.group_column.",
     "transfer": "What the probes have learned means the opposite here, or the labels are swapped.",
 }
 
@@ -37,12 +37,10 @@ def chance_warnings(
     suspects = [accuracy]
     if text is not None and rows == "by row":  # Twins mislead the words' classifier most.
         suspects.append(text)
-    units = accuracy.bootstrap.units
-    resamples = Resamples(
+    resamples = replace(
+        accuracy.bootstrap,
         draws=np.concatenate([each.bootstrap.draws for each in suspects], axis=1),
-        units=units,
-        least_error=error_of_share(1 / classes, units.n_rows),
-        step=accuracy.bootstrap.step,
+        least_error=error_of_share(1 / classes, accuracy.bootstrap.units.n_rows),
     )
     values = [value for each in suspects for value in each.values]
     together = Curve(accuracy.name, values, 1 / classes, resamples=resamples)
@@ -55,12 +53,12 @@ def chance_warnings(
 
 
 def curve_warnings(curve: Curve, text: Curve | None, all_tested: bool) -> list[Notice]:
-    """Warns of no gain over the words alone, and of too few test rows."""
+    """Warns of no gain over a bag of words, and of too few test rows."""
     units = curve.bootstrap.units
     notices = []
     if text is not None and not above_layer(curve, text).any():
         message = (
-            f"No layer is significantly better than a model of the words alone, whose "
+            f"No layer is significantly better than a bag of words, whose "
             f"{METRICS[curve.name].words} is {text.array[0]:.3f} against the peak's "
             f"{curve.array[curve.peak or 0]:.3f}. So the curve does not show that the LLM knows "
             "more than the words give away."
@@ -71,7 +69,7 @@ def curve_warnings(curve: Curve, text: Curve | None, all_tested: bool) -> list[N
         grouped = f" in {counted(len(units), 'group')}" if len(units) < count else ""
         cure = "Add rows of new groups" if grouped else "Add rows"
         if not all_tested:
-            cure += ", or test them all with --data.folds"
+            cure += ", or test them all with --data.folds 5"
         message = f"Too few test rows to place a point well: {count:,}{grouped}. {cure}."
         notices.append(Notice("few_test_rows", message))
     return notices

@@ -185,7 +185,7 @@ class Task(ABC):
         return []
 
     def chance_warnings(self, plain: Curve, text: Curve | None, rows: TestRows) -> list[Notice]:
-        """Warnings about scores below chance. `text` is the curve of the words alone."""
+        """Warnings about scores below chance. `text` is the curve of the bag of words."""
         return []
 
     # Files and figures.

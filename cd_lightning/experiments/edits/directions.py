@@ -76,7 +76,7 @@ def _row_weights(split: Split, classes: int, is_paired: bool) -> Tensor:
     """
     labels, groups = labels_and_groups(split.train)
     left_out_by = np.array([split.folds.get(row.id, -2) + 1 for row in split.train])
-    parts = 1 + len(set(split.folds.values()))
+    parts = 1 + split.n_folds
     weights = np.zeros((2 if is_paired else 1, parts, classes, len(labels)))
     for part in range(parts):
         kept = left_out_by != part

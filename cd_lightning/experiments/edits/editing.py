@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from cd_lightning.config.errors import Notice
-from cd_lightning.data.split import unit_numbers
+from cd_lightning.data.examples import Example
+from cd_lightning.data.split import draw_units, linked_rows, sample, stratum_quotas, unit_numbers
 from cd_lightning.datamodule import data_of
 from cd_lightning.experiments.edits.directions import LabelStates, label_states, labels_and_groups
 from cd_lightning.experiments.edits.effects import EditedAnswers, Effects, effects
@@ -22,7 +23,10 @@ from cd_lightning.runs.answers import answer_texts
 from cd_lightning.runs.record import RunRecord
 from cd_lightning.runs.states import StateLoader
 from cd_lightning.stats.arrays import Array, Integers
+from cd_lightning.stats.warnings import ENOUGH_UNITS
 from cd_lightning.store.keys import request_for
+
+MOST_EDITED = 300  # Each row costs two passes from every layer on.
 
 
 class DirectionEdits(Callback):
@@ -56,14 +60,15 @@ class DirectionEdits(Callback):
 
 
 def edit_along(states: LabelStates, loader: StateLoader) -> tuple[Effects, list[Notice]]:
-    """Edits each test row at each layer towards another label. All ranks must call it together."""
+    """Edits test rows at each layer towards another label. All ranks must call it together."""
     plan = loader.plan
     seed = plan.settings.seed
     tested = sorted(plan.split.test, key=lambda row: row.id)
+    tested = rows_to_edit(tested, states.within_groups is not None, seed)
     labels, groups = labels_and_groups(tested)
     others = _other_labels(labels, seed)
     towards = {row.id: int(other) for row, other in zip(tested, others, strict=True)}
-    scores, notices = _edited_scores(loader, states, towards)
+    scores, notices = _edited_scores(loader, tested, states, towards)
     units = unit_numbers(plan.split.test, plan.prompts)
     edited, at_random = np.split(scores[:, 1:], 2, axis=1)
     rows = EditedAnswers(
@@ -85,13 +90,32 @@ def edit_along(states: LabelStates, loader: StateLoader) -> tuple[Effects, list[
     return found, notices
 
 
+def rows_to_edit(rows: list[Example], has_twins: bool, seed: int) -> list[Example]:
+    """A seeded, stratified sample of at most `MOST_EDITED` rows, in their order.
+
+    A tenth of it is spread evenly over the labels, so that a rare one has rows for the gap. Twins
+    stay together, unless their groups are so large that few would be drawn.
+    """
+    if len(rows) <= MOST_EDITED:
+        return rows
+    labels = {row.stratum for row in rows}
+    least = MOST_EDITED // (10 * len(labels))
+    quotas = stratum_quotas(rows, MOST_EDITED - least * len(labels))
+    quotas.update(dict.fromkeys(labels, least))
+    units = linked_rows(rows, {row.id: row.id for row in rows})
+    if not has_twins or len(rows) / len(units) > MOST_EDITED / ENOUGH_UNITS:
+        units = [[row] for row in rows]
+    chosen = draw_units(units, quotas, seed)
+    return sample([row for row in rows if row.id in chosen], MOST_EDITED, seed)
+
+
 def _edited_scores(
-    loader: StateLoader, states: LabelStates, towards: dict[int, int]
+    loader: StateLoader, tested: list[Example], states: LabelStates, towards: dict[int, int]
 ) -> tuple[Array, list[Notice]]:
-    """The answers' scores for all ranks' test rows, by id: [rows, 1 + 2 × layers, answers]."""
+    """The answers' scores for all ranks' `tested` rows, by id: [rows, 1 + 2 × layers, answers]."""
     plan = loader.plan
     group = loader.group
-    batch = loader.test_batch()
+    batch = loader.test_batch(tested)
     _, layers, _, width = states.means.shape
     generator = torch.Generator().manual_seed(plan.settings.seed)
     random = normalize(torch.randn(layers, width, generator=generator), dim=1)

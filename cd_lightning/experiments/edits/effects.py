@@ -88,6 +88,7 @@ def effects(rows: EditedAnswers, answers: list[str], seed: int) -> Effects:
         used_until=None if lack else _used(effect, -1),
         within_groups=rows.groups is not None,
         has_behaviour=lack is None,
+        n_edited=len(rows.labels),
     )
     return Effects({each.name: each for each in curves}, use, lack)
 

@@ -36,12 +36,13 @@ class Use(Part):
 
     Attributes:
         answers: One for each class.
-        own_accuracy: Without edits, the share of test rows whose own answer is the likeliest.
+        own_accuracy: Without edits, the share of the edited rows whose own answer is the likeliest.
         gap: Without edits, the distance between the labels' mean log-odds.
         used_from: The first layer whose edit moves the answer halfway. `used_until` is the last.
         within_groups: Whether the direction and `gap` are differences within groups, as of twins.
         has_behaviour: Whether the LLM's answers follow the labels. If not, the effects are ratios
             of noise.
+        n_edited: The test rows that were edited. None in a stored run that edited all of them.
     """
 
     key = "causal"
@@ -62,6 +63,7 @@ class Use(Part):
     used_until: UsedPoint | None
     within_groups: bool = False
     has_behaviour: bool = True
+    n_edited: int | None = None
 
     @classmethod
     def added_to(cls, run: RunRecord, evidence: "Evidence") -> RunRecord:
@@ -88,7 +90,7 @@ class Use(Part):
         last = self.used_until
         if first is None or last is None:
             return (
-                f"No edit at {tokens} moves the answer halfway. The LLM may hold the concept at "
+                f"No edit at {tokens} moves the answer halfway; the LLM may hold the concept at "
                 "other tokens, or in another form."
             )
         where = f"from {first.words}"
@@ -110,18 +112,18 @@ class Use(Part):
         if not self.has_behaviour or self.gap is None:
             return []
         return [
-            f"Without edits, the LLM gives the label's answer on {self.own_accuracy:.0%} of the "
-            f"test rows, and the labels' log-odds lie {self.gap:.2f} apart{self._within}."
+            f"Without edits, the LLM gives the label's answer on {self.own_accuracy:.0%} of "
+            f"{self._rows(run)}, and the labels' log-odds lie {self.gap:.2f} apart{self._within}."
         ]
 
     def methods(self, run: RunRecord) -> str:
         if not self.has_behaviour:
             return ""
         return (
-            "To test for use, we moved each test row's state, one layer at a time, along the "
-            f"labels' mean difference{self._within} until it was level with another label's mean. "
-            f"A layer counts as used if that shifts the answers' log-odds by at least {USED:.0%} "
-            "of the gap between the labels."
+            f"To test for use, we moved the states of {self._rows(run)}, one layer at a time, "
+            f"along the labels' mean difference{self._within} until they were level with another "
+            "label's mean. A layer counts as used if that shifts the answers' log-odds by at least "
+            f"{USED:.0%} of the gap between the labels."
         )
 
     def draw(self, axes: "Axes", run: RunRecord) -> None:
@@ -153,6 +155,11 @@ class Use(Part):
             row[name] = point.layer if point else None
             row[f"{name} low"], row[f"{name} high"] = point.interval if point else (None, None)
         return row
+
+    def _rows(self, run: RunRecord) -> str:
+        if self.n_edited in (None, run.n_test):
+            return "the test rows"
+        return f"a sample of {self.n_edited} test rows"
 
     @property
     def _within(self) -> str:

@@ -90,10 +90,14 @@ class OwnAnswers:
         return self.rows.classes[row.stratum] == GRADES[1]
 
     def as_csv(self, split: Split | None = None) -> bytes:
-        """responses.csv. A row that is on neither side of the `split` has an empty cell there."""
+        """responses.csv. A row that is on neither side of the `split` has an empty cell there.
+
+        With folds, the sides are those of the first fold, so that they can serve as a split.
+        """
         rows = self.rows.rows
         split = split or Split([], [])
-        sides = {row.id: TRAIN for row in split.train} | {row.id: TEST for row in split.test}
+        tested = [row for row in split.test if not (split.train and split.folds.get(row.id))]
+        sides = {row.id: TRAIN for row in split.train} | {row.id: TEST for row in tested}
         ours: dict[str, Sequence[Cell]] = {
             "response": [self.responses[row.id].text for row in rows],
             "reference": [_as_cell(row.references) for row in rows],
@@ -230,7 +234,7 @@ def _with_responses_read(draft: DraftPlan) -> DraftPlan:
             asked,
             ids=(*asked.ids, *response.ids[: words.stop]),
             span=range(len(asked.ids) + words.start, len(asked.ids) + words.stop),
-            texts=(*asked.texts, response.text),  # For the baseline of the words alone.
+            texts=(*asked.texts, response.text),  # For the bag of words.
         )
     return replace(draft.with_rows(rows), tokenized=tokenized)
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from cd_lightning.config.wording import counted
 from cd_lightning.data.writers import Cell
 from cd_lightning.experiments.own_answers.settings import AnswerSettings
+from cd_lightning.runs.conclusion import conclusion
 from cd_lightning.runs.parts import Baseline, OwnLabels, Part, SectionText
 from cd_lightning.runs.record import RunRecord
-from cd_lightning.runs.terminal import conclusion
 
 if TYPE_CHECKING:
     from cd_lightning.runs.assessment import Evidence
@@ -113,11 +113,9 @@ class ResponseSummary(Part):
         return ["own answers"]
 
     def section(self, run: RunRecord) -> SectionText:
-        if verdict := run.significance.verdict:
-            sentence = verdict.sentence
-        else:
-            depth = conclusion(run)[0].removesuffix(".")
-            sentence = f"{depth}. Whether the probe beats the model's confidence was not tested."
+        sentence = conclusion(run)
+        if run.significance.verdict is None:
+            sentence += " Whether the probe beats the model's confidence was not tested."
         return SectionText(
             name="answers",
             kind="Own answers",

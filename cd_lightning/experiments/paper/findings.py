@@ -14,7 +14,7 @@ _VERDICTS = {
     "early": "Read early",
     "sudden": "Read after a sudden rise",
     "gradual": "Read after a gradual rise",
-    "lexical": "Read no better than from the words alone",
+    "lexical": "Read no better than from a bag of words",
     "hard": "Hard",
     "inverted": "Inverted",
     "shifted": "Shifted",

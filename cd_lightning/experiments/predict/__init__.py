@@ -35,7 +35,8 @@ def predict(
         tokenizer: That of a model in memory.
         device: By default a GPU, if there is one.
         progress: Whether to show progress bars.
-        **options: Any `--data.*` flag that `predict` takes, such as `text_column`.
+        **options: Any `--data.*` flag that `predict` takes, such as `text_column`, or
+            `positive_label` for the label that is to be flagged.
     """
     from pandas import DataFrame
 

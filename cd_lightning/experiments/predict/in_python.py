@@ -27,7 +27,7 @@ from cd_lightning.runs.record import RunRecord
 from cd_lightning.runs.settings import data_settings, extended
 from cd_lightning.runs.severity import log_warnings
 from cd_lightning.runs.states import StateLoader
-from cd_lightning.runs.trained import plan_predict
+from cd_lightning.runs.trained import plan_predict, towards_positive
 
 
 @dataclass
@@ -37,7 +37,7 @@ class KeptProbes:
     Attributes:
         machine_flags: Such as the cache's folder.
         model: A weak reference to a model in memory, so that a result does not keep it alive.
-        thresholds: Those that were chosen so far, by layer and false-positive rate.
+        thresholds: Those that were chosen so far, by layer, false-positive rate and label.
     """
 
     stack: ProbeStack
@@ -45,7 +45,7 @@ class KeptProbes:
     machine_flags: dict[str, Any]
     model: weakref.ref[Any] | None = None
     tokenizer: Any = None
-    thresholds: dict[tuple[int, float], Threshold] = field(default_factory=dict)
+    thresholds: dict[tuple[int, float, str | None], Threshold] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -96,17 +96,16 @@ class KeptProbes:
             context = Context(find_device(device), objects, progress=progress)
             threshold = None
             if rate is not None:
-                if (layer, rate) not in self.thresholds:
+                asked = (layer, rate, given.positive_label)
+                if asked not in self.thresholds:
                     own_rows = trained.own_rows_beside(given)
                     own = replace(context, in_memory=replace(objects, table=own_table))
-                    self.thresholds[layer, rate] = choose_threshold(
-                        trained, layer, rate, own_rows, own
-                    )
-                threshold = self.thresholds[layer, rate]
+                    self.thresholds[asked] = choose_threshold(trained, *asked, own_rows, own)
+                threshold = self.thresholds[asked]
             states = StateLoader(plan_predict(given, context, trained, layer))
             batch = states.test_batch()
             scores = gathered_scores(self.stack, batch, context.group, slice(layer, layer + 1))
-            found = predictions(states, trained, scores, threshold)
+            found = predictions(states, trained, towards_positive(scores, states.plan), threshold)
         log_warnings(found.notices)
         return found
 

@@ -1,7 +1,7 @@
 """The table of predictions, which the `predict` command writes and `Result.predict` returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import RESPONSE
@@ -44,7 +44,7 @@ def predictions(
     ours: dict[str, list[Cell]] = {}
     if plan.responses:
         ours[RESPONSE] = [plan.responses[row].text for row in scores.ids]
-    task = task_for(trained.settings)
+    task = task_for(replace(trained.settings, classes=plan.settings.classes))
     ours |= task.answer_columns(scores.outputs[0])
     if threshold is not None:
         is_positive = scores.outputs[0, 0] > threshold.logit

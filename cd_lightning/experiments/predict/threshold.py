@@ -14,20 +14,21 @@ from scipy.special import expit
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import settings_from
 from cd_lightning.config.settings import DataSettings, ProbeSettings
-from cd_lightning.config.wording import shown
-from cd_lightning.data.split import Split, fold_numbers
+from cd_lightning.config.wording import listed, shown
+from cd_lightning.data.spellings import says_yes
+from cd_lightning.data.split import USUAL_FOLDS, Split, fold_numbers
 from cd_lightning.data.table import IN_MEMORY
 from cd_lightning.probes.batch import ALL
 from cd_lightning.runs.checkpoints import CheckpointInfo
 from cd_lightning.runs.fitting import Fitting, gathered_scores
 from cd_lightning.runs.plan import Context, Plan
 from cd_lightning.runs.states import StateLoader
-from cd_lightning.runs.terminal import above_logit, wrapped
+from cd_lightning.runs.terminal import wrapped
 from cd_lightning.runs.trained import plan_own_rows
 from cd_lightning.stats.arrays import Array, Integers
 from cd_lightning.stats.scores import Scores
 
-FOLDS = 5
+SATURATED_LOGIT = 20  # Beyond it, a probability has too few digits left to serve as a threshold.
 
 
 @dataclass(frozen=True)
@@ -66,24 +67,38 @@ def threshold_for(logits: Array, labels: Integers, rate: float) -> Threshold:
     return Threshold(logit, rate, len(negatives), float(np.mean(logits[labels == 1] > logit)))
 
 
-def check_rate(trained: CheckpointInfo, rate: float) -> None:
+def check_rate(trained: CheckpointInfo, rate: float, positive_label: str | None) -> None:
     """Refuses a false-positive rate that the run's labels cannot give a threshold for."""
     if not 0 < rate < 1:
         raise InputError(f"The false-positive rate is {rate}. Pass a share, such as 0.05 for 5%.")
     if len(trained.class_counts) != 2:
         raise InputError("A false-positive rate is for a run with two labels. Leave it out.")
-    _check_enough_negatives(trained, rate, trained.class_counts[0])
+    classes = trained.classes_with_positive(positive_label)
+    is_named = positive_label or trained.row_flags.get("positive_label")
+    if not (is_named or says_yes(classes[1], classes[0])):
+        raise InputError(
+            f"A false-positive rate needs to know which of {listed(classes)} is to be flagged. "
+            "Name it as --data.positive_label, or in Python as positive_label."
+        )
+    negative = _negative_class(trained, positive_label)
+    _check_enough_negatives(classes[0], rate, trained.class_counts[negative])
+
+
+def _negative_class(trained: CheckpointInfo, positive_label: str | None) -> int:
+    """The index, among the run's classes, of the one that is not to be flagged."""
+    return int(trained.classes_with_positive(positive_label) != trained.settings.classes)
 
 
 def choose_threshold(
     trained: CheckpointInfo,
     layer: int,
     rate: float,
+    positive_label: str | None,
     own_rows: DataSettings,
     context: Context,
 ) -> Threshold:
     """The threshold of a layer's probe for a false-positive `rate`. `own_rows` name the run's."""
-    check_rate(trained, rate)
+    check_rate(trained, rate, positive_label)
     if own_rows.dataset == IN_MEMORY and context.in_memory.table is None:
         raise InputError(
             "The threshold is chosen on the run's own rows, which were only in memory. Use the "
@@ -95,10 +110,13 @@ def choose_threshold(
         raise InputError(
             f"The threshold is chosen on the run's own rows, which cannot be read again. {error}"
         ) from error
-    negatives = {plan.keys[row.id] for row in plan.split.train if row.label == 0}
-    _check_enough_negatives(trained, rate, len(negatives))  # A repeated prompt tells nothing new.
+    negative = _negative_class(trained, positive_label)
+    # A repeated prompt tells nothing new.
+    negatives = {plan.keys[row.id] for row in plan.split.train if row.label == negative}
+    _check_enough_negatives(plan.task.classes[negative], rate, len(negatives))
     scores = out_of_fold_scores(plan, trained, layer)
-    return threshold_for(scores.outputs[0, 0], scores.labels, rate)
+    logits = -scores.outputs[0, 0] if negative else scores.outputs[0, 0]
+    return threshold_for(logits, scores.labels ^ negative, rate)
 
 
 def out_of_fold_scores(plan: Plan, trained: CheckpointInfo, layer: int) -> Scores:
@@ -106,7 +124,7 @@ def out_of_fold_scores(plan: Plan, trained: CheckpointInfo, layer: int) -> Score
     rows = plan.split.train
     seed = plan.settings.seed
     flag = "the false-positive rate"
-    folds = plan.split.folds or fold_numbers(rows, FOLDS, seed, plan.prompts, flag)
+    folds = plan.split.folds or fold_numbers(rows, USUAL_FOLDS, seed, plan.prompts, flag)
     like_the_run = {"l2": trained.outcome.l2[layer], "choose_layer": False, "statistics": False}
     settings = settings_from(ProbeSettings, trained.settings, **like_the_run)
     whole = StateLoader(plan).batch_of(rows)
@@ -117,15 +135,14 @@ def out_of_fold_scores(plan: Plan, trained: CheckpointInfo, layer: int) -> Score
     return gathered_scores(stack, batch.but(parts=parts), plan.context.group)
 
 
-def _check_enough_negatives(trained: CheckpointInfo, rate: float, count: int) -> None:
+def _check_enough_negatives(label: str, rate: float, count: int) -> None:
     needed = negatives_needed(rate)
     if count < needed:
-        label = shown((trained.settings.classes or [""])[0])
         least = -(-1000 // count) / 1000
         raise InputError(
             f"A false-positive rate of {rate:g} needs {needed:,} different training rows with the "
-            f'negative label, "{label}", and the run has {count:,}. Pass {least:g} or more, or '
-            "`fit` on more such rows."
+            f'negative label, "{shown(label)}", and the run has {count:,}. Pass {least:g} or more, '
+            "or `fit` on more such rows."
         )
 
 
@@ -134,10 +151,18 @@ def threshold_in_words(threshold: Threshold | None, classes: Sequence[str]) -> l
     if threshold is None:
         return []
     negative, positive = map(shown, classes)
-    above = above_logit(threshold.logit)
+    above = _above_logit(threshold.logit)
     line = (
         f'Threshold: "{positive}" is {above}. Out of fold, that passes at most '
         f'{100 * threshold.false_positive_rate:g}% of the {threshold.n_negatives:,} "{negative}" '
         f'training rows, and {threshold.recall:.0%} of the "{positive}" ones.'
     )
     return wrapped([line])
+
+
+def _above_logit(logit: float) -> str:
+    """A threshold in words, such as "a probability above 0.7"."""
+    if abs(logit) >= SATURATED_LOGIT:
+        return f"a logit above {logit:.6g}"
+    digits = 6 + int(max(0, logit) / math.log(10))  # Near 1, the first digits are all nines.
+    return f"a probability above {1 / (1 + math.exp(-logit)):.{digits}g}"

@@ -1,6 +1,7 @@
 """The file that `predict` writes: the input's rows, each with its label and probability."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -15,6 +16,7 @@ from cd_lightning.experiments.predict.threshold import Threshold, threshold_in_w
 from cd_lightning.module import LayerProbes
 from cd_lightning.runs import terminal
 from cd_lightning.runs.plan import Plan
+from cd_lightning.runs.severity import grave
 from cd_lightning.tasks import task_for
 
 DEFAULT_NAME = "predictions.csv"
@@ -47,14 +49,15 @@ class PredictionWriter(Callback):
         scores = pl_module.predicted
         table = predictions(states, trained, scores, self._threshold)
         write_whole(self._path, WRITERS[self._path.suffix.lower()](table.columns), durable=True)
-        task = task_for(trained.settings)
+        task = task_for(replace(trained.settings, classes=states.plan.settings.classes))
         layer = f"layer {trained.layer_to_predict(pl_module.layer)}"
         if pl_module.layer is None:
             layer += " (the peak)" if trained.outcome.best_layer is None else " (as chosen)"
+        unsaid = [each for each in grave(table.notices) if each not in states.plan.notices]
         terminal.show(
             [
                 terminal.work(states.coverage.extraction, trainer.world_size),
-                *terminal.warnings(table.notices),
+                *terminal.warnings(unsaid),
                 *threshold_in_words(self._threshold, task.classes),
                 f"The {task.answer_words} at {layer}, for {counted(len(scores.ids), 'row')}",
                 f"Saved in {self._path}",

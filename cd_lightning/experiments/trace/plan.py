@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 
 from cd_lightning.config.errors import InputError, Notice
-from cd_lightning.config.settings import DataSettings
+from cd_lightning.config.settings import PAPERS_TEST_SIZE, DataSettings
 from cd_lightning.config.wording import counted
 from cd_lightning.data.catalogue import CATALOGUE, is_confidential
 from cd_lightning.data.clean_corrupted import SIDES
 from cd_lightning.data.examples import Example
 from cd_lightning.data.loading import LabelledRows
-from cd_lightning.data.split import fold_numbers, linked_rows, unit_numbers
+from cd_lightning.data.split import USUAL_FOLDS, fold_numbers, linked_rows, unit_numbers
 from cd_lightning.experiments.trace.route import FEW_UNITS
 from cd_lightning.experiments.trace.span_states import SpanStates
 from cd_lightning.experiments.trace.spans import SpanCutter
@@ -27,7 +27,6 @@ from cd_lightning.runs.plan import Context, DraftPlan, Plan
 from cd_lightning.runs.planning import check_splittable, drafted, finished, rows_to_fit, split_rows
 from cd_lightning.store.keys import Key, SpanKey
 
-FOLDS = 5
 UNITS_PER_DRAWN_TWIN = 3  # So many draws it takes on average to meet both of two even labels.
 
 
@@ -196,16 +195,17 @@ def _with_own_answers(rows: LabelledRows) -> LabelledRows:
 
 
 def _in_folds_if_few(rows: LabelledRows) -> LabelledRows:
-    """Asks for folds, which test every row, if the default split would leave too few twins."""
-    settings = rows.settings
-    if settings.split_column or settings.folds or settings.test_size != DataSettings.test_size:
+    """Settles `--data.folds auto`: folds, which patch every row, if one split has too few twins."""
+    if not rows.settings.leaves_folds_open:
         return rows
+    settings = replace(rows.settings, folds=None)
+    rows = replace(rows, settings=settings)
     texts = {row.id: row.texts for row in rows.rows}
     units = linked_rows(rows.rows, texts)
     with_twins = sum(len({row.label for row in unit}) > 1 for unit in units)
-    if (with_twins or len(units) / UNITS_PER_DRAWN_TWIN) * settings.test_size >= FEW_UNITS:
+    if (with_twins or len(units) / UNITS_PER_DRAWN_TWIN) * PAPERS_TEST_SIZE >= FEW_UNITS:
         return rows
-    folds = min(FOLDS, len(units))
+    folds = min(USUAL_FOLDS, len(units))
     try:
         fold_numbers(rows.rows, folds, settings.seed, texts, "")
     except InputError:  # Then the split's own error says what is lacking.

@@ -121,7 +121,7 @@ class TwinRows:
         if units < FEW_UNITS and gap.array[0] > 0:
             cure = (
                 f"The test rows are in only {counted(units, 'group')}, which may be too few to "
-                "tell. Add rows, or test them all with --data.folds."
+                "tell. Add rows, or test them all with --data.folds 5."
             )
         return (
             "Swapping a prompt for its twin does not significantly move the LLM's log-odds towards "

@@ -165,7 +165,7 @@ def _few_units(plan: TracePlan) -> list[Notice]:
         return []
     cure = "Add rows"
     if len(plan.split.test) < len(plan.prompts):
-        cure += ", or test them all with --data.folds"
+        cure += ", or test them all with --data.folds 5"
     message = (
         f"The patched rows are in only {counted(units, 'group')}, so the intervals may be too "
         f"narrow, and true effects may go unnamed. {cure}."

@@ -2,27 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from cd_lightning.base import style
 from cd_lightning.runs.figure import layer_axis
+from cd_lightning.stats.curve import Curve
+
+TITLES = {"accuracy": "Accuracy", "auc": "AUC"}
+_THIN = 0.6
 
 
 @dataclass(frozen=True)
 class Pair:
     """The scores of one run's probes on `n_test` test rows of another run, by layer.
 
-    `layer` is the headline layer of the run that trained the probes.
+    `layer` is the headline layer of the run that trained the probes. `curves` are by the names
+    in `TITLES`.
     """
 
     trained_on: str
     tested_on: str
     layer: int
     n_test: int
-    accuracy: list[float | None]
-    auc: list[float | None]
+    curves: dict[str, Curve]
     cosine: list[float | None]
 
 
@@ -44,9 +49,8 @@ def _matrix_figure(rows: list[list[Pair]]) -> Figure:
     figure = Figure(figsize=(style.WIDTH, 1.6 + 0.4 * len(rows)), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
     places = range(len(rows))
-    titles = {"accuracy": "Accuracy", "auc": "AUC"}
-    for axes, (metric, title) in zip(panels, titles.items(), strict=True):
-        scores = [[getattr(pair, metric)[pair.layer] for pair in row] for row in rows]
+    for axes, (metric, title) in zip(panels, TITLES.items(), strict=True):
+        scores = [[pair.curves[metric].values[pair.layer] for pair in row] for row in rows]
         cells = np.array(scores, dtype=float)
         image = axes.imshow(cells, vmin=0, vmax=1, cmap="RdBu", aspect="auto")
         for (y, x), value in np.ndenumerate(cells):
@@ -65,14 +69,30 @@ def _matrix_figure(rows: list[list[Pair]]) -> Figure:
 
 
 def _curves_figure(rows: list[list[Pair]]) -> Figure:
-    figure, panels = style.panels(len(rows), 3, 2.0, sharey=True)
+    """A row of panels for each run that trained probes, with a line for each run's test rows."""
+    figure, panels = style.panels(len(rows) * len(TITLES), len(TITLES), 1.9, sharey=True)
     styles = style.styles_for(pair.tested_on for pair in rows[0])
-    for axes, row in zip(panels, rows, strict=True):
-        for pair in row:
-            axes.plot(style.heights(pair.accuracy), **styles[pair.tested_on].line)
-        axes.set(title=style.folded(f"Trained on {row[0].trained_on}"), ylim=(0, 1.02))
-        layer_axis(axes, len(row[0].accuracy))
-        axes.grid()
-    figure.supylabel("Accuracy", fontsize=8)
-    style.add_legend(figure, {f"Tested on {name}": pen.line for name, pen in styles.items()})
+    for axes, (row, metric) in zip(panels, product(rows, TITLES), strict=True):
+        chances = [pair.curves[metric].chance for pair in row]
+        is_shared = len({round(each, 2) for each in chances if each is not None}) == 1
+        for pair, chance in zip(row, chances, strict=True):
+            curve = pair.curves[metric]
+            pen = styles[pair.tested_on]
+            axes.plot(style.heights(curve.values), **pen.line)
+            if curve.interval:
+                low, high = style.edges(curve.interval)
+                axes.fill_between(range(len(curve)), low, high, color=pen.colour, alpha=0.18, lw=0)
+            if chance is not None:
+                colour = style.GREY if is_shared else pen.colour
+                axes.axhline(chance, color=colour, linewidth=_THIN)
+        title = style.folded(f"Trained on {row[0].trained_on}", 48)
+        axes.set(title=title, ylabel=TITLES[metric], ylim=(0, 1.02))
+        layer_axis(axes, len(row[0].cosine))
+    lines = {f"Tested on {name}": pen.line for name, pen in styles.items()}
+    style.add_legend(figure, lines | {"Chance": {"color": style.GREY, "linewidth": _THIN}})
+    style.add_footer(
+        figure,
+        "Bands are 95% intervals. A high AUC beside a low accuracy means that the probe ranks the "
+        "rows well, and only its threshold is off.",
+    )
     return figure

@@ -2,13 +2,15 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import permutations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from cd_lightning.base.devices import find_device
@@ -20,25 +22,29 @@ from cd_lightning.config.wording import counted, listed
 from cd_lightning.data.overlap import overlap
 from cd_lightning.data.spellings import match_labels, positive_of
 from cd_lightning.data.table import IN_MEMORY
-from cd_lightning.data.writers import as_csv
-from cd_lightning.experiments.transfer.figure import Pair, transfer_pictures
+from cd_lightning.data.writers import Cell, as_csv
+from cd_lightning.experiments.transfer.figure import TITLES, Pair, transfer_pictures
 from cd_lightning.llm.saved import reusing_llms
 from cd_lightning.module import LayerProbes
+from cd_lightning.probes.batch import ALL, StateBatch
 from cd_lightning.report.naming import disambiguated
 from cd_lightning.runs.cell_names import CellNames
 from cd_lightning.runs.files import folder_flags, read_run
 from cd_lightning.runs.fitting import gathered_scores
+from cd_lightning.runs.layout import curve_columns
 from cd_lightning.runs.plan import Context
 from cd_lightning.runs.record import RunRecord, short
 from cd_lightning.runs.settings import data_settings
 from cd_lightning.runs.states import StateLoader
 from cd_lightning.runs.trained import plan_test
-from cd_lightning.stats.metrics import measure
+from cd_lightning.stats.curve import Curve
+from cd_lightning.stats.metrics import measure_and_resample
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 log = logging.getLogger(__name__)
+_ENDS = [f"{name}_{end}" for name in TITLES for end in ("low", "high")]
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,31 @@ class _Run:
     name: str
     record: RunRecord
     probes: LayerProbes
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """Each feature's mean over some rows, and its sum of squares around that: [layers, width]."""
+
+    rows: int
+    mean: Tensor
+    squares: Tensor
+
+    @classmethod
+    def of(cls, batch: StateBatch) -> "_Spread":
+        def of_block(block: slice) -> "_Spread":
+            variance, mean = torch.var_mean(batch.states[ALL, block].double(), 1, correction=0)
+            return cls(block.stop - block.start, mean, variance * (block.stop - block.start))
+
+        return reduce(cls.joined, map(of_block, batch.blocks()))
+
+    def joined(self, other: "_Spread") -> "_Spread":
+        """The spread of both sets of rows together."""
+        rows = self.rows + other.rows
+        shift = other.mean - self.mean
+        between = shift.square() * self.rows * other.rows / rows
+        mean = self.mean + shift * other.rows / rows
+        return _Spread(rows, mean, self.squares + other.squares + between)
 
 
 def transfer(
@@ -57,7 +88,7 @@ def transfer(
     match_positive: bool = False,
     **options: Any,
 ) -> "DataFrame":
-    """Scores each run's probes on each run's test rows, less any rows that they were trained on.
+    """Scores each run's probes on each run's test rows, by probes that did not train on the row.
 
     Args:
         runs: Results or folders of `fit`, on one LLM and site.
@@ -76,7 +107,7 @@ def transfer(
     pairs = transfer_pairs(runs, find_device(device), progress, options, match_positive)
     if output is not None:
         write_transfer(Path(output).expanduser(), pairs)
-    return DataFrame(_columns(pairs)).astype(dict.fromkeys(("accuracy", "auc", "cosine"), float))
+    return DataFrame(_columns(pairs)).astype(dict.fromkeys((*TITLES, "cosine", *_ENDS), float))
 
 
 def transfer_pairs(
@@ -90,6 +121,7 @@ def transfer_pairs(
         raise InputError(f"transfer has no option {min(unknown)}: the runs settle their states.")
     runs = _open_runs(given)
     pairs = dict[tuple[str, str], Pair]()
+    spreads = {}
     if not match_positive:
         for tested, trained in permutations(runs, 2):
             _check_labels_match(tested, trained)
@@ -99,7 +131,12 @@ def transfer_pairs(
             context = Context(device, _rows_of(tested.record), progress=progress)
             loader = StateLoader(plan_test(data_settings(**flags), context, tested.probes.trained))
             pairs |= {(each.name, tested.name): _score_pair(each, tested, loader) for each in runs}
-    return [pairs[trained.name, tested.name] for trained in runs for tested in runs]
+            spreads[tested.name] = _Spread.of(loader.test_batch())
+    return [
+        replace(pairs[trained.name, tested.name], cosine=_cosines(trained, tested, spreads))
+        for trained in runs
+        for tested in runs
+    ]
 
 
 def write_transfer(folder: Path, pairs: Sequence[Pair]) -> None:
@@ -204,8 +241,9 @@ def _score_pair(trained: _Run, tested: _Run, loader: StateLoader) -> Pair:
     places = torch.tensor(_class_places(tested.record, trained.record))
     unseen = frozenset(batch.ids)
     if trained is not tested:  # A run's own folds know which probes have not seen a row.
-        batch = batch.but(parts=None)
-        unseen = overlap(info.seen, plan.split.test, plan.prompts).unseen
+        shared = overlap(info.seen, plan.split.test, plan.prompts)
+        batch = batch.but(parts=torch.tensor([shared.folds.get(row, -1) + 1 for row in batch.ids]))
+        unseen = shared.unseen
     if len(match_labels(tested.record.classes, trained.record.classes)) < len(places):
         own = (trained.record.classes[at] for at in places)
         log.warning(
@@ -224,29 +262,43 @@ def _score_pair(trained: _Run, tested: _Run, loader: StateLoader) -> Pair:
             trained.name,
         )
     nothing: list[float | None] = [None] * trained.record.n_layers
-    accuracy = auc = cosine = nothing
+    curves = {name: Curve(name, nothing) for name in TITLES}
     if unseen:
         scores = gathered_scores(trained.probes.stack, batch, loader.group).only(unseen)
-        curves = measure(replace(scores, labels=places.numpy()[scores.labels]), ["accuracy", "auc"])
-        accuracy = curves["accuracy"].values
-        auc = curves["auc"].values
-    if trained.record.settings.kind.is_linear and tested.record.settings.kind.is_linear:
-        ours = trained.record.weight.double()
-        theirs = tested.record.weight.double()
-        if len(places) > 2:
-            ours = ours[:, places]
-        elif places[1] == 0:  # A binary probe has one output, whose sign flips with the labels.
-            ours = -ours
-        cosine = cosine_similarity(ours.flatten(1), theirs.flatten(1), eps=1e-30).tolist()
+        scores = replace(scores, labels=places.numpy()[scores.labels])
+        curves = measure_and_resample(scores, TITLES, tested.record.settings.seed)
+    stored = {name: curve.stored() for name, curve in curves.items()}
     layer = trained.record.headline_layer
-    return Pair(trained.name, tested.name, layer, len(unseen), accuracy, auc, cosine)
+    return Pair(trained.name, tested.name, layer, len(unseen), stored, nothing)
 
 
-def _columns(pairs: Sequence[Pair]) -> dict[str, list[Any]]:
-    rows = [
-        (pair.trained_on, pair.tested_on, layer, *scores, pair.n_test)
-        for pair in pairs
-        for layer, scores in enumerate(zip(pair.accuracy, pair.auc, pair.cosine, strict=True))
-    ]
-    names = ("trained_on", "tested_on", "layer", "accuracy", "auc", "cosine", "n_test")
-    return dict(zip(names, map(list, zip(*rows, strict=True)), strict=True))
+def _cosines(first: _Run, second: _Run, spreads: Mapping[str, _Spread]) -> list[float | None]:
+    """Each layer's cosine between two runs' weights, in units that no rescaled feature sways.
+
+    A weight is multiplied by its feature's standard deviation on both runs' test rows. Otherwise a
+    nearly constant feature, whose weight is huge, would decide the cosine alone.
+    """
+    if not (first.record.settings.kind.is_linear and second.record.settings.kind.is_linear):
+        return [None] * first.record.n_layers
+    deviations = spreads[first.name].joined(spreads[second.name]).squares.sqrt()[:, None]
+    ours = first.record.weight.double() * deviations
+    theirs = second.record.weight.double() * deviations
+    places = _class_places(second.record, first.record)
+    if len(places) > 2:
+        ours = ours[:, places]
+    elif places[1] == 0:  # A binary probe has one output, whose sign flips with the labels.
+        ours = -ours
+    return list(cosine_similarity(ours.flatten(1), theirs.flatten(1), eps=1e-30).tolist())
+
+
+def _columns(pairs: Sequence[Pair]) -> dict[str, list[Cell]]:
+    names = ("trained_on", "tested_on", "layer", *TITLES, "cosine", "n_test", *_ENDS)
+    columns: dict[str, list[Cell]] = {name: [] for name in names}
+    for pair in pairs:
+        layers = len(pair.cosine)
+        own: dict[str, Sequence[Cell]] = {"layer": list(range(layers)), "cosine": pair.cosine}
+        for curve in pair.curves.values():
+            own |= curve_columns(curve)
+        for name, cells in columns.items():
+            cells += own.get(name) or [getattr(pair, name, None)] * layers
+    return columns

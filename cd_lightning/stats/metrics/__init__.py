@@ -8,7 +8,7 @@ from statistics import NormalDist
 import numpy as np
 
 from cd_lightning.stats.arrays import Array, as_list
-from cd_lightning.stats.bootstrap import Resamples, Units, observed, resampled
+from cd_lightning.stats.bootstrap import FOLDS_VARIANCE, Resamples, Units, observed, resampled
 from cd_lightning.stats.curve import Band, Curve
 from cd_lightning.stats.metrics.metric import Metric
 from cd_lightning.stats.metrics.of_classes import CLASS_METRICS
@@ -41,11 +41,12 @@ def with_resamples(measured: Iterable[Curve], scores: Scores, seed: int) -> dict
     curves = {each.name: each for each in measured}
     units = Units(scores.units)
     draws = resampled(partial(_by_layer, scores, list(curves)), units, seed)
+    variance_factor = FOLDS_VARIANCE if scores.in_folds else 1.0
     for name, plain in curves.items():
         metric = METRICS[name]
         least_error = metric.least_error(scores, units) if metric.least_error else 0.0
         step = 1 / units.n_rows if metric.counts_rows else 0.0
-        resamples = Resamples(draws[name], units, least_error, step)
+        resamples = Resamples(draws[name], units, least_error, step, variance_factor)
         curve = Curve.from_resamples(name, plain.array, plain.chance, resamples)
         if metric.effective_rows:
             curve = replace(curve, interval=_of_shares(curve, metric.effective_rows(scores.labels)))

@@ -1,0 +1,73 @@
+"""A run's answer in at most three sentences, and the warnings that a reader needs beside it."""
+
+from dataclasses import replace
+
+from cd_lightning.config.errors import Notice
+from cd_lightning.runs.record import RunRecord
+from cd_lightning.runs.severity import grave
+from cd_lightning.stats.metrics import METRICS
+from cd_lightning.stats.verdict import read_from
+
+
+def conclusion(run: RunRecord) -> str:
+    """The run's answer: its verdict, or with the statistics off only its depth and its parts."""
+    if verdict := run.significance.verdict:
+        return verdict.sentence
+    opening = "The labels cannot be read significantly better than by chance."
+    if point := run.concept_depth:
+        metric = METRICS[run.metric].words
+        where = read_from(point, run.n_layers)
+        opening = f"The labels can be read {where}, where {metric} is {point.score:z.2f}."
+    return f"{opening} {_third_sentence(run)}".strip()
+
+
+def with_third_sentence(run: RunRecord) -> RunRecord:
+    """The finished record, whose verdict ends in what the further baselines and the parts say."""
+    if (verdict := run.significance.verdict) is None:
+        return run
+    verdict = replace(verdict, sentence=f"{verdict.sentence} {_third_sentence(run)}".strip())
+    return replace(run, significance=replace(run.significance, verdict=verdict))
+
+
+def cautions(run: RunRecord) -> list[Notice]:
+    """The warnings that change what may be quoted, less those that the answer gives itself."""
+    is_said = {
+        "text_baseline": True,
+        "no_behaviour": True,
+        "below_chance": run.verdict_type == "inverted",
+        "few_test_rows": run.verdict_type == "undecided" and run.concept_depth is None,
+        "imbalanced": run.metric != run.task.plain_metric,  # Imbalance sways no other metric.
+    }
+    return [each for each in grave(run.warnings) if not is_said.get(each.code)]
+
+
+def _third_sentence(run: RunRecord) -> str:
+    """One sentence of all that the further baselines and the parts have to say, or none."""
+    said = [_against_baselines(run), *(part.sentence(run) for part in run.parts.values())]
+    clauses = [each.removesuffix(".") for each in said if each]
+    # A capital that another follows, as in "LLM", is not just the start of a sentence.
+    later = [each[0].lower() + each[1:] if each[1:2].islower() else each for each in clauses[1:]]
+    return "; ".join([*clauses[:1], *later]) + "." if clauses else ""
+
+
+def _against_baselines(run: RunRecord) -> str:
+    """Which of the baselines beside the bag of words the probe beats, and from which layer."""
+    beaten = []
+    unbeaten = []
+    depth = run.concept_depth
+    for kind in run.baseline_kinds if run.settings.statistics else ():
+        metric = run.metric if kind.is_in_metric else run.task.ranking_metric
+        score = run.baselines.get(f"{kind.name}_score" if kind.is_in_metric else kind.name)
+        place = run.beats[kind.name]
+        casts_doubt = depth is not None and (place is None or place.layer > depth.layer)
+        if score is None or not (kind.is_always_told or casts_doubt):
+            continue
+        words = f"{kind.words} ({METRICS[metric].words} {score:z.2f})"
+        if place:
+            beaten.append(f"{words} from layer {place.layer}")
+        else:
+            unbeaten.append(words)
+    clauses = [f"beats {' and '.join(beaten)}"] if beaten else []
+    if unbeaten:
+        clauses.append(f"does not significantly beat {' or '.join(unbeaten)}")
+    return f"The probe {', but '.join(clauses)}." if clauses else ""
