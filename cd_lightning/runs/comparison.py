@@ -154,7 +154,7 @@ def _concept_depths(curve: Curve) -> list[float | None]:
 
 
 def _peaks(curve: Curve) -> list[float | None]:
-    return [curve.top, *as_list(np.fmax.reduce(curve.bootstrap.draws, axis=1))]
+    return [curve.top, *as_list(np.fmax.reduce(curve.bootstrap.widened(curve.array), axis=1))]
 
 
 def _difference(values: list[list[float | None]]) -> Difference:
@@ -186,7 +186,8 @@ def _check_same_rows(runs: list[RunRecord], one: Scores, other: Scores) -> None:
     if not same_source or one.ids != other.ids or not np.array_equal(one.labels, other.labels):
         raise InputError(
             "The two runs were not tested on the same rows with the same labels, so they cannot be "
-            "paired. Give both the same dataset, --data.seed, --data.limit and --data.group_column."
+            "paired. Give both the same dataset, --data.seed, --data.limit, --data.group_column and "
+            "--data.folds."
         )
 
 

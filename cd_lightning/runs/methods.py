@@ -31,6 +31,11 @@ def run_methods(run: RunRecord) -> str:
     ]
     if settings.statistics:
         sentences += [on_intervals(settings), _baselines(run)]
+    if run.significance.variance_factor == FOLDS_VARIANCE:
+        sentences.append(
+            "Since the folds share training rows, the variance was doubled in these tests and in "
+            "the scores' intervals."
+        )
     sentences += [part.methods(run) for part in run.parts.values() if not part.explains_labels]
     return paragraph(sentences, run.provenance)
 
@@ -125,11 +130,9 @@ def _baselines(run: RunRecord) -> str:
     methods = {"text": "a bag-of-words model"}
     methods |= {each.name: each.method for each in run.baseline_kinds}
     baselines = [words for name, words in methods.items() if run.baselines[name] is not None]
-    is_doubled = run.significance.variance_factor == FOLDS_VARIANCE
-    folds = ", and with the variance doubled to allow for the folds" if is_doubled else ""
     return (
         f"Layers were compared with {' and with '.join(['chance', *baselines])}, by one-sided "
-        f"tests at 2.5% with Bonferroni's correction for the number of layers{folds}."
+        "tests at 2.5% with Bonferroni's correction for the number of layers."
     )
 
 

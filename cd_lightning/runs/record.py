@@ -124,7 +124,8 @@ class Significance:
         chance: The plain metric's chance level: for accuracy, the commonest test label's share.
         n_units: The groups and single rows that were resampled.
         point_shares: For every point, found or not, the share of resamples that have it.
-        variance_factor: What the tests multiplied the resamples' variance by, to allow for folds.
+        variance_factor: What the tests and the scores' intervals multiplied the resamples' variance
+            by: 2 with folds, and else 1.
     """
 
     verdict: Verdict | None = None

@@ -68,7 +68,7 @@ class Resamples:
         least_error: The standard error of a random guesser. A test against chance never assumes a
             smaller one, so a few rows that all agree cannot look certain.
         step: What one row adds to a score that counts rows, for a continuity correction.
-        variance_factor: What a test multiplies every variance by: 1, or `FOLDS_VARIANCE`.
+        variance_factor: What a test or a score's interval multiplies the variance by.
     """
 
     draws: Array
@@ -80,6 +80,10 @@ class Resamples:
     @cached_property
     def variance(self) -> Array:
         return variance_of(self.draws)
+
+    def widened(self, values: Array) -> Array:
+        """The draws, spread around the observed `values` to have `variance_factor` the variance."""
+        return self.draws + (self.variance_factor**0.5 - 1) * np.nan_to_num(self.draws - values)
 
 
 def observed(statistic: Statistic, rows: int) -> dict[str, Array]:

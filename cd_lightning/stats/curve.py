@@ -33,7 +33,7 @@ class Curve:
     @classmethod
     def from_resamples(cls, name: str, values: Array, chance: float | None, own: Resamples) -> Self:
         """A curve whose interval is the middle 95% of its resamples. values: [layers]."""
-        interval = [_interval(*each) for each in zip(values, own.draws.T, strict=True)]
+        interval = [_interval(*each) for each in zip(values, own.widened(values).T, strict=True)]
         return cls(name, as_list(values), chance, interval, own)
 
     def __len__(self) -> int:

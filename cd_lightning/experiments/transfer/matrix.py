@@ -265,7 +265,8 @@ def _score_pair(trained: _Run, tested: _Run, loader: StateLoader) -> Pair:
     curves = {name: Curve(name, nothing) for name in TITLES}
     if unseen:
         scores = gathered_scores(trained.probes.stack, batch, loader.group).only(unseen)
-        scores = replace(scores, labels=places.numpy()[scores.labels])
+        in_folds = bool(batch.parts.any())
+        scores = replace(scores, labels=places.numpy()[scores.labels], in_folds=in_folds)
         curves = measure_and_resample(scores, TITLES, tested.record.settings.seed)
     stored = {name: curve.stored() for name, curve in curves.items()}
     layer = trained.record.headline_layer

@@ -50,7 +50,7 @@ def with_resamples(measured: Iterable[Curve], scores: Scores, seed: int) -> dict
         curve = Curve.from_resamples(name, plain.array, plain.chance, resamples)
         if metric.effective_rows:
             curve = replace(curve, interval=_of_shares(curve, metric.effective_rows(scores.labels)))
-        curves[name] = curve
+        curves[name] = replace(curve, interval=_within_range(curve, metric))
     return curves
 
 
@@ -65,6 +65,12 @@ def _by_layer(scores: Scores, names: list[str], weights: Array) -> dict[str, Arr
     return found
 
 
+def _within_range(curve: Curve, metric: Metric) -> Band:
+    """The curve's intervals, cut to the values that its metric can take."""
+    highest = np.inf if metric.has_unit else 1.0
+    return [ends and np.clip(ends, metric.lowest, highest).tolist() for ends in curve.interval or []]
+
+
 def _of_shares(curve: Curve, rows: float) -> Band:
     """The intervals of a share. Near 0 and 1 they take in Wilson's, which is never a point."""
     band: Band = []
@@ -74,7 +80,7 @@ def _of_shares(curve: Curve, rows: float) -> Band:
             continue
         if min(value, 1 - value) * rows < FEW_ROWS:
             ends = [*ends, *_wilson(value, rows)]
-        band.append([max(0.0, min(ends)), min(1.0, max(ends))])
+        band.append([min(ends), max(ends)])
     return band
 
 
