@@ -4,18 +4,23 @@ From the repository's root: python -m benchmarks.calibration [DEPENDENCE ...]
 """
 
 import sys
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
+from cd_lightning.stats.curve import Curve
 from cd_lightning.stats.depth import concept_depth, rise, rise_of, steady_curve
 from tests.simulations import (
     BUMP,
+    CREEP,
     DEPENDENCE,
     HILL,
     RAMP,
     SAG,
     STEP,
     band_coverage,
+    cross_validated,
     depth_coverage,
     flat,
     flat_regressions,
@@ -28,6 +33,9 @@ from tests.simulations import (
 )
 
 RUNS, FLAT_RUNS, BAND_RUNS, POINT_RUNS = 2000, 1000, 200, 500
+SHAPES = {"step": STEP, "creep": CREEP, "ramp": RAMP, "bump": BUMP, "sag": SAG}
+# The distance between the labels' states, by layer, for probes that are really fitted.
+SIGNALS = {"ramp": (RAMP - RAMP[0]) * 3 / np.ptp(RAMP), "slow rise": np.linspace(0, 2, 30)}
 
 
 def shares(dependence: str) -> dict[str, float]:
@@ -58,9 +66,8 @@ def shares(dependence: str) -> dict[str, float]:
     flats["R²"] = flat_regressions(dependence, FLAT_RUNS)
     flats["Spearman"] = flat_regressions(dependence, FLAT_RUNS, "spearman")
     for name, curves in flats.items():
-        have_depth = [concept_depth(each) is not None for each in curves]
-        found[f"at chance, {name}: has concept_depth"] = np.mean(have_depth)
-    for name, truth in {"step": STEP, "ramp": RAMP, "bump": BUMP, "sag": SAG}.items():
+        found[f"at chance, {name}: has concept_depth"] = _share_with_depth(curves)
+    for name, truth in SHAPES.items():
         curves = list(headlines(truth, dependence, POINT_RUNS))
         found[f"{name}: concept_depth covered"] = depth_coverage(truth, curves)
         layers = [getattr(concept_depth(each), "layer", None) for each in curves]
@@ -72,8 +79,38 @@ def shares(dependence: str) -> dict[str, float]:
     return found | {f"covered: {name}": share for name, share in covered.items()}
 
 
+def shares_in_folds(dependence: str) -> dict[str, float]:
+    found = {}
+    for metric, one_in in (("accuracy", 2), ("auc", 2), ("balanced_accuracy", 10)):
+        curves = list(cross_validated(np.zeros(30), dependence, FLAT_RUNS, metric, one_in=one_in))
+        name = f"folds at chance, {metric}"
+        found[f"{name}: has concept_depth"] = _share_with_depth(curves)
+        found[f"{name}: the same, undoubled"] = _share_with_depth(map(_undoubled, curves))
+        found[f"{name}: covered"] = _band_coverage(curves, 0.5)
+    for name, signal in SIGNALS.items():
+        curves = list(cross_validated(signal, dependence, POINT_RUNS))
+        truth = np.mean([curve.array for curve in curves], axis=0)
+        found[f"folds, {name}: covered"] = _band_coverage(curves, truth)
+        found[f"folds, {name}: concept_depth covered"] = depth_coverage(truth, curves)
+    return found
+
+
+def _share_with_depth(curves: Iterable[Curve]) -> float:
+    return np.mean([concept_depth(each) is not None for each in curves])
+
+
+def _undoubled(curve: Curve) -> Curve:
+    """The curve as if its rows were independent."""
+    return replace(curve, resamples=replace(curve.bootstrap, variance_factor=1.0))
+
+
+def _band_coverage(curves: list[Curve], truth: float | np.ndarray) -> float:
+    low, high = np.moveaxis([curve.interval for curve in curves], -1, 0)
+    return np.mean((low <= truth) & (truth <= high))
+
+
 def main() -> None:
-    columns = {dependence: shares(dependence) for dependence in sys.argv[1:] or DEPENDENCE}
+    columns = {each: shares(each) | shares_in_folds(each) for each in sys.argv[1:] or DEPENDENCE}
     print(f"{'':56}", *(f"{name:>12}" for name in columns))
     for row in next(iter(columns.values())):
         print(f"{row:56}", *(f"{column[row]:12.1%}" for column in columns.values()))

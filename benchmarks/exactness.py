@@ -33,13 +33,13 @@ def oracle(
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as root:
-        flags = ["--data.dataset=cities", "--data.dtype=float32"]
+        flags = ["--data.dataset=cities", "--data.dtype=float32", "--data.folds=none"]
         fit(["fit", *flags, f"--trainer.default_root_dir={root}"])
         folder = Path(root, "lightning_logs", "version_0")
         run = results(folder)
         test, _, _ = scores(folder)
 
-    plan = plan_of(dataset="cities", dtype="float32")
+    plan = plan_of(dataset="cities", dtype="float32", folds=None)
     rows = sorted(plan.split.train + plan.split.test, key=lambda row: row.id)
     labels = np.array([row.label for row in rows])
     prompts = [plan.prompts[row.id] for row in rows]

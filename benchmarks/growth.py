@@ -65,7 +65,9 @@ def tags(root: Path) -> None:
         blocks = ("".join(f"{word}\t{int(len(word) > 2)}\n" for word in each) for each in sentences)
         (file := root / f"{length}.conll").write_text("\n".join(blocks))
         started = time.process_time()
-        probe(file, llm=llm, cache_dir=root / file.stem, statistics=False, progress=False)
+        probe(
+            file, llm=llm, cache_dir=root / file.stem, folds=None, statistics=False, progress=False
+        )
         seconds = time.process_time() - started
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
         print(f"10 sentences of {length:5,} words: {seconds:.1f} s of CPU, {peak:.2f} GB at most")

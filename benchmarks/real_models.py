@@ -35,7 +35,7 @@ CASES: list[dict[str, object]] = [
 
 
 def measure(flags: dict[str, object], root: str) -> str:
-    flags = {"dtype": "float32", **flags}
+    flags = {"dtype": "float32", "folds": "none", **flags}
     arguments = [f"--data.{name}={value}" for name, value in flags.items()]
     arguments += [f"--trainer.default_root_dir={root}", "--trainer.enable_progress_bar=false"]
     arguments += ["--model.standardize=false"]

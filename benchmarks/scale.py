@@ -37,7 +37,7 @@ GEMMA_2B = {
 def data_flags(root: Path, rows: int) -> dict[str, str]:
     """The flags of a run. Each number of rows has a cache of its own."""
     cache = str(root / f"cache_{rows}")
-    return {"llm": str(root / "llm"), "dataset": "comparisons", "cache_dir": cache}
+    return {"llm": str(root / "llm"), "dataset": "comparisons", "folds": "none", "cache_dir": cache}
 
 
 def run(root: Path, rows: int, memory_gb: float = 4, *more: str, **data: str) -> float:

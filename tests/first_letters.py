@@ -21,8 +21,9 @@ def all_states():
 
 
 def file_flags():
+    """The rows as a file, in one split by city."""
     rows = write_csv("a.csv", ["text", "label", "city"], zip(TEXTS, LABELS, CITIES, strict=True))
-    return {"dataset": rows, "group_column": "city"}
+    return {"dataset": rows, "group_column": "city", "folds": "none"}
 
 
 def words(flags):

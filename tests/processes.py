@@ -156,9 +156,12 @@ def _install(faults):
             if kind == "slow":
                 time.sleep(float(number))
             elif done == int(number):
-                os.kill(os.getpid(), signal.SIGKILL if kind == "die" else signal.SIGTERM)
+                os.kill(
+                    os.getpid(),
+                    {"die": signal.SIGKILL, "int": signal.SIGINT}.get(kind, signal.SIGTERM),
+                )
 
     # A small model's run, cut as finely as a large one's.
     batch_size.CPU_BATCH_TOKENS = 64
-    keyed_store.SHARD_SECONDS = 600 if faults[0][0] == "term" else 0
+    keyed_store.SHARD_SECONDS = 600 if faults[0][0] in ("term", "int") else 0
     torch.nn.modules.module.register_module_forward_pre_hook(strike)

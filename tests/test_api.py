@@ -43,7 +43,7 @@ def test_probe_gives_the_command_lines_result_and_writes_only_the_cache(
 
 
 def test_a_saved_result_is_loaded_whole_and_its_probes_serve_the_command_line(llama, command):
-    result = probe(TEXTS, LABELS, llm=llama, root_dir="mine", **BY_ROW)
+    result = probe(TEXTS, LABELS, llm=llama, root_dir="mine", folds="none", **BY_ROW)
     assert load(result.folder) == result
     assert_equals_sklearn(result.folder, tiny.states(TEXTS), LABELS)
     test, _, logits = scores(result.folder)

@@ -94,8 +94,8 @@ def test_the_batch_of_layer_probes_is_data_and_reading_it_runs_no_llm(llama, lla
     assert not passes
     assert sorted(batch.ids) == list(range(len(labels)))
     assert torch.allclose(states.transpose(0, 1), truth[batch.ids].float(), atol=1e-4)
-    # The probes of all rows, and for each of two folds the real probes and the control.
-    assert batch.weights.shape == (5, len(labels))
+    # The probes of all rows, of the first fold, of its control, and of the second fold.
+    assert batch.weights.shape == (4, len(labels))
     assert batch.weights[0].tolist() == [1] * len(labels)
     assert (batch.weights[1] + batch.weights[3]).tolist() == [1] * len(labels)
     assert batch.labels.tolist() == [labels[row] for row in batch.ids]

@@ -150,7 +150,10 @@ def test_the_docs_experiment_gets_a_flag_a_curve_a_sentence_and_a_section(llama)
 def test_an_experiment_can_probe_each_attention_head_from_the_same_pass(llama, llama_truth):
     (PACKAGE / "experiments/heads.py").write_text(HEADS)
     change(LIST, "EXPERIMENTS = [\n", 'EXPERIMENTS = [\n    "heads",\n')
-    run(fit_command(llama), ["test", "--ckpt_path", RUN, "--trainer.accelerator", "cpu"])
+    run(
+        fit_command(llama, "--data.folds=none"),
+        ["test", "--ckpt_path", RUN, "--trainer.accelerator", "cpu"],
+    )
     test, _, _ = scores(RUN)
     labels = np.array(llama_truth[1])
     train = np.setdiff1d(np.arange(len(labels)), test)

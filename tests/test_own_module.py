@@ -57,8 +57,10 @@ def ids_of(states, truth):
 
 
 def ids_tested_by_fit(llama, rows):
-    """The test rows of `fit`."""
-    return scores(probe(rows, llm=llama, root_dir=".", progress=False).folder)[0].tolist()
+    """The test rows of `fit` with one split."""
+    return scores(probe(rows, llm=llama, root_dir=".", folds="none", progress=False).folder)[
+        0
+    ].tolist()
 
 
 def test_a_module_gets_the_plain_states_of_fits_split_and_its_test_rows_in_order(llama, rows):

@@ -44,7 +44,7 @@ def test_the_readmes_example_runs(llama):
     texts = [text for text, *_ in facts(40)]
     names = {"texts": texts, "labels": [len(text) > 38 for text in texts]}
     exec(code.replace("gpt2", llama), names)
-    assert names["result"].n_train == 32
+    assert names["result"].n_test == 40
 
 
 def test_trained_probes_are_pickled_without_their_rows(llama, llama_truth):
@@ -82,7 +82,7 @@ def test_64_bit_precision_gives_the_same_optimum(llama, llama_truth, tmp_path):
 
 @pytest.mark.parametrize("choosing", [{}, {"l2": [0.1, 10], "standardize": True}])
 def test_other_test_states_change_nothing_in_training_not_even_when_it_stops(choosing, llama):
-    data = HiddenStateDataModule(llm=llama, limit=100)
+    data = HiddenStateDataModule(llm=llama, limit=100, folds="none")
     first, _ = train(data, choosing)
     plan = data.plan
     training, testing = (
@@ -116,7 +116,7 @@ def test_other_test_labels_change_nothing_in_training():
 
 
 def test_a_checkpoint_holds_the_final_probes_and_their_settings(llama, tmp_path):
-    data = HiddenStateDataModule(llm=llama, limit=100, site="residual")
+    data = HiddenStateDataModule(llm=llama, limit=100, site="residual", folds="none")
     _, trainer = train(data)
     path = trainer.checkpoint_callback.best_model_path
     settings = torch.load(path, weights_only=True)["cd_lightning"]["settings"]

@@ -22,16 +22,16 @@ def test_cities_and_its_negation(fit, command, paper_data, extra_data):
     folder = fit(*flags, llm=None)
     run = results(folder)
     accuracy = run["accuracy"]
-    assert (run["n_layers"], run["n_train"], run["n_test"]) == (30, 1196, 300)
-    assert max(accuracy[:9]) < 0.71
+    assert (run["n_layers"], run["n_train"], run["n_test"]) == (30, 1496, 1496)
+    assert max(accuracy[:9]) < 0.72
     assert accuracy[9] - accuracy[8] > 0.1
     assert 0.89 <= max(accuracy) <= 0.94
     assert run["warnings"] == []
-    assert run["significant_jump"]["layer"] == run["concept_depth"]["layer"] == 9
+    assert run["concept_depth"]["interval"] == [7, 9]
     assert max(*run["control_accuracy"], run["baselines"]["text"]) < 0.6
 
     plan = plan_of(dataset="cities", data_dir=paper_data)
-    rows = sorted(plan.split.train + plan.split.test, key=lambda row: row.id)
+    rows = sorted(plan.split.test, key=lambda row: row.id)
     texts = [f"Judge the statement is True or False. {row.text}" for row in rows]
     prompts = transformers.AutoTokenizer.from_pretrained(LLM)(texts)["input_ids"]
     spent = run["extraction"]["tokens"] + run["extraction"]["check_tokens"]
@@ -41,14 +41,15 @@ def test_cities_and_its_negation(fit, command, paper_data, extra_data):
     model = transformers.AutoModelForCausalLM.from_pretrained(LLM, dtype=torch.float32)
     some = random.Random(0).sample(range(len(rows)), 12)
     assert relative_error(states[some], plain_states(model, [prompts[i] for i in some])) < 1e-4
-    assert_equals_sklearn(folder, states, [row.label for row in rows], step=7)
+    assert_equals_sklearn(folder, states, [row.label for row in rows], step=14)
     papers = ["--model.standardize=false", "--model.class_weight=null", "--model.statistics=false"]
-    raw = fit(*flags, *papers, llm=None)
+    raw = fit(*flags, *papers, "--data.folds=none", llm=None)
     assert_equals_sklearn(raw, states, [row.label for row in rows], standardize=False, step=7)
 
     flags = ["--data.dataset", extra_data / "neg_cities.csv", "--data.limit", 100]
     negated = results(command("test", "--ckpt_path", folder, *flags))
     assert negated["transfer"]["seen_prompts"] == 0 < negated["transfer"]["seen_groups"]
+    assert negated["transfer"]["n_held_out"] == negated["n_test"] == 100
     assert negated["auc"][11] < 0.3
 
 

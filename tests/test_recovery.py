@@ -174,14 +174,28 @@ def test_a_passing_read_error_is_reported_and_the_shard_stays(number, fit, monke
 
 
 @pytest.mark.parametrize("verb", ["fit", "sweep"])
-def test_sigterm_stores_the_states_and_is_no_success(verb, llama, llama_truth, fit, tmp_path):
+@pytest.mark.parametrize(("sent", "status"), [("term", 143), ("int", 130)])
+def test_sigterm_or_ctrl_c_stores_the_states_and_is_no_success(
+    verb, sent, status, llama, llama_truth, fit, tmp_path
+):
     Path("study.yaml").write_text(f"{{models: [{llama}], datasets: [geography]}}")
     flags = [llama] if verb == "fit" else [None, "--config", "study.yaml"]
-    done = finished(start(*flags, subcommand=verb, fault="term 0 30"), succeeds=False)
-    assert (done.status, done.stderr.count("run the same command again")) == (143, 1)
+    done = finished(start(*flags, subcommand=verb, fault=f"{sent} 0 30"), succeeds=False)
+    assert (done.status, done.stderr.count("run the same command again")) == (status, 1)
+    assert "Traceback" not in done.stderr
     kept = stored(shards(tmp_path))
     assert kept > 100
     assert computed(fit()) == len(llama_truth[1]) - kept
+
+
+def test_ctrl_c_outside_a_trainer_says_the_same(monkeypatch, capsys):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("cd_lightning.cli.report.run", interrupt)
+    with pytest.raises(SystemExit, match="130"):
+        main(["report"])
+    assert "Stopped by Ctrl-C" in capsys.readouterr().err
 
 
 def test_sigterm_in_training_stops_at_once(fit, monkeypatch, capsys, tmp_path):

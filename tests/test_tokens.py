@@ -27,7 +27,9 @@ def rows():
 def test_a_span_serves_fit_test_and_predict_and_no_later_token_is_computed(
     rows, fit, command, capsys
 ):
-    run = fit("--data.dataset", rows, "--data.span", "city", "--data.pooling", "max")
+    run = fit(
+        "--data.dataset", rows, "--data.span", "city", "--data.pooling", "max", "--data.folds=none"
+    )
     assert f"The city of[[ {CITIES[0]}]] is in" in capsys.readouterr().out
     places = [
         (at := text.rindex(city), at + len(city)) for text, city in zip(TEXTS, CITIES, strict=True)
@@ -81,7 +83,7 @@ def test_a_label_on_every_word(fit):
     ]
     content = ({"tokens": s, "tags": t} for s, t in zip(sentences, tags, strict=True))
     Path("a.jsonl").write_text("\n".join(map(json.dumps, content)))
-    run = load(fit("--data.dataset", "a.jsonl"))
+    run = load(fit("--data.dataset", "a.jsonl", "--data.folds=none"))
     prompts = [" ".join(each) for each in sentences for _ in each]
     ends = [len(" ".join(each[: at + 1])) for each in sentences for at in range(len(each))]
     words = [word for sentence in sentences for word in sentence]

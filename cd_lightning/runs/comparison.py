@@ -186,8 +186,8 @@ def _check_same_rows(runs: list[RunRecord], one: Scores, other: Scores) -> None:
     if not same_source or one.ids != other.ids or not np.array_equal(one.labels, other.labels):
         raise InputError(
             "The two runs were not tested on the same rows with the same labels, so they cannot be "
-            "paired. Give both the same dataset, --data.seed, --data.limit, --data.group_column and "
-            "--data.folds."
+            "paired. Give both the same dataset, --data.seed, --data.limit, --data.group_column "
+            "and --data.folds."
         )
 
 

@@ -14,7 +14,7 @@ from cd_lightning.config.errors import Notice
 from cd_lightning.data.table import Table
 from cd_lightning.experiments import experiments
 from cd_lightning.runs.conclusion import cautions, conclusion
-from cd_lightning.runs.files import RESULTS, read_run
+from cd_lightning.runs.files import METHODS, RESULTS, read_run
 from cd_lightning.runs.layout import keys_of, layer_columns, statistics_of
 from cd_lightning.runs.methods import run_methods
 from cd_lightning.runs.record import RunRecord
@@ -61,7 +61,9 @@ class Result(RunRecord):
 
     @property
     def methods(self) -> str:
-        """What the run did, as a paragraph for a paper's methods."""
+        """What the run did, as a paragraph for a paper's methods. A saved run has it as written."""
+        if self.folder and (self.folder / METHODS).is_file():
+            return (self.folder / METHODS).read_text("utf-8", "replace").rstrip("\n")
         return run_methods(self)
 
     def to_dataframe(self) -> "DataFrame":

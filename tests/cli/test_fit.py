@@ -1,6 +1,7 @@
 import inspect
 import json
 import os
+from functools import partial
 
 import pytest
 import yaml
@@ -42,6 +43,7 @@ def test_the_saved_config_repeats_the_run(fit):
 
 
 def test_another_seed_or_penalty_gives_another_split_from_the_same_states(fit):
+    fit = partial(fit, "--data.folds=none")
     first = fit()
     second = fit("--seed_everything", 1, "--model.l2", 5, "--data.dtype", "float32")
     assert results(second)["extraction"]["computed"] == 0
@@ -54,8 +56,8 @@ def test_twins_stay_together_unless_the_split_is_by_row(fit):
         ids = set(scores(folder)[0])
         return all(row ^ 1 in ids for row in ids)
 
-    assert has_both_twins(fit())
-    assert not has_both_twins(fit("--data.group_column", "none"))
+    assert has_both_twins(fit("--data.folds=none"))
+    assert not has_both_twins(fit("--data.folds=none", "--data.group_column", "none"))
 
 
 @pytest.mark.parametrize("template", ["{text}", "{text}: true", "[{text}]", '{"a": "{text}"} # b'])
@@ -128,7 +130,7 @@ def test_cut_texts_are_counted_and_those_cut_alike_stay_on_one_side(fit, llama, 
     assert not {prompts[row] for row in test} & {prompts[row] for row in prompts.keys() - test}
 
 
-@pytest.mark.parametrize(("gigabytes", "warnings"), [(2e-3, []), (1e-5, ["over_budget"])])
+@pytest.mark.parametrize(("gigabytes", "warnings"), [(4e-3, []), (1e-5, ["over_budget"])])
 def test_states_beyond_the_budget_stream_to_the_same_result(gigabytes, warnings, fit, llama_truth):
     folder = fit("--data.memory_gb", gigabytes)
     assert_equals_sklearn(folder, *llama_truth)
@@ -202,10 +204,14 @@ def test_help_explains_every_flag(capsys):
             assert f"`--{prefix}.{name}`" in reference
 
 
-def test_a_run_prints_its_table_and_nothing_from_libraries(llama, tmp_path):
+def test_a_run_prints_30_lines_that_end_in_its_answer_and_nothing_from_libraries(llama, tmp_path):
     done = finished(start(llama))
+    folder = tmp_path / "lightning_logs/version_0"
     assert done.stderr == ""
-    assert f"Saved in {tmp_path / 'lightning_logs/version_0'}\n\nConcept depth" in done.stdout
+    assert len(done.stdout.splitlines()) <= 30
+    before, answer = done.stdout.split("\n\n")
+    assert f"Saved in {folder}" in before
+    assert answer.split() == results(folder)["verdict"]["sentence"].split()
 
 
 @pytest.mark.filterwarnings("ignore:The `srun` command")

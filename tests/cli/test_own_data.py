@@ -68,7 +68,7 @@ def test_softmax_and_class_weights_equal_scikit_learns(classes, weights, fit):
     labels = np.array([0, 0, 0, 0, 1, 2, 3, 0, 1, 0] * 15).clip(max=classes - 1)
     rows = write_csv("a.csv", HEADER[:2], zip(TEXTS, labels, strict=True))
     flags = [] if weights == "auto" else ["--model.class_weight", str(weights or "null")]
-    folder = fit("--data.dataset", rows, *flags)
+    folder = fit("--data.dataset", rows, "--data.folds=none", *flags)
     run = results(folder)
     test = scores(folder)[0]
     states = tiny.states(TEXTS)
@@ -122,7 +122,12 @@ def test_the_users_split_is_kept_less_the_test_rows_that_repeat_a_training_promp
 
 def test_the_exported_probes_read_the_states_as_they_are(fit):
     folder = fit(
-        "--data.dataset", write_csv("a.csv", HEADER, FACTS), "--data.site", "residual", BY_ROW
+        "--data.dataset",
+        write_csv("a.csv", HEADER, FACTS),
+        "--data.site",
+        "residual",
+        BY_ROW,
+        "--data.folds=none",
     )
     test, _, logits = scores(folder)
     states = tiny.states(TEXTS, site="residual")
@@ -168,7 +173,7 @@ def test_the_first_rows_and_the_warnings_come_before_the_llm_runs(fit, monkeypat
     shown = capsys.readouterr().out
     assert '  line 2 is "id0": "row 0"\n  line 3 is "id0": "row 1"' in shown
     assert "There are 60 labels, most with 3 rows or fewer" in shown
-    assert "Left out 1 row of rows.csv: 1 without a label" in shown
+    assert "Left out: 1 without a label" in shown
 
 
 @pytest.mark.parametrize("flags", [["--data.folds", 3], ["--data.split_column", "split"]])

@@ -5,13 +5,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from scipy.spatial.distance import cosine
 from sklearn.metrics import roc_auc_score
 
 from cd_lightning import InputError, load, probe, transfer
 from cd_lightning.cli import main
+from cd_lightning.experiments.transfer.figure import _curves_figure, as_matrix
+from cd_lightning.experiments.transfer.matrix import transfer_pairs
 from tests import tiny
 from tests.first_letters import LABELS, QUIET, TEXTS, all_states, logits_of
-from tests.run_folders import assert_equals_sklearn, loaded, scores, table
+from tests.run_folders import assert_equals_sklearn, folds_of, loaded, scores, table
 from tests.tables import write_csv
 
 ROWS = {"a.csv": np.arange(140), "b.csv": np.arange(100, 240)}  # They share 40 rows.
@@ -22,7 +26,10 @@ def runs(fit):
     write_csv("a.csv", ["text", "label"], [(TEXTS[at], LABELS[at]) for at in ROWS["a.csv"]])
     spelled = [(["no", "yes"][LABELS[at]], TEXTS[at]) for at in ROWS["b.csv"]]
     write_csv("b.csv", ["class", "sentence"], spelled)
-    return {name: fit("--data.dataset", name, "--model.class_weight=null") for name in ROWS}
+    return {
+        name: fit("--data.dataset", name, "--model.class_weight=null", "--data.folds=none")
+        for name in ROWS
+    }
 
 
 def test_each_runs_probes_are_scored_on_test_rows_that_they_never_saw(runs, monkeypatch):
@@ -37,10 +44,58 @@ def test_each_runs_probes_are_scored_on_test_rows_that_they_never_saw(runs, monk
         logits = logits_of(all_states()[:, row.layer], LABELS, train, test)
         assert (row.n_test, row.accuracy) == (len(test), np.mean((logits > 0) == LABELS[test]))
         assert row.auc == pytest.approx(roc_auc_score(LABELS[test], logits))
-        a, b = (load(runs[name]).weight[row.layer, 0] for name in (row.trained_on, row.tested_on))
-        assert row.cosine == pytest.approx(float(a @ b / a.norm() / b.norm()), abs=1e-5)
+        assert row.auc_low < row.auc < row.auc_high
+        both = (row.trained_on, row.tested_on)
+        deviations = all_states()[np.concatenate([tests[name] for name in both]), row.layer].std(0)
+        a, b = (load(runs[name]).weight[row.layer, 0].numpy() * deviations for name in both)
+        assert row.cosine == pytest.approx(1 - cosine(a, b), abs=1e-4)
     assert found.n_test.min() < 28
     assert Path("out/transfer-curves.pdf").exists()
+
+
+def test_after_folds_a_shared_row_is_scored_by_the_fold_that_held_it_out(llama):
+    flags = {"llm": llama, "root_dir": ".", "class_weight": None, "statistics": False, **QUIET}
+    first, second = (probe(np.array(TEXTS)[at], LABELS[at], **flags) for at in ROWS.values())
+    known, new = ROWS.values()
+    folds = np.full(len(TEXTS), -1)
+    folds[known] = folds_of(first.folder)
+    for row in transfer([first, second])[3:6].itertuples():
+        logits = np.zeros(len(TEXTS))
+        for fold in range(-1, 5):
+            test = new[folds[new] == fold]
+            train = known[folds[known] != fold]
+            logits[test] = logits_of(all_states()[:, row.layer], LABELS, train, test)
+        assert row.n_test == len(new)
+        assert row.auc == pytest.approx(roc_auc_score(LABELS[new], logits[new]), abs=1e-3)
+
+
+def test_a_rescaled_feature_leaves_the_cosine_as_it_is(tmp_path):
+    model = tiny.model()
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.post_attention_layernorm.weight[0] /= 1000
+            layer.mlp.gate_proj.weight[:, 0] *= 1000
+            layer.mlp.up_proj.weight[:, 0] *= 1000
+    model.save_pretrained(tiny.save("scaled"))
+    cosines = []
+    for llm in (tiny.save("plain"), "scaled"):
+        flags = {"llm": llm, "root_dir": ".", "statistics": False, "memory_gb": 1e-4, **QUIET}
+        runs = [probe(np.array(TEXTS)[at], LABELS[at], **flags) for at in ROWS.values()]
+        cosines.append(transfer(runs, memory_gb=1e-4).cosine.tolist())
+    assert cosines[1] == pytest.approx(cosines[0], abs=2e-3)
+
+
+def test_the_curves_have_accuracy_and_auc_with_their_intervals_and_chance(runs):
+    pairs = transfer_pairs(list(runs.values()), torch.device("cpu"), False, {})
+    panels = _curves_figure(as_matrix(pairs)).axes
+    assert [axes.get_ylabel() for axes in panels] == ["Accuracy", "AUC"] * 2
+    for axes, metric in zip(panels, ("accuracy", "auc"), strict=False):
+        heights = [list(line.get_ydata()) for line in axes.lines]
+        for pair, band in zip(pairs[:2], axes.collections, strict=True):
+            curve = pair.curves[metric]
+            assert curve.values in heights
+            assert [curve.chance] * 2 in heights
+            assert set(band.get_paths()[0].vertices[:, 1]) == set(np.ravel(curve.interval))
 
 
 def test_a_report_scores_a_test_run_on_its_unseen_rows_alone(runs, command):
@@ -91,7 +146,7 @@ def test_in_a_union_each_dataset_keeps_its_template_and_its_groups():
 
 
 def test_two_datasets_in_memory(runs, llama):
-    flags = {"llm": llama, "root_dir": ".", "class_weight": None, **QUIET}
+    flags = {"llm": llama, "root_dir": ".", "class_weight": None, "folds": None, **QUIET}
     results = [probe(np.array(TEXTS)[rows], LABELS[rows], **flags) for rows in ROWS.values()]
     assert transfer(results).auc.tolist() == transfer(list(runs.values())).auc.tolist()
     with pytest.raises(InputError, match="Pass the Result that probe gave"):
@@ -104,6 +159,7 @@ def test_unlike_labels_are_paired_only_on_request(runs, fit):
         "--data.dataset",
         write_csv("c.csv", ["text", "label"], rows),
         "--model.class_weight=null",
+        "--data.folds=none",
     ]
     with pytest.raises(InputError, match=r"unclear which go together.* --match_positive"):
         transfer([runs["a.csv"], by_alphabet := fit(*flags)])
@@ -117,6 +173,6 @@ def test_groups_that_only_share_a_number_with_another_files_are_not_seen(fit):
     def run(name, first):
         rows = [(TEXTS[first + at], LABELS[first + at], at // 2) for at in range(100)]
         file = write_csv(name, ["text", "label", "pair"], rows)
-        return fit("--data.dataset", file, "--data.group_column=pair")
+        return fit("--data.dataset", file, "--data.group_column=pair", "--data.folds=none")
 
     assert set(transfer([run("a.csv", 0), run("b.csv", 100)]).n_test) == {20}

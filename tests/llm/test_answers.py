@@ -116,7 +116,7 @@ def test_a_cut_leaves_room_for_the_answer_or_the_row_is_left_out():
 def test_test_and_predict_read_where_fit_did_after_a_trailing_space(fit, command):
     FRAME.to_csv("a.csv")
     answers = '--data.answers={a: "in", b: "is"}'
-    run = fit("--data.dataset=a.csv", "--data.template={text} It ", answers)
+    run = fit("--data.dataset=a.csv", "--data.template={text} It ", answers, "--data.folds=none")
     test, _, logits = scores(run)
     assert scores(command("test", "--ckpt_path", run))[2] == pytest.approx(logits)
     folder = command("predict", "--ckpt_path", run, "--data.dataset=a.csv", "--layer=1")

@@ -49,7 +49,7 @@ def test_in_32_bits_and_streamed_from_disk():
 def test_a_layer_that_differs_only_by_rounding_is_not_blown_up():
     states, labels = planted([3, 3])
     states[:, 0] = 5 + 1e-6 * states[:, 0]
-    run = probed(states.astype("float32"), labels)
+    run = probed(states.astype("float32"), labels, folds="none")
     assert (run.state_scale[0], run.auc[0]) == (0, 0.5)
 
 
@@ -74,7 +74,7 @@ def test_targets(seed):
 
 def test_exported_probes_give_the_runs_r2_for_targets_far_from_0():
     states, targets = regression(0)
-    run = probed(states, targets + 1e9, task="regression", root_dir=".")
+    run = probed(states, targets + 1e9, task="regression", root_dir=".", folds="none")
     test = [int(row["id"]) for row in table(run.folder / "test_scores.csv")]
     predicted = states[test, 2].astype("float32") @ run.weight[2].numpy().T + run.bias[2].numpy()
     assert r2_score(targets[test] + 1e9, predicted) == pytest.approx(run.r2[2], abs=1e-5)
@@ -82,7 +82,7 @@ def test_exported_probes_give_the_runs_r2_for_targets_far_from_0():
 
 def test_exported_probes_give_the_runs_accuracy_for_states_far_from_0():
     states, labels = planted([2])
-    run = probed(states + 1e9, labels, root_dir=".")
+    run = probed(states + 1e9, labels, root_dir=".", folds="none")
     test = [int(row["id"]) for row in table(run.folder / "test_scores.csv")]
     logits = (states[test, 0] + 1e9) @ run.weight[0, 0].double().numpy() + run.bias.item()
     assert np.mean((logits > 0) == labels[test]) == run.accuracy[0] > 0.75

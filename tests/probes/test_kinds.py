@@ -39,7 +39,7 @@ def test_standardizing_does_not_blow_up_rounding(fit, tmp_path):
 def test_the_difference_of_means_is_the_nearest_centroid(labels, standardize, llama):
     states = all_states()
     options = {"probe": "mean_difference", "standardize": standardize, "root_dir": "."}
-    result = probe(TEXTS, labels, llm=llama, **options, **QUIET)
+    result = probe(TEXTS, labels, llm=llama, folds="none", **options, **QUIET)
     train, test = sides(result.folder)
     for layer, own in enumerate(states.transpose(1, 0, 2)):
         scaled = StandardScaler(with_std=standardize).fit(own[train]).transform(own)
@@ -55,7 +55,9 @@ def test_the_difference_of_means_is_the_nearest_centroid(labels, standardize, ll
 @pytest.mark.parametrize("labels", [LABELS, THREE])
 def test_an_mlp_reaches_the_objective_of_scikit_learns_and_exports_whole(labels, llama):
     states = all_states()
-    result = probe(TEXTS, labels, llm=llama, probe="mlp", standardize=True, root_dir=".", **QUIET)
+    result = probe(
+        TEXTS, labels, llm=llama, probe="mlp", standardize=True, root_dir=".", folds="none", **QUIET
+    )
     train, test = sides(result.folder)
     tensors = load_file(result.folder / "probes.safetensors")
     assert result.training.converged == [True] * 3

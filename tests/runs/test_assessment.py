@@ -78,7 +78,7 @@ def test_twins_across_the_split_are_named_as_the_cause(fit):
         each.code: each.message for each in load(fit("--data.group_column", "none")).warnings
     }
     assert "--data.group_column" in warnings["below_chance"]
-    assert "below_chance" not in [each.code for each in load(fit()).warnings]
+    assert "below_chance" not in [each.code for each in load(fit("--data.folds=none")).warnings]
 
 
 @pytest.mark.parametrize(("name", "accuracy"), [("stsa", 0.79), ("imdb", 0.89), ("cities", 0.5)])

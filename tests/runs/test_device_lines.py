@@ -22,8 +22,8 @@ def printed(capsys):
 
 
 def run(llm, **options):
-    texts, labels, _ = zip(*facts(20), strict=True)
-    probe(list(texts), labels, llm=llm, device="cpu", statistics=False, **options)
+    texts, labels, cities = zip(*facts(20), strict=True)
+    probe(list(texts), labels, groups=cities, llm=llm, device="cpu", statistics=False, **options)
 
 
 def test_every_command_that_runs_the_llm_names_its_device_and_dtype(fit, command, llama, capsys):

@@ -17,16 +17,18 @@ def lines_of(axes):
 
 
 def test_the_first_figure_has_the_headline_alone_and_the_second_the_rest(fit):
-    result = load(fit("--data.dataset", labelled([0, 0, 0, 0, 0, 0, 0, 0, 1, 2] * 10)))
+    result = load(
+        fit("--data.dataset", labelled([0, 0, 0, 0, 0, 0, 0, 0, 1, 2] * 10), "--data.folds=none")
+    )
     (axes,) = result.plot().axes
     assert {name: each for name, each in lines_of(axes).items() if name[0] != "_"} == {
         "Concept depth": [result.concept_depth.score],
         "Balanced accuracy": result.balanced_accuracy,
         "Chance": [1 / 3] * 2,
-        "Words alone": [result.baselines.text_score] * 2,
+        "Bag of words": [result.baselines.text_score] * 2,
     }
     assert ({text.get_text() for text in axes.texts}, axes.get_legend()) == (
-        {"chance", "words alone", "concept depth:\nlayer 0 (0 to 0)"},
+        {"chance", "bag of words", "concept depth:\nlayer 0 (0 to 0)"},
         None,
     )
     corners = {tuple(each) for each in axes.collections[0].get_paths()[0].vertices.tolist()}

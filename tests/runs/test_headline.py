@@ -6,13 +6,18 @@ from sklearn import metrics
 
 from cd_lightning import compare, load
 from tests.first_letters import TEXTS, THREE, file_flags, words
+from tests.planted import planted, probed
 from tests.run_folders import results, scores, table
 from tests.tables import write_csv
 
 
 def test_with_one_label_in_ten_guessing_is_not_understanding(fit, capsys):
     rows = [(text, int(at % 10 == 0)) for at, text in enumerate(TEXTS)]
-    run = load(folder := fit("--data.dataset", write_csv("a.csv", ["text", "label"], rows)))
+    run = load(
+        folder := fit(
+            "--data.dataset", write_csv("a.csv", ["text", "label"], rows), "--data.folds=none"
+        )
+    )
     assert (run.metric, run.metric_chance, run.concept_depth) == ("balanced_accuracy", 0.5, None)
     assert run.verdict.type in ("hard", "undecided")
     assert "comprehension" in results(folder)["meaningless"]
@@ -21,7 +26,9 @@ def test_with_one_label_in_ten_guessing_is_not_understanding(fit, capsys):
     assert "comprehension" not in shown
     assert "comprehension (meaningless)" in run._repr_html_()
     assert "comprehension *" in repr(compare(run, run))
-    assert shown.split("\n\n")[-1].startswith("Concept depth: none, since balanced accuracy")
+    assert shown.split("\n\n")[-1].startswith(
+        ("The labels cannot be read", "The test rows are too few")
+    )
 
 
 @pytest.mark.parametrize("metric", ["accuracy", "balanced_accuracy", "auc"])
@@ -51,9 +58,22 @@ def test_the_classes_scores_equal_scikit_learns(classes, fit):
         assert (run.precision[layer], run.recall[layer]) == (list(precision), list(recall))
         if layer == run.confusion_layer:
             assert run.confusion_matrix == metrics.confusion_matrix(labels, guesses).tolist()
-        if classes == 2:
-            false, true, _ = metrics.roc_curve(labels, own[0], drop_intermediate=False)
-            assert run.recall_at_1_percent_fpr[layer] == true[false <= 0.01].max()
+
+
+@pytest.mark.parametrize("negatives", [29, 99, 100, 250])
+def test_a_recall_at_1_percent_false_positives_takes_100_negative_rows(negatives):
+    states, labels = planted([1, 2], rows=900)
+    rows = np.concatenate([np.flatnonzero(labels == 0)[:negatives], np.flatnonzero(labels)[:120]])
+    run = probed(states[rows], labels[rows], statistics=False, root_dir=".")
+    _, labels, logits = scores(run.folder)
+    for layer, own in enumerate(logits):
+        false, true, _ = metrics.roc_curve(labels, own, drop_intermediate=False)
+        recall = run.recall_at_1_percent_fpr[layer]
+        threshold = run.threshold_at_1_percent_fpr[layer]
+        if negatives < 100:
+            assert recall is threshold is None
+        else:
+            assert recall == true[false <= 0.01].max() == np.mean(own[labels == 1] > threshold)
 
 
 @pytest.mark.parametrize("flags", [[], ["--model.l2=[0.1,10]", "--model.standardize=true"]])

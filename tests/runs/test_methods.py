@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cd_lightning import probe
+from cd_lightning import __version__, probe
 
 pytestmark = pytest.mark.draws
 
@@ -26,7 +26,9 @@ ROWS = pd.DataFrame(
             {},
             [
                 "feed-forward block in each of its 3 layers, at the last token",
-                "on 32 rows",
+                "all 40 rows by 5-fold",
+                "variance was doubled",
+                f"cd_lightning {__version__},",
                 "λ = 1",
             ],
             ["groups", "The prompt", "class weights", "test for use"],
@@ -39,7 +41,7 @@ ROWS = pd.DataFrame(
         (
             {"probe": "mean_difference", "statistics": False, "split_column": "part"},
             ["nearest-class-mean", 'tested on 10 others, as the column "part"'],
-            ["penalty", "bootstrap", "words alone", "seed"],
+            ["penalty", "bootstrap", "bag-of-words", "seed", "doubled"],
         ),
         (
             {"task": "regression", "label_column": "size", "site": "residual", "pooling": "mean"},
@@ -64,4 +66,4 @@ def test_given_states_claim_no_llm():
     states = np.random.default_rng(0).normal(size=(40, 2, 4))
     methods = probe(states=states, labels=ROWS.label, progress=False).methods
     assert methods.startswith("We probed precomputed states of 2 layers.")
-    assert "words alone" not in methods
+    assert "bag-of-words" not in methods

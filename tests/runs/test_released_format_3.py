@@ -1,6 +1,7 @@
 """What format 3 stored opens whole, and comes out the same again. The LLM is that of format 2."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -25,10 +26,21 @@ INCIDENTAL = (
     "training.iterations",
     "training.seconds",
     "probes_sha256",
-    # Format 4 has added this key.
+    # Format 4 has added these keys, or words them anew.
     "format",
     "causal.has_behaviour",
+    "causal.n_edited",
+    "transfer.n_held_out",
+    "variance_factor",
+    "verdict.",
+    "warnings.",
+    # These are now null where they say nothing.
+    "settings.test_size",
+    "recall_at_1_percent_fpr",
+    "threshold_at_1_percent_fpr",
 )
+# After folds, the control now has one fold, and the intervals and tests allow for the folds.
+OF_FOLDS = r"control|selectivity|interval|_low|_high|share"
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +80,10 @@ def cells(file):
     return {key: parsed(cell) for key, cell in flattened(table(file)).items()}
 
 
-def assert_close(new, stored):
+def assert_close(new, stored, changed="^$"):
+    new, stored = (
+        {k: v for k, v in each.items() if not re.search(changed, k)} for each in (new, stored)
+    )
     assert new == {key: rounded(each) for key, each in stored.items()}
 
 
@@ -89,10 +104,11 @@ def assert_repeats(command, subcommand, old, record="results.json"):
     assert shards() == cached
     assert load(new).extraction.computed == 0
     assert file_names(new) == file_names(old)
-    assert_close(findings(new / record), findings(old / record))
-    assert (new / "methods.txt").read_text() == (old / "methods.txt").read_text()
+    changed = "1_percent_fpr" + (f"|{OF_FOLDS}" if load(old).settings.folds else "")
+    assert_close(findings(new / record), findings(old / record), changed)
+    assert [each.code for each in load(new).warnings] == [each.code for each in load(old).warnings]
     for file in old.glob("*.csv"):
-        assert_close(cells(new / file.name), cells(file))
+        assert_close(cells(new / file.name), cells(file), changed)
     return load(new)
 
 
@@ -111,9 +127,8 @@ def assert_opens(folder):
 def assert_probes_work(command, folder, dataset="rows.csv"):
     """`test` gives the stored curve, and `predict` the stored scores' answers."""
     stored = results(folder)
-    if not stored["settings"]["folds"]:
-        tested = results(command("test", "--ckpt_path", folder))
-        assert tested[stored["metric"]] == pytest.approx(stored[stored["metric"]], abs=1e-6)
+    tested = results(command("test", "--ckpt_path", folder))
+    assert tested[stored["metric"]] == pytest.approx(stored[stored["metric"]], abs=1e-6)
     command("predict", "--ckpt_path", folder, "--data.dataset", dataset, "--output", "new.csv")
     predicted = table("new.csv")
     assert len(predicted) == stored["data"]["n_rows"]
@@ -128,6 +143,25 @@ def test_a_run_opens_repeats_and_predicts(name, command):
     assert_opens(RUNS / name)
     assert_repeats(command, "fit", RUNS / name)
     assert_probes_work(command, RUNS / name)
+
+
+@pytest.mark.parametrize("name", ["plain", "folds"])
+def test_a_checkpoint_resumes_with_its_split(name, command):
+    resumed = load(command("fit", "--ckpt_path", RUNS / name))
+    stored = load(RUNS / name)
+    assert (resumed.settings.folds, resumed.n_test) == (stored.settings.folds, stored.n_test)
+    assert resumed.auc == pytest.approx(stored.auc, abs=2e-3)
+
+
+def test_a_config_that_has_the_old_default_test_size_still_takes_folds(command):
+    folder = command("fit", "--config", RUNS / "plain/config.yaml", "--data.folds", 2)
+    assert load(folder).settings.folds == 2
+
+
+def test_a_traces_config_still_takes_folds_where_the_rows_are_few(command):
+    config = RUNS / "trace/config.yaml"
+    config.write_text(config.read_text().replace("test_size: 0.4", "test_size: 0.2"))
+    assert load(command("trace", "--config", config, "--data.limit", 20)).settings.folds == 5
 
 
 def test_a_test_on_another_dataset_opens_and_repeats(command):

@@ -76,21 +76,28 @@ def test_the_plot_marks_the_concept_depth_and_the_unconverged_layers():
     assert lines["Not converged"] == [[3, 0.6]]
 
 
-@pytest.mark.parametrize(("encoding", "bar"), [("utf-8", "███"), ("ascii", "###")])
-def test_the_table_marks_the_points_in_any_terminal(encoding, bar, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("encoding", "bars"),
+    [("utf-8", ["      ▄▄▄▄▄▄", "▆▆▆▆▆▆██████▆▆▆▆▆▆"]), ("ascii", ["      ######", "#" * 18])],
+)
+def test_the_curve_is_drawn_in_any_terminal(encoding, bars, tmp_path, monkeypatch):
+    """Four lines go from 0.5 to 1, so 0.6 fills 6 eighths of one, and 0.68 one and a half."""
     output = io.BytesIO()
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output, encoding))
     terminal.show(terminal.summary(replace(RESULT, folder=tmp_path)))
-    lines = output.getvalue().decode(encoding).splitlines()
-    assert ["1", "0.25", "0.500", "0.600", "0.600", bar, "concept_depth,", "jump"] in map(
-        str.split, lines
-    )
-    assert lines[-5:] == [
+    assert output.getvalue().decode(encoding).splitlines()[-12:] == [
+        "Accuracy by layer (chance is 0.50):",
+        " 1.00 |",
+        "      |",
+        f"      |      {bars[0]}",
+        f" 0.50 |      {bars[1]}",
+        "layer  0     1     2     3",
+        "             ^ concept depth",
+        "The paper's points: jump at layer 1, no converge.",
         f"Saved in {tmp_path}",
-        "",
-        "Concept depth: layer 1 of 4",
-        "The paper's points, on accuracy: jump at layer 1, no converge.",
         "Warning: Short of the optimum.",
+        "",
+        "The labels can be read from layer 1 of 4, where accuracy is 0.60.",
     ]
 
 

@@ -42,7 +42,7 @@ def test_a_probe_above_chance_does_not_beat_a_better_score():
     result, _ = run(LABELS, 5 * LABELS + NOISE, strengths=(0, 2), metric="auc")
     assert result.concept_depth.layer == 1
     assert result.beats_column is None
-    assert result.verdict.sentence.endswith('significantly beat "judge" (AUC 1.00) at any layer.')
+    assert result.verdict.sentence.endswith('significantly beat "judge" (AUC 1.00).')
 
 
 def test_a_regression_and_three_classes_take_a_score_too():

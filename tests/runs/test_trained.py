@@ -40,7 +40,7 @@ def oracle(run, texts, labels=tuple(row[1] for row in FACTS)):
 @pytest.fixture
 def run(fit):
     flags = ["--data.template", TEMPLATE, "--data.group_column", "city", "--seed_everything", 3]
-    return fit("--data.dataset", write_csv("facts.csv", HEADER, FACTS), *flags)
+    return fit("--data.dataset", write_csv("facts.csv", HEADER, FACTS), "--data.folds=none", *flags)
 
 
 def test_without_another_dataset_the_runs_own_test_rows_are_scored(run, command, monkeypatch):
@@ -163,7 +163,13 @@ def test_predict_takes_the_peak_and_whatever_the_cache_holds(run, command, monke
 def test_predict_gives_each_of_several_labels_its_probability(fit, command):
     labels = [0, 1, 2] * 40
     rows = [(text, "abc"[label]) for (text, _, _), label in zip(FACTS, labels, strict=True)]
-    run = fit("--data.dataset", write_csv("abc.csv", HEADER[:2], rows), "--data.template", TEMPLATE)
+    run = fit(
+        "--data.dataset",
+        write_csv("abc.csv", HEADER[:2], rows),
+        "--data.template",
+        TEMPLATE,
+        "--data.folds=none",
+    )
     Path("new.csv").write_text("text\nOne, two\nThree\n")
     flags = ["--data.dataset", "new.csv", "--layer", 2, "--output", "p.jsonl"]
     assert command("predict", "--ckpt_path", run, *flags) is None

@@ -6,11 +6,13 @@ import pytest
 from cd_lightning.stats.depth import concept_depth
 from tests.simulations import (
     BUMP,
+    CREEP,
     DEPENDENCE,
     HILL,
     RAMP,
     STEP,
     band_coverage,
+    cross_validated,
     depth_coverage,
     flat,
     flat_regressions,
@@ -81,6 +83,15 @@ def test_a_flat_curve_at_chance_seldom_has_a_concept_depth(case, dependence):
 
 
 @pytest.mark.usefixtures("fewer_resamples")
+@pytest.mark.parametrize("metric", ["accuracy", "auc"])
+def test_nor_has_one_in_folds_whose_bands_still_cover_chance(metric, dependence):
+    curves = list(cross_validated(np.zeros(30), dependence, 40, metric, rows=200, width=16))
+    assert list(map(concept_depth, curves)).count(None) >= 39
+    low, high = np.moveaxis([curve.interval for curve in curves], -1, 0)
+    assert 0.9 <= np.mean((low <= 0.5) & (high >= 0.5)) < 0.99
+
+
+@pytest.mark.usefixtures("fewer_resamples")
 def test_nor_has_a_regression_that_predicts_nothing(dependence):
     assert [concept_depth(each) for each in flat_regressions(dependence, 15)] == [None] * 15
 
@@ -97,7 +108,9 @@ def test_a_bump_that_fades_is_not_taken_for_the_concept_depth(dependence):
     assert {concept_depth(each).layer for each in headlines(BUMP, dependence, 15)} == {12}
 
 
-@pytest.mark.parametrize(("truth", "kind"), [(STEP, "sudden"), (RAMP, "gradual")])
+@pytest.mark.parametrize(
+    ("truth", "kind"), [(STEP, "sudden"), (CREEP, "sudden"), (RAMP, "gradual")]
+)
 def test_the_concept_depth_is_covered_and_the_type_holds(truth, kind, dependence):
     curves = list(headlines(truth, dependence, 30))
     assert depth_coverage(truth, curves) >= 0.9

@@ -32,37 +32,45 @@ def test_depth_and_rise_equal_those_on_scikit_learns_isotonic_fit(seed):
     [
         (
             [0.5, 0.85, 0.5, 0.5, 0.5, 0.5, 0.99, 0.99],
-            "gradual",
-            ["read from layer 6 of 8", "a bump at layer 1 does not last", "ends at layer 6"],
+            "sudden",
+            ["read from layer 6 of 8", "after a bump at layer 1 that does not last."],
         ),
-        (np.linspace(0.5, 0.98, 13), "gradual", ["starts at layer 2 and ends at layer 11."]),
-        ([0.6] * 5 + [0.9] * 3, "sudden", ["one step, at layer 5"]),
-        ([0.9] * 4, "early", ["no rise"]),
-        ([0.9, 0.9, 0.902, 0.9], "early", ["ends at layer 2 and is not significant"]),
-        ([0.5, 0.5, 0.9, 0.9, 0.55], "sudden", ["has fallen to 0.55"]),
+        (np.linspace(0.5, 0.98, 13), "gradual", ["is 0.74 there and peaks at 0.98, against 0.50"]),
+        ([0.9] * 4, "early", ["Accuracy peaks there, at 0.90, against 0.50 by chance."]),
+        ([0.5, 0.5, 0.9, 0.9, 0.55], "sudden", ["by the last layer it has fallen to 0.55."]),
+        ([0.5, 0.5, 0.62, 0.62], "hard", ["can be read only weakly, from layer 2 of 4"]),
+        ([0.5, 0.52, 0.5], "hard", ["The labels cannot be read", "peaks at 0.52, at layer 1"]),
+        # What lies below chance is no part of the rise.
+        ([0.3, 0.4, 0.5, 0.55, 0.6, 0.65, 0.9, 0.9], "sudden", []),
     ],
 )
-def test_the_sentence_tells_the_curves_shape(accuracy, kind, phrases):
+def test_two_sentences_tell_where_and_how_well(accuracy, kind, phrases):
     found = judged(list(accuracy))
     assert found.type == kind
     assert [phrase for phrase in phrases if phrase not in found.sentence] == []
-    assert "nderst" not in found.sentence
+    assert found.sentence.count(". ") == 1
+
+
+def test_the_usual_answer_has_nothing_but_the_depth_the_scores_and_the_bag_of_words():
+    assert judged([0.5, 0.55, 0.82, 0.92], 0.44).sentence == (
+        "The labels can be read from layer 2 of 4 (95% interval 2 to 2). Accuracy is 0.82 there "
+        "and peaks at 0.92, against 0.44 for a bag of words."
+    )
 
 
 def test_a_step_is_sudden_although_its_luckiest_layer_comes_late():
     found = judged([0.55] * 10 + [0.8] * 12 + [0.84] + [0.8] * 7, rows=300)
     assert found.type == "sudden"
-    assert "ends at layer 22, though most of it is at layer 10" in found.sentence
 
 
 @pytest.mark.parametrize(
     ("words", "rows", "kind", "phrase"),
     [
-        (0.7, 1000, "gradual", "beats the words alone (0.70) from layer 3."),
-        (0.9, 1000, "lexical", "no better than the words alone (0.90)"),
-        (0.99, 1000, "lexical", "no better than the words alone (0.99)"),
-        (0.85, 60, "gradual", "cannot tell whether the probe beats the words alone (0.85)"),
-        (0.2, 1000, "gradual", "(0.20) from layer 1."),  # Layer 0 beats them, but not chance.
+        (0.7, 1000, "gradual", "0.70 for a bag of words, which the probe beats only from layer 3."),
+        (0.9, 1000, "lexical", "), but no better than from a bag of words."),
+        (0.99, 1000, "lexical", "against 0.99 for a bag of words."),
+        (0.85, 60, "gradual", "but not significantly better than from a bag of words."),
+        (0.2, 1000, "gradual", "against 0.50 by chance and 0.20 for a bag of words."),
     ],
 )
 def test_the_sentence_says_how_the_probe_fares_against_the_words(words, rows, kind, phrase):
@@ -72,4 +80,4 @@ def test_the_sentence_says_how_the_probe_fares_against_the_words(words, rows, ki
 
 def test_a_few_rows_that_all_agree_do_not_make_a_curve_lexical():
     assert judged([1, 1], 1, rows=80).type == "lexical"
-    assert "cannot tell" in judged([1, 1], 1, rows=20).sentence
+    assert "not significantly better" in judged([1, 1], 1, rows=20).sentence

@@ -37,7 +37,7 @@ def expected(frame, train, test, layer):
 
 
 def test_a_run_its_weights_and_its_predictions_equal_ridge_cv(frame, fit, command):
-    run = load(fit(*BOTH))
+    run = load(fit(*BOTH, "--data.folds=none"))
     test = pd.read_csv(run.folder / "test_scores.csv")["id"].to_numpy()
     train = np.setdiff1d(frame.index, test)
     truth = frame[["length", "north"]].to_numpy()[test]
@@ -58,7 +58,7 @@ def test_a_run_its_weights_and_its_predictions_equal_ridge_cv(frame, fit, comman
 
 
 def test_on_another_file_the_targets_are_found_by_name(frame, fit, command):
-    run = fit(*BOTH, "--data.limit", 150)
+    run = fit(*BOTH, "--data.limit", 150, "--data.folds=none")
     frame[["north", "text", "length"]].to_csv("b.csv")
     other = load(command("test", "--ckpt_path", run, "--data.dataset", "b.csv"))
     states = torch.tensor(all_states()).transpose(0, 1)

@@ -68,7 +68,9 @@ def _by_layer(scores: Scores, names: list[str], weights: Array) -> dict[str, Arr
 def _within_range(curve: Curve, metric: Metric) -> Band:
     """The curve's intervals, cut to the values that its metric can take."""
     highest = np.inf if metric.has_unit else 1.0
-    return [ends and np.clip(ends, metric.lowest, highest).tolist() for ends in curve.interval or []]
+    return [
+        ends and np.clip(ends, metric.lowest, highest).tolist() for ends in curve.interval or []
+    ]
 
 
 def _of_shares(curve: Curve, rows: float) -> Band:

@@ -1,6 +1,7 @@
 """Effects of edits, against hooks on the plain forward pass, and on a planted circuit."""
 
 import re
+from collections import Counter
 from itertools import product
 
 import numpy as np
@@ -10,7 +11,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from cd_lightning import InputError, load, probe
-from cd_lightning.experiments.edits import scores
+from cd_lightning.data.examples import Example
+from cd_lightning.experiments.edits import editing, scores
+from cd_lightning.experiments.edits.editing import rows_to_edit
 from cd_lightning.llm.passes import forks
 from cd_lightning.runs import terminal
 from tests import tiny
@@ -83,6 +86,31 @@ def test_so_they_do_at_a_span_and_on_all_tokens_that_are_pooled(answers, read):
     found = run(model := tiny.model(), answers, **read)
     _, effect = by_hand(model, answers, **read)
     assert found.causal.effect == pytest.approx(effect, abs=1e-3, rel=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("size", [2, 7, 400])
+def test_at_most_300_rows_are_edited_with_twins_together_and_every_label(size, seed):
+    labels = [at % 2 if at > 3 else 2 for at in range(4200)]
+    rows = [Example(at, (str(at),), label, str(at // size)) for at, label in enumerate(labels)]
+    edited = rows_to_edit(rows, True, seed)
+    groups = Counter(row.group for row in edited)
+    assert 280 <= len(edited) <= 300
+    assert edited == rows_to_edit(rows, True, seed) != rows_to_edit(rows, True, seed + 1)
+    assert {row.label for row in edited} == {0, 1, 2}
+    assert (np.median(list(groups.values())) == size) == (size < 400)
+    assert rows_to_edit(rows[:300], True, seed) == rows[:300]
+
+
+def test_a_sample_of_the_test_rows_has_the_effects_of_a_run_that_tests_only_those(monkeypatch):
+    model = tiny.model()
+    monkeypatch.setattr(editing, "rows_to_edit", lambda rows, *_: rows[:4])
+    more = pd.concat(
+        [FRAME, FRAME[:4].assign(city=["Riga", "Riga", "Kiev", "Kiev"])], ignore_index=True
+    )
+    found = probe(more, llm=model, tokenizer=tiny.tokenizer(), answers=ONE, **FLAGS)
+    assert (found.n_test, found.causal.n_edited) == (8, 4)
+    assert found.causal.effect == pytest.approx(by_hand(model, ONE)[1], abs=1e-3, rel=1e-3)
 
 
 def test_an_adapter_is_part_of_the_model_that_is_edited():

@@ -21,7 +21,7 @@ from tests.run_folders import table
 
 def test_each_has_a_section_that_opens_with_its_sentence(fit, opened, capsys):  # noqa: F811
     write_rows("questions.csv", questions())
-    folder = fit("--data.dataset", "questions.csv", *FLAGS)
+    folder = fit("--data.dataset", "questions.csv", *FLAGS, "--data.folds=none")
     run = load(folder)
     assert run.responses.brief(run) == [
         "50% right",

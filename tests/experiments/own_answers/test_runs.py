@@ -53,7 +53,7 @@ def quick_probe(llama):
 def test_one_command_answers_grades_and_compares_with_the_confidence(ask, capsys, on_load):
     loads = []
     on_load(loads.append)
-    folder = ask()
+    folder = ask("--data.folds=none")
     result = load(folder)
     rows = table(folder / "responses.csv")
     assert len(loads) == 1
@@ -80,11 +80,20 @@ def test_one_command_answers_grades_and_compares_with_the_confidence(ask, capsys
     assert re.search(r'answered ".*": wrong, for "qqq', printed)
 
 
+def test_after_folds_the_sides_of_the_responses_still_serve_as_a_split(ask, fit):
+    file = ask(*QUICK) / "responses.csv"
+    first_fold = [at for at, row in enumerate(table(file)) if row["fold"] == "0"]
+    again = fit("--data.dataset", file, *FLAGS, *QUICK, "--data.split_column=split")
+    assert [int(row["id"]) for row in table(again / "test_scores.csv")] == first_fold
+
+
 def test_either_span_reads_the_plain_states_and_only_the_first_run_generates(quick_probe):
     rows = questions()
     model = tiny.model()
-    first = quick_probe(columns(rows))
-    second = quick_probe(columns(rows), span="response", site="residual", positive_label="wrong")
+    first = quick_probe(columns(rows), folds=None)
+    second = quick_probe(
+        columns(rows), folds=None, span="response", site="residual", positive_label="wrong"
+    )
     assert (first.responses.generated, second.responses.generated) == (60, 0)
     assert second.classes == ["right", "wrong"]
     assert second.baselines.confidence > 0

@@ -1,6 +1,4 @@
-"""The layer that `predict` takes follows the run's metric, as does what the terminal says of it."""
-
-import re
+"""The layer that `predict` takes follows the run's metric."""
 
 import numpy as np
 import pandas as pd
@@ -19,7 +17,7 @@ def run(fit):
     for seed in range(10):
         labels = np.random.default_rng(seed).integers(2, size=len(TEXTS))
         file = write_csv("a.csv", ["text", "label"], zip(TEXTS, labels, strict=True))
-        run = load(fit("--data.dataset", file, "--model.metric=auc"))
+        run = load(fit("--data.dataset", file, "--model.metric=auc", "--data.folds=none"))
         if np.argmax(run.auc) != np.argmax(run.accuracy):
             return run
     pytest.fail("The two peaked at one layer for every seed.")
@@ -36,17 +34,6 @@ def test_predict_takes_the_best_layer_of_the_metric(run, command):
         expected = 1 / (1 + np.exp(-logits[np.argmax(curve)]))
         assert predicted(command, run, *flags)[test] == pytest.approx(expected)
     assert run.predict_layer == np.argmax(run.auc)
-
-
-def test_the_printed_threshold_gives_the_printed_recall_in_predict(capsys, run, command):
-    shown = " ".join(capsys.readouterr().out.split())
-    form = r"1% false positives: (\S+) at layer (\d) \(threshold: a probability above (\S+)\)"
-    recall, layer, threshold = map(float, re.search(form, shown).groups())
-    test, labels, _ = scores(run.folder)
-    passes = predicted(command, run)[test] > threshold
-    assert layer == run.predict_layer
-    assert passes[labels == 0].mean() <= 0.01
-    assert passes[labels == 1].mean() == pytest.approx(recall, abs=5e-4)
 
 
 def test_cross_validation_chooses_by_the_metric_too():

@@ -1,6 +1,7 @@
 """`Result.predict`, its threshold for a false-positive rate, and its mark on long rows."""
 
 import pickle
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,7 @@ QUIET = {"device": "cpu", "progress": False}
 
 @pytest.fixture
 def result(llama):
-    return probe(TEXTS, LABELS, groups=GROUPS, llm=llama, statistics=False, **QUIET)
+    return probe(TEXTS, LABELS, groups=GROUPS, llm=llama, statistics=False, folds=None, **QUIET)
 
 
 def test_a_result_without_a_folder_predicts_from_the_plain_states(result):
@@ -56,7 +57,7 @@ def test_a_loaded_result_gives_the_table_of_the_command(fit, command, capsys):
     pd.testing.assert_frame_equal(table, pd.read_parquet("out.parquet"))
     assert table.too_long.tolist() == [False] * len(NEW) + [None, True]
     printed = " ".join(capsys.readouterr().out.split())
-    assert "passes at most 10% of the 48" in printed
+    assert "passes at most 10% of the 60" in printed
     assert "too_long marks 1 row" in printed
 
 
@@ -108,6 +109,48 @@ def test_other_probes_and_a_run_in_folds_get_a_threshold_too(llama, options):
     assert (strict.prediction == "1").sum() < (lax.prediction == "1").sum()
 
 
+def named(llama, no, yes, **options):
+    labels = [[no, yes][int(each)] for each in LABELS]
+    return probe(TEXTS, labels, groups=GROUPS, llm=llama, statistics=False, **options, **QUIET)
+
+
+@pytest.mark.parametrize(
+    ("no", "yes", "is_plain"),
+    [
+        ("low", "high", False),
+        ("safe", "unsafe", False),
+        ("No", "Yes", True),
+        ("not spam", "spam", True),
+    ],
+)
+def test_a_rate_is_refused_unless_it_is_plain_which_label_to_flag(no, yes, is_plain, llama):
+    run = named(llama, no, yes)
+    refusal = pytest.raises(InputError, match=r"Name it as --data\.positive_label")
+    with nullcontext() if is_plain else refusal:
+        assert yes in run.predict(NEW, false_positive_rate=0.5, **QUIET).prediction.tolist()
+
+
+def test_a_label_that_is_named_in_predict_is_flagged_as_if_fit_had_named_it(llama, command, capsys):
+    pd.DataFrame(
+        {"text": TEXTS, "label": [["low", "high"][int(y)] for y in LABELS], "city": GROUPS}
+    ).to_csv("a.csv")
+    pd.DataFrame({"text": NEW}).to_csv("new.csv")
+    options = {"llm": llama, "groups": "city", "statistics": False, "root_dir": ".", **QUIET}
+    asked = {"layer": 2, "false_positive_rate": 0.2, **QUIET}
+    expected = probe("a.csv", positive_label="high", **options).predict("new.csv", **asked)
+    run = probe("a.csv", **options)
+    assert run.positive_label == "low"
+    run.predict("new.csv", positive_label="low", **asked)  # Its threshold must not be reused.
+    found = run.predict("new.csv", positive_label="HIGH", **asked)
+    pd.testing.assert_frame_equal(found, expected, atol=1e-3)
+    flags = ["--ckpt_path", run.folder, "--data.dataset=new.csv", "--layer=2", "--output=p.parquet"]
+    command("predict", *flags, "--false_positive_rate=0.2", "--data.positive_label=high")
+    pd.testing.assert_frame_equal(pd.read_parquet("p.parquet"), found)
+    printed = " ".join(capsys.readouterr().out.split())
+    assert 'Threshold: "high" is' in printed
+    assert 'probability of "high"' in printed
+
+
 def test_a_threshold_keeps_its_rate_on_new_rows():
     generator = np.random.RandomState(0)
     labels = np.arange(100) % 2
@@ -120,6 +163,7 @@ def test_a_threshold_keeps_its_rate_on_new_rows():
     [
         ({"false_positive_rate": 0.01}, r"needs 100 different training rows.* has 64. Pass 0.016"),
         ({"false_positive_rate": 5}, "Pass a share"),
+        ({"positive_label": "2"}, "Pass one of: 0, 1"),
         ({"layer": 3}, "from 0 to 2"),
         ({"text_colum": "x"}, "Did you mean text_column"),
     ],
