@@ -74,6 +74,12 @@ def _succeeds(curve: Curve) -> bool:
     return reaches(_top(curve), success_level(curve.level))
 
 
+def _may_succeed(curve: Curve) -> bool:
+    """Whether the upper end of the peak's interval would be a success."""
+    ends = curve.interval_at(curve.peak or 0)
+    return reaches(ends[1] if ends else _top(curve), success_level(curve.level))
+
+
 def _success_type(curve: Curve, point: ScorePoint, text: Curve | None) -> VerdictType:
     if text is not None and _words_do_as_well(curve, text):
         return "lexical"
@@ -99,19 +105,17 @@ def _failure(
         return "inverted", f"the probes do not transfer: they {inverted[1]}"
     if shifted:
         return "shifted", shifted[1]
-    ends = curve.interval_at(curve.peak or 0)
-    may_succeed = reaches(ends[1] if ends else _top(curve), success_level(curve.level))
-    kind: VerdictType = "undecided" if may_succeed else "hard"
+    kind: VerdictType = "undecided" if _may_succeed(curve) else "hard"
     if point:
         return kind, _reading(curve, point, text)
-    if may_succeed:
+    if kind == "undecided":
         return kind, "the test rows are too few to tell whether the labels can be read"
     return kind, "the labels cannot be read significantly better than by chance"
 
 
 def _reading(curve: Curve, point: ScorePoint, text: Curve | None) -> str:
     """The sentence on the concept depth, with whatever forbids quoting it alone."""
-    weakly = "" if _succeeds(curve) else "only weakly, "
+    weakly = "" if _may_succeed(curve) else "only weakly, "
     words = f"the labels can be read {weakly}{read_from(point, len(curve))}"
     before = curve.array[: point.layer]
     if text is not None and not first_to_beat(curve, text):
