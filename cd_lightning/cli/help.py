@@ -17,7 +17,14 @@ MAIN_FLAGS = {
     "fit": (*_OF_TRAINING, "data.reference_column", "data.span"),
     "trace": (*_OF_TRAINING, "output"),
     "test": ("ckpt_path", *_OF_ROWS, *_OF_LABELS),
-    "predict": ("ckpt_path", *_OF_ROWS, "layer", "false_positive_rate", "output"),
+    "predict": (
+        "ckpt_path",
+        *_OF_ROWS,
+        "layer",
+        "false_positive_rate",
+        "data.positive_label",
+        "output",
+    ),
     "anchor": ("data.llm", "data.dataset", "datasets", "answers", "runs", "endpoint"),
 }
 """The flags that a command's short page explains. It names the others."""

@@ -58,12 +58,12 @@ def hash_training_rows(
     """Hashes the training rows, so that `overlap` can recognize them later."""
     of_prompts = _hashes_by_row(rows, prompts)
     of_groups = {group: _group_hash(group) for group in _groups(rows)}
-    held_out: set[bytes] = set()
-    for row in rows if folds else ():
-        own = [*of_prompts[row.id], *([of_groups[row.group]] if row.group else [])]
-        held_out.update(_IN_FOLD.pack(each, folds[row.id]) for each in own)
+    by_row = [(row.id, each) for row in rows for each in of_prompts[row.id]]
+    by_row += [(row.id, of_groups[row.group]) for row in rows if row.group]
     return TrainingHashes(
-        _packed(chain(*of_prompts.values())), _packed(of_groups.values()), _packed(held_out)
+        prompts=_packed(chain(*of_prompts.values())),
+        groups=_packed(of_groups.values()),
+        folds=_packed(_IN_FOLD.pack(each, folds[row]) for row, each in by_row if row in folds),
     )
 
 

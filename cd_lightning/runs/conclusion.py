@@ -32,7 +32,7 @@ def with_third_sentence(run: RunRecord) -> RunRecord:
 def cautions(run: RunRecord) -> list[Notice]:
     """The warnings that change what may be quoted, less those that the answer gives itself."""
     is_said = {
-        "text_baseline": True,
+        "text_baseline": "bag of words" in conclusion(run),  # An earlier release's may not.
         "no_behaviour": True,
         "below_chance": run.verdict_type == "inverted",
         "few_test_rows": run.verdict_type == "undecided" and run.concept_depth is None,
@@ -52,10 +52,12 @@ def _third_sentence(run: RunRecord) -> str:
 
 def _against_baselines(run: RunRecord) -> str:
     """Which of the baselines beside the bag of words the probe beats, and from which layer."""
+    if not run.settings.statistics:
+        return ""
     beaten = []
     unbeaten = []
     depth = run.concept_depth
-    for kind in run.baseline_kinds if run.settings.statistics else ():
+    for kind in run.baseline_kinds:
         metric = run.metric if kind.is_in_metric else run.task.ranking_metric
         score = run.baselines.get(f"{kind.name}_score" if kind.is_in_metric else kind.name)
         place = run.beats[kind.name]

@@ -124,7 +124,7 @@ none if its default is what old runs did.
 def implied_flags(config: Path, command: str = "fit") -> Content:
     """The flags that a run's config.yaml of formats 1 to 3 implies. Empty for any other config.
 
-    A config has no format number. It lists every flag of its release, so one that lacks a flag is
+    Such a config names no version. It lists every flag of its release, so one that lacks a flag is
     older than that flag. What `auto` stood for is taken from the results beside it.
     """
     flags: Content = {}

@@ -17,6 +17,7 @@ from cd_lightning.runs.record import RunRecord
 from cd_lightning.runs.score_tables import BLOCKS, curve_picture
 from cd_lightning.runs.severity import gravest_first
 from cd_lightning.stats.metrics import METRICS
+from cd_lightning.stats.verdict import read_from
 
 if TYPE_CHECKING:
     from cd_lightning.runs.plan import Plan
@@ -88,12 +89,15 @@ def split_sizes(result: RunRecord) -> str:
 
 
 def findings(result: RunRecord) -> list[str]:
-    """For a notebook: the baselines, the parts' findings, and the layer that `predict` takes."""
+    """What a notebook shows beside the answer, such as the baselines and the parts' findings."""
     task = result.task
     baselines = result.baselines
     plain = {task.constant_baseline: baselines["majority"], "bag of words": baselines["text"]}
     ranking = {each.heading: baselines[each.name] for each in result.baseline_kinds}
     lines = []
+    point = result.concept_depth
+    if point and (where := read_from(point, result.n_layers)) not in conclusion(result):
+        lines.append(f"Concept depth: {where.removeprefix('from ')}")
     for metric, own in ((task.plain_metric, plain), (task.ranking_metric, ranking)):
         if scores := [f"{name} {score:z.3f}" for name, score in own.items() if score is not None]:
             lines.append(f"Baselines ({METRICS[metric].words}): {', '.join(scores)}")
