@@ -225,11 +225,13 @@ class LayerProbes(LightningModule):
 
     def _score(self, batch: StateBatch) -> "ScoredProbes":
         """Scores all ranks' test rows by every metric of the task."""
-        from cd_lightning.runs.fitting import ScoredProbes
+        from cd_lightning.runs.fitting import ScoredProbes, with_fold_offsets
 
         task = task_for(self.trained.settings)
-        in_folds = bool(data_of(self.trainer).plan.settings.folds)
-        scores = replace(self._scores_of(batch), in_folds=in_folds)
+        plan = data_of(self.trainer).plan
+        scores = replace(self._scores_of(batch), in_folds=bool(plan.settings.folds))
+        if folds := plan.held_out_by:
+            scores = with_fold_offsets(scores, self.stack, batch, plan.context.group, folds)
         curves = task.curves(scores, self.metrics.score(scores) if task.classes else {})
         weights = self.stack.for_raw_states(task.export_tolerance)
         return ScoredProbes(self.trained, scores, curves, weights, self.settings)

@@ -114,6 +114,8 @@ def _scored_targets(result: RunRecord) -> list[Target]:
     targets = []
     for at, name in enumerate(names):
         own = replace(scores, labels=scores.labels[:, [at]], outputs=scores.outputs[:, [at]])
+        if scores.offsets is not None:
+            own = replace(own, offsets=scores.offsets[:, [at]])
         curves = measure_and_resample(own, result.metrics, result.settings.seed)
         stored = {metric: curve.stored() for metric, curve in curves.items()}
         targets.append(Target(name, stored, concept_depth(curves[result.metric])))

@@ -1,7 +1,7 @@
 """Trains a plan's probes, and applies them to the test rows of all ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import count
@@ -18,7 +18,7 @@ from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.llm.saved import unload_from_gpu
 from cd_lightning.probes.batch import ALL, Ranks, StateBatch
 from cd_lightning.probes.budget import over_budget
-from cd_lightning.probes.design import CONTROL, Design
+from cd_lightning.probes.design import CONTROL, REAL, Design
 from cd_lightning.probes.optimizers import build_optimizer
 from cd_lightning.probes.stack import OptimizerFactory, ProbeStack
 from cd_lightning.probes.training import Job, Training, new_stack
@@ -166,6 +166,38 @@ def gathered_scores(
         return scores
     of_control = replace(scores, outputs=control).only(set(ids[has_control].tolist()))
     return replace(scores, control=of_control)
+
+
+@torch.no_grad()
+def with_fold_offsets(
+    scores: Scores,
+    stack: ProbeStack,
+    batch: StateBatch,
+    group: ProcessGroup,
+    folds: Mapping[int, int],
+) -> Scores:
+    """Another dataset's scores with their `offsets`. All ranks must call it together.
+
+    That dataset's states have another mean, which moves each fold's outputs by an amount of its
+    own, often by more than the labels do. Pooled as they are, the rows would be ordered by their
+    folds. `folds` has, by id, the fold that scored a row.
+    """
+
+    def own_sum() -> Tensor:
+        total = torch.zeros(stack.centre.shape, dtype=torch.float64)
+        for block in batch.blocks():
+            total += batch.states[ALL, block].double().sum(1)
+        return total
+
+    mean = torch.stack(group.gather(own_sum)).sum(0) / len(scores.ids)
+    parts = torch.arange(len(stack.chosen), device=stack.centre.device)
+    at_mean, at_centre = (
+        stack.answers(state.to(stack.centre)[:, None].expand(-1, len(parts), -1), parts)[REAL]
+        for state in (mean, stack.centre)
+    )
+    by_part = (at_mean - at_centre).cpu().double().numpy()
+    by_row = by_part[..., [folds.get(row, -1) + 1 for row in scores.ids]]
+    return replace(scores, offsets=by_row - by_row.mean(-1, keepdims=True))
 
 
 @torch.no_grad()

@@ -116,7 +116,9 @@ def _transfer(run: RunRecord) -> str:
     if held_out := run.transfer.n_held_out:
         sentence += (
             f" Of these, {held_out:,} share a group or a prompt with a training row, and were "
-            "scored by the probes of the cross-validation fold that held it out."
+            "scored by the probes of the cross-validation fold that held it out. So that the "
+            f"folds can be pooled, {METRICS[run.task.ranking_metric].words} is of scores that are "
+            "corrected for the shift of the mean state between the datasets."
         )
     return sentence
 

@@ -20,6 +20,8 @@ from cd_lightning.stats.metrics import measure
 from cd_lightning.stats.scores import Scores
 from cd_lightning.tasks import Task
 
+_OFFSET = "offset"
+
 
 def scores_as_csv(scores: Scores, task: Task) -> bytes:
     def suffixes(count: int) -> list[str]:
@@ -30,9 +32,13 @@ def scores_as_csv(scores: Scores, task: Task) -> bytes:
     for suffix, values in zip(suffixes(len(labels)), labels, strict=True):
         columns[f"label{suffix}"] = values
     columns["unit"] = scores.units.tolist()
-    for layer, outputs in enumerate(scores.outputs.tolist()):
-        for suffix, values in zip(suffixes(len(outputs)), outputs, strict=True):
-            columns[f"layer_{layer}{suffix}"] = values
+    by_layer = {"layer": scores.outputs}
+    if scores.offsets is not None:
+        by_layer[_OFFSET] = scores.offsets
+    for name, array in by_layer.items():
+        for layer, outputs in enumerate(array.tolist()):
+            for suffix, values in zip(suffixes(len(outputs)), outputs, strict=True):
+                columns[f"{name}_{layer}{suffix}"] = values
     return as_csv(columns)
 
 
@@ -40,11 +46,14 @@ def scores_from_csv(content: bytes, task: Task, layers: int) -> Scores:
     columns = np.loadtxt(io.BytesIO(content), delimiter=",", skiprows=1, ndmin=2).T
     header = content.partition(b"\n")[0].split(b",")
     unit_at = header.index(b"unit")
+    has_offsets = header[-1].startswith(_OFFSET.encode())
+    by_layer = columns[unit_at + 1 :].reshape(1 + has_offsets, layers, -1, columns.shape[1])
     return Scores(
         ids=columns[0].astype(int).tolist(),
         labels=task.labels_from(columns[1:unit_at]),
         units=columns[unit_at].astype(np.int64),
-        outputs=columns[unit_at + 1 :].reshape(layers, -1, columns.shape[1]),
+        outputs=by_layer[0],
+        offsets=by_layer[1] if has_offsets else None,
     )
 
 

@@ -82,8 +82,9 @@ class Resamples:
         return variance_of(self.draws)
 
     def widened(self, values: Array) -> Array:
-        """The draws, spread around the observed `values` to have `variance_factor` the variance."""
-        return self.draws + (self.variance_factor**0.5 - 1) * np.nan_to_num(self.draws - values)
+        """The draws, moved away from the observed `values` as `variance_factor` asks."""
+        deviations = np.nan_to_num(self.draws - values)
+        return np.asarray(self.draws + (self.variance_factor**0.5 - 1) * deviations)
 
 
 def observed(statistic: Statistic, rows: int) -> dict[str, Array]:

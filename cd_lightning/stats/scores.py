@@ -26,6 +26,8 @@ class Scores:
         control: The scores of probes that were trained on shuffled labels, for the rows that have
             such probes.
         in_folds: Whether the rows are pooled from cross-validation.
+        offsets: Like `outputs`. On another dataset, how far each row's probe is thrown off there,
+            beyond the other folds' probes. A metric of the rows' order takes that away.
     """
 
     ids: list[int]
@@ -34,6 +36,7 @@ class Scores:
     outputs: Array
     control: "Scores | None" = None
     in_folds: bool = False
+    offsets: Array | None = None
 
     @classmethod
     def of(cls, outputs: Array, labels: Labels) -> "Scores":
@@ -49,7 +52,13 @@ class Scores:
             units=self.units[kept],
             outputs=self.outputs[..., kept],
             in_folds=self.in_folds,
+            offsets=None if self.offsets is None else self.offsets[..., kept],
         )
+
+    def to_rank(self, layer: int) -> Array:
+        """One layer's outputs, such that those of different folds' probes can be ordered."""
+        outputs: Array = self.outputs[layer]
+        return outputs if self.offsets is None else outputs - self.offsets[layer]
 
 
 def predictions(logits: Array) -> Integers:

@@ -15,6 +15,7 @@ from cd_lightning.experiments.transfer.figure import _curves_figure, as_matrix
 from cd_lightning.experiments.transfer.matrix import transfer_pairs
 from tests import tiny
 from tests.first_letters import LABELS, QUIET, TEXTS, all_states, logits_of
+from tests.oracles import sklearn_probe
 from tests.run_folders import assert_equals_sklearn, folds_of, loaded, scores, table
 from tests.tables import write_csv
 
@@ -61,12 +62,18 @@ def test_after_folds_a_shared_row_is_scored_by_the_fold_that_held_it_out(llama):
     folds[known] = folds_of(first.folder)
     for row in transfer([first, second])[3:6].itertuples():
         logits = np.zeros(len(TEXTS))
+        ranked = np.zeros(len(TEXTS))
+        states = all_states()[:, row.layer]
+        moved = states - states[new].mean(0) + states[known].mean(0)
         for fold in range(-1, 5):
             test = new[folds[new] == fold]
             train = known[folds[known] != fold]
-            logits[test] = logits_of(all_states()[:, row.layer], LABELS, train, test)
+            _, theirs = sklearn_probe(states[train], LABELS[train], standardize=True)
+            logits[test] = theirs(states[test])
+            ranked[test] = theirs(moved[test])
         assert row.n_test == len(new)
-        assert row.auc == pytest.approx(roc_auc_score(LABELS[new], logits[new]), abs=1e-3)
+        assert row.accuracy == np.mean((logits[new] > 0) == LABELS[new])
+        assert row.auc == pytest.approx(roc_auc_score(LABELS[new], ranked[new]), abs=5e-4)
 
 
 def test_a_rescaled_feature_leaves_the_cosine_as_it_is(tmp_path):

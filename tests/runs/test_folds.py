@@ -6,11 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from sklearn.metrics import roc_auc_score
 
 from cd_lightning import InputError, LayerProbes, load
 from cd_lightning.cli import main
 from cd_lightning.data.examples import Example
 from cd_lightning.data.split import folds_if_few, shuffled_labels
+from cd_lightning.runs.scores import stored_scores
+from cd_lightning.stats.metrics import measure
 from tests import tiny
 from tests.conftest import ROOT
 from tests.first_letters import CITIES, LABELS, TEXTS, all_states, file_flags, logits_of, words
@@ -132,6 +135,23 @@ def test_a_row_of_a_known_group_is_scored_by_the_fold_that_held_that_out(run, co
         _, theirs = sklearn_probe(all_states()[known, 2], LABELS[known], standardize=True)
         own = np.equal(expected_folds, fold)
         assert logits[2, own] == pytest.approx(theirs(states[own]), abs=5e-3)
+
+
+def test_the_auc_on_other_rows_follows_from_the_stored_logits_and_offsets(fit, command):
+    def rows(name, form):
+        texts = [form.format(text) for text in TEXTS]
+        return write_csv(name, ["text", "label", "city"], zip(texts, LABELS, CITIES, strict=True))
+
+    run = fit("--data.dataset", rows("a.csv", "{}"), "--data.group_column=city")
+    other = rows("b.csv", "Die Stadt, die wir meinen: {}")
+    tested = load(command("test", "--ckpt_path", run, "--data.dataset", other))
+    _, labels, logits = scores(tested.folder)
+    offsets = pd.read_csv(tested.folder / "test_scores.csv").filter(like="offset").to_numpy().T
+    assert tested.auc == pytest.approx([roc_auc_score(labels, each) for each in logits - offsets])
+    assert measure(stored_scores(tested), ["auc"])["auc"].values == pytest.approx(tested.auc)
+    assert offsets.any()
+    copy = load(command("test", "--ckpt_path", run, "--data.dataset", rows("c.csv", "{}")))
+    assert copy.auc == pytest.approx(load(run).auc, abs=1e-4)
 
 
 def test_a_run_in_folds_is_tested_again_as_it_was(run, command):

@@ -30,7 +30,7 @@ from cd_lightning.probes.batch import ALL, StateBatch
 from cd_lightning.report.naming import disambiguated
 from cd_lightning.runs.cell_names import CellNames
 from cd_lightning.runs.files import folder_flags, read_run
-from cd_lightning.runs.fitting import gathered_scores
+from cd_lightning.runs.fitting import gathered_scores, with_fold_offsets
 from cd_lightning.runs.layout import curve_columns
 from cd_lightning.runs.plan import Context
 from cd_lightning.runs.record import RunRecord, short
@@ -240,9 +240,11 @@ def _score_pair(trained: _Run, tested: _Run, loader: StateLoader) -> Pair:
     batch = loader.test_batch()
     places = torch.tensor(_class_places(tested.record, trained.record))
     unseen = frozenset(batch.ids)
+    folds: dict[int, int] = {}
     if trained is not tested:  # A run's own folds know which probes have not seen a row.
         shared = overlap(info.seen, plan.split.test, plan.prompts)
-        batch = batch.but(parts=torch.tensor([shared.folds.get(row, -1) + 1 for row in batch.ids]))
+        folds = shared.folds
+        batch = batch.but(parts=torch.tensor([folds.get(row, -1) + 1 for row in batch.ids]))
         unseen = shared.unseen
     if len(match_labels(tested.record.classes, trained.record.classes)) < len(places):
         own = (trained.record.classes[at] for at in places)
@@ -264,7 +266,10 @@ def _score_pair(trained: _Run, tested: _Run, loader: StateLoader) -> Pair:
     nothing: list[float | None] = [None] * trained.record.n_layers
     curves = {name: Curve(name, nothing) for name in TITLES}
     if unseen:
-        scores = gathered_scores(trained.probes.stack, batch, loader.group).only(unseen)
+        scores = gathered_scores(trained.probes.stack, batch, loader.group)
+        if folds:
+            scores = with_fold_offsets(scores, trained.probes.stack, batch, loader.group, folds)
+        scores = scores.only(unseen)
         in_folds = bool(batch.parts.any())
         scores = replace(scores, labels=places.numpy()[scores.labels], in_folds=in_folds)
         curves = measure_and_resample(scores, TITLES, tested.record.settings.seed)

@@ -60,8 +60,10 @@ def _by_layer(scores: Scores, names: list[str], weights: Array) -> dict[str, Arr
     found = {name: np.empty((weights.shape[1], len(scores.outputs))) for name in names}
     for layer, outputs in enumerate(scores.outputs):
         rows = weighted_rows(outputs, scores.labels, weights)
+        to_rank = weighted_rows(scores.to_rank(layer), scores.labels, weights)
         for name in names:
-            found[name][:, layer] = METRICS[name].compute(rows)
+            metric = METRICS[name]
+            found[name][:, layer] = metric.compute(to_rank if metric.ranking else rows)
     return found
 
 

@@ -35,7 +35,7 @@ class LayerMetrics(nn.ModuleDict):
             found["f1"].append(self._value("f1", layer, guesses, labels) if has_f1 else None)
             auc = None
             if len(present) > 1:
-                ranks = _ranks(logits)
+                ranks = _ranks(scores.to_rank(layer))
                 ranks = ranks[:, present] if outputs > 1 else ranks[:, 0]
                 auc = round(self._value("auc", layer, ranks, among_present), DECIMALS)
             found["auc"].append(auc)
