@@ -154,7 +154,8 @@ def _concept_depths(curve: Curve) -> list[float | None]:
 
 
 def _peaks(curve: Curve) -> list[float | None]:
-    return [curve.top, *as_list(np.fmax.reduce(curve.bootstrap.widened(curve.array), axis=1))]
+    draws = curve.bootstrap.widened(curve.array).clip(max=1)
+    return [curve.top, *as_list(np.fmax.reduce(draws, axis=1))]
 
 
 def _difference(values: list[list[float | None]]) -> Difference:
