@@ -34,13 +34,14 @@ def share(flag: str, value: float) -> float:
 
 def folds(flag: str, value: int | str | None) -> int | str | None:
     """A number of folds, or auto. None stands for one split."""
-    if value in (None, "none", "None"):
+    text = str(value).lower()
+    if text == "none":
         return None
-    if value == "auto":
-        return value
-    if not str(value).isdecimal() or int(str(value)) < 2:
+    if text == "auto":
+        return text
+    if not text.isdecimal() or int(text) < 2:
         raise InputError(f"{flag} is {value}. Pass 2 or more, such as 5, or none for one split.")
-    return int(str(value))
+    return int(text)
 
 
 def repeats(flag: str, value: int) -> int:

@@ -230,7 +230,7 @@ class RecordedSettings:
         Tag.ROWS | Tag.SPLIT,
         "Cross-validate with this many folds, so that every row is tested once. auto is five for "
         "under 5,000 rows in under 2,000 groups. none makes one split, as the paper does.",
-        accepts=int | Literal["auto", "none", "None"] | None,
+        accepts=int | str | None,
         parse=checks.folds,
     )
     repeats: int | None = setting(
