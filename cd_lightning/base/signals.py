@@ -1,4 +1,4 @@
-"""Handles SIGTERM, with which a scheduler such as SLURM ends a job."""
+"""Handles SIGTERM, with which a scheduler such as SLURM ends a job, and names exit statuses."""
 
 import signal
 import threading
