@@ -130,9 +130,14 @@ def test_cut_texts_are_counted_and_those_cut_alike_stay_on_one_side(fit, llama, 
     assert not {prompts[row] for row in test} & {prompts[row] for row in prompts.keys() - test}
 
 
-@pytest.mark.parametrize(("gigabytes", "warnings"), [(4e-3, []), (1e-5, ["over_budget"])])
-def test_states_beyond_the_budget_stream_to_the_same_result(gigabytes, warnings, fit, llama_truth):
-    folder = fit("--data.memory_gb", gigabytes)
+@pytest.mark.parametrize(
+    ("gigabytes", "folds", "warnings"),
+    [(2e-3, "none", []), (4e-3, "auto", []), (1e-5, "auto", ["over_budget"])],
+)
+def test_states_beyond_the_budget_stream_to_the_same_result(
+    gigabytes, folds, warnings, fit, llama_truth
+):
+    folder = fit("--data.memory_gb", gigabytes, "--data.folds", folds)
     assert_equals_sklearn(folder, *llama_truth)
     assert faults(folder) == warnings
 

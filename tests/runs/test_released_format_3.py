@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from cd_lightning import load
+from cd_lightning import __version__, load
 from cd_lightning.cli import main
+from cd_lightning.runs.methods import run_methods
 from tests.conftest import ROOT
 from tests.run_folders import results, table
 
@@ -32,15 +33,18 @@ INCIDENTAL = (
     "causal.n_edited",
     "transfer.n_held_out",
     "variance_factor",
-    "verdict.",
+    "verdict.sentence",
     "warnings.",
-    # These are now null where they say nothing.
+    # This is now null where no split was drawn.
     "settings.test_size",
-    "recall_at_1_percent_fpr",
-    "threshold_at_1_percent_fpr",
 )
 # After folds, the control now has one fold, and the intervals and tests allow for the folds.
 OF_FOLDS = r"control|selectivity|interval|_low|_high|share"
+REWORDED = {
+    "a linear model of the words alone": "a bag-of-words model",
+    "each test row's state": "the states of the test rows",
+    "until it was level": "until they were level",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -97,6 +101,14 @@ def shards():
     return set(Path("cache").rglob("*.safetensors"))
 
 
+def stored_methods(folder):
+    """The stored paragraph, in today's words."""
+    text = (folder / "methods.txt").read_text()
+    for old, new in REWORDED.items():
+        text = text.replace(old, new)
+    return text
+
+
 def assert_repeats(command, subcommand, old, record="results.json"):
     """The stored config gives the stored files, from the stored cache."""
     cached = shards()
@@ -107,6 +119,8 @@ def assert_repeats(command, subcommand, old, record="results.json"):
     changed = "1_percent_fpr" + (f"|{OF_FOLDS}" if load(old).settings.folds else "")
     assert_close(findings(new / record), findings(old / record), changed)
     assert [each.code for each in load(new).warnings] == [each.code for each in load(old).warnings]
+    methods = re.sub(r"Since the folds share .*?\. ", "", (new / "methods.txt").read_text())
+    assert methods == stored_methods(old).replace("0.1.0", __version__)
     for file in old.glob("*.csv"):
         assert_close(cells(new / file.name), cells(file), changed)
     return load(new)
@@ -120,6 +134,7 @@ def assert_opens(folder):
     assert getattr(run, run.metric) == stored[stored["metric"]]
     assert [vars(each) for each in run.warnings] == stored["warnings"]
     assert run.methods.split() == (folder / "methods.txt").read_text().split()
+    assert run_methods(run).split() == stored_methods(folder).split()
     assert list(run.to_dataframe()) == list(table(folder / "layers.csv")[0])
     return run
 
