@@ -19,10 +19,9 @@ from cd_lightning.config.checks import members
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, differences, names, values
 from cd_lightning.config.settings import DataSettings, Settings
-from cd_lightning.config.wording import listed, shown
+from cd_lightning.data.labels import Classes, with_positive
 from cd_lightning.data.overlap import TrainingHashes
 from cd_lightning.data.sources import locate
-from cd_lightning.data.spellings import match_labels
 from cd_lightning.runs.files import CONFIG, RESULTS, read_run
 from cd_lightning.runs.formats import from_plain, migrated, stamped
 from cd_lightning.runs.record import Fingerprints, RunRecord, facts
@@ -126,16 +125,9 @@ class CheckpointInfo:
     def classes_with_positive(self, label: str | None) -> list[str]:
         """The run's classes, in the order that makes any `label` the positive one."""
         classes = self.settings.classes or []
-        if label is None:
-            return classes
-        if len(classes) != 2:
+        if label is not None and len(classes) != 2:
             raise InputError("--data.positive_label is for a run with two labels. Leave it out.")
-        place = match_labels([label], classes).get(label)
-        if place is None:
-            raise InputError(
-                f'--data.positive_label is "{shown(label)}". Pass one of: {listed(classes)}.'
-            )
-        return [classes[1 - place], classes[place]]
+        return with_positive(Classes(classes, {}, set(), []), label).names
 
     def with_peak(self, curves: dict[str, Curve], metric: str) -> "CheckpointInfo":
         peaks = {name: curve.peak for name, curve in curves.items()}

@@ -57,7 +57,10 @@ def verdict(
         kind = _success_type(curve, point, text)
         opening = _reading(curve, point, text)
     else:
-        kind, opening = _failure(curve, point, ranking, is_transfer, text)
+        shifted = None
+        if ranking and ranking is not curve and not _succeeds(curve):
+            shifted = _shift(ranking, is_transfer)
+        kind, opening = _failure(curve, point, text, inverted, shifted)
     scores = _scores(curve, None if kind in ("inverted", "shifted") else point, text, targets)
     if inverted and kind != "inverted":
         scores += f", but the probes {inverted[1]}"
@@ -92,15 +95,11 @@ def _success_type(curve: Curve, point: ScorePoint, text: Curve | None) -> Verdic
 def _failure(
     curve: Curve,
     point: ScorePoint | None,
-    ranking: Curve | None,
-    is_transfer: bool,
     text: Curve | None,
+    inverted: tuple[float, str] | None,
+    shifted: tuple[float, str] | None,
 ) -> tuple[VerdictType, str]:
     """The type and the first sentence of a curve that does not succeed."""
-    inverted = _inversion(ranking) if ranking and is_transfer else None
-    shifted = None
-    if ranking and ranking is not curve and not _succeeds(curve):
-        shifted = _shift(ranking, is_transfer)
     if inverted and not (shifted and shifted[0] > inverted[0]):
         return "inverted", f"the probes do not transfer: they {inverted[1]}"
     if shifted:

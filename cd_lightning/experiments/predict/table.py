@@ -14,17 +14,21 @@ from cd_lightning.runs.plan import Plan
 from cd_lightning.runs.states import StateLoader
 from cd_lightning.stats.scores import Scores
 from cd_lightning.stats.warnings import training_warnings
-from cd_lightning.tasks import task_for
+from cd_lightning.tasks import Task, task_for
 
 FAR_LONGER = 2  # A row is marked if it is over this many times as long as any training row.
 
 
 @dataclass(frozen=True)
 class Predictions:
-    """The table's `columns`, with a cell for each row of the input, and the warnings about it."""
+    """The table's `columns`, with a cell for each row of the input, and the warnings about it.
+
+    `task` is the run's, with its classes in the order that the table has them.
+    """
 
     columns: dict[str, Sequence[Cell]]
     notices: list[Notice]
+    task: Task
 
 
 def copied_columns(plan: Plan, taken: Sequence[str] = ()) -> dict[str, Sequence[Cell]]:
@@ -60,7 +64,7 @@ def predictions(
     for name, cells in ours.items():
         by_id = dict(zip(scores.ids, cells, strict=True))
         columns[name] = [by_id.get(row) for row in all_rows]
-    return Predictions(columns, notices)
+    return Predictions(columns, notices, task)
 
 
 def _too_long(plan: Plan, trained: CheckpointInfo) -> set[int]:

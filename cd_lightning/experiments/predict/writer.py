@@ -1,7 +1,6 @@
 """The file that `predict` writes: the input's rows, each with its label and probability."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -17,7 +16,6 @@ from cd_lightning.module import LayerProbes
 from cd_lightning.runs import terminal
 from cd_lightning.runs.plan import Plan
 from cd_lightning.runs.severity import grave
-from cd_lightning.tasks import task_for
 
 DEFAULT_NAME = "predictions.csv"
 
@@ -49,7 +47,7 @@ class PredictionWriter(Callback):
         scores = pl_module.predicted
         table = predictions(states, trained, scores, self._threshold)
         write_whole(self._path, WRITERS[self._path.suffix.lower()](table.columns), durable=True)
-        task = task_for(replace(trained.settings, classes=states.plan.settings.classes))
+        task = table.task
         layer = f"layer {trained.layer_to_predict(pl_module.layer)}"
         if pl_module.layer is None:
             layer += " (the peak)" if trained.outcome.best_layer is None else " (as chosen)"

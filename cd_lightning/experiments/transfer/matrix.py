@@ -130,8 +130,10 @@ def transfer_pairs(
             flags = tested.probes.trained.flags_for() | folder_flags(tested.record) | options
             context = Context(device, _rows_of(tested.record), progress=progress)
             loader = StateLoader(plan_test(data_settings(**flags), context, tested.probes.trained))
-            pairs |= {(each.name, tested.name): _score_pair(each, tested, loader) for each in runs}
-            spreads[tested.name] = _Spread.of(loader.test_batch())
+            batch = loader.test_batch()
+            for trained in runs:
+                pairs[trained.name, tested.name] = _score_pair(trained, tested, loader, batch)
+            spreads[tested.name] = _Spread.of(batch)
     return [
         replace(pairs[trained.name, tested.name], cosine=_cosines(trained, tested, spreads))
         for trained in runs
@@ -234,10 +236,9 @@ def _class_places(tested: RunRecord, trained: RunRecord) -> list[int]:
     )
 
 
-def _score_pair(trained: _Run, tested: _Run, loader: StateLoader) -> Pair:
+def _score_pair(trained: _Run, tested: _Run, loader: StateLoader, batch: StateBatch) -> Pair:
     plan = loader.plan
     info = trained.probes.trained
-    batch = loader.test_batch()
     places = torch.tensor(_class_places(tested.record, trained.record))
     unseen = frozenset(batch.ids)
     folds: dict[int, int] = {}

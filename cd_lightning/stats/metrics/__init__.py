@@ -59,8 +59,9 @@ def _by_layer(scores: Scores, names: list[str], weights: Array) -> dict[str, Arr
     weighted_rows = type(METRICS[names[0]]).weighted_rows
     found = {name: np.empty((weights.shape[1], len(scores.outputs))) for name in names}
     for layer, outputs in enumerate(scores.outputs):
-        rows = weighted_rows(outputs, scores.labels, weights)
-        to_rank = weighted_rows(scores.to_rank(layer), scores.labels, weights)
+        rows = to_rank = weighted_rows(outputs, scores.labels, weights)
+        if scores.offsets is not None:
+            to_rank = weighted_rows(scores.to_rank(layer), scores.labels, weights)
         for name in names:
             metric = METRICS[name]
             found[name][:, layer] = metric.compute(to_rank if metric.ranking else rows)
