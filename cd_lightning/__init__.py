@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from cd_lightning.callbacks.concept_depth import ConceptDepth
     from cd_lightning.config.errors import InputError
     from cd_lightning.datamodule import HiddenStateDataModule
+    from cd_lightning.experiments.own_answers.grading import grade
     from cd_lightning.experiments.trace.record import Trace
     from cd_lightning.experiments.transfer.matrix import transfer
     from cd_lightning.module import LayerProbes
@@ -25,6 +26,7 @@ __all__ = [
     "Result",
     "Trace",
     "compare",
+    "grade",
     "hidden_states",
     "load",
     "probe",
@@ -41,6 +43,7 @@ _HOMES = {
     "Result": "runs.result",
     "Trace": "experiments.trace.record",
     "compare": "runs.comparison",
+    "grade": "experiments.own_answers.grading",
     "hidden_states": "api",
     "load": "runs.result",
     "probe": "api",

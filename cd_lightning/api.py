@@ -28,7 +28,7 @@ from cd_lightning.data.readers import memory
 from cd_lightning.data.reshaping import one_example_per_row
 from cd_lightning.data.row_log import RowLog
 from cd_lightning.data.table import WORD, Table
-from cd_lightning.data.template import PLAIN, TEXT, Template, parse_template
+from cd_lightning.data.template import PLAIN, TEXT, Template, parse_template, with_items
 from cd_lightning.probes.batch import ALL
 from cd_lightning.runs import terminal
 from cd_lightning.runs.given_llm import LlmOrName, loading_bars, plan_states, with_llm
@@ -191,7 +191,7 @@ def hidden_states(
         **options: Any `--data.*` flag of the LLM, such as `site`, `span`, `pooling` or `dtype`.
     """
     of_states = {*names(DataSettings, Tag.STATES | Tag.MACHINE), "seed", "subject_column"}
-    known = of_states - {"noise", "max_new_tokens", "data_dir"}
+    known = of_states - {"noise", "max_new_tokens", "stop", "data_dir"}
     check_options("hidden_states", options, known)
     options.setdefault("seed", DEFAULT_SEED)
     table = memory.from_object(prompts)
@@ -226,6 +226,7 @@ def _prompt_rows(
 ) -> tuple[Template, DataSettings, list[Example]]:
     """Every row of a table without labels. With the span `word`, a row is a word of `tokens`."""
     table = one_example_per_row(table, settings, ()) if settings.span == WORD else table
+    table = with_items(table, template)
     parsed = parse_template(template, table.columns)
     columns = [
         role_column(table, TEXT, None if name == TEXT else name, None, ()) for name in parsed.fields

@@ -5,6 +5,7 @@ import re
 from functools import cache
 
 import torch
+from sklearn.metrics import roc_auc_score
 
 from cd_lightning.data import geography
 from tests import tiny
@@ -27,6 +28,12 @@ def greedy(model, ids, most, end_tokens=(0,)):
         tokens.append(int(logits.argmax()))
         log_probs.append(float(logits.log_softmax(-1).max()))
     return tokens, log_probs
+
+
+def either_way(is_right, confidences):
+    """The AUC of a confidence or of its negative, whichever is higher."""
+    auc = roc_auc_score(is_right, confidences)
+    return max(auc, 1 - auc)
 
 
 def cities(count=None):

@@ -47,7 +47,7 @@ def of_whole_model(model: Any) -> Iterator[Row]:
 
 def _generate(model: Any, prompts: list[TokenIds]) -> tuple[dict[TokenIds, Generated], list[Row]]:
     # Every fifth token ends a response, so that the rows finish at unlike times.
-    ending = Ending(stand_ins.tokenizer(), range(0, model.config.vocab_size, 5), at_line_end=False)
+    ending = Ending(stand_ins.tokenizer(), range(0, model.config.vocab_size, 5), stops=())
     generator = Generator(LoadedLlm(model), ending, NEW_TOKENS, budget_bytes(None))
     responses: dict[TokenIds, Generated] = {}
     for batch in generator.batches(prompts):

@@ -21,7 +21,8 @@ from cd_lightning.trainer import set_up_logging
 DEFAULT_LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ONLY_FOR_PROBES = (
     *("site", "span", "span_start_column", "occurrence", "pooling", "chat_template"),
-    *("max_new_tokens", "random_weights", "reference_column", "memory_gb"),
+    *("max_new_tokens", "stop", "random_weights", "memory_gb"),
+    *("reference_column", "reference_separator", "choices_column", "grader"),
     *names(DataSettings, Tag.SPLIT),
 )
 

@@ -129,6 +129,20 @@ def answers(flag: str, value: object) -> str | dict[str, str]:
     return {str(label): answer for label, answer in value.items()}
 
 
+def stops(flag: str, value: str | Iterable[object]) -> list[str]:
+    """The texts at which a response ends. A typed \\n stands for a line end."""
+    texts = [value] if isinstance(value, str) else list(map(str, value))
+    if not all(texts):
+        raise InputError(f"{flag} has an empty text. Pass [] for responses that end by themselves.")
+    return [text.replace("\\n", "\n") for text in texts]
+
+
+def by_name(flag: str, value: object) -> dict[str, Any] | None:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{flag} is {value!r}. Pass names with their values, as {{name: value}}.")
+    return {str(name): each for name, each in value.items()} or None
+
+
 def template(_: str, value: str) -> str:
     if not re.search(r"\{[^{}]+\}", value):
         raise template_without_field(value)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from cd_lightning.data.label_kinds import LabelKind
 
 DEFAULT_SEED = 0
+DEFAULT_NEW_TOKENS = 32
 PAPERS_L2 = 1.0
 PAPERS_TEST_SIZE = 0.2
 PAPERS_SITE = "mlp_input"
@@ -128,6 +129,12 @@ class RecordedSettings:
         "Send the prompt as a user's turn in the model's chat template.",
         departure="chat template",
     )
+    chat_arguments: dict[str, Any] | None = setting(
+        None,
+        Tag.STATES | Tag.PORTABLE,
+        "Values for the model's chat template, such as {enable_thinking: false}.",
+        parse=checks.by_name,
+    )
     special_tokens: Literal["standard", "keep_eos", "unchanged"] | None = setting(
         None,
         Tag.STATES | Tag.PORTABLE | Tag.NAME,
@@ -143,11 +150,21 @@ class RecordedSettings:
         parse=checks.positive(int, "tokens"),
         departure=None,
     )
-    max_new_tokens: int = setting(
-        32,
+    max_new_tokens: int | None = setting(
+        None,
         Tag.STATES | Tag.PORTABLE,
-        "With a reference column, the most tokens of a response.",
+        "With a reference column, the most tokens of a response. By default 32, and the run is "
+        "refused if that cuts off many answers.",
         parse=checks.positive(int, "tokens"),
+        usual=DEFAULT_NEW_TOKENS,
+    )
+    stop: list[str] | None = setting(
+        None,
+        Tag.STATES | Tag.PORTABLE,
+        "With a reference column, the text or texts at which a response ends. By default its first "
+        "line end, and in a chat none.",
+        accepts=str | list[str] | None,
+        parse=checks.stops,
     )
     random_weights: bool = setting(
         False,
@@ -326,6 +343,14 @@ class DataSettings(RecordedSettings):
         "default the one that says yes, or else the later one.",
         accepts=Label | None,
     )
+    rename: dict[str, str] | None = setting(
+        None,
+        Tag.ROWS,
+        "New names for columns, such as {prompt: question}. Other flags then use the new ones. In "
+        "a file without a header, a column is named by its place: {1: question}.",
+        accepts=dict[Any, str] | None,
+        parse=checks.by_name,
+    )
     encoding: str | None = setting(
         None, Tag.ROWS, "A text file's encoding. By default it is detected."
     )
@@ -336,7 +361,7 @@ class DataSettings(RecordedSettings):
         None,
         Tag.ROWS,
         "The number that stands for a missing target in a regression, such as -100; or none, if "
-        "every number is a value.",
+        "every number is a value. With none, a reference such as n/a is an answer too.",
         accepts=str | int | float | None,
         parse=checks.missing_value,
     )

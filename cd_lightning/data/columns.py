@@ -1,6 +1,7 @@
 """Finds the columns that a run reads, by the names that were given or by their usual ones."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 
 from cd_lightning.config.errors import InputError
@@ -58,6 +59,23 @@ def named_column(table: Table, name: str, cure: str) -> str:
             f'{table.name} has no column "{shown(name)}". It has: {_listed_columns(table)}. {cure}.'
         )
     return found[0]
+
+
+def renamed(table: Table, names: Mapping[str, str]) -> Table:
+    """The table with the new `names` of --data.rename. A column may have its new name already."""
+    new_names = {}
+    for old, new in names.items():
+        if matching(table.columns, old) or not table.has_header or new not in table.columns:
+            new_names[named_column(table, old, "Mend --data.rename")] = new
+    columns = [new_names.get(name, name) for name in table.columns]
+    for new in new_names.values():
+        if columns.count(new) > 1:
+            raise InputError(
+                f'--data.rename gives {table.name} two columns "{shown(new)}". Rename the other '
+                "one too."
+            )
+    orders = {new_names.get(name, name): order for name, order in table.orders.items()}
+    return replace(table, columns=columns, orders=orders)
 
 
 def role_column(

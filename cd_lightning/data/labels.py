@@ -1,7 +1,7 @@
 """Turns a column of labels, as people type them, into numbered classes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -25,7 +25,7 @@ MISSING = (
 )
 # These mean no label only among numbers or words for yes and no. Elsewhere "NA" may be North
 # America, and "none" a class of its own.
-_MAYBE_MISSING = ("na", "none")
+MAYBE_MISSING = ("na", "none")
 _UNLABELLED = ("-1", "-100")
 _YES_NO_WORDS = ("1", "0", "true", "false", "yes", "no", "positive", "negative", "pos", "neg")
 _YES_NO_LETTERS = {"t": "true", "f": "false", "y": "yes", "n": "no"}
@@ -156,8 +156,8 @@ def _group_spellings(
         if asked[key] > 1:  # The user has listed "a" and "A", so they stay apart.
             key = spelling.strip()
         by_key.setdefault(key, []).append(spelling)
-    sure = [key for key in by_key if key not in _MAYBE_MISSING]
-    if len(sure) > 1 and all(key in POLAR or as_number(key) is not None for key in sure):
+    sure = [key for key in by_key if key not in MAYBE_MISSING]
+    if are_numbers_or_polar(sure):
         kept = {*sure, *asked}
         by_key = {key: group for key, group in by_key.items() if key in kept}
     elif "na" in by_key and not wanted:
@@ -174,6 +174,11 @@ def _group_spellings(
             _, pole = POLAR[key]
             groups[pole] += group
     return {_class_name(group[0]): group for group in groups}
+
+
+def are_numbers_or_polar(keys: Collection[str]) -> bool:
+    """Whether there are several values, and all are numbers or words such as yes and no."""
+    return len(keys) > 1 and all(key in POLAR or as_number(key) is not None for key in keys)
 
 
 def _unlabelled_marks(groups: dict[str, list[str]], meant: Sequence[str]) -> list[str]:

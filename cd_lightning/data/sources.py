@@ -11,14 +11,14 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import capitalized, shown
 from cd_lightning.data.catalogue import CATALOGUE, NAMES, QUESTIONS, Dataset, no_such_dataset
-from cd_lightning.data.columns import USUAL_NAMES, matching
+from cd_lightning.data.columns import USUAL_NAMES, matching, renamed
 from cd_lightning.data.download import Download, fetch_dataset
 from cd_lightning.data.label_kinds import LabelKind
 from cd_lightning.data.pairs import PAIR_NAMES
 from cd_lightning.data.readers import SUFFIXES, read_table
 from cd_lightning.data.spellings import label_key
 from cd_lightning.data.table import IN_MEMORY, ReaderHints, Table
-from cd_lightning.data.template import TEXT, braced
+from cd_lightning.data.template import TEXT, braced, with_items
 
 _CURE = "Mend the file, or remove it to have it downloaded again."
 
@@ -51,23 +51,23 @@ def open_source(
         the settings have its columns and its template filled in.
     """
     name = settings.dataset
-    if table is not None:
-        table = kind.examples(table, settings, trained.label_columns)
-    elif name in CATALOGUE:
+    if table is None and name in CATALOGUE:
         return _from_catalogue(CATALOGUE[name], settings, kind.come_later)
-    elif name in QUESTIONS:
+    if table is None and name in QUESTIONS:
         table = QUESTIONS[name].source()
         settings = replace(settings, template=settings.template or QUESTIONS[name].template)
-    else:
+    elif table is None:
         _check_name(name)
         given = [settings.text_column, settings.group_column, settings.split_column]
-        given += [*kind.columns(settings), settings.baseline_column]
+        given += [*kind.columns(settings), settings.baseline_column, *(settings.rename or ())]
         given += [trained.text_column, *trained.label_columns]
         wanted = [*USUAL_NAMES, *PAIR_NAMES, *filter(None, given), *braced(settings.template or "")]
         classes = None if labelled else trained.classes
         label = next(iter(settings.label_columns), None)
         hints = ReaderHints(wanted, settings.encoding, settings.subset, classes, label)
-        table = kind.examples(read_table(name, hints), settings, trained.label_columns)
+        table = read_table(name, hints)
+    table = kind.examples(renamed(table, settings.rename or {}), settings, trained.label_columns)
+    table = with_items(table, settings.template or "")
     if not table:
         raise InputError(f"{table.name} has no rows. It needs one for each text.")
     return table, list(range(len(table))), settings
@@ -105,7 +105,7 @@ def _from_catalogue(
     dataset: Dataset, settings: DataSettings, without_labels: bool
 ) -> tuple[Table, list[int], DataSettings]:
     fixed_columns = {"text_column": dataset.text_column, "label_column": dataset.label_column}
-    for flag in (*fixed_columns, "subset", "encoding"):
+    for flag in (*fixed_columns, "subset", "encoding", "rename"):
         if getattr(settings, flag) not in (None, fixed_columns.get(flag)):
             raise InputError(
                 f"--data.{flag} does not apply to {settings.dataset}, which is read as in the "

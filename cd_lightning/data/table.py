@@ -113,7 +113,9 @@ class Table:
         return {name: self.values(at) for at, name in enumerate(self.columns)}
 
     def with_cells(self, column: str, cells: Sequence[object]) -> "Table":
-        """The table with other cells in one of its columns."""
+        """The table with other cells in a column, which is added if it is new."""
+        if column not in self.columns:
+            return replace(self, columns=[*self.columns, column], cells=[*self.cells, cells])
         changed = list(self.cells)
         changed[self.columns.index(column)] = cells
         return replace(self, cells=changed)

@@ -11,11 +11,14 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.columns import matching
 from cd_lightning.data.examples import Example, Mark
+from cd_lightning.data.nested import column_and_keys, nested_cells
+from cd_lightning.data.table import Table
 
 TEXT = "text"
 PLAIN = "{text}"
 NOISES = ("aaa ", "bbb ")
-_NAME = r"[^\W\d][\w .-]*"
+# A name, with any items and any format that `str.format` would take, as in {options[0]:>8}.
+_NAME = r"[^\W\d][\w .-]*(?:\[[\w -]+\][\w.]*)*(?:![rsa]|:[<>^.,][\d.]*[a-z%]?)?"
 _BRACES = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{([^{{}}]+)\}}")
 
 
@@ -58,6 +61,15 @@ class Template:
 def braced(template: str) -> list[str]:
     """The names in a template's braces. Which of them are fields depends on the columns."""
     return [match[2] for match in _BRACES.finditer(template) if match[2]]
+
+
+def with_items(table: Table, template: str, flag: str = "--data.template") -> Table:
+    """The table with a column for each field that names an item of a cell, as {options[0]} does."""
+    for name in braced(template):
+        column, _ = column_and_keys(table, name)
+        if column != name:
+            table = table.with_cells(name, nested_cells(table, name, flag))
+    return table
 
 
 def parse_template(template: str, columns: Sequence[str] = ()) -> Template:

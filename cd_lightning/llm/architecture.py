@@ -210,6 +210,27 @@ def has_experts(text: Any) -> bool:
     return any(value and re.search("expert|moe", name) for name, value in text.to_dict().items())
 
 
+def is_hybrid(text: Any) -> bool:
+    """Whether any layer is recurrent or a convolution. A masked token still moves its state."""
+    names = [name for name, value in text.to_dict().items() if value]
+    names += [text.model_type, *(getattr(text, "layer_types", None) or ())]
+    return any(re.search("conv|mamba|state_size|linear_|hybrid|rwkv|lstm", each) for each in names)
+
+
+def ignores_mask(text: Any) -> bool:
+    """Whether even the pads before a prompt enter the model's recurrent state."""
+    return bool(re.search("rwkv|xlstm|recurrent_gemma", text.model_type))
+
+
+def misread_window(text: Any) -> float:
+    """The length from which even a single prompt's mask may be misread: see `is_misread_length`.
+
+    A single prompt gets a mask only once it fills a sliding window.
+    """
+    heads = [getattr(layer, "num_key_value_heads", None) for layer in _layer_configs(text)]
+    return narrowest_window(text) if 1 in heads else math.inf
+
+
 def longest_batchable(text: Any) -> float:
     """The longest prompt that can be batched with others. Infinite for most models.
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from cd_lightning.config.errors import Notice
-from cd_lightning.config.settings import WHOLE_PROMPT
+from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.settings import DEFAULT_NEW_TOKENS, WHOLE_PROMPT
 from cd_lightning.config.wording import shown
 from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, is_encoder, text_config
 from cd_lightning.llm.drafts import ChatTemplate, Texts
-from cd_lightning.llm.generation.endings import Ending
+from cd_lightning.llm.generation.endings import LINE_END, Ending
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.prompts import Prompts, PromptTokenizer, tokens_fingerprint
 from cd_lightning.llm.settings import LlmSettings
@@ -64,6 +64,7 @@ class Llm(ABC):
             pooling=settings.pooling or ("last" if self.is_causal else "mean"),
             special_tokens=settings.special_tokens or "standard",
             max_tokens=settings.max_tokens or context_length(self._text_config, tokenizer),
+            max_new_tokens=settings.max_new_tokens or DEFAULT_NEW_TOKENS,
             **resolved,
         )
 
@@ -90,7 +91,12 @@ class Llm(ABC):
     def _prompt_tokenizer(self, template: Template, is_open: bool) -> PromptTokenizer:
         settings = self.settings
         is_chat = settings.chat_template
-        chat = ChatTemplate(self.tokenizer, template.is_conversation, is_open) if is_chat else None
+        arguments = settings.chat_arguments
+        chat = None
+        if is_chat:
+            chat = ChatTemplate(self.tokenizer, template.is_conversation, is_open, arguments)
+        elif arguments:
+            raise InputError("--data.chat_arguments needs --data.chat_template true.")
         special = SpecialTokens(self.tokenizer, settings.special_tokens, self.is_causal, is_chat)
         return PromptTokenizer(
             self.tokenizer, self._text_config, template, chat, special, settings.max_tokens
@@ -112,8 +118,8 @@ class Llm(ABC):
     def tokenizer_fingerprint(self) -> str:
         return tokens_fingerprint([self.tokenizer(_TOKENIZER_TRIAL, verbose=False)["input_ids"]])
 
-    def ending(self) -> Ending:
-        """The rule by which this LLM's responses end."""
+    def ending(self, stops: Sequence[str] | None) -> Ending:
+        """The rule by which responses end. Without `stops`, a line end does it outside a chat."""
         is_chat = self.settings.chat_template
         sources = (self.tokenizer, self._text_config, self.generation_config())
         named = [getattr(each, "eos_token_id", None) for each in sources]
@@ -121,7 +127,8 @@ class Llm(ABC):
             named.append(ChatTemplate(self.tokenizer, for_conversations=False).end_of_turn())
         lists = (each if isinstance(each, list | tuple) else [each] for each in named)
         tokens = {token for own in lists for token in own if token is not None}
-        return Ending(self.tokenizer, tokens, at_line_end=not is_chat)
+        usual = () if is_chat else LINE_END
+        return Ending(self.tokenizer, tokens, usual if stops is None else stops)
 
     @contextmanager
     def loaded(self) -> Iterator[LoadedLlm]:

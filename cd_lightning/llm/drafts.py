@@ -1,13 +1,14 @@
 """A row's prompt before it is tokenized: its texts, its chat template, and where its span lies."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Self
 
 from cd_lightning.config.errors import InputError, described
-from cd_lightning.config.wording import listed
+from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.conversations import ROLES, TOOLS, Message
 from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
@@ -34,12 +35,19 @@ class ChatTemplate:
     """A tokenizer's chat template.
 
     With `is_open`, a final turn of the assistant is left open, so that the LLM continues it.
+    `arguments` are values for the template's own variables.
 
     Attributes:
         has_rewritten: Whether the template has dropped or changed any turn so far.
     """
 
-    def __init__(self, tokenizer: Any, for_conversations: bool, is_open: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        for_conversations: bool,
+        is_open: bool = False,
+        arguments: dict[str, Any] | None = None,
+    ) -> None:
         if not tokenizer.chat_template:
             if for_conversations:
                 advice = "Conversations need"
@@ -49,6 +57,13 @@ class ChatTemplate:
                 f"The LLM's tokenizer has no chat template. {advice} an instruction-tuned "
                 "--data.llm."
             )
+        self._arguments = arguments or {}
+        for name in self._arguments:
+            if name not in re.findall(r"\w+", str(tokenizer.chat_template)):
+                raise InputError(
+                    f'The LLM\'s chat template has no "{shown(name)}", so that would change '
+                    "nothing. Check its spelling in --data.chat_arguments, or leave it out."
+                )
         self._tokenizer = tokenizer
         self._is_open = is_open
         self.has_rewritten = False
@@ -116,6 +131,7 @@ class ChatTemplate:
                 continue_final_message=is_open,
                 tokenize=False,
                 chat_template=_FIXED_CLOCK + self._tokenizer.get_chat_template(tools=tools),
+                **self._arguments,
             )
         except Exception as error:  # A template may raise whatever it likes.
             roles = listed(each["role"] for each in messages)

@@ -19,6 +19,7 @@ from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, runs_past_context
 from cd_lightning.llm.drafts import SPAN_MISSING, ChatTemplate, Draft, Place, Texts
+from cd_lightning.llm.generation.reasoning import ends_in_reasoning
 from cd_lightning.llm.special_tokens import SpecialTokens
 from cd_lightning.llm.token_ids import SharedIds, TokenIds, shared_length
 
@@ -122,6 +123,7 @@ class PromptTokenizer:
             )
         # What a prompt and whatever follows it must fit into.
         self._positions = math.inf if is_past_context else self._context
+        self._response_tokens = 0
         self._needs_offsets = False
         self._seen_ids: dict[int, int] = {}  # Maps each id to the one `int` object that is kept.
         self._ends_inside_think = False
@@ -141,11 +143,7 @@ class PromptTokenizer:
         """
         if span != WHOLE_PROMPT:
             self._ask_for_offsets("Leave out --data.span, or pass a fast tokenizer")
-        if response_tokens >= self._positions:
-            raise InputError(
-                f"--data.max_new_tokens is {response_tokens:,}, but the LLM has only "
-                f"{self._context:,} positions for the prompt and its response. Pass fewer."
-            )
+        self._response_tokens = response_tokens
         self._make_room(self._longest(answers) - 1 if answers else response_tokens)
         marks = marks or [None] * len(texts)
         rows_by_content = defaultdict(list)
@@ -251,7 +249,7 @@ class PromptTokenizer:
     def _tokenize(self, drafts: Sequence[Draft]) -> list[_Encoded]:
         """Tokenizes whole prompts, since tokens merge across the seam between template and text."""
         prompts = [each.text() for each in drafts]
-        self._ends_inside_think |= any(p.rfind("<think>") > p.rfind("</think>") for p in prompts)
+        self._ends_inside_think |= any(map(ends_in_reasoning, prompts))
         options = {"return_attention_mask": False, "return_offsets_mapping": self._needs_offsets}
         encoded = self._tokenizer(prompts, add_special_tokens=False, verbose=False, **options)
         found = []
@@ -275,6 +273,12 @@ class PromptTokenizer:
         """
         encoded = self._tokenize(drafts)
         limit = self._limit
+        are_most_too_long = 2 * sum(len(each.ids) > limit for each in encoded) > len(encoded)
+        if are_most_too_long and 2 * self._response_tokens > self._positions:
+            raise InputError(
+                f"--data.max_new_tokens is {self._response_tokens:,}, but the LLM has only "
+                f"{self._context:,} positions for the prompt and its response. Pass fewer."
+            )
         for row, each in enumerate(encoded):
             if len(each.ids) > limit and drafts[row].turns:
                 drafts[row] = self._without_oldest_turns(drafts[row])
@@ -356,9 +360,10 @@ class PromptTokenizer:
             notices.append(Notice("turns_rewritten", message))
         if self._ends_inside_think:
             message = (
-                "Prompts end inside <think>, so the last token is where the LLM begins to reason, "
-                "and not where it answers. To read there, write the chat's markers and a closed "
-                "<think></think> into --data.template, without --data.chat_template."
+                "Prompts end inside <think> or a mark like it, so the last token is where the LLM "
+                "begins to reason, and not where it answers. To read there, turn reasoning off in "
+                "--data.chat_arguments, or write the chat's markers and a closed <think></think> "
+                "into --data.template, without --data.chat_template."
             )
             notices.append(Notice("inside_think", message))
         if n_cut:

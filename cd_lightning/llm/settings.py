@@ -5,7 +5,7 @@ A field is explained at the `--data.*` flag of its name.
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from cd_lightning.config.settings import DeviceMap
 
@@ -38,9 +38,11 @@ class Reading:
     site: str
     pooling: str | None
     chat_template: bool
+    chat_arguments: dict[str, Any] | None
     special_tokens: str | None
     max_tokens: int | None
     max_new_tokens: int
+    stop: list[str] | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from cd_lightning.data.columns import named_column
 from cd_lightning.data.loading import LabelledRows
 from cd_lightning.data.scripts import lacks_space
 from cd_lightning.data.spellings import match_labels
-from cd_lightning.data.template import TEXT, parse_fields
+from cd_lightning.data.template import TEXT, parse_fields, with_items
 from cd_lightning.llm.drafts import Texts
 
 
@@ -21,7 +21,7 @@ def answer_texts(rows: LabelledRows) -> list[str]:
     if _has_own_answers(rows):
         given = {label: rows.row_log.table.answers[label] for label in classes}
     elif not isinstance(given, dict):
-        space = " " if _prompt_end(rows, rows.rows[0].texts)[-1:].strip() else ""
+        space = " " if prompt_end(rows, rows.rows[0].texts)[-1:].strip() else ""
         usual = usual_answers(rows.settings.dataset, classes)
         given = {label: space + word for label, word in usual.items()}
     places = match_labels(given, classes)
@@ -50,7 +50,7 @@ def filled_answers(rows: LabelledRows, texts: Sequence[str]) -> list[Texts]:
     if rows.settings.answers_are_endings:
         return filled
     for row, answers in zip(rows.rows, filled, strict=True):
-        end = _prompt_end(rows, row.texts)
+        end = prompt_end(rows, row.texts)
         if glued := [each for each in answers if lacks_space(end, each)]:
             raise InputError(
                 f'The answer "{shown(glued[0])}" has no space before it, so it would be glued to '
@@ -68,7 +68,7 @@ def _has_own_answers(rows: LabelledRows) -> bool:
 
 
 def _filled(rows: LabelledRows, answer: str) -> list[str]:
-    table = rows.row_log.table
+    table = with_items(rows.row_log.table, answer, "--data.answers")
     template = parse_fields(answer, table.columns, "--data.answers")
     names = (
         rows.settings.text_column or TEXT if name == TEXT else name for name in template.fields
@@ -82,7 +82,7 @@ def _filled(rows: LabelledRows, answer: str) -> list[str]:
     return filled
 
 
-def _prompt_end(rows: LabelledRows, texts: Texts) -> str:
+def prompt_end(rows: LabelledRows, texts: Texts) -> str:
     """The user's own text that an answer follows. Empty where a chat template's markers do."""
     if rows.template.is_conversation:
         last = json.loads(texts[0])[-1]

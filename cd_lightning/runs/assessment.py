@@ -15,7 +15,7 @@ from cd_lightning.config.settings import Settings
 from cd_lightning.data.split import sample, shuffled_labels
 from cd_lightning.runs.baselines import column_scores, constant_score, text_scores, with_baseline
 from cd_lightning.runs.checkpoints import CheckpointInfo
-from cd_lightning.runs.conclusion import with_third_sentence
+from cd_lightning.runs.conclusion import with_whole_answer
 from cd_lightning.runs.fitting import ScoredProbes
 from cd_lightning.runs.parts import column_baseline
 from cd_lightning.runs.plan import Plan
@@ -89,7 +89,7 @@ def assess(
     evidence = Evidence(states, further_states, probes, curves, callbacks)
     for kind in part_kinds():
         run = kind.added_to(run, evidence)
-    return with_third_sentence(run)
+    return with_whole_answer(run)
 
 
 def _plain_record(loader: StateLoader, probes: ScoredProbes) -> RunRecord:

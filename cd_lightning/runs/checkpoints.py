@@ -24,6 +24,7 @@ from cd_lightning.data.overlap import TrainingHashes
 from cd_lightning.data.sources import locate
 from cd_lightning.runs.files import CONFIG, RESULTS, read_run
 from cd_lightning.runs.formats import from_plain, migrated, stamped
+from cd_lightning.runs.migrations import earlier_grades
 from cd_lightning.runs.record import Fingerprints, RunRecord, facts
 from cd_lightning.runs.settings import data_settings, extended
 from cd_lightning.stats.curve import Curve
@@ -229,7 +230,8 @@ def _with_peak(trained: CheckpointInfo, run: Path) -> CheckpointInfo:
         result = read_run(run, RunRecord)
         if result.training.objective == trained.outcome.objective:
             trained = trained.with_peak(result.metrics, result.metric)
-            return replace(trained, peak=result.predict_layer)
+            kept = trained.kept | earlier_grades(result)
+            return replace(trained, peak=result.predict_layer, kept=kept)
     return trained
 
 

@@ -18,14 +18,14 @@ def conclusion(run: RunRecord) -> str:
         metric = METRICS[run.metric].words
         where = read_from(point, run.n_layers)
         opening = f"The labels can be read {where}, where {metric} is {point.score:z.2f}."
-    return f"{opening} {_third_sentence(run)}".strip()
+    return _with_parts(run, opening)
 
 
-def with_third_sentence(run: RunRecord) -> RunRecord:
-    """The finished record, whose verdict ends in what the further baselines and the parts say."""
+def with_whole_answer(run: RunRecord) -> RunRecord:
+    """The finished record, whose verdict has what the further baselines and the parts say."""
     if (verdict := run.significance.verdict) is None:
         return run
-    verdict = replace(verdict, sentence=f"{verdict.sentence} {_third_sentence(run)}".strip())
+    verdict = replace(verdict, sentence=_with_parts(run, verdict.sentence))
     return replace(run, significance=replace(run.significance, verdict=verdict))
 
 
@@ -41,9 +41,16 @@ def cautions(run: RunRecord) -> list[Notice]:
     return [each for each in grave(run.warnings) if not is_said.get(each.code)]
 
 
-def _third_sentence(run: RunRecord) -> str:
-    """One sentence of all that the further baselines and the parts have to say, or none."""
-    said = [_against_baselines(run), *(part.sentence(run) for part in run.parts.values())]
+def _with_parts(run: RunRecord, sentences: str) -> str:
+    """The sentences on the curve, after the parts' openings and before one more sentence."""
+    parts = run.parts.values()
+    first = _joined([*(part.opening() for part in parts), sentences])
+    last = _joined([_against_baselines(run), *(part.sentence(run) for part in parts)])
+    return f"{first} {last}".strip()
+
+
+def _joined(said: list[str]) -> str:
+    """Several sentences as one, with semicolons between them."""
     clauses = [each.removesuffix(".") for each in said if each]
     # A capital that another follows, as in "LLM", is not just the start of a sentence.
     later = [each[0].lower() + each[1:] if each[1:2].islower() else each for each in clauses[1:]]

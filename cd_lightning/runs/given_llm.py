@@ -51,7 +51,7 @@ def plan_states(
             "Pass a decoder as --data.llm, or use `fit` on labels alone, without answers."
         )
     span = WHOLE_PROMPT if settings.reads_response else settings.span
-    response_tokens = settings.max_new_tokens if settings.generates else 0
+    response_tokens = llm.settings.max_new_tokens if settings.generates else 0
     prompts = llm.tokenize(template, texts, marks, answers, span, response_tokens)
     width = llm.site_width()
     weights = "" if dry_run else llm.fingerprint

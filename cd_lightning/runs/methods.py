@@ -73,7 +73,8 @@ def on_prompts(settings: Settings, n_truncated: int) -> str:
         template = str(settings.template).replace("\n", "\\n")
         sentences.append(f'The prompt was "{template}".')
     if settings.chat_template:
-        sentences.append("Prompts were put into the model's chat template.")
+        arguments = f", with {settings.chat_arguments}" if settings.chat_arguments else ""
+        sentences.append(f"Prompts were put into the model's chat template{arguments}.")
     if settings.noise:
         sentences.append('Each text was preceded by "aaa " or "bbb ", at random.')
     if n_truncated:

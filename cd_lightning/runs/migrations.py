@@ -5,6 +5,8 @@ about input that is refused today: such input gets today's refusal, with the fla
 The caches are not migrated, since each version has a folder of its own.
 """
 
+import csv
+import io
 import json
 import math
 from collections.abc import Callable
@@ -16,7 +18,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import yaml
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.config.settings import PAPERS_TEST_SIZE
+from cd_lightning.config.settings import DEFAULT_NEW_TOKENS, PAPERS_TEST_SIZE
 from cd_lightning.data.examples import fingerprint
 from cd_lightning.data.split import Split
 from cd_lightning.runs.record import SCORES
@@ -66,6 +68,7 @@ def _with_earlier_settings(old: Content) -> Content:
     has_span = old["settings"].get("span", "prompt") != "prompt"
     unwritten = {
         "task": "classification",
+        "max_new_tokens": DEFAULT_NEW_TOKENS,
         "l2_per_target": not has_several_targets,
         "occurrence": "last" if has_span else None,
     }
@@ -95,9 +98,11 @@ def _with_behaviour(old: Content) -> Content:
     return old | {"causal": old["causal"] | {"has_behaviour": has_behaviour}}
 
 
-def _without_default_size(old: Content) -> Content:
-    """Up to format 3, a test size of 0.2 was the default, and so asked for no split."""
+def _with_earlier_defaults(old: Content) -> Content:
+    """Up to format 3, a test size of 0.2 asked for no split, and references were taken as typed."""
     flags = old["row_flags"]
+    if flags.get("reference_column"):
+        flags = flags | {"reference_separator": "none", "missing_value": "none"}
     return old | {"row_flags": flags | _earlier_split(flags)}
 
 
@@ -109,7 +114,7 @@ def _earlier_split(flags: Content) -> Content:
 
 MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "run": [_with_its_metric, _with_chances_and_layer, _with_behaviour],
-    "checkpoint": [_with_its_own_labels, _with_earlier_rows, _without_default_size],
+    "checkpoint": [_with_its_own_labels, _with_earlier_rows, _with_earlier_defaults],
     "anchor": [],
     "cell": [],
     "trace": [],
@@ -174,6 +179,22 @@ def completed(run: Run, content: Content) -> Run:
             curves = measure_and_resample(scores, [run.metric], run.settings.seed)
             return run.with_headline(curves[run.metric], scores)
     return run
+
+
+def earlier_grades(run: "RunRecord") -> Content:
+    """What a checkpoint of format 3 lacks of the grades that the grader of its release gave.
+
+    They are in the run's responses.csv, unless its user has changed them there.
+    """
+    responses = run.parts.get("responses")
+    if responses is None or responses.grader != "references":
+        return {}
+    with suppress(KeyError, ValueError, csv.Error):
+        rows = csv.DictReader(io.StringIO(run.files["responses.csv"].decode("utf-8-sig")))
+        grades = {int(row["id"]): row["label"] == "right" for row in rows}
+        if (len(grades), sum(grades.values())) == (responses.n_rows, responses.n_right):
+            return {"own_grades": grades, "grader": responses.grader}
+    return {}
 
 
 def on_unseen_rows(result: Run) -> Run:

@@ -133,6 +133,10 @@ class Part:
         """The layers that it has looked for, by name."""
         return {}
 
+    def opening(self) -> str:
+        """A clause with which the run's answer begins, before the concept depth."""
+        return ""
+
     def sentence(self, run: "RunRecord") -> str:
         """The one sentence that it adds to the run's answer."""
         return ""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from cd_lightning.config.errors import InputError, Notice
-from cd_lightning.config.fields import Tag, names, settings_from, values
+from cd_lightning.config.fields import Tag, names, settings_from
 from cd_lightning.config.settings import PAPERS_TEST_SIZE, DataSettings, InMemory, RecordedSettings
 from cd_lightning.config.wording import counted, shown
 from cd_lightning.data.catalogue import is_confidential
@@ -23,17 +23,15 @@ from cd_lightning.data.split import (
 )
 from cd_lightning.experiments import experiments
 from cd_lightning.llm.drafts import Texts
-from cd_lightning.llm.prompts import Prompts, tokens_fingerprint
+from cd_lightning.llm.prompts import Prompts
 from cd_lightning.runs.answers import answer_texts, filled_answers
 from cd_lightning.runs.checkpoints import CheckpointInfo
-from cd_lightning.runs.device_lines import show_device
 from cd_lightning.runs.given_llm import plan_states
 from cd_lightning.runs.plan import Context, DraftPlan, Plan, Prompt
 from cd_lightning.runs.record import Fingerprints
 from cd_lightning.runs.settings import extended
 from cd_lightning.store.given_states import GivenStates
 from cd_lightning.store.keys import key_of, keys_fingerprint, request_for
-from cd_lightning.store.responses import Responses, ResponseStore
 from cd_lightning.store.sources import LlmStates
 from cd_lightning.tasks import task_for
 
@@ -162,23 +160,6 @@ def drafted(
     return draft.with_rows(rows)
 
 
-def responses_to(draft: DraftPlan) -> Responses:
-    """Lets the LLM respond to the draft's prompts. All ranks must call it together."""
-    context = draft.context
-    llm = draft.extractor.llm
-    prompts = [draft.prompts[row.id] for row in draft.loaded.rows]
-    facts = {"weights": draft.source.weights, "prompts": tokens_fingerprint(prompts)}
-    context.group.check_same(values(_resolved(draft), Tag.STATES, but=Tag.NAME) | facts)
-    if context.weights == "":
-        raise NotStoredError
-    store = ResponseStore(draft.extractor, context.weights)
-    if context.only_stored and not store.holds_all(prompts):
-        raise NotStoredError
-    if context.shows_progress:
-        show_device(llm, context)  # Before the longest wait.
-    return store.respond(prompts, context.group, context.progress)
-
-
 def _without_cut_pairs(loaded: LabelledRows, prompts: Prompts) -> list[range | str | None]:
     """The prompts' spans, with a refusal for each contrast pair that cutting has made alike."""
     labels = defaultdict(set)
@@ -216,7 +197,7 @@ def _plan_of(draft: DraftPlan) -> Plan:
         notices += _contradictions(loaded, keys)
     return Plan(
         **vars(replace(draft, prompts=prompts, notices=notices)),
-        settings=replace(_resolved(draft), **_split_settings(draft, parts)),
+        settings=replace(resolved_settings(draft), **_split_settings(draft, parts)),
         split=parts,
         keys=keys,
         rows=loaded.row_log.report(used, len(loaded.classes) if draft.is_labelled else 0),
@@ -232,7 +213,7 @@ def _plan_of(draft: DraftPlan) -> Plan:
     )
 
 
-def _resolved(draft: DraftPlan) -> RecordedSettings:
+def resolved_settings(draft: DraftPlan) -> RecordedSettings:
     """The settings with all that the rows and the LLM have decided."""
     settings = draft.loaded.settings
     of_states = names(settings, Tag.STATES)

@@ -1,5 +1,6 @@
 """The store of an LLM's own responses, which all ranks fill together."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,10 @@ from torch import Tensor
 
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.errors import Notice
-from cd_lightning.llm.generation.endings import Response
+from cd_lightning.llm.architecture import is_hybrid, misread_window, text_config
+from cd_lightning.llm.generation.endings import LINE_END, Response
 from cd_lightning.llm.generation.generator import Generator
+from cd_lightning.llm.generation.greedy import Generated
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.store.computing import compute_missing
@@ -23,44 +26,64 @@ NO_TOKEN = -1  # Fills the places after a response's end.
 
 @dataclass(frozen=True)
 class Responses:
-    """Each prompt's response.
+    """The LLM's responses to some prompts.
 
     Attributes:
+        each: In the order of the prompts.
         generated: The number of distinct prompts that the store lacked.
         seconds: The whole time, including the loading of the LLM.
     """
 
-    by_prompt: dict[TokenIds, Response]
+    each: list[Response]
     generated: int
     seconds: float
     notices: list[Notice]
 
 
 class ResponseStore:
-    """Each prompt's generated tokens and their log-probabilities, as [2, max_new_tokens].
+    """Each prompt's generated tokens and their log-probabilities, as [2, `length`].
 
-    `weights` is the fingerprint of the LLM's weights, for a dry run, which does not hash them.
+    A subclass that responds in another way has its own `content` and `batches`.
+
+    Args:
+        weights: The fingerprint of the LLM's weights, for a dry run, which does not hash them.
+        stops: The texts at which a response ends. None stands for the usual ones.
     """
 
-    def __init__(self, extractor: Extractor, weights: str | None = None) -> None:
+    content = "responses"
+
+    def __init__(
+        self, extractor: Extractor, weights: str | None, stops: Sequence[str] | None, length: int
+    ) -> None:
         llm = extractor.llm
         self._extractor = extractor
-        self._ending = llm.ending()
-        self._length = llm.settings.max_new_tokens
-        facts = {
-            "content": "responses",
+        self._ending = llm.ending(stops)
+        self._length = length
+        facts: dict[str, object] = {
+            "content": self.content,
             "weights": weights or llm.fingerprint,
             "head": llm.head_fingerprint(),
             "dtype": llm.settings.dtype,
             "quantization": llm.settings.quantization,
-            "max_new_tokens": self._length,
+            "max_new_tokens": length,
             "end_tokens": sorted(self._ending.end_tokens),
-            "at_line_end": self._ending.at_line_end,
+            "at_line_end": self._ending.stops == LINE_END,
             "tokenizer": llm.tokenizer_fingerprint(),
         }
-        self._store = KeyedStore[TokenIds](
-            extractor.cache.root, facts, 2, torch.float32, key_digest
-        )
+        if self._ending.stops not in ((), LINE_END):
+            facts["stops"] = sorted(self._ending.stops)
+        text = text_config(llm.config)
+        if is_hybrid(text) or misread_window(text) < math.inf:
+            facts["batching"] = 2  # Up to 0.3.0, these models' responses could be wrong.
+        self._store = KeyedStore(extractor.cache.root, facts, 2, torch.float32, self.digest)
+
+    def digest(self, prompt: TokenIds) -> bytes:
+        return key_digest(prompt)
+
+    def batches(
+        self, llm: LoadedLlm, prompts: list[TokenIds]
+    ) -> Iterator[dict[TokenIds, Generated]]:
+        return Generator(llm, self._ending, self._length, self._extractor.memory).batches(prompts)
 
     def holds_all(self, prompts: Sequence[TokenIds]) -> bool:
         return all(self._store.holds(prompts))
@@ -79,14 +102,15 @@ class ResponseStore:
         responses = {}
         for prompt, entry in zip(prompts, found.tensors, strict=True):
             tokens, log_probs = entry[:, entry[0] != NO_TOKEN]
-            responses[prompt] = self._ending.response(tokens.long().tolist(), log_probs.tolist())
-        return Responses(responses, found.n_missing, time.perf_counter() - started, found.notices)
+            ids = tokens.long().tolist()
+            responses[prompt] = self._ending.response(prompt, ids, log_probs.tolist())
+        each = [responses[prompt] for prompt in asked]
+        return Responses(each, found.n_missing, time.perf_counter() - started, found.notices)
 
     def _generate(
         self, llm: LoadedLlm, prompts: list[TokenIds]
     ) -> Iterator[tuple[list[TokenIds], Tensor]]:
-        generator = Generator(llm, self._ending, self._length, self._extractor.memory)
-        for batch in generator.batches(prompts):
+        for batch in self.batches(llm, prompts):
             entries = torch.full((len(batch), 2, self._length), NO_TOKEN, dtype=torch.float32)
             for entry, each in zip(entries, batch.values(), strict=True):
                 entry[:, : len(each.tokens)] = torch.tensor([each.tokens, each.log_probs])

@@ -1,3 +1,4 @@
+import pandas as pd
 import pytest
 
 from cd_lightning.config.errors import InputError
@@ -36,6 +37,10 @@ def test_a_row_needs_its_text_but_not_every_other_field():
         ("Is it true?", {}, "has no {text}"),
         ("{0} {{text}}", {}, "has no {text}"),
         ("{text} {premis}", {}, "names {premis}, which is not a column.* Premise"),
+        ("{text} {premis[0]}", {}, r"names {premis\[0\]}, which is not a column"),
+        ("{text} {premise[0]}", {}, 'has no item "0"'),
+        ("{text} {premise!r}", {}, "names {premise!r}"),
+        ("{text} {premise:.2f}", {}, "names {premise:.2f}"),
         ("{text} is {label}", {}, "give the answer away"),
         ("{text}", {"text_column": "label", "label_column": "label"}, "give the answer away"),
         ("{premise}", {"text_column": "text"}, "no {text} for --data.text_column"),
@@ -44,3 +49,34 @@ def test_a_row_needs_its_text_but_not_every_other_field():
 def test_a_faulty_template_is_refused(template, flags, message):
     with pytest.raises(InputError, match=message):
         prompts(template, **flags)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_an_item_fills_its_field_as_in_str_format(suffix):
+    rows = [
+        {"a": [f"x{at}", "[1]"], "b": {"c": [at, 7]}, "d": [{"e": "y"}], "label": at % 2}
+        for at in range(20)
+    ]
+    frame = pd.DataFrame(rows)
+    frame.to_csv("a.csv", index=False)
+    frame.to_json("a.jsonl", orient="records", lines=True)
+    frame.to_parquet("a.parquet")
+    template = "{a[1]} {a[0]} {b[c][0]} {d[0][e]}"
+    found = loaded(f"a.{suffix}", template=template)
+    assert [found.template.render(row.texts) for row in found.rows] == [
+        template.format(**row) for row in rows
+    ]
+    with pytest.raises(InputError, match=r'"a" in .* has no item "2". Check --data.template'):
+        loaded(f"a.{suffix}", template="{a[2]}")
+
+
+def test_columns_are_renamed_before_anything_reads_them():
+    file = write_csv("a.csv", ["label", "Text", "x"], [(f"t{at}", at % 2, "") for at in range(20)])
+    found = loaded(file, rename={"label": "text", "text": "label"})
+    assert [(row.text, row.label) for row in found.rows] == [(f"t{at}", at % 2) for at in range(20)]
+    with pytest.raises(InputError, match='two columns "label"'):
+        loaded(file, rename={"x": "label"})
+    with pytest.raises(InputError, match=r'no column "y".*--data\.rename'):
+        loaded(file, rename={"y": "z"})
+    with pytest.raises(InputError, match=r"--data\.rename does not apply to geography"):
+        loaded("geography", rename={"city": "town"})

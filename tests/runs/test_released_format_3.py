@@ -9,6 +9,7 @@ import pytest
 
 from cd_lightning import __version__, load
 from cd_lightning.cli import main
+from cd_lightning.experiments.own_answers.grading import Grader
 from cd_lightning.runs.methods import run_methods
 from tests.conftest import ROOT
 from tests.run_folders import results, table
@@ -31,6 +32,15 @@ INCIDENTAL = (
     "format",
     "causal.has_behaviour",
     "causal.n_edited",
+    "responses.chance",
+    "responses.grader",
+    "responses.is_confidence_reversed",
+    "responses.n_unclear",
+    "settings.chat_arguments",
+    "settings.choices_column",
+    "settings.grader",
+    "settings.reference_separator",
+    "settings.stop",
     "transfer.n_held_out",
     "variance_factor",
     "verdict.sentence",
@@ -44,6 +54,13 @@ REWORDED = {
     "a linear model of the words alone": "a bag-of-words model",
     "each test row's state": "the states of the test rows",
     "until it was level": "until they were level",
+    " (the mean log-probability of its response)": "",
+    '"answer".': '"answer". Its confidence is the mean log-probability of its response.',
+}
+# What methods.txt says anew when the run on own answers is repeated.
+REGRADED = {
+    "that was right by": "the response contains a reference, as whole words, from",
+    "of its response.": "of its response, negated since that ranks the test rows better.",
 }
 
 
@@ -116,11 +133,15 @@ def assert_repeats(command, subcommand, old, record="results.json"):
     assert shards() == cached
     assert load(new).extraction.computed == 0
     assert file_names(new) == file_names(old)
-    changed = "1_percent_fpr" + (f"|{OF_FOLDS}" if load(old).settings.folds else "")
+    changed = "1_percent_fpr|baselines.confidence"  # The test of own answers checks the latter.
+    changed += f"|{OF_FOLDS}" if load(old).settings.folds else ""
     assert_close(findings(new / record), findings(old / record), changed)
     assert [each.code for each in load(new).warnings] == [each.code for each in load(old).warnings]
     methods = re.sub(r"Since the folds share .*?\. ", "", (new / "methods.txt").read_text())
-    assert methods == stored_methods(old).replace("0.1.0", __version__)
+    expected = stored_methods(old).replace("0.1.0", __version__)
+    for then, now in REGRADED.items():
+        expected = expected.replace(then, now)
+    assert methods == expected
     for file in old.glob("*.csv"):
         assert_close(cells(new / file.name), cells(file), changed)
     return load(new)
@@ -194,13 +215,16 @@ def test_a_run_with_edits_opens_repeats_and_predicts(command):
     assert_probes_work(command, folder)
 
 
-def test_a_run_on_own_answers_opens_repeats_and_predicts(command):
+def test_a_run_on_own_answers_opens_repeats_and_predicts(command, monkeypatch):
     folder = RUNS / "own_answers"
     stored = results(folder)
     run = assert_opens(folder)
     assert run.responses.n_right == stored["responses"]["n_right"]
     assert run.baselines.confidence == stored["baselines"]["confidence"]
-    assert assert_repeats(command, "fit", folder).responses.generated == 0
+    again = assert_repeats(command, "fit", folder)
+    assert again.responses.generated == 0
+    assert again.baselines.confidence == pytest.approx(1 - run.baselines.confidence)  # It was 0.48.
+    monkeypatch.setattr(Grader, "is_right", lambda *_: None)  # The run keeps the grades it had.
     assert_probes_work(command, folder, "questions.csv")
 
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from cd_lightning.config.settings import ClassWeight
-from cd_lightning.experiments.own_answers.labels import OwnAnswers
+from cd_lightning.data.examples import Example
+from cd_lightning.experiments.own_answers.graded import OwnAnswers
+from cd_lightning.experiments.own_answers.grading.statements import final_answer
 from cd_lightning.experiments.own_answers.record import (
     CONFIDENCE,
     REFERENCE,
@@ -18,6 +20,7 @@ from cd_lightning.runs.baselines import pooled, rounds_of, with_baseline
 from cd_lightning.runs.plan import Plan
 from cd_lightning.runs.record import RunRecord
 from cd_lightning.stats.baselines import Document
+from cd_lightning.stats.metrics import measure
 from cd_lightning.stats.scores import Scores
 
 
@@ -26,11 +29,17 @@ def with_answers(run: RunRecord, evidence: Evidence) -> RunRecord:
     plan = evidence.plan
     answers: OwnAnswers = plan.extras[ResponseSummary.key]
     table = answers.as_csv(replace(plan.split, train=plan.train_rows))
-    run = replace(run, files=run.files | {RESPONSES: table}).with_part(answers.summary)
+    confidence = _confidence_scores(plan, answers)
+    # The test rows choose the sign, which can only favour the baseline.
+    is_reversed = bool(measure(confidence, ["auc"])["auc"].array[0] < 0.5)
+    if is_reversed:
+        confidence = replace(confidence, outputs=-confidence.outputs)
+    summary = replace(answers.summary, is_confidence_reversed=is_reversed)
+    run = replace(run, files=run.files | {RESPONSES: table}).with_part(summary)
     if plan.train_rows:
         of_reference = _reference_scores(plan, run.settings.class_weight)
         run = with_baseline(run, REFERENCE, of_reference, evidence.curves)
-    return with_baseline(run, CONFIDENCE, _confidence_scores(plan, answers), evidence.curves)
+    return with_baseline(run, CONFIDENCE, confidence, evidence.curves)
 
 
 def _confidence_scores(plan: Plan, answers: OwnAnswers) -> Scores:
@@ -47,10 +56,14 @@ def _reference_scores(plan: Plan, class_weight: ClassWeight | None) -> Scores:
     rounds = rounds_of(plan.train_rows, plan.split)
     outputs = []
     for train, test in rounds:
-        known = [Document("\n".join(row.references)) for row in train]
-        new = [Document("\n".join(row.references)) for row in test]
+        known = list(map(_document, train))
+        new = list(map(_document, test))
         labels = task.array([row.label for row in train])
         own = task.text_outputs(known, labels, [Document(""), *new], class_weight)
         # A new reference gets 0 in every fold, or the folds' intercepts would rank such rows.
         outputs.append(own[:, 1:] - own[:, :1])
     return pooled(plan, rounds, outputs)
+
+
+def _document(row: Example) -> Document:
+    return Document("\n".join(map(final_answer, row.references)))

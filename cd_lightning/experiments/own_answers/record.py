@@ -1,5 +1,6 @@
 """How the LLM answered, as a part of a run's record, with the two baselines that go with it."""
 
+import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from cd_lightning.experiments.own_answers.settings import AnswerSettings
 from cd_lightning.runs.conclusion import conclusion
 from cd_lightning.runs.parts import Baseline, OwnLabels, Part, SectionText
 from cd_lightning.runs.record import RunRecord
+from cd_lightning.stats.significance import ALPHA
 
 if TYPE_CHECKING:
     from cd_lightning.runs.assessment import Evidence
@@ -26,13 +28,24 @@ REFERENCE = Baseline(
 CONFIDENCE = Baseline(
     name="confidence",
     words="the model's own confidence",
-    method="the model's own confidence (the mean log-probability of its response)",
+    method="the model's own confidence",
     heading="the model's confidence",
     label="confidence",
     bar="confidence",
     dashes="--",
     is_stressed=True,
 )
+BY_LETTER = "choices"
+BY_COLUMN = "column"
+BY_FUNCTION = "function"
+NARROW = 0.05  # A share that is no further above chance is said to be no better.
+# For methods.txt, by grader: words that can follow "a row's label is whether".
+_GRADING = {
+    "math": "Math-Verify finds its final answer equal to the reference in",
+    "options": "the option that it states, or the only one that it names, is the reference in",
+    "words": "the response contains a reference, as whole words, from",
+    BY_LETTER: "that letter is the reference in",
+}
 
 
 @dataclass(frozen=True)
@@ -40,10 +53,15 @@ class ResponseSummary(Part):
     """How the LLM answered a run's rows, in a run with a reference column.
 
     Attributes:
+        n_rows: The responses that are right or wrong. `n_unclear` others were left out.
         n_cut_off: The responses that were stopped by the limit on new tokens.
-        grader: What graded them: "references", a "column" of the file, or a user's "function".
+        grader: What graded them: "math", "options", "words", the likeliest letter of "choices", a
+            "column" of the file, or a user's "function". Up to format 3 ours was "references".
         generated: The number of distinct prompts whose response the cache lacked.
         seconds: The time for those, including the loading of the LLM.
+        chance: Where there are options, the share that a random one would get right.
+        is_confidence_reversed: Whether the confidence was negated, since it ranks the wrong test
+            rows above the right ones.
     """
 
     key = "responses"
@@ -65,6 +83,9 @@ class ResponseSummary(Part):
     grader: str
     generated: int
     seconds: float
+    n_unclear: int = 0
+    chance: float | None = None
+    is_confidence_reversed: bool = False
 
     @property
     def share_right(self) -> float:
@@ -73,9 +94,11 @@ class ResponseSummary(Part):
     @property
     def tally(self) -> str:
         """The line on how many responses are right."""
+        unclear = f", and left out {self.n_unclear:,} as unclear" if self.n_unclear else ""
         return (
             f"Responses: {self.n_right:,} of {self.n_rows:,} are right ({self.share_right:.0%}). "
-            f"{self.n_cut_off:,} were cut off, and {self.n_empty:,} are empty."
+            f"{self.n_cut_off:,} were cut off, and {self.n_empty:,} are empty. "
+            f'The grader was "{self.grader}"{unclear}.'
         )
 
     @classmethod
@@ -85,6 +108,21 @@ class ResponseSummary(Part):
         from cd_lightning.experiments.own_answers.baselines import with_answers  # Slow to import.
 
         return with_answers(run, evidence)
+
+    def opening(self) -> str:
+        from scipy.stats import binom  # Slow to import.
+
+        verb = "contain a reference" if self.grader == "words" else "are right"
+        words = f"{self.share_right:.0%} of the model's {self.n_rows:,} responses {verb}"
+        if self.chance is None or binom.sf(self.n_right - 1, self.n_rows, self.chance) < ALPHA:
+            return words
+        better = "no" if self.share_right < self.chance + NARROW else "not significantly"
+        return f"{words}, which is {better} better than chance ({self.chance:.0%})"
+
+    def sentence(self, run: RunRecord) -> str:
+        if not self.is_confidence_reversed:
+            return ""
+        return "The confidence is negated here, since it ranks these rows better that way."
 
     def lines(self, run: RunRecord) -> list[str]:
         generated = counted(self.generated, "response")
@@ -101,10 +139,22 @@ class ResponseSummary(Part):
 
     def methods(self, run: RunRecord) -> str:
         settings = AnswerSettings.of(run.settings)
+        response = f"answered each prompt greedily, in at most {settings.max_new_tokens} tokens"
+        confidence = "the mean log-probability of its response"
+        if settings.picks_letter:
+            response = "answered with the likeliest of the options' letters"
+            confidence = "the log of that letter's share of the letters' probability"
+        elif settings.stop:
+            response += f" and up to {json.dumps(settings.stop, ensure_ascii=False)}"
+        if self.is_confidence_reversed:
+            confidence += ", negated since that ranks the test rows better"
+        grading = _GRADING.get(self.grader, "that was right by")
+        left_out = ""
+        if self.n_unclear:
+            left_out = f" We left out {counted(self.n_unclear, 'row')} with an unclear response."
         return (
-            f"The model answered each prompt greedily, in at most {settings.max_new_tokens} "
-            "tokens, and a row's label is whether that was right by the column "
-            f'"{settings.reference_column}".'
+            f"The model {response}, and a row's label is whether {grading} the column "
+            f'"{settings.reference_column}".{left_out} Its confidence is {confidence}.'
         )
 
     def title_words(self, run: RunRecord) -> list[str]:
@@ -137,6 +187,7 @@ class ResponseSummary(Part):
         row: dict[str, Cell] = {
             "responses": self.n_rows,
             "right": self.share_right,
+            "unclear": self.n_unclear,
             "cut off": self.n_cut_off,
             "empty": self.n_empty,
             "peak AUC": run.curves["auc"].top,

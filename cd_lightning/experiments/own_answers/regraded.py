@@ -12,6 +12,7 @@ from cd_lightning.data.table import Table, as_text, name_key
 from cd_lightning.data.writers import unescaped
 
 GRADES = ("wrong", "right")
+UNCLEAR = "unclear"
 OWN_COLUMNS = ("id", "response", "reference", "label", "confidence")
 _IS_RIGHT = {word: bool(pole) for word, (_, pole) in POLAR.items()}
 _IS_RIGHT |= {"wrong": False, "incorrect": False, "right": True, "correct": True}
@@ -51,7 +52,10 @@ def is_responses_file(table: Table) -> bool:
 
 
 def as_it_was_written(table: Table) -> Table:
-    """A responses.csv without the apostrophes that kept its texts from being read as formulas."""
+    """A responses.csv with its texts as the run had them, and with no label for unclear rows.
+
+    The spaces around a text stay, and the apostrophe that kept it from being a formula goes.
+    """
     if not is_responses_file(table):
         return table
     cells = [
@@ -59,9 +63,10 @@ def as_it_was_written(table: Table) -> Table:
         for at in range(len(table.columns))
     ]
     label = matching(table.columns, "label")[0]
-    spellings = {label_key(as_text(cell) or "") for cell in table.cells_of(label)}
-    orders = {label: GRADES} if spellings <= {*GRADES, ""} else {}
-    return replace(table, cells=cells, orders={**table.orders, **orders})
+    grades = ["" if label_key(each) == UNCLEAR else each.strip() for each in table.texts(label)]
+    orders = {label: GRADES} if set(map(label_key, grades)) <= {*GRADES, ""} else {}
+    table = replace(table, cells=cells, orders={**table.orders, **orders}, padded=False)
+    return table.with_cells(label, grades)
 
 
 def input_column(table: Table, name: str) -> str:
@@ -78,11 +83,11 @@ def as_grade(value: object) -> bool | None:
 
 
 def given_grades(table: Table, column: str) -> list[bool | None]:
-    """For each row, whether its response was graded as right. None for an empty cell."""
+    """For each row, whether its response was graded as right. None where that is left open."""
     cells = table.texts(column)
     grades = list(map(as_grade, cells))
     for row, (cell, grade) in enumerate(zip(cells, grades, strict=True)):
-        if grade is None and cell.strip():
+        if grade is None and label_key(cell) not in ("", UNCLEAR):
             raise InputError(
                 f"{table.cited(column, row)}. "
                 "Beside --data.reference_column, labels are your grades of the LLM's responses: "

@@ -1,14 +1,17 @@
-"""The flag that labels rows by the LLM's own responses, and the defaults that it changes."""
+"""The flags that label rows by the LLM's own responses, and the defaults that they change."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
+from cd_lightning.config import checks
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, setting
 from cd_lightning.config.settings import RecordedSettings
 
 if TYPE_CHECKING:
     from cd_lightning.data.label_kinds import LabelKind
+
+GraderName = Literal["auto", "math", "options", "words"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +21,25 @@ class AnswerSettings(RecordedSettings):
         Tag.ROWS,
         "The column of each row's right answer, or of a list of them. The LLM then answers each "
         "prompt, and the labels are wrong and right.",
+    )
+    reference_separator: str | None = setting(
+        None,
+        Tag.ROWS,
+        'What parts several right answers in one cell, such as "; ". With none, nothing does.',
+    )
+    choices_column: str | list[str] | None = setting(
+        None,
+        Tag.ROWS,
+        "For multiple choice, the column with each row's list of options, or a column for each, "
+        "such as [A,B,C,D]. {choices} in the template lists them, and the LLM's response is its "
+        "likeliest letter.",
+        parse=checks.columns,
+    )
+    grader: GraderName = setting(
+        "auto",
+        Tag.ROWS,
+        "How a response is compared with its reference: math for numbers and formulas, options for "
+        "a few answers that all rows share, or words for any text. auto goes by the references.",
     )
 
     @staticmethod
@@ -33,6 +55,11 @@ class AnswerSettings(RecordedSettings):
         return self.reference_column
 
     @property
+    def picks_letter(self) -> bool:
+        """Whether the response is the likeliest letter. A grader that is named needs a text."""
+        return bool(self.choices_column) and self.grader == "auto"
+
+    @property
     def generates(self) -> bool:
         return bool(self.reference_column) or super().generates
 
@@ -42,7 +69,7 @@ class AnswerSettings(RecordedSettings):
         return bool(self.reference_column) or super().is_judged_by_rank
 
     def label_kind(self, of_task: "LabelKind") -> "LabelKind":
-        from cd_lightning.experiments.own_answers.references import label_kind  # Slow to import.
+        from cd_lightning.experiments.own_answers.rows import label_kind  # Slow to import.
 
         return label_kind(super().label_kind(of_task), self)
 
@@ -50,6 +77,11 @@ class AnswerSettings(RecordedSettings):
         super().check_flags()
         if not self.reference_column:
             return
+        if self.choices_column and self.grader not in ("auto", "options"):
+            raise InputError(
+                "With --data.choices_column the references are letters. Leave out --data.grader, "
+                "or pass options to let the LLM answer in its own words."
+            )
         if self.task == "regression":
             raise InputError("Regression has no classes. Leave out --data.reference_column.")
         if self.answers or self.random_weights:
@@ -71,7 +103,16 @@ class AnswerSettings(RecordedSettings):
         Rows without labels get the run's prompts, though no reference is read for them.
         """
         own = super().beside(run, is_labelled)
+        then = self.of(run)
+        if "{choices}" in (self.template or ""):
+            own = replace(own, choices_column=self.choices_column or then.choices_column)
         has_labels = self.reference_column or (self.label_column and not run.reads_response)
         if is_labelled and has_labels:
             return own
-        return replace(own, reference_column=self.of(run).reference_column)
+        return replace(
+            own,
+            reference_column=then.reference_column,
+            reference_separator=self.reference_separator or then.reference_separator,
+            choices_column=self.choices_column or then.choices_column,
+            grader=then.grader if self.grader == "auto" else self.grader,
+        )

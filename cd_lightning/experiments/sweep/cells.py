@@ -23,6 +23,7 @@ from cd_lightning.experiments.sweep.grid import Cell
 from cd_lightning.llm.passes.tree import build_tree
 from cd_lightning.runs.baselines import check_twins
 from cd_lightning.runs.cell_names import CellNames
+from cd_lightning.runs.checkpoints import find_checkpoint
 from cd_lightning.runs.files import CONFIG, read_run
 from cd_lightning.runs.plan import Context
 from cd_lightning.runs.planning import NotStoredError, draft_fit, finished, plan_fit
@@ -120,7 +121,10 @@ class FitCell:
             then = facts(stored.settings, stored.provenance.fingerprints)
             # A dry run has not hashed the weights, and takes them to be the stored ones.
             weights = stored.provenance.fingerprints.weights if dry_run else None
-            plan = plan_fit(fit.datamodule.settings, _context(fit, weights))
+            trained = None
+            with suppress(InputError):  # It has the grades of any responses, which then stand.
+                _, trained = find_checkpoint(self.folder)
+            plan = plan_fit(fit.datamodule.settings, _context(fit, weights), trained)
             now = plan.facts | vars(plan.resolved(fit.model.settings))
             now["weights"] = now["weights"] or weights
             if differences(now, then) or stored.data.n_rows != plan.rows.n_rows:

@@ -12,6 +12,7 @@ from cd_lightning.base.devices import (
 )
 from cd_lightning.llm.architecture import (
     hidden_width,
+    ignores_mask,
     longest_batchable,
 )
 from cd_lightning.llm.generation.endings import Ending
@@ -44,7 +45,8 @@ class Generator:
         self._most_rows, self._most_tokens = CPU_BATCH if llm.device.type == "cpu" else GPU_BATCH
         self._rows = 0  # Of the latest batch.
         self._fast_layers = layers_to_speed_up(llm.tower)
-        self._strategies = () if computes_in_int8(llm.tower) else ("shrinking", "left_padded")
+        is_alone = computes_in_int8(llm.tower) or ignores_mask(llm.text)
+        self._strategies = () if is_alone else ("shrinking", "left_padded")
         self._fallbacks = Fallbacks(llm, self._halve, "--data.max_tokens or --data.max_new_tokens")
         self.notices = llm.notices
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 from matplotlib.colors import same_color
-from sklearn.metrics import roc_auc_score
 
 from cd_lightning import load
 from cd_lightning.base import style
@@ -13,7 +12,7 @@ from cd_lightning.report.assembly import make_report
 from cd_lightning.report.collecting import collect
 from cd_lightning.report.figures import footnote
 from cd_lightning.runs.record import Significance
-from tests.plain_generation import FLAGS, NEW_TOKENS, questions, write_rows
+from tests.plain_generation import FLAGS, NEW_TOKENS, either_way, questions, write_rows
 from tests.report.copies import store
 from tests.report.fixtures import browser, opened, without_figures  # noqa: F401
 from tests.run_folders import table
@@ -47,7 +46,7 @@ def test_each_has_a_section_that_opens_with_its_sentence(fit, opened, capsys):  
 
     tested = [row for row in table(folder / "responses.csv") if row["split"] == "test"]
     is_right = [row["label"] == "right" for row in tested]
-    expected = roc_auc_score(is_right, [float(row["confidence"]) for row in tested])
+    expected = either_way(is_right, [float(row["confidence"]) for row in tested])
     first, second = table("report/own-answers.csv")
     assert float(first["confidence"]) == pytest.approx(expected)
     assert (float(first["right"]), float(first["peak AUC"])) == (0.5, max(run.auc))

@@ -2,18 +2,22 @@
 
 import copy
 import json
+import math
 import re
+import statistics
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 import yaml
-from sklearn.metrics import roc_auc_score
 
 import cd_lightning
 from cd_lightning import InputError, load, probe
 from cd_lightning.cli import main
+from cd_lightning.experiments.own_answers.grading import Grader
 from cd_lightning.llm.generation import generator
+from cd_lightning.store import responses
 from tests import processes, tiny
 from tests.oracles import states_of_equal_lengths
 from tests.plain_generation import (
@@ -24,6 +28,7 @@ from tests.plain_generation import (
     TEMPLATE,
     cities,
     columns,
+    either_way,
     greedy,
     questions,
     write_rows,
@@ -69,12 +74,16 @@ def test_one_command_answers_grades_and_compares_with_the_confidence(ask, capsys
     assert [float(row["confidence"]) for row in rows] == pytest.approx(expected, abs=1e-4)
     tested = [at for at, row in enumerate(rows) if row["split"] == "test"]
     assert tested == [int(row["id"]) for row in table(folder / "test_scores.csv")]
-    auc = roc_auc_score([at % 2 == 0 for at in tested], [expected[at] for at in tested])
+    auc = either_way([at % 2 == 0 for at in tested], [expected[at] for at in tested])
     assert result.baselines.confidence == pytest.approx(auc)
     assert (result.metric, result.classes) == ("auc", ["wrong", "right"])
     assert f"the model's own confidence (AUC {auc:.2f})" in result.verdict.sentence
     assert (result.responses.n_right, result.responses.n_cut_off) == (30, 60)
     assert "responses_cut_off" in [each.code for each in result.warnings]
+    assert result.verdict.sentence.startswith(
+        "50% of the model's 60 responses contain a reference;"
+    )
+    assert "the response contains a reference" in result.methods
     printed = capsys.readouterr().out
     assert "30 of 60 are right (50%). 60 were cut off, and 0 are empty." in printed
     assert re.search(r'answered ".*": wrong, for "qqq', printed)
@@ -111,7 +120,7 @@ def test_the_confidence_s_auc_is_the_same_whichever_label_is_positive(quick_prob
         quick_probe(columns(questions()), folds=2, positive_label=label).baselines.confidence
         for label in ("right", "wrong")
     ]
-    expected = roc_auc_score([1, 0] * 30, [row["confidence"] for row in questions()])
+    expected = either_way([1, 0] * 30, [row["confidence"] for row in questions()])
     assert aucs == pytest.approx([expected] * 2)
 
 
@@ -178,11 +187,18 @@ def test_a_space_at_the_template_s_end_changes_no_response(quick_probe):
     assert quick_probe(columns(questions()), template=f"{TEMPLATE} ").responses.generated == 0
 
 
-def test_a_long_prompt_is_cut_to_leave_room_for_the_response(quick_probe):
-    rows = {"question": [city * 20 for city in cities(20)], "answer": ["a", "b"] * 10}
+def test_a_question_that_does_not_fit_is_left_out_and_counted(quick_probe):
+    asked = [city * (20 if at % 3 else 1) for at, city in enumerate(cities(60))]
+    rows = {"question": asked, "answer": ["a", "b"] * 30}
     objects = {"llm": tiny.model("gpt2", n_positions=32), "tokenizer": tiny.tokenizer()}
-    result = quick_probe(rows, **objects, grade=lambda _, name: name == "a", span="response")
-    assert result.n_truncated == 20
+    result = quick_probe(rows, **objects, grade=lambda _, name: name == "a")
+    (left_out,) = result.data.left_out
+    assert (result.responses.n_rows, result.n_truncated, left_out.count) == (20, 0, 40)
+    assert "too long" in left_out.reason
+    assert "truncated" not in [each.code for each in result.warnings]
+    for template in (TEMPLATE, "{question}"):
+        with pytest.raises(InputError, match=r"^--data\.max_new_tokens is 30, but"):
+            quick_probe(rows, **objects, template=template, max_new_tokens=30)
 
 
 def test_a_run_with_nearly_all_wrong_stops_and_saves_the_responses(ask):
@@ -191,7 +207,9 @@ def test_a_run_with_nearly_all_wrong_stops_and_saves_the_responses(ask):
         ask(rows=rows)
     path = re.search(r"are in (.*)\.$", str(stop.value))[1]
     assert [row["label"] for row in table(path)] == ["wrong"] * 60
-    assert re.search(rf'In \w+ \d the LLM answered ".+", for "{NEVER_SAID}"', str(stop.value))
+    assert re.search(
+        rf'In \w+ \d the LLM answered ".+": wrong, for "{NEVER_SAID}"', str(stop.value)
+    )
 
 
 def test_regraded_responses_can_be_given_back_and_their_text_stays_text(ask, fit):
@@ -211,6 +229,43 @@ def test_regraded_responses_can_be_given_back_and_their_text_stays_text(ask, fit
     assert load(fit(*given_back, *FLAGS, "--data.label_column", "none")).responses.n_right == 30
     with pytest.raises(SystemExit, match="are of other responses than the LLM gives"):
         fit(*given_back, *FLAGS, "--data.max_new_tokens", 1)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+def test_an_unchanged_file_of_responses_gives_the_same_prompts(quick_probe, suffix):
+    frame = pd.DataFrame({"question": [f" {city} " for city in cities(30)], "answer": range(30)})
+    frame.to_csv("rows.csv", index=False)
+    frame.to_json("rows.jsonl", orient="records", lines=True)
+    first = quick_probe(f"rows.{suffix}", grade=lambda _, at: int(at) % 2, root_dir=".")
+    again = quick_probe(first.folder / "responses.csv")
+    assert (again.responses.generated, again.extraction.computed, again.auc) == (0, 0, first.auc)
+
+
+def test_the_confidence_is_a_baseline_whichever_its_sign(quick_probe):
+    rows = questions()
+    middle = statistics.median(row["confidence"] for row in rows)
+    answers = [row["said"] if row["confidence"] < middle else NEVER_SAID for row in rows]
+    result = quick_probe(columns(rows) | {"answer": answers}, statistics=True)
+    assert (result.baselines.confidence, result.beats_confidence) == (1, None)
+    assert "not significantly beat the model's own confidence (AUC 1.00)" in result.verdict.sentence
+    assert "negated" in result.verdict.sentence
+    assert "negated" in result.methods
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "is_kept"),
+    [("llama", {}, True), ("lfm2", {}, False), ("gemma3_text", {"num_key_value_heads": 1}, False)],
+)
+def test_responses_that_an_earlier_release_may_have_got_wrong_are_not_reused(
+    quick_probe, monkeypatch, family, changes, is_kept
+):
+    rows = {"question": cities(20), "answer": ["a", "b"] * 10}
+    options = {"llm": tiny.save("llm", family, **changes), "grade": lambda _, name: name == "a"}
+    with monkeypatch.context() as earlier:  # Its key knew of neither kind of model.
+        earlier.setattr(responses, "is_hybrid", lambda _: False)
+        earlier.setattr(responses, "misread_window", lambda _: math.inf)
+        quick_probe(rows, **options)
+    assert quick_probe(rows, **options).responses.generated == (0 if is_kept else 20)
 
 
 def test_an_interrupted_run_goes_on_with_the_responses_that_it_has(quick_probe, monkeypatch):
@@ -249,7 +304,7 @@ def test_test_predict_and_transfer_answer_other_questions_as_the_run_did(ask, co
     unseen = [questions()[30 + int(row["id"])] for row in table(tested.folder / "responses.csv")]
     assert unseen[-24:] == new
     is_right = [row["answer"] == row["said"] for row in unseen]
-    auc = roc_auc_score(is_right, [row["confidence"] for row in unseen])
+    auc = either_way(is_right, [row["confidence"] for row in unseen])
     assert (tested.metric, tested.baselines.confidence) == ("auc", pytest.approx(auc))
 
     unlabelled = write_rows("new.csv", new, ["question"])
@@ -270,7 +325,7 @@ def test_test_predict_and_transfer_answer_other_questions_as_the_run_did(ask, co
     assert len(matrix) == 12
 
 
-def test_each_model_of_a_sweep_has_its_own_labels(llama, tmp_path, capsys):
+def test_each_model_of_a_sweep_has_its_own_labels(llama, tmp_path, capsys, monkeypatch):
     other = tiny.save(tmp_path / "other", seed=1)
     rows = copy.deepcopy(questions())
     model = tiny.model(seed=1)
@@ -294,6 +349,7 @@ def test_each_model_of_a_sweep_has_its_own_labels(llama, tmp_path, capsys):
     second_span = cells[False, "response"]
     assert (second_span.responses.generated, second_span.extraction.computed) == (0, 0)
     capsys.readouterr()
+    monkeypatch.setattr(Grader, "is_right", lambda *_: True)  # A finished cell keeps its grades.
     main(["sweep", "--config", "grid.yaml", "--dry_run"])
     main(["sweep", "--config", "grid.yaml"])
     printed = capsys.readouterr().out

@@ -1,8 +1,11 @@
 """Batched generation against greedy decoding by plain passes."""
 
+import re
+
 import pytest
 import torch
 
+from benchmarks import shrinking
 from cd_lightning.llm.generation.endings import Ending
 from cd_lightning.llm.generation.generator import Generator
 from cd_lightning.llm.generation.greedy import GreedyDecoder
@@ -12,6 +15,7 @@ from tests.plain_generation import TEMPLATE, cities, greedy
 
 END_TOKENS = range(0, tiny.VOCABULARY, 4)  # So many that responses end at all lengths.
 MOST = 6
+HYBRIDS = ["lfm2", "qwen3_next", "granitemoehybrid", "falcon_h1", "recurrent_gemma", "rwkv"]
 
 
 def prompts(count=8):
@@ -20,7 +24,7 @@ def prompts(count=8):
 
 
 def generator(model, memory=1e9):
-    ending = Ending(tiny.tokenizer(), END_TOKENS, at_line_end=False)
+    ending = Ending(tiny.tokenizer(), END_TOKENS, stops=())
     return Generator(LoadedLlm(model), ending, MOST, memory)
 
 
@@ -62,7 +66,7 @@ def test_an_adapter_takes_part_in_the_responses(kind):
         config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
     inner = tiny.model()
     model = peft.get_peft_model(inner, config).eval()
-    ending = Ending(tiny.tokenizer(), END_TOKENS, at_line_end=False)
+    ending = Ending(tiny.tokenizer(), END_TOKENS, stops=())
     made = Generator(LoadedLlm(inner, model), ending, MOST, 1e9)
     assert_plain(model, made.batches(prompts()))
 
@@ -71,7 +75,7 @@ def test_a_common_beginning_and_finished_rows_are_not_computed_again():
     model = tiny.model()
     counts = []
     model.get_input_embeddings().register_forward_hook(lambda _, x, __: counts.append(x[0].numel()))
-    ending = Ending(tiny.tokenizer(), END_TOKENS, at_line_end=False)
+    ending = Ending(tiny.tokenizer(), END_TOKENS, stops=())
     decoder = GreedyDecoder(LoadedLlm(model), ending, MOST)
     with torch.no_grad():
         decoder.padded(prompts())
@@ -108,33 +112,85 @@ def test_batches_shrink_to_the_budget_and_after_running_out_of_memory():
     assert made.notices == []
 
 
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_no_pad_enters_the_state_of_a_hybrid_model(family, monkeypatch):
+    """The check is turned off, since in 16 bits it would miss such a fault."""
+    monkeypatch.setattr(Generator, "_excess", lambda *_: None)
+    model = shrinking.tiny_model(family)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    assert_plain(model, generator(model).batches(prompts()))
+
+
+@pytest.mark.parametrize("memory", [1, 1e9])
+def test_no_pass_with_one_key_value_head_has_a_length_that_cuda_misreads(memory, monkeypatch):
+    model = tiny.model("gemma3_text", num_key_value_heads=1, tie_word_embeddings=False)
+    asked = [tuple(range(5, 5 + length)) for length in (28, 31, 32, 33, 65)]
+    expected = {prompt: greedy(model, prompt, MOST, ())[0] for prompt in asked}
+    lengths = set()
+    attention = torch.nn.functional.scaled_dot_product_attention
+
+    def watched(query, key, value, attn_mask=None, *more, **options):
+        if attn_mask is not None and attn_mask.shape[-2] > 1:  # A mask of one row is read right.
+            lengths.update(attn_mask.shape[-2:])
+        return attention(query, key, value, attn_mask, *more, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    made = Generator(LoadedLlm(model), Ending(tiny.tokenizer(), (), ()), MOST, memory)
+    found = {prompt: each.tokens for batch in made.batches(asked) for prompt, each in batch.items()}
+    assert (found, made.notices) == (expected, [])
+    assert lengths
+    assert [length for length in lengths if length % 32 == 1] == []
+
+
 class Pieces:
-    """A tokenizer whose tokens are these texts."""
+    """A tokenizer whose tokens are these texts. Those in angle brackets are special."""
+
+    bos_token_id = pad_token_id = unk_token_id = None
 
     def __init__(self, pieces):
         self.pieces = pieces
 
-    def decode(self, ids, **_):
-        return "".join(self.pieces[each] for each in ids).replace("<end>", "")
+    def decode(self, ids, skip_special_tokens=False, **_):
+        text = "".join(self.pieces[each] for each in ids)
+        return re.sub("<.*?>", "", text) if skip_special_tokens else text
 
 
 @pytest.mark.parametrize(
-    ("pieces", "is_chat", "text", "n_tokens", "is_cut_off"),
+    ("pieces", "stops", "text", "n_tokens", "is_cut_off"),
     [
-        (["\n", " Par", "is", "\n", "Q"], False, "Paris", 3, False),
-        ([" Paris", ".\n", "Q"], False, "Paris.", 2, False),
-        ([" Paris", "\nQ", ":"], False, "Paris", 1, False),
-        ([" Paris", "<end>", "Q"], False, "Paris", 1, False),
-        (["Well", "\n", "Paris", "<end>"], True, "Well\nParis", 3, False),
-        ([" It", " is"], False, "It is", 2, True),
-        (["<end>", "Q"], False, "", 0, False),
+        (["\n", " Par", "is", "\n", "Q"], ["\n"], "Paris", 3, False),
+        ([" Paris", ".\n", "Q"], ["\n"], "Paris.", 2, False),
+        ([" Paris", "\nQ", ":"], ["\n"], "Paris", 1, False),
+        ([" Paris", "<end>", "Q"], ["\n"], "Paris", 1, False),
+        (["Well", "\n", "Paris", "<end>"], [], "Well\nParis", 3, False),
+        ([" It", " is"], ["\n"], "It is", 2, True),
+        (["<end>", "Q"], ["\n"], "", 0, False),
+        ([" 4", "\n", "5", "\n", "\n", "6"], ["\n\n"], "4\n5", 3, False),
+        ([" 4", "\n", "Q", ":", " 6"], ["\n\n", "\nQ:"], "4", 1, False),
+        (["\n", "Q", ":", " 6"], ["\nQ:"], "", 0, False),
+        ([" 4", ". Next", " one"], ["Next one"], "4.", 2, False),
     ],
 )
-def test_a_response_ends_at_an_end_token_or_outside_a_chat_at_a_line_end_after_text(
-    pieces, is_chat, text, n_tokens, is_cut_off
-):
+def test_a_response_ends_at_an_end_token_or_at_a_stop(pieces, stops, text, n_tokens, is_cut_off):
     ends = [at for at, piece in enumerate(pieces) if piece == "<end>"]
-    ending = Ending(Pieces(pieces), ends, at_line_end=not is_chat)
-    response = ending.response(range(len(pieces)), [-1, -3, -5, -7, -9][: len(pieces)])
+    ending = Ending(Pieces(pieces), ends, stops)
+    response = ending.response((), range(len(pieces)), [-1, -3, -5, -7, -9, -11][: len(pieces)])
     assert (response.text, len(response.ids), response.is_cut_off) == (text, n_tokens, is_cut_off)
     assert response.confidence == -max(1, n_tokens)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "pieces", "answer"),
+    [
+        ("Q", ["<|channel>", "thought Rome", "<channel|>", "Oslo"], "Oslo"),
+        ("Q", ["<ponder>", "Rome", "<reply>", "Oslo", "<done>"], "Oslo"),
+        ("<think>", ["Rome", "</think>", "Oslo"], "Oslo"),
+        ("<think>", ["Rome"], ""),
+        ("<think></think>", ["Rome"], "Rome"),
+    ],
+)
+def test_reasoning_is_told_by_special_tokens_which_the_text_keeps(prompt, pieces, answer):
+    ending = Ending(Pieces([*pieces, prompt]), (), ())
+    response = ending.response((len(pieces),), range(len(pieces)), [-1] * len(pieces))
+    assert (response.text, response.answer) == ("".join(pieces), answer)
