@@ -68,27 +68,25 @@ def seed(flag: str, value: int | str) -> int:
     return int(value)
 
 
-def _are_distinct(names: list[str]) -> bool:
-    """Whether there is at least one name, and none comes twice."""
-    return bool(names) and len(set(names)) == len(names)
+def _distinct_names(flag: str, value: Iterable[object], noun: str, example: str) -> list[str]:
+    """A list's items as names. There must be at least one, and none may come twice."""
+    names = list(map(str, value))
+    if not names or len(set(names)) < len(names):
+        raise InputError(f"{flag} must list each {noun} once, such as {example}.")
+    return names
 
 
 def labels(flag: str, value: Iterable[object]) -> list[str]:
     if isinstance(value, str):
         raise InputError(f"{flag} is {value!r}. Pass a list, such as [cat,dog].")
-    names = list(map(str, value))
-    if not _are_distinct(names):
-        raise InputError(f"{flag} must list each label once, such as [cat,dog].")
-    return names
+    return _distinct_names(flag, value, "label", "[cat,dog]")
 
 
 def columns(flag: str, value: object) -> str | list[str]:
     """A column's name, or a list of two or more names."""
     if isinstance(value, str) or not isinstance(value, Iterable):
         return str(value)
-    names = list(map(str, value))
-    if not _are_distinct(names):
-        raise InputError(f"{flag} must list each column once, such as [latitude,longitude].")
+    names = _distinct_names(flag, value, "column", "[latitude,longitude]")
     return names if len(names) > 1 else names[0]
 
 
@@ -96,10 +94,7 @@ def datasets(flag: str, value: object) -> str:
     """A dataset's name. A union of datasets is named by its list, as on the command line."""
     if isinstance(value, str | os.PathLike) or not isinstance(value, Iterable):
         return str(value)
-    names = list(map(str, value))
-    if not _are_distinct(names):
-        raise InputError(f"{flag} must list each dataset once, such as [a.csv,b.csv].")
-    return union_name(names)
+    return union_name(_distinct_names(flag, value, "dataset", "[a.csv,b.csv]"))
 
 
 def union_name(names: list[str]) -> str:

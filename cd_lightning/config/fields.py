@@ -77,12 +77,12 @@ def names(kind: Any, tags: Tag, but: Tag | None = None) -> list[str]:
 
 def values(settings: Any, tags: Tag, but: Tag | None = None) -> dict[str, Any]:
     """By name, the values of the settings that have any of `tags`, and none of `but`."""
-    return {each.name: getattr(settings, each.name) for each in tagged(settings, tags, but)}
+    return {name: getattr(settings, name) for name in names(settings, tags, but)}
 
 
-def non_default(settings: Any, tags: Tag, but: Tag | None = None) -> dict[str, Any]:
+def non_default(settings: Any, tags: Tag) -> dict[str, Any]:
     """Like `values`, but without the settings that are at their defaults."""
-    found = ((each, getattr(settings, each.name)) for each in tagged(settings, tags, but))
+    found = ((each, getattr(settings, each.name)) for each in tagged(settings, tags))
     return {each.name: value for each, value in found if value != each.default}
 
 
