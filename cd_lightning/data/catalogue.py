@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cd_lightning.config.checks import members
-from cd_lightning.config.errors import InputError
-from cd_lightning.config.wording import suggestion
 from cd_lightning.data import geography, minimal_pairs
 from cd_lightning.data.download import Download
 from cd_lightning.data.table import Table
@@ -219,11 +217,3 @@ def is_confidential(name: str) -> bool:
     """Whether a dataset's terms keep its text out of what a run writes."""
     sources = (CATALOGUE[each].source for each in members(name) if each in CATALOGUE)
     return any(isinstance(source, Download) and source.terms for source in sources)
-
-
-def no_such_dataset(name: str) -> InputError:
-    hint = suggestion(name.lower(), NAMES)
-    return InputError(
-        f'There is no dataset or file "{name}".{hint} --data.dataset takes a path, an owner/name '
-        f"on the Hugging Face Hub, or one of: {', '.join(NAMES)}."
-    )

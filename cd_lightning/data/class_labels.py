@@ -5,7 +5,7 @@ Those are sets of labels, quantities and typing mistakes. `--data.task classific
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from itertools import pairwise
@@ -17,7 +17,7 @@ from cd_lightning.config.wording import counted, listed, shown
 from cd_lightning.data import labels
 from cd_lightning.data.examples import Example
 from cd_lightning.data.row_log import RowLog
-from cd_lightning.data.spellings import label_key, label_number
+from cd_lightning.data.spellings import are_numbers, label_key, label_number
 from cd_lightning.data.table import Table
 
 FEWEST_ROWS = 10
@@ -96,7 +96,7 @@ def check_enough(
     name = shown(classes[rarest.label])
     count = counts[rarest.label]
     cure = "Mend it, add rows, or list the labels to keep in --data.classes."
-    if len(classes) > MANY_NUMBERS and _are_numbers(classes):
+    if len(classes) > MANY_NUMBERS and are_numbers(classes):
         cure += " For quantities, pass --data.task regression."
     if count == 1:
         raise InputError(
@@ -135,18 +135,12 @@ def _check_number_of_classes(counts: Mapping[str, int], where: str, chosen: bool
             "pass another --data.label_column."
         )
     if not chosen and len(names) > min(labels.MOST_CLASSES, max(2, rows / 2)):
-        regression = (
-            "--data.task regression to predict the numbers, " if _are_numbers(names) else ""
-        )
+        regression = "--data.task regression to predict the numbers, " if are_numbers(names) else ""
         raise InputError(
             f"{where} has {len(names):,} different values in {rows:,} rows, such as "
             f"{listed(names[:3])}. That looks like free text, scores or ids, and not like labels. "
             f"Pass {regression}another --data.label_column, or list the labels in --data.classes."
         )
-
-
-def _are_numbers(names: Iterable[str]) -> bool:
-    return None not in map(label_number, names)
 
 
 def _check_no_sets(counts: Mapping[str, int], where: str) -> None:

@@ -22,11 +22,11 @@ _MESSAGES_AS_STRING = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)[
 Message = dict[str, Any]
 
 
-def holds_conversations(table: Table, column: str, or_strings: bool = True) -> bool:
+def holds_conversations(table: Table, column: str, or_strings: bool) -> bool:
     """Whether a column has lists of messages. With `or_strings`, mostly JSON strings count too."""
     cells = [array_as_list(cell) for cell in table.cells_of(column)]
     filled = [cell for cell in cells if isinstance(cell, list) or as_text(cell)]
-    if any(isinstance(cell, list) and cell and isinstance(cell[0], Mapping) for cell in filled):
+    if any(isinstance(cell, list) and is_conversation(cell) for cell in filled):
         return True
     strings = [cell for cell in filled if isinstance(cell, str) and _MESSAGES_AS_STRING.match(cell)]
     return or_strings and len(strings) > len(filled) / 2

@@ -10,9 +10,9 @@ from cd_lightning.config.wording import counted, listed, shown
 from cd_lightning.data.spellings import (
     POLAR,
     SENTIMENT,
+    are_numbers,
     as_number,
     label_key,
-    label_number,
     match_classes,
     match_labels,
     positive_of,
@@ -51,8 +51,8 @@ def find_classes(
     spellings: Sequence[str],
     where: str,
     wanted: Sequence[str] | None,
-    order: Sequence[str] = (),
-    known: Sequence[str] = (),
+    order: Sequence[str],
+    known: Sequence[str],
 ) -> Classes:
     """The classes that a column's spellings stand for.
 
@@ -80,8 +80,7 @@ def find_classes(
         )
     for mark in _unlabelled_marks(groups, [*(wanted or ()), *order, *known]):
         count = sum(counts[each] for each in groups.pop(mark))
-        is_among_numbers = all(label_number(name) is not None for name in groups)
-        if mark == "-1" and is_among_numbers and not (wanted or order):
+        if mark == "-1" and are_numbers(groups) and not (wanted or order):
             others = listed(_in_class_order([name for name in groups if name != "-100"], ()))
             others = others.replace(", ", ",")
             raise InputError(
@@ -89,7 +88,7 @@ def find_classes(
                 f"without one, as in SNLI. Pass --data.classes [-1,{others}] to keep those rows, "
                 f"or [{others}] to leave them out."
             )
-    named = {each for group in groups.values() for each in group}
+    named = set(chain(*groups.values()))
     if marks := sorted({each.strip() for each in counts if each not in named} - {""}):
         notes.append(f"Read as no label, unless --data.classes lists it: {listed(marks)}")
     if wanted is None:
@@ -97,7 +96,7 @@ def find_classes(
     else:
         names = _wanted_names(groups, wanted, where)
     if positive_of(names) == 0:
-        names = names[::-1]
+        names.reverse()
     numbers = {each: number for number, name in enumerate(names) for each in groups[name]}
     unwanted = {each for name in groups if name not in names for each in groups[name]}
     return Classes(names, numbers, unwanted, notes)

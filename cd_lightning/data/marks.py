@@ -147,7 +147,7 @@ def _occurrences(value: str, texts: Sequence[str]) -> list[Mark]:
 
 def as_conversation(template: Template, settings: DataSettings) -> tuple[Template, DataSettings]:
     """The template and the settings for a text column that holds conversations."""
-    if template.render(["{text}"] * len(template.fields)) != PLAIN or settings.noise:
+    if len(template.slots) > 1 or any(template.parts) or settings.noise:
         raise InputError(
             "A conversation is the whole prompt, so leave out --data.template and --data.noise. "
             "An instruction can be its system message."

@@ -44,22 +44,22 @@ def read_targets(
     mark = settings.decimal_mark
     names = settings.label_columns
     columns = [_column_numbers(row_log, name, ids, mark, settings.missing_value) for name in names]
-    complete = [row for row in rows if all(row.id in column for column in columns)]
-    row_log.leave_out("without a number as the label", set(ids) - {row.id for row in complete})
-    totals = {row for column in columns for row in _total_rows(column)}
-    totals &= {row.id for row in complete}
+    complete = set(ids).intersection(*columns)
+    row_log.leave_out("without a number as the label", set(ids) - complete)
+    totals = complete & {row for column in columns for row in _total_rows(column)}
     row_log.leave_out("with the total of the other rows as the label", totals)
-    complete = [row for row in complete if row.id not in totals]
+    complete -= totals
     for name, column in zip(names, columns, strict=True):
-        if trained_on is None and len({column[row.id] for row in complete}) == 1:
+        if trained_on is None and len({column[row] for row in complete}) == 1:
             raise InputError(
                 f'The column "{shown(name)}" of {row_log.table.name} has the same number in every '
                 "row, so there is nothing to predict. Pass another --data.label_column."
             )
     labelled = []
-    for row in complete:
-        targets = tuple(column[row.id] for column in columns)
-        labelled.append(replace(row, label=targets, bin=0))
+    for row in rows:
+        if row.id in complete:
+            targets = tuple(column[row.id] for column in columns)
+            labelled.append(replace(row, label=targets, bin=0))
     return labelled, []
 
 

@@ -11,6 +11,7 @@ from cd_lightning.config.settings import NONE
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.columns import all_matching, cells_or_none, matching, named_column
 from cd_lightning.data.conversations import (
+    ROLES,
     Message,
     is_conversation,
     messages_in,
@@ -199,7 +200,7 @@ def _history_turns(history: object) -> list[Message]:
     return [
         {"role": role, "content": text}
         for exchange in history
-        for role, text in zip(("user", "assistant"), exchange, strict=False)
+        for role, text in zip(ROLES, exchange, strict=False)
     ]
 
 
@@ -220,8 +221,7 @@ def _as_conversation(prompt: _Prompt, cell: object) -> list[Message]:
     answer = [{"role": "assistant", "content": text}] if text and text.strip() else []
     if is_conversation(cell):
         answer = messages_in(cell)
-    repeats_prompt = bool(answer) and answer[0]["role"] != "assistant"
-    if repeats_prompt or not answer:
+    if not answer or answer[0]["role"] != "assistant":  # Any other first turn repeats the prompt.
         return answer
     before = prompt.turns()
     return [*before, *answer] if before else []

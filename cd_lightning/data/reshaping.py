@@ -81,7 +81,6 @@ def _split_into_words(table: Table, tokens: str, tags: str | None) -> Table:
     texts = []
     all_words = []
     places = []
-    skipped = dict(table.skipped)
     empty = []
     for row, cell in enumerate(cells[tokens]):
         words = [as_text(each) or "" for each in _items(cell)]
@@ -112,12 +111,10 @@ def _split_into_words(table: Table, tokens: str, tags: str | None) -> Table:
     if tags:
         made["label"] = columns[tags]
         note += f', labelled by "{shown(tags)}"'
-    if empty:
-        skipped["without words"] = empty
     return replace(
         table.expanded(made, columns, (row for row, _, _ in origins)).noting(f"{note}."),
         orders={**table.orders, "label": table.orders.get(str(tags), ())},
-        skipped=skipped,
+        skipped={**table.skipped, "without words": empty},
         words=places,
         group_column="text",
     )

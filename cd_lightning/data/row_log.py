@@ -48,7 +48,8 @@ class RowLog:
         self.table = table
         self.notes = list(table.notes)
         self.notices = list(table.notices)
-        self._numbers = defaultdict(list, {why: list(at) for why, at in table.skipped.items()})
+        skipped = {why: list(at) for why, at in table.skipped.items() if at}
+        self._numbers = defaultdict(list, skipped)
         self._by_choice: dict[str, bool] = {}  # The reader's own skipped lines are not in it.
 
     def leave_out(self, reason: str, ids: Iterable[int], by_choice: bool = False) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from cd_lightning.config.checks import members, union_name
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
-from cd_lightning.config.wording import capitalized, shown
-from cd_lightning.data.catalogue import CATALOGUE, NAMES, QUESTIONS, Dataset, no_such_dataset
+from cd_lightning.config.wording import capitalized, shown, suggestion
+from cd_lightning.data.catalogue import CATALOGUE, NAMES, QUESTIONS, Dataset
 from cd_lightning.data.columns import USUAL_NAMES, matching, renamed
 from cd_lightning.data.download import Download, fetch_dataset
 from cd_lightning.data.label_kinds import LabelKind
@@ -92,7 +92,11 @@ def _check_name(name: str) -> None:
     if "://" in name:
         raise InputError(f"--data.dataset takes no address. Download {shown(name, 80)} first.")
     if re.fullmatch(r"[\w-]*", name):
-        raise no_such_dataset(name)
+        hint = suggestion(name.lower(), NAMES)
+        raise InputError(
+            f'There is no dataset or file "{name}".{hint} --data.dataset takes a path, an '
+            f"owner/name on the Hugging Face Hub, or one of: {', '.join(NAMES)}."
+        )
     on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)
     if not on_hub or name.lower().endswith(SUFFIXES):
         raise InputError(

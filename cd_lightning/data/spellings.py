@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 
 DIGITS = "digits"
@@ -53,6 +53,10 @@ def as_number(key: str) -> float | None:
 def label_number(spelling: str) -> float | None:
     """The number that a label spells, if it is one."""
     return as_number(label_key(spelling))
+
+
+def are_numbers(spellings: Iterable[str]) -> bool:
+    return None not in map(label_number, spellings)
 
 
 def positive_of(names: Sequence[str]) -> int | None:

@@ -7,7 +7,6 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
 from functools import partial
 from itertools import chain
 from operator import methodcaller
@@ -60,7 +59,8 @@ class Table:
         unit: What those numbers count: "row" or "line".
         padded: Whether spaces around a cell are an accident in this format, as in CSV.
         has_header: Without a header, columns are named by their roles or positions.
-        skipped: The numbers of the lines or rows that held no data, by reason.
+        skipped: The numbers of the lines or rows that held no data, by reason. A reason may have
+            none.
         orders: For each column whose labels the source itself numbers, their names in that order.
         words: If each row is a word, its character range in its sentence.
         group_column: If a source's row became several, the column that ties them together.
@@ -209,7 +209,7 @@ def as_text(value: object) -> str | None:
             return value.decode()
         except UnicodeDecodeError:
             return None
-    single = numbers.Number | Decimal | datetime.date | datetime.time | datetime.timedelta
+    single = numbers.Number | datetime.date | datetime.time | datetime.timedelta
     return str(value) if isinstance(value, single) else None
 
 

@@ -110,7 +110,7 @@ def _for_xml(text: str) -> str:
 
 
 def input_columns(
-    table: Table, taken: Collection[str] = (), without: Collection[str] = ()
+    table: Table, taken: Collection[str], without: Collection[str] = ()
 ) -> dict[str, Sequence[Cell]]:
     """The table's columns, less those `without`. One with a `taken` name gets input_ before it."""
     reserved = set(map(name_key, taken))

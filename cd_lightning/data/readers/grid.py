@@ -94,8 +94,7 @@ def to_table(
         body.pop()
     columns = [(as_text(cell) or "").strip() for cell in header[: _width(header)]]
     skipped: defaultdict[str, list[int]] = defaultdict(list)
-    if title:
-        skipped["above the header"] = list(title)
+    skipped["above the header"] = list(title)
     kept = {}
     for number, cells in body:
         width = _width(cells)

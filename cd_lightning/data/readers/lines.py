@@ -7,6 +7,7 @@ from statistics import fmean
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import capitalized, listed
+from cd_lightning.data.labels import are_numbers_or_polar
 from cd_lightning.data.readers.grid import (
     could_be_labels,
     find_roles,
@@ -14,7 +15,7 @@ from cd_lightning.data.readers.grid import (
     named_by_place,
     with_roles,
 )
-from cd_lightning.data.spellings import POLAR, as_number, label_key, match_labels
+from cd_lightning.data.spellings import label_key, match_labels
 from cd_lightning.data.table import SPLIT, ReaderHints, Table
 
 _FASTTEXT = re.compile(r"(?<!\S)__label__(\S*)[^\S\n]?")
@@ -39,11 +40,10 @@ def read(text: str, name: str, hints: ReaderHints) -> Table:
     numbered = list(enumerate(text.rstrip("\n").split("\n"), 1))
     filled = {number: line for number, line in numbered if line.strip()}
     blank = [number for number, _ in numbered if number not in filled]
-    skipped = {"blank": blank} if blank else {}
     around = _around_table(filled) if classes is None else []
-    if around:
-        skipped["around the table"] = around
-        filled = {number: line for number, line in filled.items() if number not in around}
+    for number in around:
+        del filled[number]
+    skipped = {"blank": blank, "around the table": around}
     lines = list(filled.values())
     whole = Table(name, ["text"], [lines], list(filled), "line", padded=True, skipped=skipped)
     if any("__label__" in line and _FASTTEXT.search(line) for line in lines):
@@ -144,8 +144,7 @@ def _transposed(rows: Iterable[Sequence[str]]) -> Columns:
 def _are_codes(words: list[str]) -> bool:
     """Whether the words are a few different numbers, or words for yes and no."""
     keys = set(map(label_key, set(words)))
-    known = all(key in POLAR or as_number(key) is not None for key in keys)
-    return known and len(keys) > 1 and could_be_labels(words)
+    return are_numbers_or_polar(keys) and could_be_labels(words)
 
 
 def _delimited(lines: list[str], delimiter: str) -> Columns | None:

@@ -149,7 +149,7 @@ def read_tagged(text: str, name: str) -> Table | None:
         if width := _width(_sentences(sample, split)):
             markers = [number for number, line in lines if line.startswith(_DOCUMENT_START)]
             table = _table(_sentences(lines, split), width, name)
-            return replace(table, skipped={"between documents": markers} if markers else {})
+            return replace(table, skipped={"between documents": markers})
     return None
 
 
