@@ -20,7 +20,6 @@ from cd_lightning.probes.features import Features
 from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.objective import Objective
 from cd_lightning.probes.optimizers import build_optimizer
-from cd_lightning.probes.solvers import start_solver
 from cd_lightning.probes.stack import ProbeStack
 from cd_lightning.runs.given_llm import llm_settings
 from cd_lightning.store.cache import StateCache, StateSpec
@@ -48,7 +47,7 @@ def train(
         loss = Objective(features, 1, own, torch.ones_like(own))
         stack = ProbeStack(1, layers, 1, width, widest_float(device)).to(device)
         optimizer = build_optimizer(stack, StackedLBFGS, 1 / rows)
-        solver = start_solver(stack, loss, optimizer, 1 / rows)
+        solver = stack.solver(loss, optimizer, 1 / rows)
         for _ in range(MOST_ITERATIONS):
             if solver.finished:
                 break

@@ -68,6 +68,14 @@ class StateBatch:
         """A copy with other values for some attributes."""
         return StateBatch(**vars(self) | changes)
 
+    def total(self) -> Tensor:
+        """The sum of the rows' states, in float64 and on the CPU: [layers, width]."""
+        layers, _, width = self.states.shape
+        total = torch.zeros(layers, width, dtype=torch.float64)
+        for block in self.blocks():
+            total += self.states[ALL, block].double().sum(1)
+        return total
+
     def blocks(
         self, start: int = 0, stop: int | None = None, layers: slice = ALL
     ) -> Iterator[slice]:

@@ -65,7 +65,7 @@ def factors_per_layer(classes: int, layers: int, width: int) -> int:
 
 def allot(
     budget: float,
-    shape: tuple[int, int, int],
+    shape: tuple[int, ...],
     ranks: int,
     scratch: Path,
     load: Workload | None = None,

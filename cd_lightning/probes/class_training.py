@@ -11,7 +11,6 @@ from cd_lightning.base.records import TrainingSummary
 from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.probes.budget import Workload
 from cd_lightning.probes.design import CONTROL, INNER, REAL, Design
-from cd_lightning.probes.kinds import PROBES
 from cd_lightning.probes.objective import Objective
 from cd_lightning.probes.training import Job, Training
 
@@ -30,7 +29,7 @@ class ClassTraining(Training):
         device = features.device
         self._score_layers = job.score_layers
         self._places = design.places(job.rows.ids)
-        self._labels = design.labels[:, self._places].to(device)
+        labels = design.labels[:, self._places].to(device)
         self._held_out = design.held_out[:, self._places].to(features.dtype).to(device)
         weights = job.rows.weights.to(features.dtype).to(device)
         if settings.standardize:
@@ -38,13 +37,13 @@ class ClassTraining(Training):
         # The optimizer has only the first λ's weight decay. Scaling a fit's loss by c gives it λ/c.
         penalties = settings.penalties
         self._strengths = [penalties[0] / penalties[fit.penalty] for fit in design.fits]
-        self._loss = Objective(features, design.outputs, self._labels, weights, self._strengths)
+        self._loss = Objective(features, design.outputs, labels, weights, self._strengths)
         decay = penalties[0] / features.n_rows
         self.solver = job.stack.solver(self._loss, job.optimizer, decay)
 
     @staticmethod
     def workload(settings: ProbeSettings, design: Design) -> Workload:
-        kind = PROBES[settings.probe]
+        kind = settings.kind
         logits = len(design.fits) * (design.outputs + kind.stack.extra_logits)
         families = {(fit.role == CONTROL, fit.penalty) for fit in design.fits}
         return Workload(logits, len(families) if kind.is_convex else 0, classes=design.outputs)
@@ -66,7 +65,7 @@ class ClassTraining(Training):
         last = self.solver.evaluation
         fits = self._stack.chosen[0, REAL].tolist()
         values = last.value.tolist()
-        is_convex = PROBES[self._settings.probe].is_convex
+        is_convex = self._settings.kind.is_convex
         # The objective averages over the rows of all fits. With repeats, part 0 has only a share.
         share = float((self._design.weights[0] > 0).double().mean())
         objectives = [
@@ -119,7 +118,7 @@ class ClassTraining(Training):
             fits = design.fit_indices(0, INNER, penalty)
             is_held_out = self._held_out[fits, None] > 0
             pooled[layer][:, self._places] = (logits[fits, layer] * is_held_out).sum(0)
-        pooled = self._loss.features.ranks.add_up(pooled).cpu().double()
+        pooled = self._features.ranks.add_up(pooled).cpu().double()
         rows = design.weights[0] > 0
         found = self._score_layers(pooled[..., rows].numpy(), design.labels[0, rows].numpy())
         scores = found.tolist()
@@ -136,4 +135,4 @@ class ClassTraining(Training):
         right = self._loss.row_loss.is_right(logits) * weights
         losses = self._loss.row_loss.losses(logits)[:, :, 0] * weights
         own_scores = torch.stack([right.sum(-1), -losses.sum(-1)], -1)
-        return self._loss.features.ranks.add_up(own_scores).cpu()
+        return self._features.ranks.add_up(own_scores).cpu()

@@ -181,10 +181,7 @@ class Features:
 
     def _wide_mean(self) -> Tensor:
         """The mean of 64-bit states over all ranks' rows, on the CPU: [layers, width]."""
-        total = torch.zeros(len(self.layers), self.width, dtype=torch.float64)
-        for block in self._rows.blocks():
-            total += self._rows.states[ALL, block].sum(1)
-        total = self.ranks.add_up(total.to(self.device, self.dtype))
+        total = self.ranks.add_up(self._rows.total().to(self.device, self.dtype))
         return total.cpu().double() / self.n_rows
 
 

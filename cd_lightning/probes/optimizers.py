@@ -6,18 +6,12 @@ import torch
 from torch.optim import Optimizer
 
 from cd_lightning.config.errors import InputError
-from cd_lightning.probes.kinds import PROBES
 from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.stack import OptimizerFactory, ProbeStack
 
 # Optimizers whose `weight_decay` is known to add decay·θ to the gradient. In others it shrinks the
 # weights apart from the gradient (AdamW), which has another optimum, or it does not exist (LBFGS).
 _L2_DECAY = (StackedLBFGS, torch.optim.SGD, torch.optim.Adam, torch.optim.RMSprop)
-
-
-def default_optimizer(kind: str, width: int) -> OptimizerFactory:
-    factory: OptimizerFactory = PROBES[kind].stack.default_optimizer(width)
-    return factory
 
 
 def build_optimizer(stack: ProbeStack, factory: OptimizerFactory, weight_decay: float) -> Optimizer:

@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from cd_lightning.base.devices import exact_products
 from cd_lightning.config.errors import InputError
-from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.objective import Evaluation, Objective, penalized
 from cd_lightning.probes.row_space import solve_in_row_space, suits_row_space
 
@@ -106,9 +104,3 @@ class GradientSolver(Solver):
         self._stack.weight.grad = gradient[..., :-1].contiguous()
         self._stack.bias.grad = gradient[..., -1].contiguous()
         return self.evaluation.value.sum()
-
-
-def start_solver(stack: Any, loss: Objective, optimizer: Optimizer, decay: float) -> Solver:
-    """The solver that trains a stack of logistic probes with this optimizer."""
-    solver = LbfgsSolver if isinstance(optimizer, StackedLBFGS) else GradientSolver
-    return solver(stack, loss, optimizer, decay)

@@ -12,7 +12,7 @@ from cd_lightning.probes.batch import ALL
 from cd_lightning.probes.kinds import PROBES
 from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.objective import Objective, joined
-from cd_lightning.probes.solvers import Solver, start_solver
+from cd_lightning.probes.solvers import GradientSolver, LbfgsSolver, Solver
 
 OptimizerFactory = Callable[[Any], Optimizer]
 
@@ -77,7 +77,8 @@ class ProbeStack(nn.Module):
 
     def solver(self, loss: Objective, optimizer: Optimizer, decay: float) -> Solver:
         """Starts to fit the probes."""
-        return start_solver(self, loss, optimizer, decay)
+        solver = LbfgsSolver if isinstance(optimizer, StackedLBFGS) else GradientSolver
+        return solver(self, loss, optimizer, decay)
 
     @property
     def outputs(self) -> int:

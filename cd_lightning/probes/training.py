@@ -16,8 +16,6 @@ from cd_lightning.probes.batch import Ranks, StateBatch
 from cd_lightning.probes.budget import Workload
 from cd_lightning.probes.design import Design
 from cd_lightning.probes.features import Features
-from cd_lightning.probes.kinds import PROBES
-from cd_lightning.probes.optimizers import default_optimizer
 from cd_lightning.probes.stack import OptimizerFactory, ProbeStack
 
 LayerScorer = Callable[[NDArray[Any], NDArray[Any]], NDArray[Any]]
@@ -70,7 +68,8 @@ class Training(ABC):
 
     @staticmethod
     def default_optimizer(settings: ProbeSettings, width: int) -> OptimizerFactory:
-        return default_optimizer(settings.probe, width)
+        factory: OptimizerFactory = settings.kind.stack.default_optimizer(width)
+        return factory
 
     @property
     @abstractmethod
@@ -100,6 +99,6 @@ def new_stack(
     """Untrained probes for all fits of the design. shape: [layers, width]."""
     layers, width = shape
     fits = len(design.fits)
-    build = PROBES[settings.probe].stack
+    build = settings.kind.stack
     stack: ProbeStack = build(fits, layers, design.outputs, width, dtype, design.parts, seed)
     return stack

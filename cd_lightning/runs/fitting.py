@@ -182,14 +182,7 @@ def with_fold_offsets(
     own, often by more than the labels do. Pooled as they are, the rows would be ordered by their
     folds. `folds` has, by id, the fold that scored a row.
     """
-
-    def own_sum() -> Tensor:
-        total = torch.zeros(stack.centre.shape, dtype=torch.float64)
-        for block in batch.blocks():
-            total += batch.states[ALL, block].double().sum(1)
-        return total
-
-    mean = torch.stack(group.gather(own_sum)).sum(0) / len(scores.ids)
+    mean = torch.stack(group.gather(batch.total)).sum(0) / len(scores.ids)
     parts = torch.arange(len(stack.chosen), device=stack.centre.device)
     at_mean, at_centre = (
         stack.answers(state.to(stack.centre)[:, None].expand(-1, len(parts), -1), parts)[REAL]

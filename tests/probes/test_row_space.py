@@ -14,7 +14,6 @@ from cd_lightning.probes.features import Features
 from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.objective import Objective
 from cd_lightning.probes.optimizers import build_optimizer
-from cd_lightning.probes.solvers import start_solver
 from cd_lightning.probes.stack import ProbeStack
 from tests.oracles import sklearn_probe
 from tests.probes.test_training import CPU, finish
@@ -54,7 +53,7 @@ def started(states, labels, weights, rows=slice(ROWS), stack=None, device=CPU, *
     loss = Objective(features, outputs, labels, weights, [1 / each for each in PENALTIES])
     stack = stack or ProbeStack(4, LAYERS, outputs, states.shape[-1]).to(device)
     optimizer = build_optimizer(stack, StackedLBFGS, 1 / ROWS)
-    return stack, start_solver(stack, loss, optimizer, 1 / ROWS)
+    return stack, stack.solver(loss, optimizer, 1 / ROWS)
 
 
 def on_ranks(count, work):

@@ -11,7 +11,6 @@ from cd_lightning.probes.features import Features
 from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.objective import Objective
 from cd_lightning.probes.optimizers import build_optimizer
-from cd_lightning.probes.solvers import start_solver
 from cd_lightning.probes.stack import ProbeStack
 from tests.oracles import objective, sklearn_probe
 
@@ -47,7 +46,7 @@ def start(
     loss = Objective(features, outputs, labels.to(device), row_weights.to(device))
     decay = l2 / states.shape[1]
     optimizer = build_optimizer(stack, factory, decay)
-    return stack, start_solver(stack, loss, optimizer, decay)
+    return stack, stack.solver(loss, optimizer, decay)
 
 
 def finish(training, limit=1000):
