@@ -8,7 +8,7 @@ Flags = NDArray[np.bool_]
 Integers = NDArray[np.int64]
 
 
-def ratio(top: Array, bottom: Array) -> Array:
+def ratio(top: Array | Integers, bottom: Array | Integers) -> Array:
     """`top / bottom`, and NaN where `bottom` is not positive."""
     undefined = np.full(np.broadcast(top, bottom).shape, np.nan)
     return np.asarray(np.divide(top, bottom, out=undefined, where=bottom > 0))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cd_lightning.stats.arrays import Array, Integers
+from cd_lightning.stats.arrays import Array, Integers, as_list, ratio
 from cd_lightning.stats.scores import Scores, predictions
 
 FALSE_POSITIVES = 0.01
@@ -40,14 +40,13 @@ def class_scores(tested: Scores, layer: int) -> ClassScores:
     def counts(numbers: Integers) -> Integers:
         return np.bincount(numbers, minlength=classes)
 
-    def shares(tops: Integers, bottoms: Integers) -> list[float | None]:
-        return [a / b if b else None for a, b in zip(tops.tolist(), bottoms.tolist(), strict=True)]
-
     hits = [counts(labels[each == labels]) for each in guesses]
     matrix = np.bincount(labels * classes + guesses[layer], minlength=classes**2)
     scores = ClassScores(
-        precision=[shares(own, counts(each)) for own, each in zip(hits, guesses, strict=True)],
-        recall=[shares(own, counts(labels)) for own in hits],
+        precision=[
+            as_list(ratio(own, counts(each))) for own, each in zip(hits, guesses, strict=True)
+        ],
+        recall=[as_list(ratio(own, counts(labels))) for own in hits],
         confusion_matrix=matrix.reshape(classes, classes).tolist(),
         confusion_layer=layer,
     )

@@ -47,13 +47,12 @@ class Curve:
     @property
     def peak(self) -> int | None:
         """The first layer with the highest value, or None if no layer has a value."""
-        known = [each for each in self.values if each is not None]
-        return self.values.index(max(known)) if known else None
+        return None if self.top is None else self.values.index(self.top)
 
     @property
     def top(self) -> float | None:
         """The highest value."""
-        return None if self.peak is None else self.values[self.peak]
+        return max((each for each in self.values if each is not None), default=None)
 
     @property
     def bootstrap(self) -> Resamples:

@@ -1,7 +1,7 @@
 """The points of a concept-depth curve."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 JUMP_RATE = 1.1
 CONVERGE_BAND = 0.03
@@ -75,7 +75,7 @@ class Points:
     onset: Point | None = None
 
     def named(self) -> list[tuple[str, Point | None]]:
-        return [(field.name, getattr(self, field.name)) for field in fields(self)]
+        return list(vars(self).items())
 
     def at(self, layer: int) -> list[str]:
         """The names of the points that lie at `layer`."""

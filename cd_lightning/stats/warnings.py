@@ -1,4 +1,4 @@
-"""The warnings about a curve: from its training, its labels and its tests of significance."""
+"""The warnings about a curve: from its training and its tests of significance."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,8 +8,7 @@ from typing import Literal
 import numpy as np
 
 from cd_lightning.config.errors import Notice
-from cd_lightning.config.wording import counted, listed
-from cd_lightning.data.imbalance import is_imbalanced
+from cd_lightning.config.wording import counted
 from cd_lightning.stats.curve import Curve
 from cd_lightning.stats.metrics import METRICS
 from cd_lightning.stats.metrics.of_classes import error_of_share
@@ -102,37 +101,6 @@ def training_warnings(converged: Sequence[bool], constant_layers: Sequence[int])
                 "from there is not counted as a jump. Try --data.site residual.",
             )
         )
-    return notices
-
-
-def label_warnings(
-    names: Sequence[str],
-    counts: Sequence[int],
-    tested: Sequence[int],
-    majority: float,
-    metric: str,
-    is_weighted: bool,
-) -> list[Notice]:
-    """Warns of untested and of imbalanced labels.
-
-    Each class has `counts` rows, of which `tested` are scored. `majority` is the accuracy of
-    always answering the commonest label.
-    """
-    notices = []
-    if absent := [name for name, count in zip(names, tested, strict=True) if not count]:
-        message = f"No test row has the label {listed(absent)}, so the scores say little of it."
-        notices.append(Notice("label_untested", message))
-    if is_imbalanced(counts):
-        message = (
-            f"The labels are imbalanced: always answering the commonest scores {majority:.3f}. "
-            f"The concept depth reads the {METRICS[metric].words}, and the paper's points read "
-            "plain accuracy. "
-        )
-        if is_weighted:
-            message += "The labels are weighted, so the probabilities overstate the rare ones."
-        else:
-            message += "`fit` with --model.class_weight balanced trains for all labels alike."
-        notices.append(Notice("imbalanced", message))
     return notices
 
 

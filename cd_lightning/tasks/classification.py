@@ -23,6 +23,7 @@ from cd_lightning.stats import warnings
 from cd_lightning.stats.arrays import Array, Flags, Integers
 from cd_lightning.stats.by_class import ClassScores, class_scores
 from cd_lightning.stats.curve import Curve
+from cd_lightning.stats.metrics import METRICS
 from cd_lightning.stats.metrics.of_classes import CLASS_METRICS
 from cd_lightning.stats.points import TESTED_POINTS, Points, depth_points
 from cd_lightning.stats.scores import Scores, predictions, probabilities
@@ -129,8 +130,27 @@ class Classification(Task):
     def label_warnings(
         self, counts: Sequence[int], tested: Integers, majority: float, metric: str, weighted: bool
     ) -> list[Notice]:
-        scored = self._counts(tested).tolist()
-        return warnings.label_warnings(self.classes, counts, scored, majority, metric, weighted)
+        """Warns of untested and of imbalanced labels.
+
+        `majority` is the accuracy of always answering the commonest label.
+        """
+        scored = self._counts(tested)
+        notices = []
+        if absent := [name for name, count in zip(self.classes, scored, strict=True) if not count]:
+            message = f"No test row has the label {listed(absent)}, so the scores say little of it."
+            notices.append(Notice("label_untested", message))
+        if is_imbalanced(counts):
+            message = (
+                f"The labels are imbalanced: always answering the commonest scores {majority:.3f}. "
+                f"The concept depth reads the {METRICS[metric].words}, and the paper's points "
+                "read plain accuracy. "
+            )
+            if weighted:
+                message += "The labels are weighted, so the probabilities overstate the rare ones."
+            else:
+                message += "`fit` with --model.class_weight balanced trains for all labels alike."
+            notices.append(Notice("imbalanced", message))
+        return notices
 
     def chance_warnings(
         self, plain: Curve, text: Curve | None, rows: warnings.TestRows

@@ -104,7 +104,7 @@ def _scored_classes(logits: int) -> list[int]:
 
 def _mean_over_classes(by_class: Array) -> Array:
     """[classes, draws] -> [draws], over the classes for which the score is defined."""
-    return ratio(np.nansum(by_class, 0), np.isfinite(by_class).sum(0).astype(float))
+    return ratio(np.nansum(by_class, 0), np.isfinite(by_class).sum(0))
 
 
 def _commonest_share(labels: Integers) -> float:
