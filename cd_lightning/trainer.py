@@ -46,9 +46,7 @@ STRAY_WARNINGS = (
 class ConvergenceBar(ProgressBar):
     """A progress bar that counts converged layers, since epochs of one batch say nothing."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._enabled = True
+    _enabled = True
 
     def disable(self) -> None:
         self._enabled = False
@@ -79,13 +77,17 @@ def set_up_logging() -> None:
     ours = logging.getLogger("cd_lightning")
     ours.setLevel(logging.INFO)
     ours.handlers = [logging.StreamHandler()]
-    for name in LIGHTNING_LOGGERS:
-        logging.getLogger(name).setLevel(logging.WARNING)
+    _silence_lightning()
     # This launcher kills all ranks when one has died, and says so only at the level INFO.
     logging.getLogger("lightning.fabric.strategies.launchers.subprocess_script").setLevel("INFO")
+    logging.getLogger("huggingface_hub.utils._http").addFilter(_is_not_about_tokens)
+
+
+def _silence_lightning() -> None:
+    for name in LIGHTNING_LOGGERS:
+        logging.getLogger(name).setLevel(logging.WARNING)
     for message in STRAY_WARNINGS:
         warnings.filterwarnings("ignore", message=message)
-    logging.getLogger("huggingface_hub.utils._http").addFilter(_is_not_about_tokens)
 
 
 class QuietLibraries(Callback):
@@ -259,11 +261,8 @@ def _isolated_from_caller() -> Iterator[None]:
     on_interrupt = signal.getsignal(signal.SIGINT)
     variables = dict(os.environ)
     try:
-        for logger in levels:
-            logger.setLevel(logging.WARNING)
         with warnings.catch_warnings():
-            for message in STRAY_WARNINGS:
-                warnings.filterwarnings("ignore", message=message)
+            _silence_lightning()
             yield
     except SystemExit as error:
         if isinstance(error.__context__, KeyboardInterrupt):

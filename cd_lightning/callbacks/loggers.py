@@ -50,8 +50,10 @@ def give_folder(trainer: Trainer) -> Path | None:
 def log_run(logger: Logger, result: RunRecord, picture: Path) -> None:
     """Logs every curve with the layer as its step, and the settings with the points."""
     settings, points = _hparams(result)
-    for layer, scores in enumerate(_by_layer(result)):
-        logger.log_metrics(scores, step=layer)
+    curves = result.shown_curves
+    for layer in range(result.n_layers):
+        scores = {f"by_layer/{name}": curve.values[layer] for name, curve in curves.items()}
+        logger.log_metrics({k: v for k, v in scores.items() if v is not None}, step=layer)
     if isinstance(logger, TensorBoardLogger):
         _write_boards(logger.experiment, result, picture)
         # The logger has saved this empty by now, and saves it again only if it is gone.
@@ -65,16 +67,6 @@ def log_run(logger: Logger, result: RunRecord, picture: Path) -> None:
 
 def training_tag(layer: int) -> str:
     return f"training_objective/layer_{layer:02d}"
-
-
-def _by_layer(result: RunRecord) -> list[dict[str, float]]:
-    """Each layer's scores, to be logged with the layer as the step."""
-    rows: list[dict[str, float]] = [{} for _ in range(result.n_layers)]
-    for name, curve in result.shown_curves.items():
-        for row, value in zip(rows, curve.values, strict=True):
-            if value is not None:
-                row[f"by_layer/{name}"] = value
-    return rows
 
 
 def _write_boards(writer: Any, result: RunRecord, picture: Path) -> None:

@@ -155,11 +155,11 @@ def _probes_file(tensors: dict[str, Tensor], settings: Settings) -> bytes:
 
 
 def _projection(loader: StateLoader) -> Projection:
-    rows = sample(loader.plan.split.test, PROJECTED_ROWS, loader.plan.settings.seed)
+    plan = loader.plan
+    rows = sample(plan.split.test, PROJECTED_ROWS, plan.settings.seed)
     with threadpool_limits(1, "blas"):  # Its threads would fight with torch's.
         points = [principal_components(each) for each in loader.by_layer(rows)]
-    task = loader.plan.task
-    labels = task.label_columns(task.array([row.label for row in rows]))[0]
+    labels = plan.task.label_columns(plan.labels_of(rows))[0]
     return Projection([row.id for row in rows], labels, np.array(points))
 
 

@@ -44,7 +44,7 @@ def constant_score(plan: Plan, trained: CheckpointInfo) -> float | None:
     for train, test in rounds:
         summary = LabelSummary(trained.class_counts, trained.target_means)
         if train:
-            summary = task.summarize(task.array([row.label for row in train]))
+            summary = task.summarize(plan.labels_of(train))
         outputs.append(task.constant_outputs(summary)[:, None].repeat(len(test), axis=1))
     scores = pooled(plan, rounds, outputs)
     return measure(scores, [task.plain_metric])[task.plain_metric].values[0]
@@ -119,7 +119,7 @@ def column_scores(plan: Plan, class_weight: ClassWeight | None) -> Scores:
     train = plan.train_rows or test
     known = np.array([row.baseline for row in train], dtype=float)
     new = np.array([row.baseline for row in test], dtype=float)
-    labels = plan.task.array([row.label for row in train])
+    labels = plan.labels_of(train)
     return pooled(
         plan, [(train, test)], [plan.task.score_outputs(known, labels, new, class_weight)]
     )
@@ -145,7 +145,7 @@ def pooled(plan: Plan, rounds: Sequence[Round], outputs: list[Array]) -> Scores:
     units = unit_numbers(plan.split.test, plan.prompts)
     return Scores(
         ids=[row.id for row in rows],
-        labels=plan.task.array([row.label for row in rows]),
+        labels=plan.labels_of(rows),
         units=np.array([units[row.id] for row in rows]),
         outputs=np.concatenate(outputs, axis=1)[None, :, order],
         in_folds=bool(plan.split.folds),
@@ -164,7 +164,7 @@ def _words_alone(plan: Plan, metric: str) -> tuple[float, float, float]:
 def _text_outputs(
     plan: Plan, train: list[Example], test: list[Example], class_weight: ClassWeight | None
 ) -> Array:
-    labels = plan.task.array([row.label for row in train])
+    labels = plan.labels_of(train)
     if test[0].word is not None:
         return plan.task.lookup_outputs(
             labels, class_weight, partial(_mean_by_word, plan, train, test)

@@ -1,7 +1,6 @@
 """Two runs on the same test rows: by how much do their depths differ?"""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -81,7 +80,7 @@ class Comparison:
 
 def compare(first: RunOrFolder, second: RunOrFolder) -> Comparison:
     """Resamples the test rows of two results or run folders together, whole groups at a time."""
-    return _compare(first, second, _measures)
+    return Comparer().compare(first, second)
 
 
 class Comparer:
@@ -91,45 +90,37 @@ class Comparer:
         # Each entry holds its run, so that no other run can take its id.
         self._known: dict[object, tuple[RunRecord, Measures]] = {}
 
-    def compare(self, first: RunRecord, second: RunRecord) -> Comparison:
-        return _compare(first, second, self._measures)
+    def compare(self, first: RunOrFolder, second: RunOrFolder) -> Comparison:
+        runs = [
+            each if isinstance(each, RunRecord) else read_run(each, RunRecord)
+            for each in (first, second)
+        ]
+        one, other = map(stored_scores, runs)
+        _check_same_rows(runs, one, other)
+        units = _joined_units(one.units, other.units)
+        metric = runs[0].metric
+        seed = runs[0].settings.seed  # One seed, so that both get the same resamples.
+        ours = self._measures(runs[0], replace(one, units=units), metric, seed)
+        theirs = self._measures(runs[1], replace(other, units=units), metric, seed)
+        differences = {name: _difference(ours[name], theirs[name]) for name in ours}
+        peak_score = differences.pop("peak_score")
+        peak_accuracy = differences.pop("peak_accuracy", Difference(None, None, None, None, 0))
+        return Comparison(
+            first=_name(runs[0], runs[1]),
+            second=_name(runs[1], runs[0]),
+            n_test=len(one.ids),
+            depths=differences,
+            peak_accuracy=peak_accuracy,
+            metric=metric,
+            peak_score=peak_score,
+            meaningless=sorted({name for run in runs for name in run.meaningless}),
+        )
 
     def _measures(self, run: RunRecord, scores: Scores, metric: str, seed: int) -> Measures:
         key = (id(run), scores.units.tobytes(), metric, seed)
         if key not in self._known:
             self._known[key] = (run, _measures(run, scores, metric, seed))
         return self._known[key][1]
-
-
-def _compare(
-    first: RunOrFolder,
-    second: RunOrFolder,
-    measures_of: Callable[[RunRecord, Scores, str, int], Measures],
-) -> Comparison:
-    runs = [
-        each if isinstance(each, RunRecord) else read_run(each, RunRecord)
-        for each in (first, second)
-    ]
-    one, other = map(stored_scores, runs)
-    _check_same_rows(runs, one, other)
-    units = _joined_units(one.units, other.units)
-    metric = runs[0].metric
-    seed = runs[0].settings.seed  # One seed, so that both get the same resamples.
-    ours = measures_of(runs[0], replace(one, units=units), metric, seed)
-    theirs = measures_of(runs[1], replace(other, units=units), metric, seed)
-    differences = {name: _difference([ours[name], theirs[name]]) for name in ours}
-    peak_score = differences.pop("peak_score")
-    peak_accuracy = differences.pop("peak_accuracy", Difference(None, None, None, None, 0))
-    return Comparison(
-        first=_name(runs[0], runs[1]),
-        second=_name(runs[1], runs[0]),
-        n_test=len(one.ids),
-        depths=differences,
-        peak_accuracy=peak_accuracy,
-        metric=metric,
-        peak_score=peak_score,
-        meaningless=sorted({name for run in runs for name in run.meaningless}),
-    )
 
 
 def _measures(run: RunRecord, scores: Scores, metric: str, seed: int) -> Measures:
@@ -158,9 +149,9 @@ def _peaks(curve: Curve) -> list[float | None]:
     return [curve.top, *as_list(np.fmax.reduce(draws, axis=1))]
 
 
-def _difference(values: list[list[float | None]]) -> Difference:
-    """One measure's difference. `values` has each run's observed value, then its resampled ones."""
-    (a, b), *pairs = zip(*values, strict=True)
+def _difference(first: list[float | None], second: list[float | None]) -> Difference:
+    """One measure's difference. Each run gives its observed value, then its resampled ones."""
+    (a, b), *pairs = zip(first, second, strict=True)
     changes = [new - old for old, new in pairs if old is not None and new is not None]
     share = len(changes) / len(pairs)
     if a is None or b is None:

@@ -17,7 +17,6 @@ from cd_lightning.config.wording import capitalized
 from cd_lightning.runs.parts import Baseline
 from cd_lightning.runs.record import RunRecord
 from cd_lightning.stats.curve import Curve
-from cd_lightning.stats.metrics import METRICS
 from cd_lightning.stats.points import ScorePoint
 
 LEFT_PART = 0.55  # A point below this depth has its label on its right.
@@ -57,7 +56,7 @@ def curve_figure(result: RunRecord, axes: Axes | None = None, colour: str = BLUE
 
 
 def _draw_headline(axes: Axes, result: RunRecord, colour: str) -> None:
-    metric = capitalized(METRICS[result.metric].words)
+    metric = capitalized(result.metric_words)
     draw_curve(axes, result.headline, colour, metric)
     levels = baseline_levels(result)
     floor = min([axes.get_ylim()[0], *(level - 0.09 for level in levels.values())])
@@ -74,7 +73,7 @@ def _draw_headline(axes: Axes, result: RunRecord, colour: str) -> None:
     _mark_unconverged(axes, result)
     layer_axis(axes, result.n_layers)
     if (targets := len(result.settings.label_columns)) > 1:
-        metric = f"Mean {METRICS[result.metric].words} of {targets} targets"
+        metric = f"Mean {result.metric_words} of {targets} targets"
     rows = f"rows, {folds} folds" if (folds := result.settings.folds) else "test rows"
     axes.set_ylabel(f"{metric} ({result.n_test:,} {rows})")
     title = result.title + variant_suffix(result)
@@ -180,8 +179,8 @@ def _draw_bars(axes: Axes, bars: Sequence[tuple[str, int, int]], layers: int, co
     across = axes.get_xaxis_transform()
     for row, (words, first, last) in enumerate(reversed(bars)):
         height = BAR_ROW_HEIGHT * (row + 0.6)
-        look: dict[str, Any] = {"color": colour, "linewidth": 3, "solid_capstyle": "butt"}
-        axes.plot([first - 0.3, last + 0.3], [height] * 2, transform=across, **look)
+        ends = [first - 0.3, last + 0.3]
+        axes.plot(ends, [height] * 2, transform=across, color=colour, lw=3, solid_capstyle="butt")
         place: dict[str, Any] = {"xy": (last + 0.3, height), "xytext": (3, 0)}
         room_left = first
         room_right = layers - 1 - last
@@ -211,15 +210,18 @@ def draw_levels(axes: Axes, levels: dict[str, float], curve: Sequence[float | No
     for (name, level), dashes in zip(levels.items(), ("-", "--"), strict=False):
         axes.axhline(level, color=GREY, linestyle=dashes, linewidth=0.8, label=capitalized(name))
         is_lowest = name == min(levels, key=levels.__getitem__)
-        is_near_other = len(levels) > 1 and max(levels.values()) - min(levels.values()) < 0.06
+        is_near_other = max(levels.values()) - min(levels.values()) < 0.06
         below = is_lowest or (0 < end - level < 0.08 and not is_near_other)
-        place: dict[str, Any] = {
-            "xytext": (-1, -2 if below else 1),
-            "va": "top" if below else "bottom",
-        }
         at = (1, max(level, axes.get_ylim()[0]))
         axes.annotate(
-            name, at, xycoords=axes.get_yaxis_transform(), ha="right", color=GREY, **place, **LABEL
+            name,
+            at,
+            xytext=(-1, -2 if below else 1),
+            xycoords=axes.get_yaxis_transform(),
+            ha="right",
+            va="top" if below else "bottom",
+            color=GREY,
+            **LABEL,
         )
 
 

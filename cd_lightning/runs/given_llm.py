@@ -34,7 +34,7 @@ def plan_states(
     template: Template,
     texts: Sequence[Texts],
     device: torch.device,
-    in_memory: InMemory | None = None,
+    in_memory: InMemory,
     dry_run: bool = False,
     marks: Sequence[Mark | None] | None = None,
     answers: Sequence[Texts] | None = None,
@@ -44,7 +44,7 @@ def plan_states(
     The quick checks come first, so that a mistake does not wait for the weights' download. A
     `dry_run` does not touch the weights at all, and has an empty fingerprint for them.
     """
-    llm = open_llm(settings, device, in_memory or InMemory())
+    llm = open_llm(settings, device, in_memory)
     if settings.needs_head and not llm.is_causal:
         raise InputError(
             f"{llm.settings.llm} is an encoder, which gives no next token to score answers by. "

@@ -27,7 +27,7 @@ def run_methods(run: RunRecord) -> str:
         on_probes(settings, "layer"),
         _transfer(run) if run.transfer else on_split(settings, run.n_train, run.n_test),
         f"The concept depth is the first layer at which the isotonic fit of the test "
-        f"{METRICS[run.metric].words}, up to its peak, is halfway from chance to that peak.",
+        f"{run.metric_words}, up to its peak, is halfway from chance to that peak.",
     ]
     if settings.statistics:
         sentences += [on_intervals(settings), _baselines(run)]

@@ -40,7 +40,7 @@ def pictures(result: RunRecord) -> dict[str, bytes]:
 
 
 def curve_caption(result: RunRecord) -> str:
-    sentences = [f"{capitalized(METRICS[result.metric].words)} by layer."]
+    sentences = [f"{capitalized(result.metric_words)} by layer."]
     if result.headline.interval is not None:
         sentences.append("The band is its 95% interval.")
     if result.concept_depth is not None:
@@ -90,7 +90,7 @@ def _draw_scores(axes: Axes, result: RunRecord) -> None:
         macro = "macro " if metric.is_macro and len(result.classes) > 2 else ""
         if not metric.has_unit:
             curves[macro + metric.words] = curve.values
-    word = METRICS[result.metric].words
+    word = result.metric_words
     transfer = result.transfer
     if transfer and transfer.unseen and transfer.n_unseen < result.n_test:
         curves[f"{word}, unseen rows"] = transfer.unseen[result.metric]

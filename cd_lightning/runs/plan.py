@@ -39,7 +39,7 @@ from cd_lightning.probes.budget import MemoryBudget, Workload, allot
 from cd_lightning.runs.checkpoints import CheckpointInfo, RowLength
 from cd_lightning.runs.record import Fingerprints, facts
 from cd_lightning.runs.settings import extended
-from cd_lightning.stats.scores import Scores
+from cd_lightning.stats.scores import Labels, Scores
 from cd_lightning.store.extraction import Extractor
 from cd_lightning.store.sources import CachedSource, StateSource
 from cd_lightning.tasks import Task, task_for
@@ -197,6 +197,9 @@ class Plan(DraftPlan):
         prompts = (self.tokenized.get(row.id) for row in self.loaded.rows)
         return sum(prompt.is_cut for prompt in prompts if prompt)
 
+    def labels_of(self, rows: Sequence[Example]) -> Labels:
+        return self.task.array([row.label for row in rows])
+
     def resolved(self, probes: ProbeSettings) -> ProbeSettings:
         """The probes' settings with the defaults that this task and these labels have."""
         # A user's split, or large groups, can leave the training rows imbalanced on their own.
@@ -216,18 +219,17 @@ class Plan(DraftPlan):
         self, shape: tuple[int, ...], workload: Workload | None = None
     ) -> MemoryBudget:
         """How a rank may use its memory. shape: [layers, this rank's rows, width]."""
-        layers, rows, width = shape
         device = self.context.device
         budget = budget_bytes(self.given.memory_gb, device)
         scratch = self.given.cache_dir / SCRATCH
         ranks = self.context.group.size
-        return allot(budget, (layers, rows, width), ranks, scratch, workload, device.type == "cpu")
+        return allot(budget, shape, ranks, scratch, workload, device.type == "cpu")
 
     def untrained(self, probes: ProbeSettings) -> CheckpointInfo:
         """What a checkpoint says of the probes of this plan, before their training."""
         llm = self.given.llm
         folder = os.path.expanduser(llm)
-        labels = self.task.summarize(self.task.array([row.label for row in self.split.train]))
+        labels = self.task.summarize(self.labels_of(self.split.train))
         first = self.tokenized.get(self.loaded.rows[0].id)
         return CheckpointInfo(
             settings=settings_from(extended(Settings), self.settings, probes),

@@ -353,6 +353,11 @@ class RunRecord:
         return self.curves[self.metric]
 
     @property
+    def metric_words(self) -> str:
+        """The name of the run's metric in a sentence."""
+        return METRICS[self.metric].words
+
+    @property
     def metric_chance(self) -> float | None:
         return self.headline.chance
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from cd_lightning.config.wording import capitalized
 from cd_lightning.runs.record import RunRecord
-from cd_lightning.stats.metrics import METRICS
 from cd_lightning.stats.points import ScorePoint
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -25,7 +24,7 @@ def curve_picture(result: RunRecord) -> list[str]:
     floor = min(chance, scores.min()) if result.verdict_type == "inverted" else chance
     steps = len(BLOCKS) - 1
     heights = np.rint((scores - floor) / (1 - floor) * HEIGHT * steps).astype(int)
-    lines = [f"{capitalized(METRICS[result.metric].words)} by layer (chance is {chance:.2f}):"]
+    lines = [f"{capitalized(result.metric_words)} by layer (chance is {chance:.2f}):"]
     for row in reversed(range(HEIGHT)):
         label = {HEIGHT - 1: "1.00", 0: f"{floor:.2f}"}.get(row, "")
         bars = "".join(BLOCKS[each] for each in (heights - row * steps).clip(0, steps))
@@ -65,9 +64,7 @@ def point_notes(result: RunRecord) -> list[str]:
     """The footnotes of `point_table`."""
     notes = []
     if result.metric != result.task.plain_metric and result.named_points():
-        notes.append(
-            f"concept_depth reads {METRICS[result.metric].words}, and the others accuracy."
-        )
+        notes.append(f"concept_depth reads {result.metric_words}, and the others accuracy.")
     if result.meaningless:
         notes.append("A point is meaningless if guessing the commonest label gets as far.")
     return notes

@@ -109,7 +109,7 @@ class StateLoader:
         own = self._shares(rows)[self.group.rank]
         width = self.coverage.width
         states = plan.source.read([plan.keys[row.id] for row in own], width)
-        labels = torch.from_numpy(plan.task.array([row.label for row in own]))
+        labels = torch.from_numpy(plan.labels_of(own))
         budget = plan.memory_budget(states.shape)
         return StateBatch(states, labels, budget, [row.id for row in own])
 
@@ -132,7 +132,7 @@ class LabelledStates(Dataset[tuple[Tensor, Tensor]]):
 
     def __init__(self, plan: Plan, rows: Sequence[Example], width: int) -> None:
         self._states = plan.source.read([plan.keys[row.id] for row in rows], width)
-        labels = torch.from_numpy(plan.task.array([row.label for row in rows]))
+        labels = torch.from_numpy(plan.labels_of(rows))
         self._labels = labels.float() if labels.is_floating_point() else labels
 
     def __len__(self) -> int:

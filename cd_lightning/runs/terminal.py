@@ -40,8 +40,10 @@ def show(lines: Iterable[str]) -> None:
 
 
 def wrapped(lines: Iterable[str]) -> list[str]:
-    options = {"break_on_hyphens": False, "break_long_words": False}
-    return [textwrap.fill(line, 80, subsequent_indent="  ", **options) for line in lines]  # type: ignore[arg-type]
+    wrapper = textwrap.TextWrapper(
+        80, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
+    )
+    return list(map(wrapper.fill, lines))
 
 
 def account(settings: RecordedSettings, rows: RowReport) -> list[str]:
@@ -112,7 +114,7 @@ def _reason_for_predict_layer(result: RunRecord) -> str:
     if result.training.best_layer is not None:
         return ", which cross-validation on the training rows chose"
     if result.transfer is None and result.predict_layer == result.headline.peak:
-        return f", the peak of {METRICS[result.metric].words}"
+        return f", the peak of {result.metric_words}"
     return ""
 
 
