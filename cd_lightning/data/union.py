@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import DataSettings
@@ -74,7 +75,7 @@ def join_datasets(
         from_rows(given.dataset, rows, range(1, len(rows) + 1)),
         padded=any(each.table.padded for each in members),
         orders={"label": first.table.orders.get(str(first.settings.label_column), ())},
-        notes=notes + label_notes + [note for each in members for note in each.table.notes],
+        notes=list(dict.fromkeys(chain(notes, label_notes, *(m.table.notes for m in members)))),
         notices=[notice for each in members for notice in each.table.notices],
     )
     has_text = not same_template or TEXT in first.template.fields

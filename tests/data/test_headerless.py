@@ -98,3 +98,15 @@ def test_a_split_in_the_first_column_is_used_unless_another_is_asked_for(llama):
 def test_lines_without_one_clear_label_are_refused(line, message):
     with pytest.raises(InputError, match=message):
         read(saved("a.txt", line))
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_texts_of_many_lines_do_not_hide_the_columns(delimiter, first):
+    """As in MMLU's questions on history, most lines of the file lie inside a cell."""
+    passage = (
+        'Read this; then "answer".\n\n' + "A line\nAnd one more of them\nThe end is here\n" * 20
+    )
+    rows = [(passage * (at >= first) + text, y) for at, (text, y) in enumerate(ROWS)]
+    pd.DataFrame(rows).to_csv("a.csv", sep=delimiter, header=False, index=False)
+    assert [(row.text, row.label) for row in loaded("a.csv").rows] == rows

@@ -1,6 +1,7 @@
 """Reads CSV and TSV files, delimited by commas, semicolons, tabs or bars."""
 
 import csv
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -13,6 +14,8 @@ from cd_lightning.data.table import CELL_LIMIT, Table, too_long
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x00"  # For a single column, whose commas are text.
 _SNIFFED_CHARACTERS = 100_000  # Of each line. This is within csv's default limit for a cell.
+# A filled line, which goes on past any line ends inside a cell that quotes enclose.
+_LINE = re.compile(r'^(?=.*\S)(?:(?<![^\n,;\t|]) ?"(?:[^"]|"")*+"(?![^\n,;\t|])|.)++', re.MULTILINE)
 _Row = tuple[int, list[str]]
 
 
@@ -42,9 +45,10 @@ def find_layout(text: str, names: Collection[str], usual: str) -> Layout:
 
     `names` are the columns that the header is expected to have.
     """
-    numbered = enumerate(text.split("\n"), 1)
-    filled = ((number, line[:_SNIFFED_CHARACTERS]) for number, line in numbered if line.strip())
-    first_lines = dict(islice(filled, HEADER_SEARCH))
+    first_lines = {}
+    for line in islice(_LINE.finditer(text), HEADER_SEARCH):
+        number = text.count("\n", 0, line.start()) + 1
+        first_lines[number] = line[0][:_SNIFFED_CHARACTERS].replace("\n", " ")
     delimiters = dict.fromkeys(usual + _DELIMITERS)
     layouts = [_layout_with(delimiter, first_lines, names) for delimiter in delimiters]
     return max(layouts, key=_plausibility)
@@ -57,9 +61,6 @@ def _layout_with(delimiter: str, lines: dict[int, str], names: Collection[str]) 
         for number, line in lines.items()
     ]
     header = find_header(rows, names)
-    open_quotes = [n for n, line in lines.items() if n < header.number and line.count('"') % 2]
-    if header.is_data and open_quotes:  # The first row has a cell of several lines.
-        header = replace(header, number=open_quotes[0])
     title = [number for number, cells in rows if number < header.number and any(cells)]
     header_line = lines[header.number]
     spaced = f"{delimiter} " in header_line
@@ -67,13 +68,14 @@ def _layout_with(delimiter: str, lines: dict[int, str], names: Collection[str]) 
     return Layout(_NO_DELIMITER if is_one_column else delimiter, header, spaced, title)
 
 
-def _plausibility(layout: Layout) -> tuple[int, bool, int, bool]:
+def _plausibility(layout: Layout) -> tuple[int, bool, int, bool, bool]:
     return (
         layout.header.known_names,
         layout.delimiter != _NO_DELIMITER,
         layout.header.same_width_rows,
         # Every text may happen to have as many commas, but then a space follows each comma.
         layout.header.is_data and not layout.spaced,
+        layout.header.width > 1,
     )
 
 

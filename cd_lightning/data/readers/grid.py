@@ -1,5 +1,6 @@
 """Makes a table of rows of cells: finds the header, or else tells the columns by their cells."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -64,7 +65,7 @@ def find_header(rows: Sequence[Row], names: Collection[str]) -> Header:
 
 
 def _first_row_is_data(rows: list[list[str]]) -> bool:
-    """Whether a cell of the first row recurs below it, or is a number above only numbers."""
+    """Whether a cell of the first row recurs below it, or is a number or a letter like those."""
     first, *others = ([cell.strip() for cell in cells] for cells in rows)
     # pandas numbers columns that have no names, and leaves the cell above its index blank.
     named_columns = len(first) if first[0] else len(first) - 1
@@ -75,7 +76,8 @@ def _first_row_is_data(rows: list[list[str]]) -> bool:
     for at, cell in enumerate(first):
         below = [cells[at] for cells in others if at < len(cells) and cells[at]]
         are_numbers = all(as_number(each) is not None for each in (cell, *below))
-        if cell and below and (cell in below or are_numbers):
+        are_letters = re.fullmatch("[A-Z]( [A-Z])+", " ".join([cell, *below]))  # Of options.
+        if cell and below and (cell in below or are_numbers or are_letters):
             return True
     return False
 

@@ -80,7 +80,7 @@ def _by_references(draft: DraftPlan) -> Judge:
     table = rows.row_log.table
     # All rows of the file choose the grader, so that a sample is graded as the whole is.
     grader = Grader(references_in(table, rows.settings), settings.grader)
-    chance = 1 / grader.n_options if grader.name == "options" and grader.n_options > 1 else None
+    chance = grader.chance
     if settings.choices_column:
         choices = choices_in(table, settings.choices_column)
         chance = fmean(len(row.references) / len(choices[row.id].texts) for row in rows.rows)

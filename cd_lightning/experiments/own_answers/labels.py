@@ -26,6 +26,7 @@ from cd_lightning.runs.plan import DraftPlan
 
 FIRST_LOOK = 100  # So many rows are answered and checked first, if there are twice as many.
 FIRST_RESPONSES = 5
+FEWEST_ASKED = 10
 MOST_CHANGED = 0.2  # If more of a file's responses differ from the LLM's, they are another LLM's.
 
 
@@ -76,14 +77,14 @@ def _without_cut_prompts(draft: DraftPlan, judge: Judge) -> DraftPlan:
     cut.difference_update(judge.stored or ())
     if not cut:
         return draft
-    if len(cut) == len(draft.loaded.rows):
+    rows = [row for row in draft.loaded.rows if row.id not in cut]
+    if len(rows) < FEWEST_ASKED:
         raise InputError(
-            "Every prompt is too long to be asked whole. Lower --data.max_new_tokens, raise any "
-            "--data.max_tokens, or shorten --data.template."
+            f"All prompts but {len(rows)} are too long to be asked whole. Lower "
+            "--data.max_new_tokens, raise any --data.max_tokens, or shorten --data.template."
         )
     draft.loaded.row_log.leave_out("whose prompt is too long to be asked whole", cut)
     notices = [each for each in draft.notices if each.code != "truncated"]
-    rows = [row for row in draft.loaded.rows if row.id not in cut]
     return replace(draft.with_rows(rows), notices=notices)
 
 

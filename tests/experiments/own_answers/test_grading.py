@@ -334,7 +334,7 @@ def test_formulas_are_graded_in_a_thread_too():
         (["a"], ["a", "b"], {}, "differ in length"),
         (["a"], ["a"], {"grader": "exact"}, "auto, math, options, words"),
         (["a"], ["a; b"], {}, "reference_separator"),
-        (["a"] * 200, list(range(200)), {"grader": "options"}, "there are 200"),
+        (["a"] * 200, list(range(200)), {"grader": "options"}, "there are over 100"),
     ],
 )
 def test_what_cannot_be_graded_is_refused(responses, references, options, message):

@@ -181,9 +181,12 @@ def test_options_with_keys_of_their_own_are_read_in_both_of_arc_s_layouts():
 
 def test_files_without_a_header_are_read_as_mmlu_publishes_them():
     rows = [[QUESTIONS[at], *OPTIONS[at], "", "ABC"[at % 3]] for at in range(12)]
-    pd.DataFrame(rows[:6]).to_csv("a.csv", header=False, index=False)
-    pd.DataFrame(rows[6:]).to_csv("b.csv", header=False, index=False)
+    pd.DataFrame(rows[:3]).to_csv("a.csv", header=False, index=False)
+    pd.DataFrame(rows[3:]).to_csv("b.csv", header=False, index=False)
     Path("all.csv").write_text(Path("a.csv").read_text() + Path("b.csv").read_text())
+    Path("few.csv").write_text("Why?,up,down,A\n" + "How?,in,out,B\n" * 9)  # No cell recurs.
+    few = {"rename": {1: "question", 4: "answer"}, "choices_column": [2, 3]}
+    assert [own for _, own in asked("few.csv", **few)] == [("A",)] + [("B",)] * 9
     by_place = {"template": "{text}\n{choices}", "text_column": "1", "choices_column": [2, 3, 4, 5]}
     assert asked("all.csv", "6", **by_place) == EXPECTED
     names = dict(enumerate(["question", *"ABCD", "answer"], 1))

@@ -24,24 +24,30 @@ class Grader:
 
     Attributes:
         name: math, options or words.
-        n_options: The number of distinct references. Aliases that share a row count once.
+        chance: With options, the share of the rows that a random one would get right.
     """
 
     def __init__(self, references: Sequence[Sequence[str]], name: GraderName = "auto") -> None:
         finals = [final_answer(each) for own in references for each in own]
-        distinct = {spelled(each): each for each in finals}
+        spellings = list(dict.fromkeys(finals))
+        n_distinct = len(set(map(spelled, spellings[: 10 * MOST_TYPED_OPTIONS])))
         if name == "auto" and sum(map(is_formula, finals)) >= FORMULA_SHARE * len(finals):
             name = "math"
         elif name == "auto":
-            name = "options" if len(distinct) <= MOST_OPTIONS else "words"
-        if name == "options" and len(distinct) > MOST_TYPED_OPTIONS:
-            raise InputError(
-                f"--data.grader options is for a few references that all rows share, and there are "
-                f"{len(distinct):,}. Pass words or math."
-            )
+            name = "options" if n_distinct <= MOST_OPTIONS else "words"
         self.name = name
-        self.n_options = len({spelled(final_answer(own[0])) for own in references if own})
-        self._options = Options(distinct.values() if name == "options" else ())
+        self.chance = None
+        if name != "options":
+            return
+        if n_distinct > MOST_TYPED_OPTIONS:
+            raise InputError(
+                "--data.grader options is for a few references that all rows share, and there are "
+                f"over {MOST_TYPED_OPTIONS}. Pass words or math."
+            )
+        self._options = Options(spellings)
+        firsts = {spelled(final_answer(own[0])) for own in references if own}  # Not their aliases.
+        if len(firsts) > 1:
+            self.chance = 1 / len(firsts)
 
     def is_right(self, answer: str, references: Sequence[str], prompt: str = "") -> bool | None:
         """Grades the part of a response that follows its reasoning. None means unclear."""

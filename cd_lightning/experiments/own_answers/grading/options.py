@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from string import ascii_uppercase
 
 from cd_lightning.experiments.own_answers.grading.statements import stated
 from cd_lightning.experiments.own_answers.grading.words import spelled
@@ -24,7 +23,7 @@ _LETTER = re.compile(
 _LISTED = re.compile(r"\b([A-Z])[.)] +([^<\n]+?)(?=\s+\(?[A-Z][.)] |<|$)", re.MULTILINE)
 _END_OF_STATEMENT = re.compile(r"[.!?]\s|\n|\b(?:because|since|as)\b")
 _CLAUSE = re.compile(r"[,;:!?()\n—]|\.(?!\w)|\s-\s|\b(?:and|or|but)\s")
-_NOT_DETERMINER = r"(?= $| (?:it|he|she|they|i|we|you|there|the|that|because) )"  # After "no".
+_NO = r"no(?= $| (?:it|he|she|they|i|we|you|there|the|that|because) )"  # And not "no doubt".
 _DENIAL_BEFORE = re.compile(r" (?:not|t|non|never|neither|nor|cannot)(?: \w+){0,2}$")
 _DENIAL_AFTER = re.compile(r" (?:(?:is|seems) (?:not|wrong|incorrect)|isn t) ")
 _DENIED = ""  # Among the options that a text names, it says that one of them is denied.
@@ -41,10 +40,9 @@ class Options:
         if names <= _YES_AND_NO.keys():
             self._names = _YES_AND_NO
         elif self._are_letters:  # A letter may be on offer, though it is never the right one.
-            letters = ascii_uppercase[:5].lower() + "".join(names)
-            self._names = {f"letter{each}": each for each in letters}
+            self._names = {f"letter{each}": each for each in [*"abcde", *names]}
         longest_first = sorted(self._names, key=len, reverse=True)
-        spellings = [re.escape(each) + _NOT_DETERMINER * (each == "no") for each in longest_first]
+        spellings = [_NO if each == "no" else re.escape(each) for each in longest_first]
         self._pattern = re.compile(f" ({'|'.join(spellings)})(?= )")
 
     def is_right(self, answer: str, references: Sequence[str], prompt: str) -> bool | None:

@@ -66,6 +66,8 @@ def _occurs(reference: str, text: str, prompt: str) -> bool:
     for joins in [True] if is_letter else [False, True]:
         said = spelled(text, joins, is_letter)
         wanted = spelled(reference, joins, is_letter)
+        if wanted not in said:
+            continue
         start = 0
         for sentence in _SENTENCE.split(prompt):
             echo = spelled(sentence, joins, is_letter)
