@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from cd_lightning.base.devices import exact_inference
 
@@ -24,6 +25,21 @@ def plain_pass(model: Any, ids: Sequence[int], device: torch.device, **options: 
 def first_tensor(given: Any) -> Any:
     """The main tensor of a module's input or output: itself, or the first item of a tuple."""
     return given[0] if isinstance(given, tuple | list) and given else given
+
+
+def hook_inputs(module: nn.Module, change: Callable[[Any], Any]) -> RemovableHandle:
+    """Passes a module's inputs through `change`, which returns as many, before each call.
+
+    The inputs are the positional arguments, or the keywords' values if there are none.
+    """
+
+    def hook(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if args:
+            return change(args), kwargs
+        values = change(list(kwargs.values()))
+        return (), dict(zip(kwargs, values, strict=True))
+
+    return module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 @contextmanager

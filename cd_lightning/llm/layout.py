@@ -24,7 +24,7 @@ from cd_lightning.llm.architecture import (
     site_modules,
     text_config,
 )
-from cd_lightning.llm.hooks import StopPassError, first_tensor, plain_pass
+from cd_lightning.llm.hooks import StopPassError, first_tensor, hook_inputs, plain_pass
 
 TRIAL_LENGTH = 7  # A prime, and so hardly any model's width or number of heads.
 Recorded = dict[nn.Module, list[Tensor | None]]
@@ -145,12 +145,6 @@ class LoadedLlm:
             whole[part] = changed.view(whole[part].shape)
             return whole if given is values else (whole, *given[1:])
 
-        def on_input(site: str, layer: int, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-            if args:
-                return visited(site, layer, args), kwargs
-            values = visited(site, layer, list(kwargs.values()))
-            return (), dict(zip(kwargs, values, strict=True))
-
         def on_output(site: str, layer: int, _: Any, __: Any, output: Any) -> Any:
             return visited(site, layer, output)
 
@@ -158,8 +152,7 @@ class LoadedLlm:
             for site in modules:
                 for layer, module in enumerate(modules[site]):
                     if is_read_at_input(site):
-                        before = partial(on_input, site, layer)
-                        hook = module.register_forward_pre_hook(before, with_kwargs=True)
+                        hook = hook_inputs(module, partial(visited, site, layer))
                     else:
                         hook = module.register_forward_hook(partial(on_output, site, layer))
                     hooks.enter_context(hook)
@@ -242,8 +235,9 @@ class LoadedLlm:
         inputs: Recorded = defaultdict(list)
         outputs: Recorded = defaultdict(list)
 
-        def before(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-            inputs[module].append(_copy_of_first_tensor(args or list(kwargs.values())))
+        def before(module: nn.Module, given: Any) -> Any:
+            inputs[module].append(_copy_of_first_tensor(given))
+            return given
 
         def after(module: nn.Module, _: Any, output: Any) -> None:
             outputs[module].append(_copy_of_first_tensor(output))
@@ -252,7 +246,7 @@ class LoadedLlm:
         try:
             with _removing_leftover_hooks(self.tower), ExitStack() as hooks:
                 for module in set(watched):
-                    hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+                    hooks.enter_context(hook_inputs(module, partial(before, module)))
                     hooks.enter_context(module.register_forward_hook(after))
                 output = plain_pass(self.tower, self.trial_ids, self.device, **options)
         except Exception as error:  # Models fail in every possible way.

@@ -21,8 +21,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 from cd_lightning.llm.architecture import has_experts
+from cd_lightning.llm.hooks import hook_inputs
 from cd_lightning.llm.layout import LoadedLlm
 
 DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -104,25 +106,19 @@ OF_COARSE_CACHE = Tolerance(
 )
 
 
-@contextmanager
-def _rounding_otherwise(first_layer: nn.Module, seed: int) -> Iterator[None]:
+def _rounding_otherwise(first_layer: nn.Module, seed: int) -> RemovableHandle:
     """Moves some of the first layer's input by its last bit, so that all later sums round anew."""
     generator = torch.Generator().manual_seed(seed)
 
-    def nudged(values: Any) -> Any:
+    def nudged(inputs: Any) -> Any:
+        values, *others = inputs
         if not (isinstance(values, Tensor) and values.is_floating_point()):
-            return values
+            return inputs
         signs = torch.randint(-1, 2, values.shape, generator=generator, device="cpu").to(values)
-        return values + values * signs * torch.finfo(values.dtype).eps / 2
+        step = values * signs * torch.finfo(values.dtype).eps / 2
+        return values + step, *others
 
-    def on_input(_: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if args:
-            return (nudged(args[0]), *args[1:]), kwargs
-        name = next(iter(kwargs))
-        return args, kwargs | {name: nudged(kwargs[name])}
-
-    with first_layer.register_forward_pre_hook(on_input, with_kwargs=True):
-        yield
+    return hook_inputs(first_layer, nudged)
 
 
 class _Rerouting(TorchFunctionMode, ABC):
