@@ -90,7 +90,7 @@ class ChatTemplate:
         self.has_rewritten |= not all(is_kept)
         return text
 
-    def place(self, messages: Sequence[Message], turn: int, text: str) -> tuple[int, int] | None:
+    def place(self, messages: Sequence[Message], turn: int, text: str) -> Place | None:
         """The start and stop of a turn's content in the rendered `text`. None if it was dropped.
 
         The turn is rendered again with a placeholder, to see which characters change. A search
@@ -210,22 +210,21 @@ class Draft:
         if not self.turns:
             slots = zip(self.template.slots, self.template.places(self.texts), strict=True)
             field_start, _ = dict(slots)[mark.field]  # Of a repeated field, the last occurrence.
-        start = field_start + mark.start
-        stop = field_start + mark.stop
-        if self.chat is None:
-            return start, stop
-        found = self._turn_place(mark.field if self.turns else 0, text)
-        if found is None:
-            return SPAN_MISSING
-        (turn_start, turn_stop), untrimmed_start = found
-        return max(turn_start, untrimmed_start + start), min(turn_stop, untrimmed_start + stop)
+        in_turn = field_start + mark.start, field_start + mark.stop
+        found = self._in_prompt([in_turn], mark.field if self.turns else 0, text)
+        return found[0] if found else SPAN_MISSING
 
     def slot_places(self, text: str) -> list[Place] | None:
         """The characters in the prompt's `text` of each of the template's slots, if it has them."""
-        places = self.template.places(self.texts)
+        return self._in_prompt(self.template.places(self.texts), 0, text)
+
+    def _in_prompt(self, places: list[Place], turn: int, text: str) -> list[Place] | None:
+        """Turns places in a turn's content into places in `text`. None if the turn is not there."""
         if self.chat is None:
             return places
-        found = self._turn_place(0, text)
+        if turn not in self._turn_places:
+            self._turn_places[turn] = self._find_turn(turn, text)
+        found = self._turn_places[turn]
         if found is None:
             return None
         (turn_start, turn_stop), shift = found
@@ -243,13 +242,8 @@ class Draft:
     def _index_among_kept(self, turn: int) -> int:
         return turn - len(self.dropped) if turn >= self.dropped.stop else turn
 
-    def _turn_place(self, turn: int, text: str) -> tuple[Place, int] | None:
-        """A turn's characters in `text`, and where it would begin had it not been trimmed."""
-        if turn not in self._turn_places:
-            self._turn_places[turn] = self._find_turn(turn, text)
-        return self._turn_places[turn]
-
     def _find_turn(self, turn: int, text: str) -> tuple[Place, int] | None:
+        """A turn's characters in `text`, and where it would begin had it not been trimmed."""
         assert self.chat is not None
         messages = self._messages()
         number = self._index_among_kept(turn)

@@ -84,7 +84,7 @@ class _Encoded(NamedTuple):
 
     text: str
     ids: TokenIds
-    offsets: list[tuple[int, int]]
+    offsets: list[Place]
     shift: int
 
     def tokens_at(self, place: Place) -> range:
