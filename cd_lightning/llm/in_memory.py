@@ -79,7 +79,7 @@ class InMemoryLlm(Llm):
         digest = hashlib.sha256(self.config.to_json_string().encode())
         tensors = chain(self._model.parameters(), self._model.buffers(), [self._trial_states()])
         with ThreadPoolExecutor(HASHING_THREADS) as pool:
-            digest.update(b"".join(pool.map(_digest, tensors)))
+            digest.update(b"".join(pool.map(tensor_digest, tensors)))
         found = IN_MEMORY_WEIGHTS + digest.hexdigest()
         if can_be_cached(self._model):
             self._reuse_check_results(found)
@@ -88,7 +88,7 @@ class InMemoryLlm(Llm):
     def head_fingerprint(self) -> str:
         """A hash of one prompt's logits, since an adapter past the last layer changes no state."""
         with self._ready() as llm:
-            return _digest(plain_pass(llm.tower, self._trial_ids(), llm.device).logits).hex()
+            return tensor_digest(plain_pass(llm.tower, self._trial_ids(), llm.device).logits).hex()
 
     def generation_config(self) -> Any:
         return getattr(self._loaded.tower, "generation_config", None)
@@ -150,7 +150,7 @@ class InMemoryLlm(Llm):
         return torch.cat(means, dim=1).to(self._tower.dtype)
 
 
-def _digest(tensor: Tensor) -> bytes:
+def tensor_digest(tensor: Tensor) -> bytes:
     if tensor.is_meta:
         return b""
     content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.base.records import ExtractionSummary
 from cd_lightning.config.errors import InputError
-from cd_lightning.llm.in_memory import IN_MEMORY_WEIGHTS
+from cd_lightning.llm.in_memory import IN_MEMORY_WEIGHTS, tensor_digest
 from cd_lightning.store.coverage import CacheCoverage, Companions, check_disk
 from cd_lightning.store.sources import StateSource
 from cd_lightning.store.stored_states import States
@@ -34,7 +33,7 @@ def as_states(given: Any, rows: int | None) -> Tensor:
     is_whole_number = states.dtype in _WHOLE_NUMBERS
     is_plain = states.layout == torch.strided and not states.is_meta and not states.is_nested
     if not is_plain or not (is_whole_number or states.dtype in _FLOATS):
-        kind = str(states.dtype if is_plain else "a sparse, nested or empty kind")
+        kind = states.dtype if is_plain else "a sparse, nested or empty kind"
         raise InputError(
             f"states must be a dense tensor or array of real numbers, but are of {kind}. Convert "
             "them to float32 first."
@@ -117,4 +116,4 @@ def _hash_of_row(states: Tensor, row: int) -> bytes:
     own = states[row].cpu().contiguous()
     if not own.isfinite().all():
         raise InputError(f"The states of row {row} are not finite. Leave that row out.")
-    return xxhash.xxh3_128_digest(own.view(torch.uint8).numpy().data)
+    return tensor_digest(own)

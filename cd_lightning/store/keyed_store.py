@@ -168,8 +168,11 @@ class KeyedStore(Generic[Item]):
         """Notes where a shard has wanted keys, after verifying it. A damaged shard is removed."""
         try:
             shard = shards.open_shard(path)
-            rows = {key: row for row, key in enumerate(shard.keys()) if key in self._wanted}
-            new_places = {key: (shard, row) for key, row in rows.items() if key not in self._places}
+            new_places = {
+                key: (shard, row)
+                for row, key in enumerate(shard.keys())
+                if key in self._wanted and key not in self._places
+            }
             if new_places and not verified:
                 shard.verify()
         except FileNotFoundError:

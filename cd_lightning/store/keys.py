@@ -42,11 +42,8 @@ def in_order(keys: Iterable[Key]) -> list[Key]:
 
 
 def request_for(key: Key, settings: Reading) -> Request:
-    site = str(settings.site)
-    pooling = str(settings.pooling)
-    if isinstance(key, SpanKey):
-        return Request(key.ids, Read(site, pooling, tuple(range(key.start, key.stop))))
-    return Request(key, Read(site, pooling))
+    positions = tuple(range(key.start, key.stop)) if isinstance(key, SpanKey) else None
+    return Request(ids_of(key), Read(settings.site, str(settings.pooling), positions))
 
 
 def key_digest(key: Key) -> bytes:

@@ -22,7 +22,6 @@ class Shard:
 
     path: Path
     rows: int
-    layers: int
     width: int
     keys_at: int
     states_at: int
@@ -52,7 +51,7 @@ def open_shard(path: Path) -> Shard:
     data_at = 8 + int.from_bytes(start[:8], "little")  # The first 8 bytes give the header's length.
     try:
         header = json.loads(start[8:data_at])
-        rows, layers, width = map(int, header["states"]["shape"])
+        rows, _, width = map(int, header["states"]["shape"])
         keys_at, keys_end = (data_at + at for at in header["keys"]["data_offsets"])
         states_at, states_end = (data_at + at for at in header["states"]["data_offsets"])
     except (ValueError, KeyError, TypeError) as error:
@@ -61,4 +60,4 @@ def open_shard(path: Path) -> Shard:
     has_key_per_row = rows > 0 and keys_end - keys_at == rows * KEY_BYTES
     if not (fills_file and has_key_per_row and keys_at > 0):
         raise DamagedError
-    return Shard(path, rows, layers, width, keys_at, states_at)
+    return Shard(path, rows, width, keys_at, states_at)

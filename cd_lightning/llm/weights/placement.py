@@ -50,7 +50,7 @@ def offloads(device_map: object) -> bool:
 
 
 def places_for_model(places: Places, skeleton: Any) -> Places:
-    """A user's mapping, in the names of the model that will be loaded.
+    """A user's mapping of named modules, in the names of the model that will be loaded.
 
     A mapping may name the modules of the model without its head. The head then goes with the
     embeddings, whose weights it may share. One that leaves out any other weights is refused, since
@@ -76,8 +76,6 @@ def places_for_model(places: Places, skeleton: Any) -> Places:
 
 def _left_out(places: Places, model: Any, with_shared: bool = False) -> list[str]:
     """The names of the model's weights that have no place, or `with_shared` all their names."""
-    if "" in places:
-        return []
     prefixes = tuple(f"{name}." for name in places)
     weights = (name for name, _ in model.named_parameters(remove_duplicate=not with_shared))
     return [name for name in weights if not f"{name}.".startswith(prefixes)]

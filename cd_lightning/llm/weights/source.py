@@ -104,13 +104,10 @@ class Source:
         """The path of one of the model's files, downloaded if need be. None if there is none."""
         path = self.folder / file
         if self.commit is not None and not path.is_file():
-            with _hub_errors(self.name, self.commit):
-                try:
-                    hf_hub_download(
-                        self.name, file, revision=self.commit, local_files_only=self.offline
-                    )
-                except errors.RemoteEntryNotFoundError:
-                    return None
+            with _hub_errors(self.name, self.commit), suppress(errors.RemoteEntryNotFoundError):
+                hf_hub_download(
+                    self.name, file, revision=self.commit, local_files_only=self.offline
+                )
         return path if path.is_file() else None
 
 
