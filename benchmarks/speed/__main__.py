@@ -11,7 +11,6 @@ from benchmarks.speed import answering, calls, edits, extraction, patching, prob
 from benchmarks.speed.lines import Line
 from benchmarks.speed.workers import Bench
 from cd_lightning.base.devices import find_device
-from cd_lightning.base.products import uses_onednn
 from cd_lightning.config.wording import aligned
 
 PARTS = [*extraction.ROWS, "bfloat16", "calls", "probes", "ridge", "edits", "trace"]
@@ -54,7 +53,7 @@ def _name_of(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     cpu = torch.cpu.get_capabilities().get("cpu_name", "CPU")
-    library = "oneDNN" if uses_onednn() else "torch's default"
+    library = "oneDNN" if extraction.uses_onednn() else "torch's default"
     return f"{cpu} with {torch.backends.cpu.get_cpu_capability()}, products by {library}"
 
 

@@ -20,11 +20,7 @@ import transformers
 from benchmarks.speed.extractors import LLM
 from benchmarks.speed.lines import Line, note
 from benchmarks.speed.workers import PEERS, Bench, Worker, prompts_and_labels
-from cd_lightning.base.products import (
-    has_onednn,
-    onednn_linear,
-    uses_onednn,
-)
+from cd_lightning.base.products import MANY_ROWS, has_onednn, onednn_linear, prefers_onednn
 from cd_lightning.llm.passes.tree import build_tree
 
 ROWS = {"cities": 1496, "strategyqa": 512, "stsa": 512, "imdb": 192}
@@ -37,6 +33,11 @@ TEAM = (OURS, "baseline", "outputs", "lmprobe", "transformer-lens", "nnsight")
 BATCH_TOKENS = {"cpu": (512, 1024, 2048), "cuda": (2048, 8192, 32768)}
 PEER_BATCHES = 6  # The fastest peer runs as many tokens as this many of the largest batches have.
 BASELINE_ROWS = 8
+
+
+def uses_onednn() -> bool:
+    """Whether this CPU's products of many rows go through oneDNN."""
+    return has_onednn() and prefers_onednn(MANY_ROWS)
 
 
 def measure(bench: Bench, datasets: Sequence[str]) -> list[Line]:

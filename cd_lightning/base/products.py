@@ -52,11 +52,6 @@ def prefers_onednn(rows: int) -> bool:
     return bool(cpu.get("avx512_f"))
 
 
-def uses_onednn() -> bool:
-    """Whether this CPU's products of many rows go through oneDNN."""
-    return has_onednn() and prefers_onednn(MANY_ROWS)
-
-
 def inner_products(left: Tensor, right: Tensor) -> Tensor:
     """The inner products of all pairs of rows: [stack, m, k] and [stack, n, k] -> [stack, m, n]."""
     sizes = (*left.shape[1:], right.shape[1])
