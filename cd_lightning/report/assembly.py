@@ -19,7 +19,6 @@ from cd_lightning.report.page import page
 from cd_lightning.report.study import Run, Study, grouped
 from cd_lightning.report.tables import run_tables
 from cd_lightning.runs.figure import curve_figure
-from cd_lightning.runs.parts import SectionText
 from cd_lightning.runs.pictures import curve_caption, run_pictures
 from cd_lightning.runs.record import short
 from cd_lightning.runs.result import Result
@@ -84,9 +83,12 @@ def _titled(result: Result, model: str, dataset: str) -> Result:
 
 def _sections_of_parts(study: Study, pens: Pens) -> Iterator[Section]:
     """A section for each part of a run that has words for one."""
-    found: list[tuple[Run, SectionText]] = []
-    for run in study.runs:
-        found += [(run, text) for part, result in run.parts if (text := part.section(result))]
+    found = [
+        (run, text)
+        for run in study.runs
+        for part, result in run.parts
+        if (text := part.section(result))
+    ]
     for kind, own in grouped(found, lambda pair: pair[1].name).items():
         for name, (run, text) in zip(numbered(kind, len(own)), own, strict=True):
             yield Section(

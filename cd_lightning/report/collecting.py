@@ -31,7 +31,11 @@ def collect(places: Sequence[str | Path]) -> Study:
     study = Study(as_variants([each for each in found if isinstance(each, Run)]), others, [])
     for chapter in chapters():
         study = chapter.tidied(study)
-    lost = [_on_lost_targets(run) for run in study.runs if run.n_targets > 1 and not run.targets]
+    lost = [
+        f"{run.title} has only the mean of its targets. Each one's score needs its {SCORES}."
+        for run in study.runs
+        if run.n_targets > 1 and not run.targets
+    ]
     return replace(study, notes=study.notes + lost)
 
 
@@ -42,8 +46,7 @@ def _files(place: str | Path, kinds: Sequence[FileKind]) -> list[tuple[Path, Fil
         raise InputError(f"There is no folder or file {top}. Pass one such as lightning_logs.")
     if top.is_file():  # If it is of no kind, the last one's reader says what it lacks.
         return [(top, _kind_of(top, kinds) or kinds[-1])]
-    of_paths = ((path, _kind_of(path, kinds)) for path in _walk(top))
-    found = [(path, kind) for path, kind in of_paths if kind]
+    found = [(path, kind) for path in _walk(top) if (kind := _kind_of(path, kinds))]
     if not found:
         lacks = [f"no {kind.words}" for kind in kinds]
         if len(lacks) > 1:
@@ -96,10 +99,6 @@ def _run(path: Path) -> Run:
         concept_depth=result.concept_depth,
         targets=_scored_targets(result),
     )
-
-
-def _on_lost_targets(run: Run) -> str:
-    return f"{run.title} has only the mean of its targets. Each one's score needs its {SCORES}."
 
 
 def _scored_targets(result: RunRecord) -> list[Target]:

@@ -16,8 +16,6 @@ MOST_NAMED = 6
 MOST_PANELS = 12
 MOST_BANDS = 2  # More would blend into grey, so their intervals are drawn as bars.
 DEPTH = "Depth (layer / number of layers)"
-Panel = tuple[str, Sequence[Run]]
-"""What a panel's title has before the dataset, and its runs."""
 
 
 class Pens:
@@ -84,12 +82,12 @@ def _settings_note(runs: Sequence[Run], name_of: Callable[[Run], str]) -> str:
     for run in runs:
         for departure in run.departures_beyond(name_of(run)):
             having.setdefault(departure, []).append(run)
-    counts = {name: len(own) for name, own in grouped(runs, name_of).items()}
+    by_name = grouped(runs, name_of)
     sentences = []
     for departure, own in having.items():
         subjects = []
         for name, named in grouped(own, name_of).items():
-            if len(named) == counts[name]:
+            if len(named) == len(by_name[name]):
                 subjects.append(name)
             else:
                 subjects += dict.fromkeys(f"{name} on {run.dataset}" for run in named)
@@ -105,25 +103,29 @@ def _first_few(names: Sequence[str]) -> str:
 def target_figures(study: Study, pens: Pens) -> Iterator[Picture]:
     """A panel for each target of the regressions that have several."""
     runs = [each for run in study.main for each in run.by_target()]
-    panels = [("", own) for own in grouped(runs, lambda run: (run.dataset, run.target)).values()]
+    panels = list(grouped(runs, lambda run: (run.dataset, run.target)).values())
     return curve_pictures("targets", "each target alone", panels, pens.of_model)
 
 
 def curve_pictures(
     name: str,
     subject: str,
-    panels: Sequence[Panel],
+    panels: Sequence[Sequence[Run]],
     style_of: Callable[[Run], LineStyle],
     name_of: Callable[[Run], str] = attrgetter("model"),
+    title_of: Callable[[Run], str] = attrgetter("heading"),
 ) -> Iterator[Picture]:
-    """Draws the runs' scores against depth. `name_of` gives a line's name in the legend."""
+    """Draws the runs' scores against depth.
+
+    `name_of` gives a line's name in the legend, and `title_of` a panel's title from its first run.
+    """
     for own_name, own in style.pages(name, panels, MOST_PANELS):
-        drawn = [run for _, runs in own for run in runs]
+        drawn = [run for runs in own for run in runs]
         figure, axes = style.panels(len(own), 3, 1.75 if len(own) > 2 else 2.6, sharey=True)
-        for panel, (start, runs) in zip(axes, own, strict=True):
-            _draw_panel(panel, runs, list(map(style_of, runs)))
-            panel.set_title(style.folded(start + runs[0].heading))
-        chances = (0.5 if run.chance is None else run.chance for run in drawn)
+        for panel, runs in zip(axes, own, strict=True):
+            _draw_panel(panel, runs, style_of)
+            panel.set_title(style.folded(title_of(runs[0])))
+        chances = (0.5 if run.curve.chance is None else run.curve.chance for run in drawn)
         floor = min(axes[0].get_ylim()[0], *(chance - 0.05 for chance in chances))
         axes[0].set_ylim(max(floor, LOWEST_R2), 1.01)
         figure.supylabel(score_name(drawn), fontsize=8)
@@ -145,10 +147,11 @@ def _legend(
     return looks
 
 
-def _draw_panel(panel: Axes, runs: Sequence[Run], line_styles: Sequence[LineStyle]) -> None:
-    for number, (run, line_style) in enumerate(zip(runs, line_styles, strict=True)):
-        scores = style.heights(run.scores)
-        band = run.band() or []
+def _draw_panel(panel: Axes, runs: Sequence[Run], style_of: Callable[[Run], LineStyle]) -> None:
+    for number, run in enumerate(runs):
+        line_style = style_of(run)
+        scores = run.curve.array
+        band = run.curve.interval or []
         # Each line has its bars and markers at other layers, so that they do not overlap.
         some = slice(number % run.n_layers, None, max(len(runs), run.n_layers // 5))
         panel.plot(run.depths, scores, markevery=some, **_look(line_style))
@@ -165,7 +168,7 @@ def _draw_panel(panel: Axes, runs: Sequence[Run], line_styles: Sequence[LineStyl
             panel.plot(point.depth, point.score, "o", color=line_style.colour, mec="black", mew=0.6)
         for layer in run.unconverged:
             panel.plot(run.depths[layer], scores[layer], "x", color="red")
-    for chance in {run.chance for run in runs} - {None}:
+    for chance in {run.curve.chance for run in runs} - {None}:
         panel.axhline(chance or 0, color="#888888", linewidth=0.6, zorder=1)
     panel.set_xlim(-0.02, 1)
     panel.grid()
@@ -178,10 +181,10 @@ def _look(line_style: LineStyle) -> dict[str, Any]:
     return line_style.line | line_style.mark | {"markersize": 3.5, "markerfacecolor": "white"}
 
 
-def _caption(subject: str, panels: Sequence[Panel]) -> str:
+def _caption(subject: str, panels: Sequence[Sequence[Run]]) -> str:
     """A caption that explains only the marks that the panels have."""
-    drawn = [run for _, runs in panels for run in runs]
-    sizes = [len(runs) for _, runs in panels if any(run.band() for run in runs)]
+    drawn = [run for runs in panels for run in runs]
+    sizes = [len(runs) for runs in panels if any(run.curve.interval for run in runs)]
     interval_marks = []
     if any(size <= MOST_BANDS for size in sizes):
         interval_marks.append("bands")
@@ -192,7 +195,7 @@ def _caption(subject: str, panels: Sequence[Panel]) -> str:
         sentences.append("Dots mark the concept depth.")
     if interval_marks:
         sentences.append(f"{capitalized(' and '.join(interval_marks))} are 95% intervals.")
-    if any(run.chance is not None for run in drawn):
+    if any(run.curve.chance is not None for run in drawn):
         sentences.append("The grey line is chance.")
     return " ".join(sentences)
 

@@ -28,12 +28,12 @@ def heat_maps(study: Study) -> Iterator[Picture]:
     """A panel for each model, with a row for each dataset."""
     models = by_model(study.main)
     runs = [run for own in models.values() for run in own]
-    scale = _scale(runs)
+    floor = _colour_floor(runs)
     n_datasets = max(map(len, models.values()))
     models_per_page = max(1, MOST_ROWS // (n_datasets + 2))
     rows_per_page = models_per_page * min(n_datasets, MOST_ROWS)
     for name, own in style.pages("heatmap", runs, rows_per_page, even=False):
-        figure = _heat_map(by_model(own), attrgetter("heading"), scale)
+        figure = _heat_map(by_model(own), attrgetter("heading"), floor)
         style.add_footer(figure, footnote(own))
         yield Picture(name, f"{score_name(own)} by dataset and depth.{_note_on_dots(own)}", figure)
 
@@ -46,9 +46,9 @@ def span_maps(study: Study) -> Iterator[Picture]:
     for map_name, runs in zip(numbered("spans", len(maps)), maps, strict=True):
         first = runs[0]
         title = ", ".join([f"{first.model} on {first.dataset}", *_other_departures(first)])
-        scale = _scale(runs)
+        floor = _colour_floor(runs)
         for name, own in style.pages(map_name, runs, MOST_ROWS):
-            figure = _heat_map({title: own}, _span_row, scale, by_layer=True)
+            figure = _heat_map({title: own}, _span_row, floor, by_layer=True)
             caption = f"{score_name(own)} by layer and by where the prompt is read."
             yield Picture(name, caption + _note_on_dots(own), figure)
 
@@ -78,23 +78,23 @@ def _note_on_dots(runs: Sequence[Run]) -> str:
     return " A dot marks the concept depth." if any(run.concept_depth for run in runs) else ""
 
 
-def _scale(runs: Sequence[Run]) -> tuple[float, float]:
-    """The range of the colours, which all pages of a map share."""
-    scores = (score for run in runs for score in run.scores if score is not None)
-    return max(0, min([0.5, *scores])), 1
+def _colour_floor(runs: Sequence[Run]) -> float:
+    """The score at which the colours start, which all pages of a map share. They end at 1."""
+    scores = (score for run in runs for score in run.curve.values if score is not None)
+    return max(0, min([0.5, *scores]))
 
 
 def _heat_map(
     titled: Mapping[str, Sequence[Run]],
     name_of: Callable[[Run], str],
-    scale: tuple[float, float],
+    floor: float,
     by_layer: bool = False,
 ) -> Figure:
     """Draws a panel for each title, with a row for each run."""
     sizes = [len(runs) + TITLE_ROWS for runs in titled.values()]
     figure = Figure(figsize=(style.WIDTH, ROW_HEIGHT * sum(sizes) + 0.8), layout="constrained")
     axes = figure.subplots(len(titled), squeeze=False, sharex=True, height_ratios=sizes)[:, 0]
-    norm = Normalize(*scale)
+    norm = Normalize(floor, 1)
     for panel, (title, runs) in zip(axes, titled.items(), strict=True):
         for row, run in enumerate(runs):
             _draw_row(panel, row, run, norm, by_layer)
@@ -116,7 +116,7 @@ def _draw_row(panel: Axes, row: int, run: Run, scale: Normalize, by_layer: bool)
     panel.pcolormesh(
         edges,
         [row, row + 1],
-        np.array([run.scores], dtype=float),
+        [run.curve.array],
         norm=scale,
         cmap=COLOURS,
         edgecolors="face",  # Hides the seams that viewers of PDF draw.

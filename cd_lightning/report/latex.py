@@ -202,4 +202,4 @@ def _plain(text: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    return "".join(_ESCAPES.get(each, each) for each in text)
+    return text.translate(str.maketrans(_ESCAPES))

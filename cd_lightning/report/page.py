@@ -42,8 +42,13 @@ def page(
     are_summed_up = sum(section.sums_up_run for section in report.sections) == len(study.runs)
     if are_summed_up:
         in_sections.add("curve")
-    options: dict[str, Any] = {"autoescape": True, "undefined": jinja2.StrictUndefined}
-    text: str = jinja2.Template(_read_asset("page.html"), trim_blocks=True, **options).render(
+    template = jinja2.Template(
+        _read_asset("page.html"),
+        trim_blocks=True,
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    text: str = template.render(
         version=VERSION,
         counts=_counts(study),
         answer=_answer(only) if only and not are_summed_up else [],
@@ -134,9 +139,9 @@ def _remarks(run: Run, row: str) -> list[str]:
 
 def _targets_at(run: Run, layer: int) -> list[str]:
     scores = []
-    for target in run.targets[:MOST_TARGETS]:
-        value = target.metrics[run.metric].values[layer]
-        scores.append(f"{target.name} {'undefined' if value is None else f'{value:z.3f}'}")
+    for own in run.by_target(MOST_TARGETS):
+        value = own.curve.values[layer]
+        scores.append(f"{own.target} {'undefined' if value is None else f'{value:z.3f}'}")
     if len(run.targets) > MOST_TARGETS:
         scores.append("the others are in the table targets")
     return scores

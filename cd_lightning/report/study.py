@@ -12,7 +12,7 @@ from cd_lightning.config.errors import Notice
 from cd_lightning.config.wording import counted
 from cd_lightning.runs.parts import OwnLabels, Part
 from cd_lightning.runs.result import Result
-from cd_lightning.stats.curve import Band, Curve
+from cd_lightning.stats.curve import Curve
 from cd_lightning.stats.metrics import METRICS
 from cd_lightning.stats.points import Points, ScorePoint
 
@@ -181,16 +181,12 @@ class Run(Named):
         ]
 
     @property
+    def curve(self) -> Curve:
+        return self.metrics[self.metric]
+
+    @property
     def n_layers(self) -> int:
-        return len(self.scores)
-
-    @property
-    def scores(self) -> list[float | None]:
-        return self.metrics[self.metric].values
-
-    @property
-    def chance(self) -> float | None:
-        return self.metrics[self.metric].chance
+        return len(self.curve)
 
     @property
     def verdict(self) -> str | None:
@@ -205,18 +201,15 @@ class Run(Named):
         """The fingerprint of the rows that the run drew."""
         return self.result.provenance.fingerprints.data if self.result else None
 
-    def band(self) -> Band | None:
-        return self.metrics[self.metric].interval
-
     def measure(self, name: str) -> tuple[float, list[float] | None] | None:
         """The peak's score, or any other point's depth, with its interval.
 
         A meaningless point counts as absent.
         """
         if name == "peak":
-            curve = self.metrics[self.metric]
+            curve = self.curve
             layer = curve.peak
-            return None if layer is None else (curve.values[layer] or 0, curve.interval_at(layer))
+            return None if layer is None else (curve.top or 0, curve.interval_at(layer))
         point = self.concept_depth if name == "concept_depth" else getattr(self.points, name)
         if point is None or (self.result and name in self.result.meaningless):
             return None

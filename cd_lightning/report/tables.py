@@ -9,7 +9,7 @@ from cd_lightning.data.writers import Cell, as_csv
 from cd_lightning.report.latex import as_latex
 from cd_lightning.report.study import Run, Study, score_words
 from cd_lightning.runs.record import part_kinds
-from cd_lightning.runs.severity import Severity, severity_of
+from cd_lightning.runs.severity import grave
 from cd_lightning.stats.metrics import METRICS
 
 MOST_CLASSES = 50
@@ -112,7 +112,7 @@ def _depths_table(study: Study) -> Table:
 def _depth_rows(run: Run) -> Iterator[Row]:
     rise = run.result.rise if run.result else None
     beats = run.result.beats["text"] if run.result else None
-    unsafe = (each.code for each in run.warnings if severity_of(each) != Severity.HARMLESS)
+    unsafe = (each.code for each in grave(run.warnings))
     yield {
         "layers": run.n_layers,
         **_concept_depth(run),
@@ -160,7 +160,7 @@ def _target_rows(run: Run) -> Iterator[Row]:
             "target": own.target,
             "metric": own.score_words,
             **_concept_depth(own),
-            "peak layer": own.metrics[own.metric].peak,
+            "peak layer": own.curve.peak,
             "peak": peak,
             "peak low": low,
             "peak high": high,
@@ -179,7 +179,7 @@ def _points_table(study: Study) -> Table:
 
 
 def _point_rows(run: Run, peak_heading: str) -> Iterator[Row]:
-    curve = run.metrics[run.metric]
+    curve = run.curve
     if curve.peak is None:
         return
     result = run.result

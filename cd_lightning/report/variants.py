@@ -82,7 +82,7 @@ def _most_usual_first(run: Run) -> tuple[object, ...]:
         return (len(run.departures),)
     is_named = run.variant != USUAL
     is_low_precision = result.settings.dtype != "float32"
-    tie_breakers = (result.settings.seed, repr(result.settings), repr(run.scores), run.path)
+    tie_breakers = (result.settings.seed, repr(result.settings), repr(run.curve.values), run.path)
     return len(run.departures), is_named, is_low_precision, -result.n_test, *tie_breakers
 
 

@@ -57,13 +57,13 @@ def read_authors(path: Path) -> Run:
         family=family_of(name["model"]) + _SUFFIX,
         n_parameters=size_in(name["model"]),
         source=Concept(dataset),
-        metrics={name: Curve(name, values) for name, values in metrics.items()},
-        points=depth_points([each or 0.0 for each in metrics["accuracy"]]),
+        metrics=metrics,
+        points=depth_points([each or 0.0 for each in metrics["accuracy"].values]),
         path=path,
     )
 
 
-def _metrics(path: Path) -> dict[str, list[float | None]]:
+def _metrics(path: Path) -> dict[str, Curve]:
     form = 'The authors\' files hold {"Acc": [...], "F1": [...], "AUC": [...]}'
     try:
         content = json.loads(path.read_bytes())
@@ -86,7 +86,7 @@ def _metrics(path: Path) -> dict[str, list[float | None]]:
             is_share = type(value) in (int, float) and 0 <= value <= 1  # type: ignore[operator]
             if not is_share and (value is not None or key == "Acc"):
                 raise InputError(f"{key} of layer {layer} in {path} must be a number from 0 to 1.")
-        metrics[metric] = found
+        metrics[metric] = Curve(metric, found)
     return metrics
 
 

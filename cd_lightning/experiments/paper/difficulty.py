@@ -89,10 +89,11 @@ def table_5(study: Study) -> Table:
     models = sorted({model for model, _ in found})
     rows: list[list[Cell]] = []
     for name, source, *_ in _hardest_first(study):
-        rows.append([name])
+        row: list[Cell] = [name]
         for own in (found.get((model, name)) for model in models):
-            rows[-1] += [own.accuracy, own.auc, own.n_rows, own.n_unreadable] if own else [None] * 4
-        rows[-1] += published.TABLE_5.get(source, [None] * len(published.ANCHORS))
+            row += [own.accuracy, own.auc, own.n_rows, own.n_unreadable] if own else [None] * 4
+        row += published.TABLE_5.get(source, [None] * len(published.ANCHORS))
+        rows.append(row)
     header = ["dataset"]
     for number, model in enumerate(models, 1):
         mark = f" ({number})" if len(models) > 1 else ""

@@ -45,7 +45,8 @@ def figure_1(run: Run, name: str) -> Picture:
             dots = panel.scatter(points[0], points[1], c=labels, cmap="viridis", **_DOTS)
         panel.set(xticks=[], yticks=[])
         panel.spines[:].set(visible=True, color="#BBBBBB", linewidth=0.5)
-        score = "" if run.scores[layer] is None else f": {run.scores[layer]:z.2f}"
+        value = run.curve.values[layer]
+        score = "" if value is None else f": {value:z.2f}"
         panel.set_title(f"Layer {layer}{score}", fontsize=style.SMALLEST, pad=2)
     figure.supxlabel(style.folded(run.title, 100), fontsize=8)
     if not classes:
@@ -85,21 +86,27 @@ def figure_3(study: Study, pens: Pens) -> Iterator[Picture]:
     for name, (family, runs) in zip(
         numbered("figure3", len(families)), families.items(), strict=True
     ):
-        panels = [("", own) for own in by_dataset(runs).values()]
+        panels = list(by_dataset(runs).values())
         yield from curve_pictures(name, family, panels, pens.of_model)
 
 
 def figure_5(alike: Sequence[Run], pens: Pens) -> Iterator[Picture]:
-    panels = [("", runs) for runs in by_dataset(alike).values()]
-    shared = [panel for panel in panels if len(panel[1]) > 1]
+    panels = list(by_dataset(alike).values())
+    shared = [runs for runs in panels if len(runs) > 1]
     return curve_pictures("figure5", "models of about one size", shared or panels, pens.of_model)
 
 
 def figure_7(study: Study, pens: Pens) -> Iterator[Picture]:
-    panels = [(f"{cell[0].model} on ", cell) for cell in study.varied]
-    same_rows = all(len({run.rows for run in cell}) == 1 for _, cell in panels)
+    same_rows = all(len({run.rows for run in cell}) == 1 for cell in study.varied)
     subject = f"one model's variants{' ' if same_rows else ', not all '}on the same rows"
-    return curve_pictures("figure7", subject, panels, pens.of_variant, attrgetter("variant"))
+    return curve_pictures(
+        "figure7",
+        subject,
+        study.varied,
+        pens.of_variant,
+        name_of=attrgetter("variant"),
+        title_of=lambda run: f"{run.model} on {run.heading}",
+    )
 
 
 def like_sized(runs: Sequence[Run]) -> list[Run]:
@@ -111,5 +118,4 @@ def like_sized(runs: Sequence[Run]) -> list[Run]:
         for run in of_like_size(smallest, models[at:]):
             by_family.setdefault(run.family, run.model)
         best = max(best, by_family, key=len)
-    chosen = set(best.values())
-    return [run for run in runs if run.model in chosen] if len(chosen) > 1 else []
+    return [run for run in runs if run.model in best.values()] if len(best) > 1 else []

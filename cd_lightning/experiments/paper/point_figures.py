@@ -108,13 +108,15 @@ def figure_6(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Iterator[P
 
 def _measures(runs: Sequence[Run]) -> dict[str, str]:
     """The titles of the depths that any of the runs has, and of the peak."""
-    having = (name for name in _MEASURES if any(run.measure(name) for run in runs))
-    return {name: _MEASURES[name] for name in having} | {"peak": f"Peak {score_words(runs)}"}
+    depths = {
+        name: title for name, title in _MEASURES.items() if any(run.measure(name) for run in runs)
+    }
+    return depths | {"peak": f"Peak {score_words(runs)}"}
 
 
 def _about_marks(runs: Sequence[Run]) -> str:
     text = ""
-    if any(run.band() for run in runs):
+    if any(run.curve.interval for run in runs):
         text += " Bars are 95% intervals."
     measures = _measures(runs)
     if "saturation" in measures and any(run.metric != "accuracy" for run in runs):

@@ -14,7 +14,7 @@ from cd_lightning.experiments.paper.anchor.settings import AnchorSettings
 from cd_lightning.llm.saved import reusing_llms
 from cd_lightning.report.collecting import collect
 from cd_lightning.runs import terminal
-from cd_lightning.runs.files import claim_version
+from cd_lightning.runs.files import new_folder
 
 
 def rank_datasets(
@@ -36,7 +36,7 @@ def rank_datasets(
     with reusing_llms():
         for evaluation in evaluations:
             anchor, answers = evaluation.run()
-            folder = logs / f"version_{claim_version(logs)}"
+            folder = new_folder(logs)
             write_anchor(folder, anchor, answers)
             anchors[folder] = anchor
     n_asked = sum(each.n_asked for each in anchors.values())
