@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cd_lightning.base import style
@@ -24,7 +23,7 @@ _DIVERGING = "RdBu_r"
 
 
 def trace_picture(
-    trace: Trace, title: str | None = None, colour: str = style.BLUE
+    trace: Trace, title: str | None = None, colour: str = style.BLUE, name: str = "trace"
 ) -> style.Picture:
     """Two columns wide. All four panels have the same axis of layers."""
     route = trace.route
@@ -36,13 +35,13 @@ def trace_picture(
             2, 2, sharex=True, height_ratios=(upper_height, LOWER_HEIGHT)
         )
         figure.suptitle(style.folded(title or trace.title, 100), fontsize=8)
-        _draw_scores(figure, read, trace)
-        _draw_span_effects(figure, used, trace)
+        _draw_scores(read, trace)
+        _draw_span_effects(used, trace)
         _draw_lens(lens, route, colour)
-        _draw_heads(figure, heads, route)
+        _draw_heads(heads, route)
         for axes in (lens, heads):
             layer_axis(axes, trace.n_layers)
-    return style.Picture("trace", _caption(trace), figure)
+    return style.Picture(name, _caption(trace), figure)
 
 
 def _caption(trace: Trace) -> str:
@@ -68,13 +67,15 @@ def _caption(trace: Trace) -> str:
     return ". ".join(sentences) + "."
 
 
-def _draw_scores(figure: Figure, axes: Axes, trace: Trace) -> None:
+def _draw_scores(axes: Axes, trace: Trace) -> None:
     scores = np.array([span.score.array for span in trace.spans])
     chance = min(0.9, trace.spans[-1].score.chance or 0)
     mesh = _draw_cells(axes, scores, "Greens", Normalize(chance, 1))
     if trace.has_probes:
         words = capitalized(METRICS[trace.metric].words)
-        figure.colorbar(mesh, ax=axes, label=f"{words}, from chance", extend="min", fraction=0.05)
+        axes.figure.colorbar(
+            mesh, ax=axes, label=f"{words}, from chance", extend="min", fraction=0.05
+        )
     else:
         _draw_note(axes, "No probes: the same prompts\nrecur in many twins.")
     labels = [_span_label(span, span is trace.spans[-1]) for span in trace.spans]
@@ -85,22 +86,22 @@ def _draw_scores(figure: Figure, axes: Axes, trace: Trace) -> None:
     axes.set_title("Where it can be read (probes)")
 
 
-def _draw_span_effects(figure: Figure, axes: Axes, trace: Trace) -> None:
+def _draw_span_effects(axes: Axes, trace: Trace) -> None:
     route = trace.route
     axes.set_title("Where it is used (patching)")
     if not route.spans:
         _draw_note(axes, "No effects: the LLM's answers do not\nsignificantly follow the labels.")
         return
-    _draw_effects(figure, axes, route.spans, least_reach=1.0)
+    _draw_effects(axes, route.spans, least_reach=1.0)
     axes.set_yticks(range(len(trace.spans)), [""] * len(trace.spans))
 
 
-def _draw_heads(figure: Figure, axes: Axes, route: Route) -> None:
+def _draw_heads(axes: Axes, route: Route) -> None:
     axes.set_title("Heads at the last token")
     if not route.heads:
         _draw_note(axes, "No effects." if route.lack else "The heads were not found.")
         return
-    _draw_effects(figure, axes, route.heads, least_reach=2 * NOTABLE)
+    _draw_effects(axes, route.heads, least_reach=2 * NOTABLE)
     axes.set_ylabel("Head")
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
@@ -112,14 +113,12 @@ def _draw_lens(axes: Axes, route: Route, colour: str) -> None:
     axes.set_title("Logit lens at the last token")
 
 
-def _draw_effects(
-    figure: Figure, axes: Axes, effects: Sequence[Effect], least_reach: float
-) -> None:
+def _draw_effects(axes: Axes, effects: Sequence[Effect], least_reach: float) -> None:
     """A row for each effect, on a scale that reaches as far on both sides of 0."""
     values = np.array([each.curve.array for each in effects])
     reach = max(least_reach, float(np.nanmax(np.abs(values))))
     mesh = _draw_cells(axes, values, _DIVERGING, Normalize(-reach, reach))
-    figure.colorbar(mesh, ax=axes, label="Effect", fraction=0.05)
+    axes.figure.colorbar(mesh, ax=axes, label="Effect", fraction=0.05)
     rows, layers = np.nonzero([each.notable for each in effects])
     colours = np.where(np.abs(values[rows, layers]) > 0.6 * reach, "white", "black")
     axes.scatter(layers, rows, s=2.5, c=colours.tolist(), linewidths=0)

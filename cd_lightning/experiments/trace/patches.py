@@ -4,6 +4,7 @@ Every result is a log-odds: that of the twin's answer against the row's own.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain, product
 
 import torch
@@ -49,7 +50,7 @@ class Patcher:
         states = self.batcher.states(_read(ids, len(ids) - 1) for ids in chain(*continued))
         trials = []
         for pair, prompts in zip(pairs, continued, strict=True):
-            own = [_trial(pair.ids, pair), _trial(pair.twin_ids, pair)]
+            own = [_trial(pair), _trial(replace(pair, ids=pair.twin_ids))]
             for layer in range(self._layers):
                 own.append(tuple(self._through_lens(ids, layer, states) for ids in prompts))
             trials.append(own)
@@ -74,10 +75,10 @@ class Patcher:
         trials = []
         for pair, own_spans in zip(pairs, spans, strict=True):
             by_tokens = {each: self._span_trials(pair, *each, states) for each in set(own_spans)}
-            own = [_trial(pair.ids, pair), *chain(*map(by_tokens.__getitem__, own_spans))]
+            own = [_trial(pair), *chain(*map(by_tokens.__getitem__, own_spans))]
             if has_heads:
                 for head, layer in product(range(self._heads), range(self._layers)):
-                    own.append(_trial(pair.ids, pair, self._head_edit(pair, (layer, head), states)))
+                    own.append(_trial(pair, self._head_edit(pair, (layer, head), states)))
             trials.append(own)
         odds = self._log_odds(pairs, trials)
         shifts = odds[:, 1:] - odds[:, :1]
@@ -90,7 +91,7 @@ class Patcher:
         trials = []
         for pair in pairs:
             edits = (self._head_edit(pair, head, states) for head in heads)
-            trials.append([_trial(pair.ids, pair), _trial(pair.ids, pair, *edits)])
+            trials.append([_trial(pair), _trial(pair, *edits)])
         return self._log_odds(pairs, trials).diff(dim=1)
 
     def _has_heads(self, pair: TwinPair) -> bool:
@@ -109,12 +110,12 @@ class Patcher:
         self, pair: TwinPair, own: range, theirs: range, states: dict[Request, Tensor]
     ) -> list[Trial]:
         """A trial for each layer, with the twin's states at `theirs` in place of those at `own`."""
-        plain = _trial(pair.ids, pair)
+        plain = _trial(pair)
         if not own:
             return [plain] * self._layers
         donated = torch.stack([states[_read(pair.twin_ids, at)] for at in theirs], dim=1)
         trials = [
-            _trial(pair.ids, pair, Edit(layer, tuple(own), vectors, replaces=_WHOLE))
+            _trial(pair, Edit(layer, tuple(own), vectors, replaces=_WHOLE))
             for layer, vectors in enumerate(donated)
         ]
         if own.stop < len(pair.ids):  # No layer is left that would carry it to the last token.
@@ -159,9 +160,9 @@ def _changing(pair: TwinPair, own: range, theirs: range) -> tuple[range, range]:
     return own[same:], theirs[same:]
 
 
-def _trial(ids: TokenIds, pair: TwinPair, *edits: Edit) -> Trial:
+def _trial(pair: TwinPair, *edits: Edit) -> Trial:
     prefixes = answer_prefixes(pair.answers)
-    return tuple(Request(ids + prefix, Read(HEAD), edits) for prefix in prefixes)
+    return tuple(Request(pair.ids + prefix, Read(HEAD), edits) for prefix in prefixes)
 
 
 def _read(ids: TokenIds, position: int) -> Request:

@@ -249,7 +249,7 @@ def _last_of_both(own: range, theirs: range) -> tuple[range, range]:
 
 def _key(prompt: TokenIds, span: range) -> Key | None:
     """Where a span is read: at its last token, or if it has none, at the token before it."""
-    stop = span.stop if span else max(span.start, span.stop)
+    stop = max(span.start, span.stop)  # An empty span may start after it stops.
     if stop == len(prompt):
         return prompt
     return SpanKey(prompt, stop - 1, stop) if stop else None

@@ -13,7 +13,7 @@ from cd_lightning.base.records import ExtractionSummary
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import Settings
 from cd_lightning.data.row_log import RowReport
-from cd_lightning.data.writers import Cell, as_csv
+from cd_lightning.data.writers import Columns, as_csv
 from cd_lightning.experiments.trace.route import Route
 from cd_lightning.experiments.trace.summary import ending, heading, trace_methods
 from cd_lightning.runs.files import CONFIG, METHODS, new_folder
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 _FILES = ("trace.csv", "heads.csv", "lens.csv", "trace.png", "trace.pdf", METHODS, CONFIG)
 _NO_EFFECT = ("effect", "effect_low", "effect_high")
-Columns = dict[str, list[Cell]]
 
 
 @dataclass(frozen=True)
@@ -139,12 +138,11 @@ class Trace:
     def span_columns(self) -> Columns:
         """The columns of trace.csv. Those of the effect are empty without the behaviour."""
         blank: Columns = {name: [None] * self.n_layers for name in _NO_EFFECT}
-        effects = [curve_columns(each.curve) for each in self.route.spans]
+        effects: list[Columns] = [curve_columns(each.curve) for each in self.route.spans]
         parts = []
         for span, effect in zip(self.spans, effects or [blank] * len(self.spans), strict=True):
-            place: Columns = {"span": [span.name] * self.n_layers, "layer": self._layers}
-            place["score"] = list(span.score.values)
-            parts.append(place | effect)
+            place: Columns = {"span": [span.name] * self.n_layers, "layer": range(self.n_layers)}
+            parts.append({**place, "score": span.score.values, **effect})
         return {name: [cell for part in parts for cell in part[name]] for name in parts[0]}
 
     def head_columns(self) -> Columns:
@@ -159,11 +157,7 @@ class Trace:
 
     def lens_columns(self) -> Columns:
         """The columns of lens.csv."""
-        return {"layer": self._layers, **curve_columns(self.route.lens)}
-
-    @property
-    def _layers(self) -> list[Cell]:
-        return list(range(self.n_layers))
+        return {"layer": range(self.n_layers), **curve_columns(self.route.lens)}
 
 
 @contextmanager

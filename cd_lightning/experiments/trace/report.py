@@ -1,12 +1,11 @@
 """Each trace's section of a report: its sentence, its figure, and its spans and heads."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from cd_lightning.base.style import Picture
 from cd_lightning.data.writers import Cell
 from cd_lightning.experiments.trace.figure import trace_picture
 from cd_lightning.experiments.trace.record import Trace
@@ -60,7 +59,7 @@ def _add_sections(report: Report) -> None:
             kind="Traces",
             title=f"Trace of {title}",
             sentence=trace.sentence,
-            draw=partial(_picture, name, title, trace, report.pens.models[named.model].colour),
+            draw=partial(trace_picture, trace, title, report.pens.models[named.model].colour, name),
             warnings=shown_warnings(trace.warnings, trace.settings.llm, trace.settings.dataset),
             tables=[table for table in tables if table.rows],
         )
@@ -76,10 +75,6 @@ def _titles(traces: list[NamedTrace]) -> list[str]:
         titles.append(", ".join([each.title, *marks(settings)]))
         facts.append({key: value for key, value in settings.items() if key not in _IN_NAMES})
     return with_folders(disambiguated(titles, facts), [each.path.parent for each in traces])
-
-
-def _picture(name: str, title: str, trace: Trace, colour: str) -> Picture:
-    return replace(trace_picture(trace, title, colour), name=name)
 
 
 def _spans_table(name: str, title: str, trace: Trace) -> Table:
@@ -99,7 +94,9 @@ def _spans_table(name: str, title: str, trace: Trace) -> Table:
     caption = (
         f"{title}: the spans whose patch has a clear effect, which is at least {NOTABLE} in "
         "size and outside the 95% band for all cells at once. Each has its largest effect, the "
-        f"ends of that one's 95% interval, and the probe's score there. {_about_effects(trace)}"
+        f"ends of that one's 95% interval, and the probe's score there. An effect of 1 is as much "
+        "as swapping the whole prompt for its twin, which moves the log-odds by "
+        f"{trace.gap or 0:.2f} on {trace.n_patched:,} test rows."
     )
     return Table(f"{name}-spans", caption, header, rows)
 
@@ -121,13 +118,6 @@ def _heads_table(name: str, title: str, trace: Trace) -> Table:
     )
     header = ["name", "layer", "head", "effect", "low", "high"]
     return Table(f"{name}-heads", caption, header, rows)
-
-
-def _about_effects(trace: Trace) -> str:
-    return (
-        "An effect of 1 is as much as swapping the whole prompt for its twin, which moves the "
-        f"log-odds by {trace.gap or 0:.2f} on {trace.n_patched:,} test rows."
-    )
 
 
 def _with_interval(curve: Curve, layer: int) -> list[Cell]:

@@ -58,14 +58,11 @@ class TwinFinder:
         units = linked_rows(rows, self.prompts)
         blocks: list[list[Example]] = []
         open_block: list[Example] = []
-        labels = set()
         for at in generator.permutation(len(units)):
             open_block += units[at]
-            labels |= {row.label for row in units[at]}
-            if len(labels) > 1:
+            if any(row.label != open_block[0].label for row in units[at]):
                 blocks.append(open_block)
                 open_block = []
-                labels = set()
         if blocks:
             blocks[-1] += open_block
         twins = {}
