@@ -56,7 +56,7 @@ class DirectionEdits(Callback):
         run = replace(run, files=run.files | self._files).with_warnings(self._notices)
         if self._effects is None:
             return run
-        return run.with_part(self._effects.use, self._effects.curves.values())
+        return run.with_part(self._effects.use, self._effects.curves)
 
 
 def edit_along(states: LabelStates, loader: StateLoader) -> tuple[Effects, list[Notice]]:

@@ -45,7 +45,7 @@ class Effects:
         random_effect: The effect of a shift as long, in a random direction.
     """
 
-    curves: dict[str, Curve]
+    curves: list[Curve]
     use: Use
     lack: str | None
 
@@ -71,7 +71,7 @@ def effects(rows: EditedAnswers, answers: list[str], seed: int) -> Effects:
         Curve.from_resamples(name, values[name], 0.0, Resamples(draws[name], units))
         for name in ("effect", "gap")
     )
-    lack = lack_of_behaviour(rows.plain, rows.labels, rows.units, rows.groups, gap, seed)
+    lack = _lack_of_behaviour(rows, gap, seed)
     is_right = rows.plain.argmax(1) == rows.labels
     flips = rows.edited[is_right].argmax(-1) == rows.others[is_right, None]
     flipped = ratio(flips.sum(0), np.array(len(flips)))
@@ -90,22 +90,20 @@ def effects(rows: EditedAnswers, answers: list[str], seed: int) -> Effects:
         has_behaviour=lack is None,
         n_edited=len(rows.labels),
     )
-    return Effects({each.name: each for each in curves}, use, lack)
+    return Effects(curves, use, lack)
 
 
-def lack_of_behaviour(
-    plain: Array, labels: Integers, units: Integers, groups: Integers | None, gap: Curve, seed: int
-) -> str | None:
+def _lack_of_behaviour(rows: EditedAnswers, gap: Curve, seed: int) -> str | None:
     """A clause saying that the LLM's log-odds do not tell the labels apart, or None if they do.
 
-    One answer may always be the likelier, since only ranks count. plain: [rows, answers].
+    One answer may always be the likelier, since only ranks count.
     """
-    odds = (plain - plain.mean(1, keepdims=True)).T
-    if groups is not None:
-        by_group = Units(groups)
+    odds = (rows.plain - rows.plain.mean(1, keepdims=True)).T
+    if rows.groups is not None:
+        by_group = Units(rows.groups)
         odds -= (by_group.sums(odds) / by_group.sizes)[:, by_group.of_row]
     logits = odds[1:] if len(odds) == 2 else odds
-    scores = Scores(list(range(len(labels))), labels, units, logits[None])
+    scores = Scores(list(range(len(rows.labels))), rows.labels, rows.units, logits[None])
     auc = measure_and_resample(scores, ["auc"], seed)["auc"]
     if not above_chance(auc).item():
         score = f"AUC {auc.array[0]:.2f}"

@@ -9,7 +9,7 @@ from cd_lightning.config.wording import counted
 from cd_lightning.data.catalogue import is_confidential
 from cd_lightning.data.writers import Cell, input_columns
 from cd_lightning.experiments.predict.threshold import Threshold
-from cd_lightning.runs.checkpoints import CheckpointInfo
+from cd_lightning.runs.checkpoints import CheckpointInfo, RowLength
 from cd_lightning.runs.plan import Plan
 from cd_lightning.runs.states import StateLoader
 from cd_lightning.stats.scores import Scores
@@ -56,7 +56,7 @@ def predictions(
         ours["threshold"] = [threshold.probability] * len(scores.ids)
     notices = [*loader.notices, *training_warnings(trained.outcome.converged, ())]
     if trained.longest is not None:
-        too_long = _too_long(plan, trained)
+        too_long = _too_long(plan, trained.longest)
         ours["too_long"] = [row in too_long for row in scores.ids]
         notices += _too_long_notices(plan, too_long)
     all_rows = range(len(plan.loaded.row_log.table))
@@ -67,13 +67,11 @@ def predictions(
     return Predictions(columns, notices, task)
 
 
-def _too_long(plan: Plan, trained: CheckpointInfo) -> set[int]:
+def _too_long(plan: Plan, longest: RowLength) -> set[int]:
     """The ids of the rows that are far longer than any training row.
 
     Tokens alone would not do, since a long template or a cut hides the length of a row's own text.
     """
-    longest = trained.longest
-    assert longest is not None
     lengths = {row.id: plan.length(row) for row in plan.split.test}
     return {
         row

@@ -49,11 +49,6 @@ class Threshold:
         return float(expit(self.logit))
 
 
-def negatives_needed(rate: float) -> int:
-    """The fewest negative rows of which one makes up no more than `rate`."""
-    return math.ceil(1 / rate - 1e-9)
-
-
 def threshold_for(logits: Array, labels: Integers, rate: float) -> Threshold:
     """Chooses a threshold on rows that their probe was not trained on. logits, labels: [rows].
 
@@ -125,8 +120,10 @@ def out_of_fold_scores(plan: Plan, trained: CheckpointInfo, layer: int) -> Score
     seed = plan.settings.seed
     flag = "the false-positive rate"
     folds = plan.split.folds or fold_numbers(rows, USUAL_FOLDS, seed, plan.prompts, flag)
-    like_the_run = {"l2": trained.outcome.l2[layer], "choose_layer": False, "statistics": False}
-    settings = settings_from(ProbeSettings, trained.settings, **like_the_run)
+    l2 = trained.outcome.l2[layer]
+    settings = settings_from(
+        ProbeSettings, trained.settings, l2=l2, choose_layer=False, statistics=False
+    )
     whole = StateLoader(plan).batch_of(rows)
     batch = whole.but(states=whole.states[slice(layer, layer + 1), ALL])
     in_folds = replace(plan, split=Split(rows, rows, folds))
@@ -136,7 +133,7 @@ def out_of_fold_scores(plan: Plan, trained: CheckpointInfo, layer: int) -> Score
 
 
 def _check_enough_negatives(label: str, rate: float, count: int) -> None:
-    needed = negatives_needed(rate)
+    needed = math.ceil(1 / rate - 1e-9)  # The fewest rows of which one is no more than the rate.
     if count < needed:
         least = -(-1000 // count) / 1000
         raise InputError(
@@ -165,4 +162,4 @@ def _above_logit(logit: float) -> str:
     if abs(logit) >= SATURATED_LOGIT:
         return f"a logit above {logit:.6g}"
     digits = 6 + int(max(0, logit) / math.log(10))  # Near 1, the first digits are all nines.
-    return f"a probability above {1 / (1 + math.exp(-logit)):.{digits}g}"
+    return f"a probability above {expit(logit):.{digits}g}"

@@ -192,16 +192,16 @@ def _context(fit: Fit, weights: str | None) -> Context:
 
 def _summary(result: RunRecord) -> str:
     point = result.concept_depth
-    layer = result.headline.peak
+    peak = result.headline.top
     if point:
         parts = [f"concept depth at layer {point.layer} of {result.n_layers}"]
     else:
         parts = ["no concept depth"]
-    if layer is not None:
-        parts.append(f"peak {METRICS[result.metric].words} {result.headline.values[layer]:.3f}")
+    if peak is not None:
+        parts.append(f"peak {METRICS[result.metric].words} {peak:.3f}")
     parts += [words for part in result.parts.values() for words in part.brief(result)]
-    if verdict := result.significance.verdict:
-        parts.append(verdict.type)
+    if verdict := result.verdict_type:
+        parts.append(verdict)
     return ", ".join(parts) + _warning_codes(result.warnings)
 
 

@@ -29,6 +29,7 @@ from cd_lightning.module import LayerProbes
 from cd_lightning.probes.batch import ALL, StateBatch
 from cd_lightning.report.naming import disambiguated
 from cd_lightning.runs.cell_names import CellNames
+from cd_lightning.runs.comparison import RunOrFolder
 from cd_lightning.runs.files import folder_flags, read_run
 from cd_lightning.runs.fitting import gathered_scores, with_fold_offsets
 from cd_lightning.runs.layout import curve_columns
@@ -66,7 +67,8 @@ class _Spread:
     def of(cls, batch: StateBatch) -> "_Spread":
         def of_block(block: slice) -> "_Spread":
             variance, mean = torch.var_mean(batch.states[ALL, block].double(), 1, correction=0)
-            return cls(block.stop - block.start, mean, variance * (block.stop - block.start))
+            rows = block.stop - block.start
+            return cls(rows, mean, variance * rows)
 
         return reduce(cls.joined, map(of_block, batch.blocks()))
 
@@ -80,7 +82,7 @@ class _Spread:
 
 
 def transfer(
-    runs: Sequence[RunRecord | str | os.PathLike[str]],
+    runs: Sequence[RunOrFolder],
     output: str | os.PathLike[str] | None = None,
     *,
     device: str | torch.device | None = None,
@@ -111,7 +113,7 @@ def transfer(
 
 
 def transfer_pairs(
-    given: Sequence[RunRecord | str | os.PathLike[str]],
+    given: Sequence[RunOrFolder],
     device: torch.device,
     progress: bool,
     options: dict[str, Any],
@@ -145,7 +147,7 @@ def write_transfer(folder: Path, pairs: Sequence[Pair]) -> None:
     write_together(folder, transfer_pictures(pairs) | {"transfer.csv": as_csv(_columns(pairs))})
 
 
-def _open_runs(given: Sequence[RunRecord | str | os.PathLike[str]]) -> list[_Run]:
+def _open_runs(given: Sequence[RunOrFolder]) -> list[_Run]:
     if isinstance(given, str | os.PathLike | RunRecord) or len(given) < 2:
         raise InputError("A transfer needs two or more runs. Pass a list of their folders.")
     records = [each if isinstance(each, RunRecord) else read_run(each, RunRecord) for each in given]
@@ -303,7 +305,7 @@ def _columns(pairs: Sequence[Pair]) -> dict[str, list[Cell]]:
     columns: dict[str, list[Cell]] = {name: [] for name in names}
     for pair in pairs:
         layers = len(pair.cosine)
-        own: dict[str, Sequence[Cell]] = {"layer": list(range(layers)), "cosine": pair.cosine}
+        own: dict[str, Sequence[Cell]] = {"layer": range(layers), "cosine": pair.cosine}
         for curve in pair.curves.values():
             own |= curve_columns(curve)
         for name, cells in columns.items():
