@@ -34,7 +34,8 @@ def ours(device: str) -> Answerer:
         grades = [str(at % 2) for at in range(len(prompts))]
         table = memory.from_object({"text": prompts, "answer": grades})
         rows = InMemory(table, functions={"grade": lambda _, reference: reference == "1"})
-        before = data_settings(llm=LLM, reference_column="answer", dtype="float32", cache_dir=cache)
+        flags = {"reference_column": "answer", "max_new_tokens": MAX_NEW_TOKENS}
+        before = data_settings(llm=LLM, dtype="float32", cache_dir=cache, **flags)
         spans = (before, replace(before, span="response"))
         first, second = (plan_fit(each, Context(torch.device(device), rows)) for each in spans)
         companions = [(second.extractor, list(second.keys.values()))]

@@ -15,9 +15,8 @@ def conclusion(run: RunRecord) -> str:
         return verdict.sentence
     opening = "The labels cannot be read significantly better than by chance."
     if point := run.concept_depth:
-        metric = METRICS[run.metric].words
         where = read_from(point, run.n_layers)
-        opening = f"The labels can be read {where}, where {metric} is {point.score:z.2f}."
+        opening = f"The labels can be read {where}, where {run.metric_words} is {point.score:z.2f}."
     return _with_parts(run, opening)
 
 

@@ -22,6 +22,7 @@ from cd_lightning.stats.points import ScorePoint
 LEFT_PART = 0.55  # A point below this depth has its label on its right.
 BAR_LABEL_WIDTH = 0.38  # The share of the axis that the label of the rise takes.
 BAR_ROW_HEIGHT = 0.075  # As a share of the panel's height.
+MARGIN_REACH = 1.35  # How far into the margin a bar's label may go, as a multiple of the axis.
 LOWEST_R2 = -0.5  # R² has no floor, and one wild layer would flatten the rest.
 MARGIN_LABEL_HEIGHT = 0.065  # As a share of the panel's height.
 LABEL: dict[str, Any] = {
@@ -61,8 +62,9 @@ def _draw_headline(axes: Axes, result: RunRecord, colour: str) -> None:
     levels = baseline_levels(result)
     floor = min([axes.get_ylim()[0], *(level - 0.09 for level in levels.values())])
     axes.set_ylim(max(floor, LOWEST_R2), 1.02)
-    _draw_bars(axes, layer_bars(result), result.n_layers, colour)
     has_margin = bool(levels.keys() - {"chance", "bag of words"})
+    bars = layer_bars(result, "from" if has_margin else "from layer")  # The axis is then narrower.
+    _draw_bars(axes, bars, result.n_layers * (MARGIN_REACH if has_margin else 1), colour)
     if has_margin:
         _draw_levels_with_margin(axes, levels, result.baseline_kinds)
     else:
@@ -150,7 +152,7 @@ def _mark_unconverged(axes: Axes, result: RunRecord) -> None:
         axes.text(0.02, 0.98, "× not converged", color="red", va="top", transform=axes.transAxes)
 
 
-def layer_bars(result: RunRecord) -> list[tuple[str, int, int]]:
+def layer_bars(result: RunRecord, before_layer: str = "from layer") -> list[tuple[str, int, int]]:
     """The bars beneath the curve, each as its label, its first layer and its last.
 
     They mark the rise, and the first layer that beats each baseline.
@@ -164,12 +166,12 @@ def layer_bars(result: RunRecord) -> list[tuple[str, int, int]]:
     beaten = {"text": "the words"} | {each.name: each.bar for each in _comparable_baselines(result)}
     for key, name in beaten.items():
         if name and (beats := result.beats[key]):
-            bars.append((f"beats {name}: from layer {beats.layer}", beats.layer, beats.layer))
+            bars.append((f"beats {name}: {before_layer} {beats.layer}", beats.layer, beats.layer))
     return bars
 
 
-def _draw_bars(axes: Axes, bars: Sequence[tuple[str, int, int]], layers: int, colour: str) -> None:
-    """Makes room beneath the curve, and gives each bar a row there."""
+def _draw_bars(axes: Axes, bars: Sequence[tuple[str, int, int]], width: float, colour: str) -> None:
+    """Makes room beneath the curve, and gives each bar a row there. `width` is in layers."""
     if not bars:
         return
     low, high = axes.get_ylim()
@@ -183,8 +185,8 @@ def _draw_bars(axes: Axes, bars: Sequence[tuple[str, int, int]], layers: int, co
         axes.plot(ends, [height] * 2, transform=across, color=colour, lw=3, solid_capstyle="butt")
         place: dict[str, Any] = {"xy": (last + 0.3, height), "xytext": (3, 0)}
         room_left = first
-        room_right = layers - 1 - last
-        if max(room_left, room_right) < BAR_LABEL_WIDTH * layers < last - first:
+        room_right = width - 1 - last
+        if max(room_left, room_right) < BAR_LABEL_WIDTH * width < last - first:
             # The label fits on neither side, so it goes on the bar.
             middle = ((first + last) / 2, height)
             gap = {"facecolor": "white", "linewidth": 0, "pad": 1.5}

@@ -101,10 +101,9 @@ class LetterStore(ResponseStore):
             found = batcher.states(chain(*requests))
             states = [torch.cat([found[each] for each in own]) for own in requests]
             self._check_answers_at_once(some[0], int(logits_of(llm.tower, states[0][:1]).argmax()))
+            by_prompt = scorer.scores(states, letters)
             batch = {}
-            for prompt, own, scores in zip(
-                some, letters, scorer.scores(states, letters), strict=True
-            ):
+            for prompt, own, scores in zip(some, letters, by_prompt, strict=True):
                 share, best = scores[0].log_softmax(0).max(0)
                 batch[prompt] = Generated(list(own[best]), [float(share)] * len(own[best]))
             yield batch

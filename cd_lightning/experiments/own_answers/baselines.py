@@ -58,7 +58,7 @@ def _reference_scores(plan: Plan, class_weight: ClassWeight | None) -> Scores:
     for train, test in rounds:
         known = list(map(_document, train))
         new = list(map(_document, test))
-        labels = task.array([row.label for row in train])
+        labels = plan.labels_of(train)
         own = task.text_outputs(known, labels, [Document(""), *new], class_weight)
         # A new reference gets 0 in every fold, or the folds' intercepts would rank such rows.
         outputs.append(own[:, 1:] - own[:, :1])

@@ -33,6 +33,7 @@ class AnswerSettings(RecordedSettings):
         "For multiple choice, the column with each row's list of options, or a column for each, "
         "such as [A,B,C,D]. {choices} in the template lists them, and the LLM's response is its "
         "likeliest letter.",
+        accepts=str | list[str | int] | None,
         parse=checks.columns,
     )
     grader: GraderName = setting(

@@ -16,10 +16,13 @@ _WORD = re.compile(
     r"(?<![\\{a-zA-Z])[^\W\d_]{3,}|(?<=\d) [^\W\d_]{2}\b"
     r"|(?<!\S)[^\W\d_]{2} (?=[\w$])|[\u2e80-\ud7ff]"  # In Chinese, one character is a word.
 )
+# A date, a time or a score is no sum: 1914-1918 does not equal 1939-1943.
+_DATE = re.compile(r"\d+(?:[-:]\d+)+|\d+(?:[./]\d+){2,}")
 _DELIMITER = re.compile(r"\\?\$|\\[][()]|^\*+|\*+$|[€£]")
 _SECOND_VALUE = re.compile(r",? (?:and|or) (?=\W*\d)")
 # Math-Verify finds a number in prose only after a space or an equals sign.
 _BEFORE_NUMBER = re.compile(rf"(?<=[(>≈~{WITHOUT_SPACES}])(?=-?\d)|\\\$|(?<!\S)\$(?=[\d,.]+ )")
+# The number after an equals sign, if the calculation ends with it.
 _RESULT = re.compile(r"(?:[^>]*>>)?[ *\\$]*(-?\d[\d,]*(?:\.\d+)?)(?![\d,.]*\s*[-+*/^\\%\d])")
 _CLAUSE = re.compile(r"[,;.]\s|\n|\b(?:is|are|was|then|so|equals|gives|makes|leaves)\b")
 _NUMBER_IN_WORDS = re.compile(
@@ -41,9 +44,10 @@ def equals_reference(answer: str, references: Sequence[str]) -> bool | None:
     answer = answer.replace("−", "-").replace("-$", "-")
     given = _value(answer)
     for reference in references:
-        if verify(_formula(reference), given, timeout_seconds=_time_limit()):
+        is_date = _DATE.fullmatch(reference)
+        if not is_date and verify(_formula(reference), given, timeout_seconds=_time_limit()):
             return True
-        if _WORD.search(reference) and contains_reference(answer, [reference]):
+        if (is_date or _WORD.search(reference)) and contains_reference(answer, [reference]):
             return True  # A few references of a set of problems may be words, such as "even".
     if stated(answer) or "=" in answer or not _WORD.search(answer):
         return False
