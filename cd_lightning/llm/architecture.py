@@ -217,11 +217,6 @@ def is_hybrid(text: Any) -> bool:
     return any(re.search("conv|mamba|state_size|linear_|hybrid|rwkv|lstm", each) for each in names)
 
 
-def ignores_mask(text: Any) -> bool:
-    """Whether even the pads before a prompt enter the model's recurrent state."""
-    return bool(re.search("rwkv|xlstm|recurrent_gemma", text.model_type))
-
-
 def misread_window(text: Any) -> float:
     """The length from which even a single prompt's mask may be misread: see `is_misread_length`.
 

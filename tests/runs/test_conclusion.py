@@ -7,7 +7,7 @@ import pytest
 
 from cd_lightning.config.errors import Notice
 from cd_lightning.experiments.edits.record import Use
-from cd_lightning.runs.conclusion import cautions, with_third_sentence
+from cd_lightning.runs.conclusion import cautions, with_whole_answer
 from cd_lightning.runs.record import ByName
 from cd_lightning.runs.score_tables import curve_picture
 from cd_lightning.stats.points import Place
@@ -33,7 +33,7 @@ def test_all_further_baselines_and_parts_share_the_third_sentence(run):
         curves=run.curves | dict.fromkeys(Use.curves, run.headline),
         parts={"causal": Use([" a", " b"], 1, 1, None, None)},
     )
-    first, second, third = with_third_sentence(many).verdict.sentence.split(". ")
+    first, second, third = with_whole_answer(many).verdict.sentence.split(". ")
     assert f"{first}. {second}." == run.verdict.sentence
     assert third == (
         'The probe beats a guess from the reference alone (AUC 0.70) from layer 3 and "judge" '

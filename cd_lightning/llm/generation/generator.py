@@ -12,7 +12,7 @@ from cd_lightning.base.devices import (
 )
 from cd_lightning.llm.architecture import (
     hidden_width,
-    ignores_mask,
+    is_hybrid,
     longest_batchable,
 )
 from cd_lightning.llm.generation.endings import Ending
@@ -45,8 +45,9 @@ class Generator:
         self._most_rows, self._most_tokens = CPU_BATCH if llm.device.type == "cpu" else GPU_BATCH
         self._rows = 0  # Of the latest batch.
         self._fast_layers = layers_to_speed_up(llm.tower)
-        is_alone = computes_in_int8(llm.tower) or ignores_mask(llm.text)
-        self._strategies = () if is_alone else ("shrinking", "left_padded")
+        self._strategies = () if computes_in_int8(llm.tower) else ("shrinking", "left_padded")
+        # Some let even the pads before a prompt into their state, and in 16 bits no check sees it.
+        self._may_pad = not is_hybrid(llm.text) or llm.tower.dtype.itemsize > 2
         self._fallbacks = Fallbacks(llm, self._halve, "--data.max_tokens or --data.max_new_tokens")
         self.notices = llm.notices
 
@@ -72,6 +73,8 @@ class Generator:
         length = longest + self._max_new_tokens
         if strategy == "plain" or length > longest_batchable(llm.text):
             return 1
+        if not self._may_pad:
+            left = [ids for ids in left if len(ids) == longest]
         computed = longest
         if strategy == "shrinking":
             computed -= self._decoder.shared_prefix(left[: self._most_rows])

@@ -78,7 +78,7 @@ class GreedyDecoder:
         """How many first tokens `shrinking` computes only once."""
         longest = max(map(len, prompts))
         # Padding follows the prefix. It would push that out of a sliding window, and would enter a
-        # recurrent layer's state, by too little for the check to see in 16 bits.
+        # recurrent layer's state.
         window = 0 if is_hybrid(self._text) else narrowest_window(self._text)
         if len(prompts) == 1 or longest + self._max_new_tokens + 2 > window:
             return 0
@@ -88,15 +88,15 @@ class GreedyDecoder:
     def plain_log_probs(self, prompt: TokenIds, tokens: Sequence[int]) -> Tensor:
         """The plain pass's log-probabilities before each of `tokens`: [tokens, vocabulary]."""
         ids = [*prompt, *tokens[:-1]]
-        if self._is_misread(len(ids), 1):
+        if self._is_misread(len(ids), is_masked=False):
             ids.append(PAD)  # No token before it sees it.
         kept = len(ids) - len(prompt) + 1
         logits: Tensor = plain_pass(self._model, ids, self._device, **self._last(kept)).logits
         return logits[0, -kept:][: len(tokens)].float().log_softmax(-1)
 
-    def _is_misread(self, length: int, rows: int) -> bool:
-        """Whether a pass of this shape has a mask that CUDA's attention may get wrong."""
-        return is_misread_length(length) and (rows > 1 or length >= misread_window(self._text))
+    def _is_misread(self, length: int, is_masked: bool) -> bool:
+        """Whether CUDA may get a pass wrong. `is_masked` says that it has a mask at any length."""
+        return is_misread_length(length) and (is_masked or length >= misread_window(self._text))
 
     def _last(self, positions: int) -> dict[str, int]:
         """The option by which a pass computes only its last logits, if the model has it."""
@@ -105,7 +105,8 @@ class GreedyDecoder:
     def _laid_out(self, prompts: Sequence[TokenIds], prefix: int) -> tuple[Tensor, Tensor]:
         """The token ids and their mask, each [prompts, length], padded after the `prefix`."""
         width = max(map(len, prompts))
-        while any(self._is_misread(each, len(prompts)) for each in (width, width - prefix)):
+        is_masked = prefix > 0 or min(map(len, prompts)) < width
+        while any(self._is_misread(each, is_masked) for each in (width, width - prefix)):
             width += 1
         ids = []
         mask = []

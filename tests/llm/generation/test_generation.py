@@ -8,14 +8,14 @@ import torch
 from benchmarks import shrinking
 from cd_lightning.llm.generation.endings import Ending
 from cd_lightning.llm.generation.generator import Generator
-from cd_lightning.llm.generation.greedy import GreedyDecoder
+from cd_lightning.llm.generation.greedy import PAD, GreedyDecoder
 from cd_lightning.llm.layout import LoadedLlm
 from tests import tiny
 from tests.plain_generation import TEMPLATE, cities, greedy
 
 END_TOKENS = range(0, tiny.VOCABULARY, 4)  # So many that responses end at all lengths.
 MOST = 6
-HYBRIDS = ["lfm2", "qwen3_next", "granitemoehybrid", "falcon_h1", "recurrent_gemma", "rwkv"]
+HYBRIDS = ["lfm2", "qwen3_next", "granitemoehybrid", "falcon_h1"]
 
 
 def prompts(count=8):
@@ -114,12 +114,22 @@ def test_batches_shrink_to_the_budget_and_after_running_out_of_memory():
 
 @pytest.mark.parametrize("family", HYBRIDS)
 def test_no_pad_enters_the_state_of_a_hybrid_model(family, monkeypatch):
-    """The check is turned off, since in 16 bits it would miss such a fault."""
+    """The check is turned off, so that no fallback hides a fault."""
     monkeypatch.setattr(Generator, "_excess", lambda *_: None)
     model = shrinking.tiny_model(family)
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.3)
     assert_plain(model, generator(model).batches(prompts()))
+
+
+@pytest.mark.parametrize("family", [*HYBRIDS, "recurrent_gemma"])
+def test_in_16_bits_a_hybrid_model_gets_no_pads_at_all(family):
+    model = shrinking.tiny_model(family).bfloat16()
+    asked = [tuple(range(start, start + length)) for start in (5, 6) for length in (9, 12, 33)]
+    given = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: given.append(args[0]))
+    assert sorted(map(len, generator(model).batches(asked))) == [2, 2, 2]
+    assert all((ids[:, 0] != PAD).all() for ids in given if ids.shape[1] > 1)
 
 
 @pytest.mark.parametrize("memory", [1, 1e9])
