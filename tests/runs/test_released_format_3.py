@@ -224,6 +224,7 @@ def test_a_run_on_own_answers_opens_repeats_and_predicts(command, monkeypatch):
     again = assert_repeats(command, "fit", folder)
     assert again.responses.generated == 0
     assert again.baselines.confidence == pytest.approx(1 - run.baselines.confidence)  # It was 0.48.
+    assert load(command("fit", "--ckpt_path", folder)).auc == pytest.approx(run.auc)
     monkeypatch.setattr(Grader, "is_right", lambda *_: None)  # The run keeps the grades it had.
     assert_probes_work(command, folder, "questions.csv")
 

@@ -58,9 +58,9 @@ def judge_of(draft: DraftPlan) -> Judge:
             )
     if function := draft.context.in_memory.functions.get("grade"):
         return _by_function(rows, function)
-    if rows.settings.label_column:
-        return _by_column(rows)
     ours = _by_references(draft)
+    if rows.settings.label_column:
+        return replace(_by_column(rows), chance=ours.chance)
     if stored is not None and draft.splitter and _is_asked_alike(draft):
         return replace(ours, name=name, stored=stored)
     return ours

@@ -24,7 +24,7 @@ class AnswerSettings(RecordedSettings):
     )
     reference_separator: str | None = setting(
         None,
-        Tag.ROWS,
+        Tag.ROWS | Tag.NAME,
         'What parts several right answers in one cell, such as "; ". With none, nothing does.',
     )
     choices_column: str | list[str] | None = setting(

@@ -114,6 +114,8 @@ def test_the_run_s_file_test_and_predict_ask_as_the_run_did(choose, command, spa
     again = choose(run.folder / "responses.csv", **options, label_column="none")
     assert (again.auc, again.responses.generated) == (run.auc, 0)
     assert table(again.folder / "responses.csv") == table(run.folder / "responses.csv")
+    by_hand = choose(run.folder / "responses.csv", **options).responses
+    assert (by_hand.grader, by_hand.chance) == ("column", run.responses.chance)
     assert load(command("test", "--ckpt_path", run.folder)).auc == run.auc
     other = ("--ckpt_path", run.folder, "--data.dataset", saved("other.jsonl", in_choices[60:]))
     tested = command("test", *other)
