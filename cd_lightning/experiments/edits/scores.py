@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain
 from operator import attrgetter
 
 import torch
@@ -78,9 +77,7 @@ def _scored_chunks(
 
 
 def _scores(batcher: Batcher, scorer: AnswerScorer, rows: Sequence[EditedRow]) -> list[Tensor]:
-    requests = list(map(_requests, rows))
-    found = batcher.states(chain(*requests))
-    states = [torch.cat([found[each] for each in own]) for own in requests]
+    states = batcher.stacked(list(map(_requests, rows)))
     return scorer.scores(states, [row.answers for row in rows])
 
 

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 
-import torch
 import xxhash
 
 from cd_lightning.config.errors import InputError
@@ -98,8 +96,7 @@ class LetterStore(ResponseStore):
                 [Request(prompt + stem, Read(HEAD)) for stem in answer_prefixes(own)]
                 for prompt, own in zip(some, letters, strict=True)
             ]
-            found = batcher.states(chain(*requests))
-            states = [torch.cat([found[each] for each in own]) for own in requests]
+            states = batcher.stacked(requests)
             self._check_answers_at_once(some[0], int(logits_of(llm.tower, states[0][:1]).argmax()))
             by_prompt = scorer.scores(states, letters)
             batch = {}

@@ -78,20 +78,20 @@ def _by_references(draft: DraftPlan) -> Judge:
     rows = draft.loaded
     settings = AnswerSettings.of(rows.settings)
     table = rows.row_log.table
-    # All rows of the file choose the grader, so that a sample is graded as the whole is.
-    grader = Grader(references_in(table, rows.settings), settings.grader)
-    chance = grader.chance
+    chance = None
     if settings.choices_column:
         choices = choices_in(table, settings.choices_column)
         chance = fmean(len(row.references) / len(choices[row.id].texts) for row in rows.rows)
     if settings.picks_letter:
         return Judge(BY_LETTER, lambda row, said: said.text[-1] in row.references, chance)
+    # All rows of the file choose the grader, so that a sample is graded as the whole is.
+    grader = Grader(references_in(table, rows.settings), settings.grader)
 
     def grade(row: Example, response: Response) -> bool | None:
         prompt = draft.extractor.llm.tokenizer.decode(response.prompt)
         return grader.is_right(response.answer, row.references, prompt)
 
-    return Judge(grader.name, grade, chance)
+    return Judge(grader.name, grade, chance or grader.chance)
 
 
 def _by_function(rows: LabelledRows, function: Callable[[str, Any], object]) -> Judge:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.settings import RESPONSE
 from cd_lightning.config.wording import counted, shown
+from cd_lightning.data.class_labels import FEWEST_ROWS
 from cd_lightning.data.columns import matching
 from cd_lightning.data.examples import Example
 from cd_lightning.data.loading import LabelledRows
@@ -26,7 +27,6 @@ from cd_lightning.runs.plan import DraftPlan
 
 FIRST_LOOK = 100  # So many rows are answered and checked first, if there are twice as many.
 FIRST_RESPONSES = 5
-FEWEST_ASKED = 10
 MOST_CHANGED = 0.2  # If more of a file's responses differ from the LLM's, they are another LLM's.
 
 
@@ -78,7 +78,7 @@ def _without_cut_prompts(draft: DraftPlan, judge: Judge) -> DraftPlan:
     if not cut:
         return draft
     rows = [row for row in draft.loaded.rows if row.id not in cut]
-    if len(rows) < FEWEST_ASKED:
+    if len(rows) < FEWEST_ROWS:
         raise InputError(
             f"All prompts but {len(rows)} are too long to be asked whole. Lower "
             "--data.max_new_tokens, raise any --data.max_tokens, or shorten --data.template."

@@ -122,8 +122,9 @@ class FitCell:
             # A dry run has not hashed the weights, and takes them to be the stored ones.
             weights = stored.provenance.fingerprints.weights if dry_run else None
             trained = None
-            with suppress(InputError):  # It has the grades of any responses, which then stand.
-                _, trained = find_checkpoint(self.folder)
+            if stored.settings.generates:
+                with suppress(InputError):  # It has the responses' grades, which then stand.
+                    _, trained = find_checkpoint(self.folder)
             plan = plan_fit(fit.datamodule.settings, _context(fit, weights), trained)
             now = plan.facts | vars(plan.resolved(fit.model.settings))
             now["weights"] = now["weights"] or weights

@@ -139,10 +139,7 @@ class Patcher:
     def _log_odds(self, pairs: Sequence[TwinPair], trials: list[list[Trial]]) -> Tensor:
         """[pairs, trials]. A trial that occurs twice is run and scored once."""
         distinct = [list(dict.fromkeys(own)) for own in trials]
-        states = self.batcher.states(
-            request for own in distinct for trial in own for request in trial
-        )
-        by_pair = [torch.cat([states[each] for each in chain(*own)]) for own in distinct]
+        by_pair = self.batcher.stacked([list(chain(*own)) for own in distinct])
         scores = self._scorer.scores(by_pair, [pair.answers for pair in pairs])
         check_finite(scores, self._dtype)
         odds = []

@@ -1,7 +1,9 @@
 """Runs requests with the fastest correct batching strategy, and recovers when a batch fails."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
+import torch
 from torch import Tensor
 
 from cd_lightning.base.devices import release_memory
@@ -47,6 +49,11 @@ class Batcher:
         for batch in self.batches(list(dict.fromkeys(requests))):
             found |= batch.states
         return found
+
+    def stacked(self, rows: Sequence[Sequence[Request]]) -> list[Tensor]:
+        """For each row, its requests' states in their order: [requests × layers, width]."""
+        found = self.states(chain(*rows))
+        return [torch.cat([found[request] for request in own]) for own in rows]
 
     def batches(self, requests: Sequence[Request]) -> Iterator[Batch]:
         """Yields batches until each distinct request has come out once, in any order."""

@@ -42,28 +42,29 @@ def equals_reference(answer: str, references: Sequence[str]) -> bool | None:
     from math_verify import verify  # Slow to import.
 
     answer = answer.replace("−", "-").replace("-$", "-")
-    given = _value(answer)
+    statement = stated(answer)
+    given = _value(answer, statement)
     for reference in references:
         is_date = _DATE.fullmatch(reference)
         if not is_date and verify(_formula(reference), given, timeout_seconds=_time_limit()):
             return True
         if (is_date or _WORD.search(reference)) and contains_reference(answer, [reference]):
             return True  # A few references of a set of problems may be words, such as "even".
-    if stated(answer) or "=" in answer or not _WORD.search(answer):
+    if statement or "=" in answer or not _WORD.search(answer):
         return False
     is_spelled_out = not re.search(r"\d", answer) and _NUMBER_IN_WORDS.search(answer)
     return None if is_spelled_out or contains_reference(answer, references) else False
 
 
-def _value(answer: str) -> list[Any]:
+def _value(answer: str, statement: str | None) -> list[Any]:
     """The value that an answer gives, as Math-Verify has parsed it."""
     if box := boxed(answer):
         return _formula(box) + _parsed(answer)  # The library joins boxes that stand side by side.
-    text = stated(answer) or answer
+    text = statement or answer
     sentence = _SECOND_VALUE.sub(", ", first_sentence(text))
     before_words = _WORD.split(sentence)[0].partition(" (")[0]
     # "Answer: 3 + 4 = 7" may only begin the work.
-    if stated(answer) and is_formula(before_words) and "=" not in sentence:
+    if statement and is_formula(before_words) and "=" not in sentence:
         return _formula(before_words)
     last_line = text.strip().rpartition("\n")[2]
     if last_line and not _WORD.search(last_line) and re.search(r"\w", last_line):
