@@ -137,7 +137,7 @@ def trace(
     progress: bool = True,
     **options: Any,
 ) -> "Trace":
-    """Finds the tokens, layers and heads that an LLM takes a concept from, as `trace` does.
+    """Finds the tokens, layers, parts and heads that an LLM takes a concept from, as `trace` does.
 
     The arguments are those of `probe`. A trace needs `answers`, unless the rows bring their own.
 

@@ -3,3 +3,4 @@ data:
   llm: gpt2
   dataset: indirect_object
   answers: auto
+  test_size: 0.2  # Patches only these 20 pairs, and not all 100.

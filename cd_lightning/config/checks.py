@@ -113,15 +113,18 @@ def members(dataset: str) -> list[str]:
     return [dataset]
 
 
-def answers(flag: str, value: object) -> str | dict[str, str]:
-    if value == "auto":
-        return "auto"
-    if not isinstance(value, Mapping) or not all(isinstance(v, str) and v for v in value.values()):
-        raise InputError(
-            f"{flag} is {value!r}. Pass auto, or a text in quotes for each label, such as "
-            """'{singular: " is", plural: " are"}'."""
-        )
-    return {str(label): answer for label, answer in value.items()}
+def answers(flag: str, value: object) -> str | dict[str, str | list[str]]:
+    """auto, one template for all rows, or for each label an answer or a list of them."""
+    if isinstance(value, str) and (value == "auto" or re.search(r"\{[^{}:]+\}", value)):
+        return value
+    if isinstance(value, Mapping):
+        lists = [each if isinstance(each, list) else [each] for each in value.values()]
+        if all(own and all(isinstance(text, str) and text for text in own) for own in lists):
+            return {str(label): answer for label, answer in value.items()}
+    raise InputError(
+        f"{flag} is {value!r}. Pass auto, or a text in quotes for each label, such as "
+        """'{singular: " is", plural: " are"}'. `trace` also takes a column, as in " {capital}"."""
+    )
 
 
 def stops(flag: str, value: str | Iterable[object]) -> list[str]:

@@ -202,15 +202,16 @@ class RecordedSettings:
         accepts=list[Label] | None,
         parse=checks.labels,
     )
-    answers: str | dict[str, str] | None = setting(
+    answers: str | dict[str, str | list[str]] | None = setting(
         None,
         Tag.ROWS | Tag.SPLIT,
         'How the LLM would go on for each label, such as {singular: " is", plural: " are"}, or '
-        "auto for the dataset's own. An answer may name columns in braces. The run then edits each "
-        "layer, to find where the concept is used.",
+        "auto for the dataset's own. An answer may name columns in braces. `fit` then edits each "
+        "layer, to find where the concept is used. `trace` also takes one answer for rows without "
+        'labels, such as " {capital}".',
         # str comes first, so that " Yes" stays a string. The other types are accepted only so that
         # the check, and not the parser, refuses them and says what to do.
-        accepts=Literal["auto"] | dict[str, str | int | float | bool] | None,
+        accepts=dict[Any, Label | list[Label]] | list[Any] | str | None,
         parse=checks.answers,
     )
     subset: str | None = setting(

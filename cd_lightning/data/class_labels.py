@@ -36,9 +36,9 @@ def read_classes(
     `trained_on` are the classes of trained probes, if any. The labels are then numbered like them.
     """
     if len(settings.label_columns) > 1:
+        other_way = "" if settings.answers else ", or for columns of numbers --data.task regression"
         raise InputError(
-            "A probe learns one column of classes. Pass one --data.label_column, or for columns "
-            "of numbers --data.task regression."
+            f"A probe learns one column of classes. Pass one --data.label_column{other_way}."
         )
     table = row_log.table
     column = str(settings.label_column)
@@ -50,10 +50,11 @@ def read_classes(
         is_settled = settings.task or settings.classes or table.orders.get(column)
         if not is_settled and table.words is None:
             _check_no_sets(counts, where)
-        _check_number_of_classes(counts, where, chosen=settings.classes is not None)
+        _check_number_of_classes(counts, where, settings)
         if not is_settled:
-            _check_no_quantities(counts, where)
             _check_no_typos(counts, where)
+        if not is_settled and not settings.answers:  # Quantities have no answers.
+            _check_no_quantities(counts, where)
         found = labels.with_positive(found, settings.positive_label)
     else:
         found = labels.numbered_as_trained(found, trained_on, where)
@@ -77,7 +78,11 @@ def classes_in(
 
 
 def check_enough(
-    row_log: RowLog, rows: Sequence[Example], chosen: Sequence[Example], classes: Sequence[str]
+    row_log: RowLog,
+    rows: Sequence[Example],
+    chosen: Sequence[Example],
+    classes: Sequence[str],
+    has_answers: bool,
 ) -> None:
     """Refuses too few rows, in all or in any class, and warns of rare classes.
 
@@ -96,7 +101,7 @@ def check_enough(
     name = shown(classes[rarest.label])
     count = counts[rarest.label]
     cure = "Mend it, add rows, or list the labels to keep in --data.classes."
-    if len(classes) > MANY_NUMBERS and are_numbers(classes):
+    if len(classes) > MANY_NUMBERS and are_numbers(classes) and not has_answers:
         cure += " For quantities, pass --data.task regression."
     if count == 1:
         raise InputError(
@@ -121,10 +126,10 @@ def check_enough(
         )
 
 
-def _check_number_of_classes(counts: Mapping[str, int], where: str, chosen: bool) -> None:
+def _check_number_of_classes(counts: Mapping[str, int], where: str, settings: DataSettings) -> None:
     """Refuses fewer than two classes, or so many that the column seems to hold no labels.
 
-    Classes that the user has `chosen` in --data.classes may be as many as they like.
+    Classes that the user has chosen in --data.classes may be as many as they like.
     """
     names = list(counts)
     rows = sum(counts.values())
@@ -134,8 +139,9 @@ def _check_number_of_classes(counts: Mapping[str, int], where: str, chosen: bool
             f"{where} has {has}, and a probe needs two or more. Add rows of another label, or "
             "pass another --data.label_column."
         )
-    if not chosen and len(names) > min(labels.MOST_CLASSES, max(2, rows / 2)):
-        regression = "--data.task regression to predict the numbers, " if are_numbers(names) else ""
+    if settings.classes is None and len(names) > min(labels.MOST_CLASSES, max(2, rows / 2)):
+        may_regress = are_numbers(names) and not settings.answers
+        regression = "--data.task regression to predict the numbers, " if may_regress else ""
         raise InputError(
             f"{where} has {len(names):,} different values in {rows:,} rows, such as "
             f"{listed(names[:3])}. That looks like free text, scores or ids, and not like labels. "

@@ -134,7 +134,8 @@ def load_rows(
         row_log.notes.append(f"The rows are split anew. --data.split_column {SPLIT} keeps theirs.")
     chosen = sample(rows, settings.limit or len(rows), settings.seed, whole_groups)
     if hints is None:
-        check_enough(row_log, rows, chosen, [] if kind.come_later else classes)
+        known = [] if kind.come_later else classes
+        check_enough(row_log, rows, chosen, known, bool(settings.answers))
     beyond_limit = {row.id for row in rows} - {row.id for row in chosen}
     row_log.leave_out("beyond --data.limit", beyond_limit, by_choice=True)
     if hints is not None and not matching(table.columns, settings.span_start_column or ""):

@@ -46,6 +46,25 @@ def nested_cells(table: Table, path: str, flag: str) -> list[object]:
     return found
 
 
+def options_in(table: Table, column: str) -> list[list[str]]:
+    """Each cell's texts: the items of a list, or else the cell alone.
+
+    In a format without lists, such as CSV, a list of texts in quotes counts as one.
+    """
+    rows = []
+    for row, cell in enumerate(table.cells_of(column)):
+        is_list = table.padded and isinstance(cell, str) and re.match(r"\s*\[\s*['\"]", cell)
+        items = restored(cell) if is_list else array_as_list(cell)
+        texts = list(map(as_text, items if isinstance(items, list) else [items]))
+        if None in texts:
+            raise InputError(
+                f"{table.cell_name(column, row)} is neither a text nor a list of texts. Turn it "
+                "into one, or choose another column."
+            )
+        rows.append([str(text) for text in texts] or [""])
+    return rows
+
+
 def restored(cell: object) -> Any:
     """A cell with any array as a list, and any list or object that was saved as text read back."""
     cell = list(cell) if isinstance(cell, set) else array_as_list(cell)

@@ -35,15 +35,14 @@ def one_example_per_row(table: Table, settings: DataSettings, known: Sequence[st
             tags = _list_column(table, found)
     if tokens and (tags or settings.span == WORD):
         return _split_into_words(table, tokens, tags)
-    template = settings.template or ""
-    as_chat = settings.chat_template
     if not (settings.text_column or settings.label_columns):
-        spaced = not settings.answers_are_endings
-        twins = split_clean_and_corrupted(table, template, spaced, as_chat)
+        twins = split_clean_and_corrupted(table, settings)
         if twins is not None and (twins.answers or not has_label):
             return twins
     if has_label:
         return table
+    template = settings.template or ""
+    as_chat = settings.chat_template
     return split_pairs(table, settings.text_column, settings.prompt_column, template, as_chat)
 
 

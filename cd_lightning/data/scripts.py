@@ -33,3 +33,21 @@ def lacks_space(before: str, after: str) -> bool:
     last = before[-1:]
     ends_word = is_word_character(last) or last in tuple(".,:;!?)")
     return ends_word and is_word_character(after[:1])
+
+
+def awaits_space(text: str) -> bool:
+    """Whether a word that follows a text would have a space before it.
+
+    It would not after whitespace, an opening bracket or quote, or a script without spaces.
+    """
+    if not text or text[-1].isspace() or has_no_spaces(text[-1]):
+        return False
+    last = text[-1]
+    follows_word = is_word_character(text[-2:-1])
+    if last in "\"'`":  # These both open and close. One inside a word is an apostrophe.
+        marks = re.findall(rf"(?<!\w){last}|{last}(?!\w)", text)
+        return follows_word or len(marks) % 2 == 0
+    kind = unicodedata.category(last)
+    if kind == "Pi":  # It opens a quote in English, and closes one in German.
+        return bool(text[-2:-1].strip())
+    return kind != "Ps"

@@ -34,6 +34,13 @@ def logits_of(llm: Any, states: Tensor, tokens: Sequence[int] | None = None) -> 
     return logits.cpu().double()
 
 
+def likeliest_tokens(llm: Any, states: Sequence[Tensor]) -> list[int]:
+    """Each prompt's likeliest next token. The first of its `states`, [any, width], is read."""
+    at_ends = torch.stack([own[0] for own in states])
+    parts = (logits_of(llm, rows).argmax(1) for rows in at_ends.split(ROWS_AT_ONCE))
+    return torch.cat(list(parts)).tolist()
+
+
 def answer_prefixes(answers: Sequence[TokenIds]) -> list[TokenIds]:
     """All proper prefixes of the answers, including the empty one.
 

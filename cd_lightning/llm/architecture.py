@@ -141,6 +141,29 @@ def _output_projection(layer: nn.Module) -> nn.Module:
     return found[0]
 
 
+def has_two_parts(layer: nn.Module) -> bool:
+    """Whether a layer has one feed-forward block beside its attention, and no second one.
+
+    Granite's shared experts and Gemma 4's routed ones are blocks that `mlp_input` does not reach.
+    """
+    blocks = [
+        name
+        for name, child in layer.named_children()
+        if name in _FEED_FORWARD or re.search("MLP|Mo[Ee]|Experts", type(child).__name__)
+    ]
+    return len(blocks) == 1
+
+
+def soft_cap(text: Any) -> float | None:
+    """The bound that the model squeezes its attention's logits into, as Gemma 2 does."""
+    return getattr(text, "attn_logit_softcapping", None)
+
+
+def ignores_soft_cap(text: Any) -> bool:
+    """Whether a built model has a soft cap, and attends by SDPA, which cannot apply one."""
+    return bool(soft_cap(text)) and text._attn_implementation == "sdpa"
+
+
 def may_pad(config: Any) -> bool:
     """Whether the model pads its input to a multiple of a window, as Longformer does."""
     return hasattr(text_config(config), "attention_window")

@@ -13,7 +13,7 @@ from cd_lightning.config.settings import DEFAULT_NEW_TOKENS, WHOLE_PROMPT
 from cd_lightning.config.wording import shown
 from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
-from cd_lightning.llm.architecture import context_length, is_encoder, text_config
+from cd_lightning.llm.architecture import context_length, ignores_soft_cap, is_encoder, text_config
 from cd_lightning.llm.drafts import ChatTemplate, Texts
 from cd_lightning.llm.generation.endings import LINE_END, Ending
 from cd_lightning.llm.layout import LoadedLlm
@@ -136,7 +136,17 @@ class Llm(ABC):
         with self.kept(), self._ready() as llm:
             llm.check_results.faults |= self.faults
             llm.notices = []
-            yield llm
+            own_attention = llm.text._attn_implementation
+            try:
+                if ignores_soft_cap(llm.text):  # As transformers 5.17 would run Gemma 2.
+                    llm.text._attn_implementation = "eager"
+                yield llm
+            finally:
+                llm.text._attn_implementation = own_attention
+
+    def restores_soft_cap(self) -> bool:
+        """Whether `loaded` changes the model's attention, so that it has its soft cap."""
+        return ignores_soft_cap(self._text_config)
 
     @contextmanager
     def kept(self) -> Iterator[None]:

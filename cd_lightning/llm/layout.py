@@ -51,6 +51,7 @@ class SelfCheckResults:
 
     Attributes:
         sites: The names of each checked site's modules.
+        widths: The width of each checked site, in each layer.
         pads_input: Whether the model pads its own input.
         choices: The batching strategies that the self-check chose, by layers and kinds of request.
         references: A made-up prompt's states, by cache key, to compare with those of a cache.
@@ -59,6 +60,7 @@ class SelfCheckResults:
     """
 
     sites: dict[str, list[str]] = field(default_factory=dict)
+    widths: dict[str, list[int]] = field(default_factory=dict)
     pads_input: bool = False
     notices: list[Notice] = field(default_factory=list)
     choices: dict[Hashable, Any] = field(default_factory=dict)
@@ -109,6 +111,11 @@ class LoadedLlm:
             names = {module: name for name, module in self.tower.named_modules()}
             checked[site] = [names[module] for module in self._checked_modules(site)]
         return list(map(self.tower.get_submodule, checked[site][:layers]))
+
+    def widths(self, site: str) -> list[int]:
+        """A site's width in each layer. Gemma 4's heads are wider in some layers than in others."""
+        self.modules(site)
+        return self.check_results.widths[site]
 
     @contextmanager
     def visiting(
@@ -223,11 +230,14 @@ class LoadedLlm:
         if site == "residual" and not self._are_hidden_states(modules, trial):
             trial = self._trial(list(self.tower.modules()))
             modules = self._modules_giving_hidden_states(trial)
+        widths = []
         for module in modules:
             calls = trial.inputs[module] if is_read_at_input(site) else trial.outputs[module]
             if len(calls) != 1 or calls[0] is None:
                 raise _not_once_error(site)
             self._prompt_part(calls[0], (1, TRIAL_LENGTH))
+            widths.append(calls[0].shape[-1])
+        self.check_results.widths[site] = widths
         return modules
 
     def _trial(self, watched: list[nn.Module]) -> Trial:

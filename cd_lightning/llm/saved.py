@@ -21,7 +21,14 @@ import torch
 from cd_lightning.base.devices import release_memory
 from cd_lightning.base.files import file_sha256, scratch_folder, unreadable, write_whole
 from cd_lightning.config.errors import InputError
-from cd_lightning.llm.architecture import USUAL_SITES, hidden_width, site_width
+from cd_lightning.llm.architecture import (
+    USUAL_SITES,
+    hidden_width,
+    ignores_soft_cap,
+    site_width,
+    soft_cap,
+    text_config,
+)
 from cd_lightning.llm.base import Llm
 from cd_lightning.llm.layout import LoadedLlm, SelfCheckResults
 from cd_lightning.llm.prompts import private_copy
@@ -124,6 +131,11 @@ class SavedLlm(Llm):
 
     def generation_config(self) -> Any:
         return loading.load_generation_config(self._source)
+
+    def restores_soft_cap(self) -> bool:
+        if not soft_cap(self._text_config):  # So that a warm run need not import model code.
+            return False
+        return ignores_soft_cap(text_config(self._skeleton().config))
 
     def site_width(self) -> int:
         if self.settings.site in USUAL_SITES:

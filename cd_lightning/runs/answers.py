@@ -1,23 +1,31 @@
 """A run's answers: for each class, the text that would continue a row's prompt."""
 
 import json
-from collections.abc import Sequence
+from itertools import chain, product
 
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.catalogue import usual_answers
 from cd_lightning.data.columns import named_column
 from cd_lightning.data.loading import LabelledRows
+from cd_lightning.data.nested import options_in
 from cd_lightning.data.scripts import lacks_space
 from cd_lightning.data.spellings import match_labels
 from cd_lightning.data.template import TEXT, parse_fields, with_items
 from cd_lightning.llm.drafts import Texts
 
 
-def answer_texts(rows: LabelledRows) -> list[str]:
-    """Each class's answer, as a template."""
+def answer_templates(rows: LabelledRows) -> list[list[str]]:
+    """Each class's answers, as templates. Rows without labels count as one class."""
     given = rows.settings.answers
     classes = rows.classes
+    if isinstance(given, str) and given != "auto":
+        if not classes:
+            return [[given]]
+        raise InputError(
+            "One template as --data.answers is for a trace of rows without labels. Pass an answer "
+            f"for each label: {listed(classes)}."
+        )
     if _has_own_answers(rows):
         given = {label: rows.row_log.table.answers[label] for label in classes}
     elif not isinstance(given, dict):
@@ -35,30 +43,44 @@ def answer_texts(rows: LabelledRows) -> list[str]:
             f"--data.answers has no answer for {listed(lacking)}. Add one, or list the other "
             "labels in --data.classes."
         )
-    texts = [by_place[at] for at in range(len(classes))]
+    in_order = (by_place[at] for at in range(len(classes)))
+    templates = [[each] if isinstance(each, str) else each for each in in_order]
+    texts = list(chain(*map(set, templates)))
     if twice := [text for text in texts if texts.count(text) > 1]:
         raise InputError(
             f'Two labels have the answer "{shown(twice[0])}". Give each one of its own in '
             "--data.answers."
         )
-    return texts
+    return templates
 
 
-def filled_answers(rows: LabelledRows, texts: Sequence[str]) -> list[Texts]:
-    """Each row's answers. One that names an empty cell is empty."""
-    filled = list(zip(*(_filled(rows, text) for text in texts), strict=True))
-    if rows.settings.answers_are_endings:
+def answer_options(rows: LabelledRows) -> list[list[Texts]]:
+    """For each row and class, the texts that count as the answer. An empty cell gives ""."""
+    by_class = []
+    for templates in answer_templates(rows):
+        by_row = zip(*(_filled(rows, each) for each in templates), strict=True)
+        by_class.append([tuple(dict.fromkeys(chain(*own))) for own in by_row])
+    filled = list(map(list, zip(*by_class, strict=True)))
+    if rows.settings.answers_are_endings or _has_own_answers(rows):  # Those are spaced already.
         return filled
-    for row, answers in zip(rows.rows, filled, strict=True):
+    for row, options in zip(rows.rows, filled, strict=True):
         end = prompt_end(rows, row.texts)
-        if glued := [each for each in answers if lacks_space(end, each)]:
+        if glued := [each for each in chain(*options) if lacks_space(end, each)]:
             raise InputError(
                 f'The answer "{shown(glued[0])}" has no space before it, so it would be glued to '
                 f'"{shown(end[-20:])}" in {rows.row_log.table.place(row.id)}. If it is a word of '
-                f'its own, write " {shown(glued[0])}". If it goes on with the last word, pass '
-                "--data.answers_are_endings true."
+                "its own, put a space before it in --data.answers. If it goes on with the last "
+                "word, pass --data.answers_are_endings true."
             )
     return filled
+
+
+def single_answers(rows: LabelledRows) -> list[Texts]:
+    """Each row's answers, where there must be one for each class."""
+    answers = [tuple(chain(*own)) for own in answer_options(rows)]
+    if any(len(own) > len(rows.classes) for own in answers):
+        raise InputError("Edits take one answer for each label. Only `trace` takes a list of them.")
+    return answers
 
 
 def _has_own_answers(rows: LabelledRows) -> bool:
@@ -67,18 +89,24 @@ def _has_own_answers(rows: LabelledRows) -> bool:
     return rows.settings.answers == "auto" and all(label in own for label in rows.classes)
 
 
-def _filled(rows: LabelledRows, answer: str) -> list[str]:
+def _filled(rows: LabelledRows, answer: str) -> list[list[str]]:
+    """Each row's texts for one template. There are several if a cell holds a list."""
     table = with_items(rows.row_log.table, answer, "--data.answers")
     template = parse_fields(answer, table.columns, "--data.answers")
     names = (
         rows.settings.text_column or TEXT if name == TEXT else name for name in template.fields
     )
-    columns = [table.texts(named_column(table, name, "Mend --data.answers")) for name in names]
+    columns = [
+        options_in(table, named_column(table, name, "Mend --data.answers")) for name in names
+    ]
     strips = table.padded and not _has_own_answers(rows)
     filled = []
     for row in rows.rows:
-        cells = [column[row.id].strip() if strips else column[row.id] for column in columns]
-        filled.append(template.render(cells) if all(map(str.strip, cells)) else "")
+        texts = []
+        for typed in product(*(column[row.id] for column in columns)):
+            cells = [each.strip() if strips else each for each in typed]
+            texts.append(template.render(cells) if all(map(str.strip, cells)) else "")
+        filled.append(texts)
     return filled
 
 

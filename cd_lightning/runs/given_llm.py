@@ -57,7 +57,7 @@ def plan_states(
     weights = "" if dry_run else llm.fingerprint
     if weights and was_misread(llm.config, settings.site):
         weights += REREAD
-    spec = StateSpec(weights, llm.n_layers, llm.settings)
+    spec = StateSpec(weights, llm.n_layers, llm.settings, llm.restores_soft_cap())
     cache = StateCache(settings.cache_dir, spec)
     return Extractor(llm, cache, width, budget_bytes(settings.memory_gb)), prompts
 

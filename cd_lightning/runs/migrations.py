@@ -112,12 +112,18 @@ def _earlier_split(flags: Content) -> Content:
     return {"folds": flags.get("folds"), "test_size": None if size == PAPERS_TEST_SIZE else size}
 
 
+def _with_earlier_twins(old: Content) -> Content:
+    """A trace of format 1 patched twins of any lengths, and without groups drew them at random."""
+    settings = old["settings"] | {"unequal_spans": "last"}
+    return old | {"settings": settings, "pairing": "random" if old["twins_are_drawn"] else "groups"}
+
+
 MIGRATIONS: dict[str, list[Callable[[Content], Content]]] = {
     "run": [_with_its_metric, _with_chances_and_layer, _with_behaviour],
     "checkpoint": [_with_its_own_labels, _with_earlier_rows, _with_earlier_defaults],
     "anchor": [],
     "cell": [],
-    "trace": [],
+    "trace": [_with_earlier_twins],
 }
 """For each kind of file, the steps from format 1 to 2, from 2 to 3, and so on.
 
@@ -140,8 +146,15 @@ def implied_flags(config: Path, command: str = "fit") -> Content:
             return {}
         saved = yaml.safe_load(content)
         flags = {f"data.{name}": value for name, value in _earlier_split(saved["data"]).items()}
-        if command == "trace":  # It took folds where the rows were few.
+        if command == "trace":
             flags["data.folds"] = flags["data.folds"] or "auto"
+            flags["data.unequal_spans"] = "last"
+            # It patched only its test rows, and took folds where the rows were few.
+            folds = json.loads(config.with_name("trace.json").read_bytes())["settings"]["folds"]
+            if folds:
+                flags["data.folds"] = folds
+            elif not saved["data"]["split_column"]:
+                flags["data.test_size"] = saved["data"]["test_size"]
         if "l2_per_target" in saved["model"]:
             return flags
         flags |= {f"data.{name}": value for name, value in _EARLIER_ROW_FLAGS.items()}

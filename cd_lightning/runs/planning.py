@@ -24,7 +24,7 @@ from cd_lightning.data.split import (
 from cd_lightning.experiments import experiments
 from cd_lightning.llm.drafts import Texts
 from cd_lightning.llm.prompts import Prompts
-from cd_lightning.runs.answers import answer_texts, filled_answers
+from cd_lightning.runs.answers import single_answers
 from cd_lightning.runs.checkpoints import CheckpointInfo
 from cd_lightning.runs.given_llm import plan_states
 from cd_lightning.runs.plan import Context, DraftPlan, Plan, Prompt
@@ -118,7 +118,7 @@ def drafted(
         states = GivenStates(own.states, ids, context.device, given.cache_dir)
         return DraftPlan(context, given, loaded, states, states.keys, {}, [])
     if given.answers:
-        answers = filled_answers(loaded, answer_texts(loaded))
+        answers = single_answers(loaded)
     extractor, prompts = plan_states(
         loaded.settings if weights_seed is None else replace(loaded.settings, seed=weights_seed),
         loaded.template,

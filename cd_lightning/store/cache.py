@@ -18,11 +18,13 @@ class StateSpec:
     Attributes:
         weights: The fingerprint of the LLM's weights.
         layers: How many layers are stored, counted from the first.
+        restores_soft_cap: Whether earlier releases ran the LLM without its attention's soft cap.
     """
 
     weights: str
     layers: int
     settings: LlmSettings
+    restores_soft_cap: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -42,6 +44,7 @@ class StateSpec:
             "quantization": self.settings.quantization,
             "site": self.settings.site,
             "pooling": self.settings.pooling,
+            **({"soft_cap": True} if self.restores_soft_cap else {}),
         }
 
     def bytes_per_prompt(self, width: int) -> int:

@@ -72,6 +72,8 @@ class ResponseStore:
         }
         if self._ending.stops not in ((), LINE_END):
             facts["stops"] = sorted(self._ending.stops)
+        if extractor.cache.spec.restores_soft_cap:
+            facts["soft_cap"] = True
         text = text_config(llm.config)
         if is_hybrid(text) or misread_window(text) < math.inf:
             facts["batching"] = 2  # Up to 0.3.0, these models' responses could be wrong.

@@ -19,7 +19,7 @@ from cd_lightning.experiments.edits.effects import EditedAnswers, Effects, effec
 from cd_lightning.experiments.edits.record import MEANS
 from cd_lightning.experiments.edits.scores import EditedRow, edited_scores
 from cd_lightning.probes.batch import ALL, StateBatch
-from cd_lightning.runs.answers import answer_texts
+from cd_lightning.runs.answers import answer_templates
 from cd_lightning.runs.record import RunRecord
 from cd_lightning.runs.states import StateLoader
 from cd_lightning.stats.arrays import Array, Integers
@@ -80,7 +80,8 @@ def edit_along(states: LabelStates, loader: StateLoader) -> tuple[Effects, list[
         units=np.array([units[row.id] for row in tested]),
         groups=None if states.within_groups is None else groups,
     )
-    found = effects(rows, answer_texts(plan.loaded), seed)
+    answers = [own[0] for own in answer_templates(plan.loaded)]
+    found = effects(rows, answers, seed)
     if found.lack:
         message = (
             f"Without edits, {found.lack}. So there is no use of the concept to explain. Try other "

@@ -10,10 +10,13 @@ import xxhash
 from torch import Tensor
 
 from cd_lightning.base.process_group import ProcessGroup
-from cd_lightning.llm.answers import AnswerScorer, answer_prefixes
+from cd_lightning.llm.answers import AnswerScorer, answer_prefixes, likeliest_tokens
 from cd_lightning.llm.architecture import HEAD
+from cd_lightning.llm.base import Llm
+from cd_lightning.llm.generation.reasoning import check_answers_at_once
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.passes.batching import Batcher
+from cd_lightning.llm.passes.checks import MAX_UNCHECKED_PROMPTS
 from cd_lightning.llm.passes.strategies import Passes
 from cd_lightning.llm.prompts import AnswerIds
 from cd_lightning.llm.requests import Edit, Read, Request
@@ -56,23 +59,28 @@ def edited_scores(
     All ranks must call it together.
     """
     facts = {"edits": n_edits, "answers": n_answers}
+    if extractor.llm.settings.chat_template:  # Up to 0.3.0, nothing looked for reasoning.
+        facts["version"] = 2
     store = extractor.store_of("answers under edits", 1 + n_edits, attrgetter("digest"), **facts)
-    compute = partial(_scored_chunks, extractor.llm.settings.dtype)
+    compute = partial(_scored_chunks, extractor.llm)
     title = "Edits" if progress else None
     return compute_missing(extractor.llm, store, rows, compute, group, title, are_own=True)
 
 
 def _scored_chunks(
-    dtype: str, llm: LoadedLlm, rows: list[EditedRow]
+    source: Llm, llm: LoadedLlm, rows: list[EditedRow]
 ) -> Iterator[tuple[list[EditedRow], list[Tensor]]]:
     def cost(row: EditedRow) -> Cost:
         return Cost(len(row.ids), len(row.ids) - row.positions[0])
 
     batcher = Batcher(Passes(llm), causal=True)
     scorer = AnswerScorer(llm.tower)
+    prompts = [row.ids for row in rows[:MAX_UNCHECKED_PROMPTS]]
+    at_ends = batcher.stacked([[Request(ids, Read(HEAD))] for ids in prompts])
+    check_answers_at_once(source.tokenizer, prompts, likeliest_tokens(llm.tower, at_ends))
     for chunk in in_chunks(llm, rows, cost, CPU_TOKENS_AT_ONCE, GPU_TOKENS_AT_ONCE):
         scores = _scores(batcher, scorer, chunk)
-        check_finite(scores, dtype)
+        check_finite(scores, source.settings.dtype)
         yield chunk, scores
 
 

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import xxhash
 
-from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, values
 from cd_lightning.experiments.own_answers.choices import choices_in
 from cd_lightning.experiments.own_answers.settings import AnswerSettings
-from cd_lightning.llm.answers import AnswerScorer, answer_prefixes, logits_of
+from cd_lightning.llm.answers import AnswerScorer, answer_prefixes, likeliest_tokens
 from cd_lightning.llm.architecture import HEAD
 from cd_lightning.llm.generation.greedy import Generated
-from cd_lightning.llm.generation.reasoning import ends_in_reasoning
+from cd_lightning.llm.generation.reasoning import check_answers_at_once
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.passes.batching import Batcher
 from cd_lightning.llm.passes.strategies import Passes
@@ -27,6 +26,7 @@ from cd_lightning.store.responses import Responses, ResponseStore
 
 ROWS_AT_ONCE = 64  # A killed run loses the letters of so many prompts.
 LETTER_TOKENS = 8  # The most tokens of a letter, with what it takes from the prompt's end.
+_LET_IT_REASON = "let it reason, with --data.grader options and a high --data.max_new_tokens"
 
 
 def responses_to(draft: DraftPlan) -> Responses:
@@ -88,6 +88,7 @@ class LetterStore(ResponseStore):
     ) -> Iterator[dict[TokenIds, Generated]]:
         batcher = Batcher(Passes(llm), causal=True)
         scorer = AnswerScorer(llm.tower)
+        tokenizer = self._extractor.llm.tokenizer
         longest_first = prompts[::-1]  # So that one self-check holds for all.
         for start in range(0, len(prompts), ROWS_AT_ONCE):
             some = longest_first[start : start + ROWS_AT_ONCE]
@@ -97,19 +98,11 @@ class LetterStore(ResponseStore):
                 for prompt, own in zip(some, letters, strict=True)
             ]
             states = batcher.stacked(requests)
-            self._check_answers_at_once(some[0], int(logits_of(llm.tower, states[0][:1]).argmax()))
+            likeliest = likeliest_tokens(llm.tower, states[:1])
+            check_answers_at_once(tokenizer, some[:1], likeliest, _LET_IT_REASON)
             by_prompt = scorer.scores(states, letters)
             batch = {}
             for prompt, own, scores in zip(some, letters, by_prompt, strict=True):
                 share, best = scores[0].log_softmax(0).max(0)
                 batch[prompt] = Generated(list(own[best]), [float(share)] * len(own[best]))
             yield batch
-
-    def _check_answers_at_once(self, prompt: TokenIds, likeliest: int) -> None:
-        if ends_in_reasoning(self._extractor.llm.tokenizer.decode([*prompt, likeliest])):
-            raise InputError(
-                "After these prompts the LLM begins to reason, so its likeliest letter there is "
-                "not its answer. Turn that off, as with --data.chat_arguments "
-                "'{enable_thinking: false}', or let it reason, with --data.grader options and a "
-                "high --data.max_new_tokens."
-            )

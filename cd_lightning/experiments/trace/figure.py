@@ -1,4 +1,4 @@
-"""The figure of a trace: where a concept can be read, where it is used, the lens and the heads."""
+"""The figure of a trace: where a concept can be read, where it is used, and by which parts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,30 +16,45 @@ from cd_lightning.runs.figure import draw_curve, layer_axis
 from cd_lightning.stats.metrics import METRICS
 
 SPAN_HEIGHT = 0.15  # Inches.
-LOWER_HEIGHT = 1.7
-MOST_SPANS_HEIGHT = 5.5
+LOWER_HEIGHT = 2.0
+MOST_SPANS_HEIGHT = 3.0
 LABEL_LETTERS = 26
 _DIVERGING = "RdBu_r"
+_TITLES = {
+    "residual": "Patching the residual stream",
+    "attention": "Patching attention",
+    "mlp": "Patching the feed-forward block",
+}
 
 
 def trace_picture(
     trace: Trace, title: str | None = None, colour: str = style.BLUE, name: str = "trace"
 ) -> style.Picture:
-    """Two columns wide. All four panels have the same axis of layers."""
+    """Two columns wide: maps of spans by layers, and below them the lens and the heads."""
     route = trace.route
-    upper_height = min(MOST_SPANS_HEIGHT, max(1.0, SPAN_HEIGHT * len(trace.spans)))
+    effects = {"residual": route.spans, **route.parts} if route.spans else {}
+    n_maps = trace.has_probes + len(effects)
+    columns = 2 if n_maps == 4 else max(1, n_maps)
+    rows = n_maps // columns
+    maps_height = rows * (min(MOST_SPANS_HEIGHT, max(0.8, SPAN_HEIGHT * len(trace.spans))) + 0.5)
     with style.house_style():
-        size = (style.WIDTH, upper_height + LOWER_HEIGHT + 1.15)
+        size = (style.WIDTH, maps_height + LOWER_HEIGHT + 0.3)
         figure = style.NotebookFigure(figsize=size, layout="constrained")
-        (read, used), (lens, heads) = figure.subplots(
-            2, 2, sharex=True, height_ratios=(upper_height, LOWER_HEIGHT)
-        )
         figure.suptitle(style.folded(title or trace.title, 100), fontsize=8)
-        _draw_scores(read, trace)
-        _draw_span_effects(used, trace)
-        _draw_lens(lens, route, colour)
-        _draw_heads(heads, route)
-        for axes in (lens, heads):
+        lower: Any = figure
+        if n_maps:
+            grid = figure.add_gridspec(2, 1, height_ratios=(maps_height, LOWER_HEIGHT))
+            upper = figure.add_subfigure(grid[0])
+            lower = figure.add_subfigure(grid[1])
+            maps = upper.subplots(rows, columns, sharex=True, sharey=True, squeeze=False)
+            _draw_maps(list(maps.flat), trace, effects)
+            for axes in maps[-1]:
+                layer_axis(axes, trace.n_layers)
+        below = lower.subplots(1, 2 if route.heads else 1, squeeze=False)[0]
+        _draw_lens(below[0], route, colour)
+        if route.heads:
+            _draw_heads(below[1], route)
+        for axes in below:
             layer_axis(axes, trace.n_layers)
     return style.Picture(name, _caption(trace), figure)
 
@@ -52,56 +67,49 @@ def _caption(trace: Trace) -> str:
         above.append(f"the {metric} of probes on {trace.n_test:,} test rows")
     if route.spans:
         above.append(
-            "the effect of patching in the twin's states, where 1 is as much as swapping the whole "
-            "prompt"
+            "the effect of patching in the twin's activations, where 1 is as much as swapping the "
+            "whole prompt"
         )
     sentences = [f"Above, by span of an example prompt: {', and '.join(above)}"] if above else []
-    sentences.append("Below: the logit lens with its 95% interval")
+    sentences.append(f"{'Below: the' if above else 'The'} logit lens with its 95% interval")
     if route.heads:
         sentences[-1] += ", and the effect of patching each head at the last token"
     if route.spans:
-        sentences.append(
-            f"A dot marks an effect of at least {NOTABLE} in size that lies outside the 95% band "
-            "for all cells at once"
-        )
+        sentences.append(f"A dot marks a significant effect of at least {NOTABLE} in size")
     return ". ".join(sentences) + "."
+
+
+def _draw_maps(maps: list[Axes], trace: Trace, effects: dict[str, list[Effect]]) -> None:
+    """The probes' map, if there is one, and then a map for each kind of patch, on one scale."""
+    first = maps[0]
+    if trace.has_probes:
+        _draw_scores(maps.pop(0), trace)
+    reach = _reach([each for own in effects.values() for each in own], least=1.0)
+    for axes, (name, own) in zip(maps, effects.items(), strict=True):
+        mesh = _draw_effects(axes, own, reach)
+        axes.set_title(_TITLES[name])
+        if trace.has_probes or axes is maps[-1]:
+            axes.figure.colorbar(mesh, ax=axes, label="Effect", fraction=0.05)
+    labels = [_span_label(span, span is trace.spans[-1]) for span in trace.spans]
+    first.set_yticks(range(len(labels)), labels)
+    for axes in [first, *maps]:
+        for label, span in zip(axes.get_yticklabels(), trace.spans, strict=False):
+            label.set_fontweight("normal" if span.text == span.twin_text else "bold")
 
 
 def _draw_scores(axes: Axes, trace: Trace) -> None:
     scores = np.array([span.score.array for span in trace.spans])
     chance = min(0.9, trace.spans[-1].score.chance or 0)
     mesh = _draw_cells(axes, scores, "Greens", Normalize(chance, 1))
-    if trace.has_probes:
-        words = capitalized(METRICS[trace.metric].words)
-        axes.figure.colorbar(
-            mesh, ax=axes, label=f"{words}, from chance", extend="min", fraction=0.05
-        )
-    else:
-        _draw_note(axes, "No probes: the same prompts\nrecur in many twins.")
-    labels = [_span_label(span, span is trace.spans[-1]) for span in trace.spans]
-    axes.set_yticks(range(len(labels)), labels)
-    for label, span in zip(axes.get_yticklabels(), trace.spans, strict=True):
-        if span.text != span.twin_text:
-            label.set_fontweight("bold")
-    axes.set_title("Where it can be read (probes)")
-
-
-def _draw_span_effects(axes: Axes, trace: Trace) -> None:
-    route = trace.route
-    axes.set_title("Where it is used (patching)")
-    if not route.spans:
-        _draw_note(axes, "No effects: the LLM's answers do not\nsignificantly follow the labels.")
-        return
-    _draw_effects(axes, route.spans, least_reach=1.0)
-    axes.set_yticks(range(len(trace.spans)), [""] * len(trace.spans))
+    words = capitalized(METRICS[trace.metric].words)
+    axes.figure.colorbar(mesh, ax=axes, label=words, extend="min", fraction=0.05)
+    axes.set_title("Where probes can read it")
 
 
 def _draw_heads(axes: Axes, route: Route) -> None:
-    axes.set_title("Heads at the last token")
-    if not route.heads:
-        _draw_note(axes, "No effects." if route.lack else "The heads were not found.")
-        return
-    _draw_effects(axes, route.heads, least_reach=2 * NOTABLE)
+    axes.set_title("Patching heads at the last token")
+    mesh = _draw_effects(axes, route.heads, _reach(route.heads, least=2 * NOTABLE))
+    axes.figure.colorbar(mesh, ax=axes, label="Effect", fraction=0.05)
     axes.set_ylabel("Head")
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
@@ -109,19 +117,22 @@ def _draw_heads(axes: Axes, route: Route) -> None:
 def _draw_lens(axes: Axes, route: Route, colour: str) -> None:
     draw_curve(axes, route.lens, colour, "Margin")
     axes.axhline(0, color=style.GREY, linewidth=0.8)
-    axes.set_ylabel("Log-odds of the own answer\nagainst the twin's")
+    axes.set_ylabel("Logit difference")
     axes.set_title("Logit lens at the last token")
 
 
-def _draw_effects(axes: Axes, effects: Sequence[Effect], least_reach: float) -> None:
+def _reach(effects: Sequence[Effect], least: float) -> float:
+    return float(np.nanmax(np.abs([each.curve.array for each in effects]), initial=least))
+
+
+def _draw_effects(axes: Axes, effects: Sequence[Effect], reach: float) -> Any:
     """A row for each effect, on a scale that reaches as far on both sides of 0."""
     values = np.array([each.curve.array for each in effects])
-    reach = max(least_reach, float(np.nanmax(np.abs(values))))
     mesh = _draw_cells(axes, values, _DIVERGING, Normalize(-reach, reach))
-    axes.figure.colorbar(mesh, ax=axes, label="Effect", fraction=0.05)
     rows, layers = np.nonzero([each.notable for each in effects])
     colours = np.where(np.abs(values[rows, layers]) > 0.6 * reach, "white", "black")
     axes.scatter(layers, rows, s=2.5, c=colours.tolist(), linewidths=0)
+    return mesh
 
 
 def _draw_cells(axes: Axes, values: Any, colours: str, scale: Normalize) -> Any:
@@ -138,11 +149,6 @@ def _draw_cells(axes: Axes, values: Any, colours: str, scale: Normalize) -> Any:
     )
     axes.set_ylim(rows - 0.5, -0.5)
     return mesh
-
-
-def _draw_note(axes: Axes, words: str) -> None:
-    axes.text(0.5, 0.5, words, ha="center", va="center", color=style.GREY, transform=axes.transAxes)
-    axes.set_yticks([])
 
 
 def _span_label(span: TracedSpan, is_last_token: bool) -> str:

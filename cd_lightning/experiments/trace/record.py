@@ -1,20 +1,21 @@
-"""A trace's result, and what it is on disk: trace.json and three tables."""
+"""A trace's result, and what it is on disk: trace.json and four tables."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from html import escape
+from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from cd_lightning.base.files import write_together, writing_to
+from cd_lightning.base.files import remove_abandoned, write_together, write_whole, writing_to
 from cd_lightning.base.records import ExtractionSummary
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import Settings
 from cd_lightning.data.row_log import RowReport
 from cd_lightning.data.writers import Columns, as_csv
-from cd_lightning.experiments.trace.route import Route
+from cd_lightning.experiments.trace.route import Effect, Knockout, Route
 from cd_lightning.experiments.trace.summary import ending, heading, trace_methods
 from cd_lightning.runs.files import CONFIG, METHODS, new_folder
 from cd_lightning.runs.formats import from_plain, reading_stored, stored_json
@@ -28,8 +29,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-_FILES = ("trace.csv", "heads.csv", "lens.csv", "trace.png", "trace.pdf", METHODS, CONFIG)
-_NO_EFFECT = ("effect", "effect_low", "effect_high")
+Pairing = Literal["groups", "labels", "answers", "random"]
+"""How twins were found: within groups, or by pairing off rows of other labels or other answers.
+
+Only traces of format 1 drew them at random.
+"""
+_TABLES = ("trace.csv", "parts.csv", "heads.csv", "lens.csv")
+_FILES = (*_TABLES, "trace.png", "trace.pdf", METHODS, CONFIG)
+_UNFINISHED = ".unfinished-trace"  # Marks the files as a trace's, while trace.json is absent.
 
 
 @dataclass(frozen=True)
@@ -56,8 +63,8 @@ class Trace:
     Each key of trace.json is an attribute, such as `gap`, `sentence` or `warnings`.
 
     Attributes:
-        n_patched: The test rows that have a twin, in `n_units` independent sets.
-        twins_are_drawn: Whether twins were drawn at random, for lack of groups with two labels.
+        n_patched: The rows that were patched. The intervals resample `n_units` of their `unit`.
+        n_unequal: The pairs that were left out, since their spans differ in length.
         metric: The one that the probes are scored in.
         route: The patches' findings. Its effects are in the order of `spans`.
     """
@@ -71,7 +78,7 @@ class Trace:
     n_test: int
     n_patched: int
     n_units: int
-    twins_are_drawn: bool
+    pairing: Pairing
     metric: str
     spans: list[TracedSpan]
     extraction: ExtractionSummary
@@ -79,6 +86,8 @@ class Trace:
     provenance: Provenance
     route: Route
     sentence: str
+    unit: Literal["group", "prompt"] = "group"
+    n_unequal: int = 0
     folder: Path | None = field(default=None, compare=False)
 
     @classmethod
@@ -89,13 +98,28 @@ class Trace:
 
     @property
     def has_probes(self) -> bool:
-        """False where the prompts recur so often that no probe could be tested on new ones."""
+        """False without labels, or where prompts recur so often that no probe could be tested."""
         return self.n_train > 0
 
     @property
     def gap(self) -> float | None:
         """The mean shift of the log-odds from swapping the whole prompt for its twin."""
         return self.route.gap.values[0]
+
+    @property
+    def twins_are_drawn(self) -> bool:
+        """Whether rows with labels were paired for lack of groups, and may differ in much else."""
+        return self.pairing in ("labels", "random")
+
+    @property
+    def knockout(self) -> Knockout | None:
+        """What is left of the margin without the named heads. None if no head is named."""
+        return self.route.knockout
+
+    @property
+    def top_answer_share(self) -> float | None:
+        """The share of patched rows whose own answer begins with the LLM's likeliest token."""
+        return self.route.top_answer_share
 
     @property
     def title(self) -> str:
@@ -109,6 +133,11 @@ class Trace:
     def to_dataframe(self) -> "DataFrame":
         """trace.csv: a row for each span and layer."""
         return _frame(self.span_columns())
+
+    @property
+    def parts(self) -> "DataFrame":
+        """parts.csv: a row for each span, layer and part, which is `attention` or `mlp`."""
+        return _frame(self.part_columns())
 
     @property
     def heads(self) -> "DataFrame":
@@ -130,29 +159,41 @@ class Trace:
         return "\n".join([heading(self), *ending(self)])
 
     def _repr_html_(self) -> str:
-        description = "Probes and patching by span and layer, the lens, and the heads"
+        description = "Probes and patching by span, part and layer, the lens, and the heads"
         title = f"<strong>{escape(heading(self))}</strong>"
         image = image_html(self.plot(), 760, description)
         return notebook_html(title, [self.sentence], self.warnings, image)
 
     def span_columns(self) -> Columns:
         """The columns of trace.csv. Those of the effect are empty without the behaviour."""
-        blank: Columns = {name: [None] * self.n_layers for name in _NO_EFFECT}
-        effects: list[Columns] = [curve_columns(each.curve) for each in self.route.spans]
-        parts = []
-        for span, effect in zip(self.spans, effects or [blank] * len(self.spans), strict=True):
-            place: Columns = {"span": [span.name] * self.n_layers, "layer": range(self.n_layers)}
-            parts.append({**place, "score": span.score.values, **effect})
-        return {name: [cell for part in parts for cell in part[name]] for name in parts[0]}
+        effects = self.route.spans
+        cells = list(product(range(len(self.spans)), range(self.n_layers)))
+        return {
+            "span": [self.spans[span].name for span, _ in cells],
+            "layer": [layer for _, layer in cells],
+            "score": [self.spans[span].score.values[layer] for span, layer in cells],
+            **_effect_columns([(effects[span] if effects else None, at) for span, at in cells]),
+        }
+
+    def part_columns(self) -> Columns:
+        """The columns of parts.csv."""
+        parts = self.route.parts
+        cells = list(product(range(len(self.spans)), range(self.n_layers), parts))
+        return {
+            "span": [self.spans[span].name for span, _, _ in cells],
+            "layer": [layer for _, layer, _ in cells],
+            "part": [part for _, _, part in cells],
+            **_effect_columns([(parts[part][span], layer) for span, layer, part in cells]),
+        }
 
     def head_columns(self) -> Columns:
         """The columns of heads.csv."""
-        by_head = [curve_columns(each.curve) for each in self.route.heads]
-        places = [(layer, head) for layer in range(self.n_layers) for head in range(len(by_head))]
+        heads = self.route.heads
+        cells = list(product(range(self.n_layers), range(len(heads))))
         return {
-            "layer": [layer for layer, _ in places],
-            "head": [head for _, head in places],
-            **{name: [by_head[head][name][at] for at, head in places] for name in _NO_EFFECT},
+            "layer": [layer for layer, _ in cells],
+            "head": [head for _, head in cells],
+            **_effect_columns([(heads[head], layer) for layer, head in cells]),
         }
 
     def lens_columns(self) -> Columns:
@@ -182,7 +223,8 @@ def trace_folder(
 def check_trace_folder(folder: Path) -> None:
     """Refuses a folder that cannot be written, or where files of no trace would be replaced."""
     present = [name for name in _FILES if (folder / name).exists()]
-    if present and not (folder / Trace.file).exists():
+    is_a_traces = any((folder / name).exists() for name in (Trace.file, _UNFINISHED))
+    if present and not is_a_traces:
         raise InputError(f"{folder} has a {present[0]} of no trace. Pass another --output.")
     with writing_to(folder):
         existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
@@ -192,21 +234,29 @@ def check_trace_folder(folder: Path) -> None:
 
 def write_trace(folder: Path, trace: Trace, others: Mapping[str, bytes]) -> None:
     """Writes a trace's files, and some `others`. trace.json comes last."""
-    content: dict[str, Any] = {"gap": trace.gap, "sentence": trace.sentence, **vars(trace)}
+    headline = ("gap", "sentence", "top_answer_share", "knockout", "twins_are_drawn")
+    content: dict[str, Any] = {name: getattr(trace, name) for name in headline} | vars(trace)
     del content["folder"]
-    files = {
-        "trace.csv": as_csv(trace.span_columns()),
-        "heads.csv": as_csv(trace.head_columns()),
-        "lens.csv": as_csv(trace.lens_columns()),
-    }
-    if CONFIG not in others:  # That of an earlier trace in this folder would pass for this one's.
-        with writing_to(folder):
+    tables = trace.span_columns(), trace.part_columns(), trace.head_columns(), trace.lens_columns()
+    files = dict(zip(_TABLES, map(as_csv, tables), strict=True))
+    with writing_to(folder):
+        write_whole(folder / _UNFINISHED, b"", durable=True)
+        if CONFIG not in others:  # That of an earlier trace here would pass for this one's.
             (folder / CONFIG).unlink(missing_ok=True)
-    write_together(folder, {**files, **others, Trace.file: stored_json("trace", content)})
+        write_together(folder, {**files, **others, Trace.file: stored_json("trace", content)})
+        (folder / _UNFINISHED).unlink()
+    remove_abandoned(folder)
+
+
+def _effect_columns(cells: Sequence[tuple[Effect | None, int]]) -> Columns:
+    """The values and the intervals' ends of some effects, each at one layer."""
+    rows = [effect.at(layer) if effect else (None,) * 3 for effect, layer in cells]
+    names = ("effect", "effect_low", "effect_high")
+    return {name: [row[at] for row in rows] for at, name in enumerate(names)}
 
 
 def _frame(columns: Columns) -> "DataFrame":
     from pandas import DataFrame
 
-    numbers = {name: float for name in columns if name not in ("span", "layer", "head")}
+    numbers = {name: float for name in columns if name not in ("span", "layer", "part", "head")}
     return DataFrame(columns).astype(numbers)

@@ -1,4 +1,4 @@
-"""A trace from start to end: it reads every span, patches between twins, and probes the spans."""
+"""A trace from start to end: it patches between twins, and then reads and probes every span."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -34,6 +34,7 @@ from cd_lightning.tasks import task_for
 DATA_DEFAULTS: dict[str, Any] = {"site": "residual"}
 PROBE_DEFAULTS: dict[str, Any] = {"statistics": False}  # A trace has no use for the control.
 _TRACED_READ = {"site": "residual", "span": "prompt", "pooling": "last"}
+MOST_OF_SHIFT = 0.8
 
 
 def run_trace(
@@ -50,18 +51,24 @@ def run_trace(
     """Makes a trace, and saves it in any `folder`. All ranks must call it together."""
     group = context.group
     plan = plan_trace(given, context)
-    group.on_each(lambda: check_twins(plan))
-    fitting = Fitting(plan, probes, optimizer)
-    fitting.check_room()
+    fitting = None
+    if plan.has_probes:
+        group.on_each(lambda: check_twins(plan))
+        fitting = Fitting(plan, probes, optimizer)
+        fitting.check_room()
     group.on_first(lambda: check_trace_folder(folder) if folder else None)
     if shows_rows and group.rank == 0:
         _introduce(plan)
 
     with handling_sigterm(unwinding_handler()), reusing_llms():  # One load serves both steps.
-        states = StateLoader(plan)
         route, notices = patch_twins(plan)
-    scores, of_probes = _probe_spans(plan, states, fitting, most_iterations)
-    trace = _record(plan, states, fitting.settings, route, scores, [*of_probes, *notices])
+        states = StateLoader(plan)
+    probes = plan.resolved(probes)
+    scores = [Curve(plan.metric(probes), [None] * len(route.lens))] * len(plan.spans)
+    if fitting:
+        scores, of_probes = _probe_spans(plan, states, fitting, most_iterations)
+        notices += of_probes
+    trace = _record(plan, states, probes, route, scores, notices)
 
     if folder is None or group.rank != 0:
         return trace
@@ -105,8 +112,6 @@ def _probe_spans(
     """Each span's scores by layer, and the warnings about them. All spans train as one stack."""
     metric = plan.metric(fitting.settings)
     layers = plan.extractor.llm.n_layers
-    if not plan.has_probes:
-        return [Curve(metric, [None] * layers)] * len(plan.spans), []
     stack, outcome = fitting.trained_on(states.train_batch(), most_iterations)
     scores = gathered_scores(stack, states.test_batch(), states.group)
     curves = []
@@ -140,6 +145,8 @@ def _record(
     ]
     names = [span.name for span in spans]
     ends_prompt = [span.ends_prompt for span in spans]
+    n_units = len({*plan.units, *(plan.twin_units or ())})
+    doubts = _doubts(route, n_units)
     return Trace(
         settings=settings_from(extended(Settings), plan.settings, probes),
         data=plan.rows,
@@ -147,27 +154,34 @@ def _record(
         n_train=len(plan.split.train) if plan.has_probes else 0,
         n_test=len(plan.split.test),
         n_patched=len(plan.pairs),
-        n_units=len(set(plan.units)),
-        twins_are_drawn=plan.twins_are_drawn,
+        n_units=n_units,
+        unit="prompt" if plan.twin_units and plan.extras["are_tied"] else "group",
+        n_unequal=plan.n_unequal,
+        pairing=plan.pairing,
         metric=plan.metric(probes),
         spans=spans,
         extraction=states.coverage.extraction,
-        warnings=list(dict.fromkeys([*states.notices, *_few_units(plan), *notices])),
+        warnings=list(dict.fromkeys([*states.notices, *doubts, *notices])),
         provenance=states.provenance(),
         route=route,
-        sentence=route_in_words(route, names, ends_prompt, plan.twins_are_drawn),
+        sentence=route_in_words(route, names, ends_prompt, plan.pairing == "labels"),
     )
 
 
-def _few_units(plan: TracePlan) -> list[Notice]:
-    units = len(set(plan.units))
-    if units >= ENOUGH_UNITS // 2:
-        return []
-    cure = "Add rows"
-    if len(plan.split.test) < len(plan.prompts):
-        cure += ", or test them all with --data.folds 5"
-    message = (
-        f"The patched rows are in only {counted(units, 'group')}, so the intervals may be too "
-        f"narrow, and true effects may go unnamed. {cure}."
-    )
-    return [Notice("few_test_rows", message)]
+def _doubts(route: Route, n_units: int) -> list[Notice]:
+    notices = []
+    if n_units < ENOUGH_UNITS // 2:
+        message = (
+            f"The patched rows are in only {counted(n_units, 'independent set')}, so the intervals "
+            "may be too narrow, and true effects may go unnamed. Add pairs with new prompts."
+        )
+        notices.append(Notice("few_test_rows", message))
+    # After the last layer, the last token is all that the answers' first token is read from.
+    if route.spans and (share := route.spans[-1].curve.array[-1]) < MOST_OF_SHIFT:
+        message = (
+            f"Only {share:z.0%} of the change is in the answers' first token. Their later tokens "
+            "get the rest past the prompt's last token, so the effects there and at the heads are "
+            "smaller."
+        )
+        notices.append(Notice("later_tokens", message))
+    return notices

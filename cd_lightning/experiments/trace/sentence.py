@@ -1,18 +1,20 @@
-"""A trace in a few sentences, which name only effects that are large and certain enough."""
+"""A trace in at most four sentences, which name only effects that are large and certain enough."""
 
 from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
 
-from cd_lightning.experiments.trace.route import NOTABLE, Effect, Route
+from cd_lightning.config.wording import capitalized
+from cd_lightning.experiments.trace.route import NOTABLE, USED, Effect, Head, Route
 from cd_lightning.stats.arrays import Flags
-from cd_lightning.stats.curve import Curve
 
-USED = 0.5  # The effect from which the LLM counts as taking the concept from a span.
-MOST_OF_SHIFT = 0.8
-_CAVEAT = "A patch shows what is enough to change the answer, not what is needed"
-_DRAWN = "Twins were drawn at random, so the effects take in all else that differs between them."
+PART_WORDS = {"attention": "attention", "mlp": "feed-forward block"}
+MOST_MINOR_SPANS = 3
+_AROUND_DIFFERENCE = {
+    "difference": "the tokens that differ",
+    "after": "the tokens after the difference",
+}
 
 
 def route_in_words(
@@ -26,113 +28,137 @@ def route_in_words(
     """
     if route.lack is not None:
         return (
-            "The LLM's answers do not significantly follow the labels, so no effect is given. "
-            "Probes show only where the labels can be read."
+            "The model does not significantly prefer a prompt's own answer to that of its twin, a "
+            "like prompt with another answer, so no effect is given."
         )
-    sentences = _span_sentences(route, names, ends_prompt)
-    # After the last layer, the last token is all that the answers' first token is read from.
-    if (share := route.spans[-1].curve.array[-1]) < MOST_OF_SHIFT:
-        sentences.append(
-            f"Only {share:z.2f} of the shift is in the answers' first token, and their later "
-            "tokens can get the rest without the prompt's last token."
-        )
-    if route.heads:
-        sentences += [_head_sentence(route), f"{_CAVEAT}, and heads may stand in for each other."]
-    else:
-        sentences += ["The LLM's heads were not found.", f"{_CAVEAT}."]
+    places = [*map(_place, names[:-1]), "the last token"]
+    twin = "a twin prompt, which has another answer,"
     if twins_are_drawn:
-        sentences.append(_DRAWN)
+        twin = "a prompt with another label, which may differ in much else,"
+    spans = _span_effects(route.spans, places, ends_prompt)
+    sentences = [f"Patching in the residual stream of {twin} {spans}."]
+    if route.parts:
+        clauses = [
+            _part_effects(name, own, places, ends_prompt) for name, own in route.parts.items()
+        ]
+        sentences.append(f"{capitalized(', and '.join(clauses))}.")
+    if route.heads:
+        sentences.append(_head_sentence(route))
+    if knockout := route.knockout:
+        first, *others = knockout.heads
+        heads = f"the {len(knockout.heads)} heads that help" if others else head_name(first)
+        left = _share(knockout.left, knockout.left_interval)
+        sentences.append(
+            f"Mean-ablating {heads} leaves {left} of the logit difference between the right "
+            "answer and the twin's."
+        )
     return " ".join(sentences)
 
 
-def _span_sentences(route: Route, names: Sequence[str], ends_prompt: Sequence[bool]) -> list[str]:
-    last_token = route.spans[-1]
-    main = []
-    minor = []
-    for name, effect, is_at_end in zip(names, route.spans, ends_prompt, strict=True):
-        values = effect.curve.array
-        counts = np.ones(len(values), dtype=bool)
-        words = "the last token" if effect is last_token else _quoted(name)
-        if is_at_end and effect is not last_token:  # It counts only for what it adds to that token.
-            counts = np.abs(values - last_token.curve.array) >= NOTABLE
-        notable = counts & effect.notable
-        used = notable & (values >= USED)
-        if used.any():
-            where = _layers(used)
-            # Otherwise a layer that is only uncertain would read as one without an effect.
-            if (unsure := counts & ~notable & (values >= USED)).any():
-                where += f" (and less surely {_layers(unsure)})"
-            main.append((used.argmax(), f"from {words} {where}"))
-        elif (notable & (values > 0)).any():
-            minor.append(_in_part(words, effect, notable & (values > 0), "carries"))
-        if (notable & (values < 0)).any():
-            minor.append(_in_part(words, effect, notable & (values < 0), "works against it with"))
-    sentences = ["No span's patch clearly moves the answer halfway."]
-    if any((effect.curve.array >= USED).any() for effect in route.spans):
-        sentences = ["These rows cannot tell from which span the model takes it."]
+def head_name(head: Head) -> str:
+    layer, number = head
+    return f"L{layer}H{number}"
+
+
+def _own_layers(effects: Sequence[Effect], ends_prompt: Sequence[bool]) -> list[Flags]:
+    """Where each span counts. One that holds the last token counts only for what it adds to it."""
+    last = effects[-1]
+    return [
+        (np.abs(effect.curve.array - last.curve.array) >= NOTABLE) | (effect is last or not at_end)
+        for effect, at_end in zip(effects, ends_prompt, strict=True)
+    ]
+
+
+def _span_effects(spans: Sequence[Effect], places: list[str], ends_prompt: Sequence[bool]) -> str:
+    """What patches of the spans reproduce, with one range of layers for each."""
+    main = {}
+    minor = {}
+    for place, effect, counts in zip(places, spans, _own_layers(spans, ends_prompt), strict=True):
+        values = np.where(counts, effect.curve.array, 0)
+        layer = int(np.abs(values).argmax())
+        if (used := counts & effect.used).any():
+            layers = _longest_run(used)
+            main[f"at {place} {_in_layers(layers)}"] = layers.start
+        elif values.max() >= USED:
+            layer = int(values.argmax())
+            share = _share(values[layer], effect.curve.interval_at(layer))
+            minor[f"an uncertain {share} at {place} in layer {layer}"] = values[layer]
+        elif effect.notable[layer]:
+            minor[f"{values[layer]:.0%} at {place} in layer {layer}"] = abs(values[layer])
+    change = f"{USED:.0%} of the change in the answer"
+    words = f"nowhere clearly reproduces {change}"
     if main:
-        in_order = [words for _, words in sorted(main, key=lambda each: each[0])]
-        sentences = [f"The model takes it {_joined(in_order, ', and ')}."]
+        words = (
+            f"reproduces at least {change} {_joined(sorted(main, key=main.__getitem__), ', and ')}"
+        )
     if minor:
-        sentences.append(f"Besides, {'; '.join(minor)}.")
-    return sentences
+        largest = sorted(minor, key=minor.__getitem__, reverse=True)[:MOST_MINOR_SPANS]
+        words += f"; it reaches {_joined(largest, ', and ')}"
+    return words
 
 
-def _in_part(words: str, effect: Effect, layers: Flags, verb: str) -> str:
-    size = np.abs(effect.curve.array[layers]).max()
-    return f"{words} {verb} as much as {size:.2f} {_layers(layers)}"
+def _part_effects(
+    part: str, effects: Sequence[Effect], places: list[str], ends_prompt: Sequence[bool]
+) -> str:
+    """The largest clear effect of a part at each of at most two spans."""
+    sizes = {}
+    for place, effect, counts in zip(
+        places, effects, _own_layers(effects, ends_prompt), strict=True
+    ):
+        values = np.where(counts & effect.notable, effect.curve.array, 0)
+        if values.max() > 0:
+            sizes[f"{values.max():.0%} at {place} (layer {values.argmax()})"] = values.max()
+    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:2]
+    patch = f"patching only one layer's {PART_WORDS[part]}"
+    if not largest:
+        return f"{patch} nowhere clearly reproduces {NOTABLE:.0%}"
+    return f"{patch} reproduces {' and '.join(largest)}"
 
 
 def _head_sentence(route: Route) -> str:
     helping = route.helping_heads
     opposing = route.opposing_heads
     if route.together is not None:
-        size = _with_interval(route.together, 0)
-        sentence = f"Heads {_heads(helping)} together bring {size} of it to the last token"
+        share = _share(route.together.array[0], route.together.interval_at(0))
+        words = f"patching the attention heads {_heads(helping)} together reproduces {share}"
     elif helping:
         ((layer, number),) = helping
-        size = _with_interval(route.heads[number].curve, layer)
-        sentence = f"Head {_heads(helping)} brings {size} of it to the last token"
+        curve = route.heads[number].curve
+        share = _share(curve.array[layer], curve.interval_at(layer))
+        words = f"patching the attention head {_heads(helping)} reproduces {share}"
     else:
-        sentence = "No single head clearly brings a tenth of it to the last token"
+        words = f"no single attention head clearly reproduces {NOTABLE:.0%}"
     if opposing:
-        verb = "works" if len(opposing) == 1 else "work"
-        sentence += f", and {_heads(opposing)} {verb} against {'them' if helping[1:] else 'it'}"
-    return f"{sentence}."
+        words += f", while {_heads(opposing)} {'push' if opposing[1:] else 'pushes'} the other way"
+    return f"At the last token, {words}."
 
 
-def _with_interval(curve: Curve, layer: int) -> str:
-    value = curve.array[layer]
-    low, high = curve.interval_at(layer) or (value, value)
-    return f"{value:.2f} (95% interval {low:.2f} to {high:.2f})"
+def _share(value: float, interval: list[float] | None) -> str:
+    low, high = interval or (value, value)
+    return f"{value:z.0%} (95% interval {low:z.0%} to {high:z.0%})"
 
 
-def _heads(heads: Sequence[tuple[int, int]]) -> str:
-    return _joined([f"{layer}.{number}" for layer, number in heads], " and ")
+def _heads(heads: Sequence[Head]) -> str:
+    return _joined(list(map(head_name, heads)), " and ")
 
 
-def _layers(flags: Flags) -> str:
-    """Where flags are set, such as "up to layer 7" or "at layers 2 to 4"."""
-    stretches = []
-    for is_set, run in groupby(range(len(flags)), flags.__getitem__):
-        first, *others = run
-        last = others[-1] if others else first
-        if not is_set:
-            continue
-        if not others:
-            stretches.append(f"at layer {first}")
-        elif first == 0:
-            stretches.append("at every layer" if last == len(flags) - 1 else f"up to layer {last}")
-        elif last == len(flags) - 1:
-            stretches.append(f"from layer {first}")
-        else:
-            stretches.append(f"at layers {first} to {last}")
-    return _joined(stretches, " and ")
+def _longest_run(flags: Flags) -> range:
+    runs = (list(run) for is_set, run in groupby(range(len(flags)), flags.__getitem__) if is_set)
+    longest = max(runs, key=len)
+    return range(longest[0], longest[-1] + 1)
 
 
-def _quoted(name: str) -> str:
-    """A field's name in backticks. A stretch of fixed text has its own quotes or brackets."""
-    return name if name[0] in '"(' else f"`{name}`"
+def _in_layers(layers: range) -> str:
+    return f"in layers {layers[0]} to {layers[-1]}" if layers[1:] else f"in layer {layers[0]}"
+
+
+def _place(name: str) -> str:
+    """A span in words that can follow "at". A stretch of fixed text has its own quotes."""
+    if name in _AROUND_DIFFERENCE:
+        return _AROUND_DIFFERENCE[name]
+    if name[0] == "(":
+        return f"the {name.strip('()')}"
+    return name if name[0] == '"' else f"`{name}`"
 
 
 def _joined(parts: Sequence[str], last_joint: str) -> str:

@@ -1,7 +1,7 @@
 """Cuts a prompt into the spans that a trace reads and patches."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cd_lightning.config.settings import WHOLE_PROMPT
 from cd_lightning.config.wording import shown
@@ -18,11 +18,15 @@ class SpanCutter:
     The spans are the template's fields, each stretch of fixed text around them, and the last token.
     If the only field is `{text}`, it is cut in three at the twins' difference.
 
+    Args:
+        is_blank: Whether a token is only whitespace. Such a one belongs to the field after it.
+
     Attributes:
         names: Those of all spans. A stretch is named by its text, in quotes.
     """
 
-    def __init__(self, template: Template, is_chat: bool) -> None:
+    def __init__(self, template: Template, is_chat: bool, is_blank: Callable[[int], bool]) -> None:
+        self._is_blank = is_blank
         self._cuts_text = [template.fields[slot] for slot in template.slots] == [TEXT]
         self._has_opening = is_chat or bool(template.parts[0].strip())
         stretches = [f'"{shown(part.strip() or part, 30)}"' for part in template.parts]
@@ -35,28 +39,33 @@ class SpanCutter:
             names.append(stretch)
         self.names = [*_numbered(names), LAST_TOKEN]
 
-    def spans(self, prompt: TokenIds, slots: Sequence[range], twin: TokenIds) -> list[range]:
-        """Each span's tokens, which may be none. `slots` has the tokens of the template's slots."""
+    def spans(self, prompt: TokenIds, slots: Sequence[range], twin: TokenIds | None) -> list[range]:
+        """Each span's tokens, which may be none. `slots` has the tokens of the template's slots.
+
+        Without a `twin`, all of `{text}` counts as the difference.
+        """
         length = len(prompt)
         fields = [range(min(each.start, length), min(each.stop, length)) for each in slots]
         if self._cuts_text:
             (text,) = fields
-            changed = difference(prompt, twin)
-            inner = [
+            changed = difference(prompt, twin) if twin else text
+            spans = [
+                range(min(text.start, changed.start)),
                 range(min(text.start, changed.start), changed.start),
                 changed,
                 range(changed.stop, max(text.stop, changed.stop)),
             ]
         else:
-            inner = fields[:1]
-            for field in fields[1:]:
-                inner += [range(inner[-1].stop, field.start), field]
-        # Without fixed text there, the opening would be only the token that begins every prompt.
-        opening = range(inner[0].start if self._has_opening else 0)
-        closing = range(inner[-1].stop, length)
-        if len(closing) == 1:  # It is the last token, which is a span of its own.
-            closing = range(length, length)
-        return [opening, *inner, closing, range(length - 1, length)]
+            spans = []
+            for field in fields:
+                stretch = range(spans[-1].stop if spans else 0, field.start)
+                # " 3" may be a space and a digit, where " -3" is " -" and a digit.
+                while field and stretch and self._is_blank(prompt[stretch[-1]]):
+                    stretch = stretch[:-1]
+                spans += [stretch, range(stretch.stop, field.stop)]
+        if not self._has_opening:  # It would be only the token that begins every prompt.
+            spans[0] = range(0)
+        return [*spans, range(spans[-1].stop, length), range(length - 1, length)]
 
 
 def difference(prompt: TokenIds, twin: TokenIds) -> range:

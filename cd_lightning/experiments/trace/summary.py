@@ -3,20 +3,27 @@
 from typing import TYPE_CHECKING
 
 from cd_lightning.config.wording import aligned, counted, shown
-from cd_lightning.experiments.trace.route import NOTABLE
+from cd_lightning.experiments.trace.route import NOTABLE, USED
 from cd_lightning.runs import terminal
 from cd_lightning.runs.methods import (
-    on_intervals,
     on_probes,
     on_prompts,
     on_split,
     on_states,
     paragraph,
 )
+from cd_lightning.stats.bootstrap import RESAMPLES
 from cd_lightning.stats.metrics import METRICS
 
 if TYPE_CHECKING:
     from cd_lightning.experiments.trace.record import Trace
+
+_TWINS = {
+    "groups": "the row of its group with another label whose prompt differs least",
+    "labels": "a near prompt with another label",
+    "answers": "a near prompt with another answer",
+    "random": "a test row with another label, drawn at random",
+}
 
 
 def trace_summary(trace: "Trace") -> list[str]:
@@ -27,45 +34,44 @@ def trace_summary(trace: "Trace") -> list[str]:
 
 
 def heading(trace: "Trace") -> str:
-    rows = (
-        f"{counted(trace.n_patched, 'test row')} with twins, in {counted(trace.n_units, 'group')}"
-    )
+    rows = f"{counted(trace.n_patched, 'patched row')} in {counted(trace.n_units, trace.unit)}"
     return f"{trace.title}: {counted(trace.n_layers, 'layer')}, {rows}"
 
 
 def ending(trace: "Trace") -> list[str]:
-    lines = [trace.sentence]
-    route = trace.route
-    if route.lack is None and (ends := route.gap.interval_at(0)):
+    lines = []
+    if trace.route.lack is None and (ends := trace.route.gap.interval_at(0)):
         gap = f"{trace.gap:.2f} (95% interval {ends[0]:.2f} to {ends[1]:.2f})"
-        lines.insert(0, f"Swapping a prompt for its twin moves the log-odds by {gap}.")
-    return [*terminal.wrapped(lines), *terminal.warnings(trace.warnings)]
+        lines.append(f"Swapping a prompt for its twin changes the logit difference by {gap}.")
+    if (share := trace.top_answer_share) is not None:
+        lines.append(f"The model's likeliest token begins the right answer in {share:.0%} of rows.")
+    return [*terminal.wrapped([*lines, trace.sentence]), *terminal.warnings(trace.warnings)]
 
 
 def _span_table(trace: "Trace") -> list[str]:
-    """For each span, its best probe and its largest effect."""
-    effects = trace.route.spans
-    rows = [["span", f"best {METRICS[trace.metric].heading}", "at layer"]]
-    if effects:
-        rows[0] += ["largest effect", "at layer"]
-    for at, span in enumerate(trace.spans):
-        rows.append([shown(span.name, 30), "-", ""])
-        if span.score.top is not None:
-            rows[-1][1:] = [f"{span.score.top:.3f}", str(span.score.peak)]
-        if effects:
-            values = effects[at].curve.array
-            layer = int(abs(values).argmax())
-            rows[-1] += [f"{values[layer]:z.2f}", str(layer) if round(values[layer], 2) else ""]
-    return aligned(rows, "<")
+    """For each span, its best probe, and the largest effect of each kind of patch."""
+    columns = [["span", *(shown(span.name, 24) for span in trace.spans)]]
+    if trace.has_probes:
+        curves = (span.score for span in trace.spans)
+        best = ("-" if each.top is None else f"{each.top:.3f} ({each.peak})" for each in curves)
+        columns.append([METRICS[trace.metric].heading, *best])
+    if trace.route.spans:
+        for name, effects in {"residual": trace.route.spans, **trace.route.parts}.items():
+            columns.append([name])
+            for effect in effects:
+                values = effect.curve.array
+                layer = abs(values).argmax()
+                columns[-1].append(
+                    f"{values[layer]:.0%} ({layer})" if round(values[layer], 2) else "0%"
+                )
+    legend = "The highest probe score and the largest effect of each patch, with their layers:"
+    return [legend, *aligned(list(zip(*columns, strict=True)), "<")]
 
 
 def trace_methods(trace: "Trace") -> str:
     """The paragraph of a `trace`."""
     settings = trace.settings
     tokens = f"the last token of each of {counted(len(trace.spans), 'span')}"
-    twin = "the row of its group with another label whose prompt differs least"
-    if trace.twins_are_drawn:
-        twin = "a test row with another label, drawn at random"
     sentences = [
         on_states(settings, trace.provenance, trace.n_layers, tokens),
         on_prompts(settings, 0),
@@ -73,17 +79,44 @@ def trace_methods(trace: "Trace") -> str:
     if trace.has_probes:
         sentences.append(on_probes(settings, "span and layer"))
         sentences.append(on_split(settings, trace.n_train, trace.n_test))
-    sentences.append(f"Each of {counted(trace.n_patched, 'test row')} had as its twin {twin}.")
+    rows = counted(trace.n_patched, "patched row")
+    sentences.append(f"Each of {rows} had as its twin {_TWINS[trace.pairing]}.")
+    if trace.n_unequal:
+        pairs = counted(trace.n_unequal, "pair")
+        sentences.append(f"We left out {pairs} whose spans differ in their number of tokens.")
     if trace.route.spans:
-        heads = ""
-        if trace.route.heads:
-            heads = ", and at each attention head's output at the last token"
-        sentences += [
-            f"We patched in the twin's activations at each span and layer{heads}. An effect is the "
-            "mean shift of the log-odds of the twin's answer against the row's own, divided by the "
-            "mean shift from swapping the whole prompt.",
-            f"We name effects of at least {NOTABLE} in size that lie outside a simultaneous 95% "
-            "band (max-t, by flipping the signs of groups).",
-        ]
-    sentences.append(on_intervals(settings))
+        sentences += _on_patches(trace)
+    units = "prompts' jackknife pseudo-values" if trace.unit == "prompt" else "groups of twins"
+    sentences.append(f"Intervals are 95%, from {RESAMPLES:,} bootstrap resamples of the {units}.")
     return paragraph(sentences, trace.provenance)
+
+
+def _on_patches(trace: "Trace") -> list[str]:
+    route = trace.route
+    places = "at each span and layer"
+    if route.parts:
+        places += ", at what attention and the feed-forward block each add there"
+    if route.heads:
+        places += ", and at each attention head's output at the last token"
+    sentences = [
+        f"We patched in the twin's activations {places}. An effect is the mean shift of the "
+        "log-odds of the twin's answer against the row's own, divided by the mean shift from "
+        "swapping the whole prompt.",
+        f"We name effects of at least {NOTABLE} in size that lie outside a simultaneous 95% "
+        "band (max-t, by flipping the signs of groups).",
+    ]
+    if trace.top_answer_share is not None:  # Traces of format 1 have neither that nor this rule.
+        sentences.append(
+            f"The model counts as taking the concept from a span where the effect is at least "
+            f"{USED}, and its 95% interval lies above {NOTABLE}."
+        )
+    if route.knockout:
+        sentences.append(
+            "The named heads were also ablated together, by setting each one's output at the last "
+            "token to its mean over the patched rows."
+        )
+    sentences.append(
+        "A patch shows what is enough to change the answer, not what is needed, and heads may "
+        "stand in for each other."
+    )
+    return sentences

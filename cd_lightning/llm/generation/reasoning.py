@@ -1,7 +1,11 @@
 """Tells a reasoning model's thoughts from its answer, by the marks that it puts around them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from cd_lightning.config.errors import InputError
+from cd_lightning.llm.token_ids import TokenIds
 
 _THOUGHT = r"(?i:(?:\w+[:_])?(?:think|thinking|thoughts?|reasoning))"
 # Each family's mark that opens its reasoning, and the one that closes it.
@@ -17,12 +21,29 @@ _MARKS = {
     "Here is my thought process:": "Here is my response:",  # Granite 3.2.
 }
 _OPENING = re.compile("|".join(_MARKS))
+_END_OF_PROMPT = 40  # Characters. A prompt that goes on with the reasoning is the user's choice.
 _CLOSING = re.compile("|".join(_MARKS.values()))
 
 
 def ends_in_reasoning(text: str) -> bool:
     """Whether a text has opened its reasoning, and not closed it."""
     return bool(_OPENING.search(_CLOSING.split(text)[-1]))
+
+
+def check_answers_at_once(
+    tokenizer: Any,
+    prompts: Sequence[TokenIds],
+    next_tokens: Sequence[int],
+    other_way: str = "write a closed <think></think> into --data.template",
+) -> None:
+    """Refuses to score answers after prompts at whose end the LLM opens its reasoning."""
+    for prompt, token in zip(prompts, next_tokens, strict=True):
+        if ends_in_reasoning(tokenizer.decode([*prompt, token])[-_END_OF_PROMPT:]):
+            raise InputError(
+                "After these prompts the LLM begins to reason, so what is scored there is not its "
+                "answer. Turn that off, as with --data.chat_arguments "
+                f"'{{enable_thinking: false}}', or {other_way}."
+            )
 
 
 def after_reasoning(response: str, special: Iterable[str] = (), is_opened: bool = False) -> str:

@@ -8,14 +8,15 @@ from there on.
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from cd_lightning.base.devices import to_device
-from cd_lightning.llm.architecture import ATTENTION_HEADS, HEAD
-from cd_lightning.llm.hooks import first_tensor, replaced_forward
+from cd_lightning.llm.architecture import ATTENTION_HEADS, HEAD, USUAL_SITES
+from cd_lightning.llm.hooks import first_tensor, hook_inputs, replaced_forward
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.passes.attention import Blocks, Keys
 from cd_lightning.llm.passes.pooling import Changes, Places
@@ -27,9 +28,8 @@ from cd_lightning.llm.token_ids import TokenIds
 def can_fork(request: Request) -> bool:
     """Whether a request reads one token at the head, with at most one edit that can fork."""
     _, read, edits = request
-    is_simple = len(edits) <= 1 and all(
-        edit.site in ("residual", ATTENTION_HEADS) for edit in edits
-    )
+    sites = (*USUAL_SITES, ATTENTION_HEADS)
+    is_simple = len(edits) <= 1 and all(edit.site in sites for edit in edits)
     return is_simple and read.site == HEAD and read.pooling == "last"
 
 
@@ -145,9 +145,9 @@ class Forks:
                 output = self._edited_output()
                 for layer in llm.layers[: self._layer + 1]:
                     stack.enter_context(replaced_forward(layer, lambda *_, **__: output))
-            if ATTENTION_HEADS in self._changes:
-                projection = llm.modules(ATTENTION_HEADS)[self._layer + 1]
-                stack.enter_context(projection.register_forward_pre_hook(self._edit_heads))
+            for site in self._changes.keys() - {"residual"}:
+                module = llm.modules(site)[self._layer + 1]
+                stack.enter_context(hook_inputs(module, partial(self._edited_inputs, site)))
             yield
 
     def _edited_output(self) -> Any:
@@ -161,9 +161,9 @@ class Forks:
             return values[None]
         return (values[None], *[None] * len(output[1:]))
 
-    def _edit_heads(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def _edited_inputs(self, site: str, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         values = inputs[0]
-        changed = self._changes[ATTENTION_HEADS].applied_to(values.reshape(-1, values.shape[-1]))
+        changed = self._changes[site].applied_to(values.reshape(-1, values.shape[-1]))
         return (changed.view(values.shape), *inputs[1:])
 
 

@@ -30,6 +30,7 @@ from cd_lightning.base.devices import (
     without_cudnn_attention,
 )
 from cd_lightning.llm.architecture import (
+    ATTENTION_HEADS,
     HEAD,
     longest_batchable,
     narrowest_window,
@@ -301,11 +302,13 @@ class Passes:
         widths: dict[str, int] = {}
 
         def visit(site: str, layer: int, values: Tensor) -> Tensor:
-            if widths.setdefault(site, values.shape[1]) != values.shape[1]:
-                raise not_one_vector_error()
             if (site, layer) in changes:
                 values = changes[site, layer].applied_to(values)
             to_read = readable(site, layer, values) if readable else values
+            if site == ATTENTION_HEADS:  # Zeros fill up the layers with narrower heads.
+                to_read = pad(to_read, (0, max(self.llm.widths(site)) - values.shape[1]))
+            if widths.setdefault(site, to_read.shape[1]) != to_read.shape[1]:
+                raise not_one_vector_error()
             for pool in pools.get(site, ()):
                 pool.add_layer(to_read, device, self.llm.tower.dtype)
             return values
