@@ -14,11 +14,20 @@ _PROJECTIONS = {
     "opt": "self_attn.out_proj",
     "bloom": "self_attention.dense",
 }
+# The module whose output is what the feed-forward block adds. BLOOM's `mlp` adds the residual too.
+_FEED_FORWARD = {
+    "opt": "fc2",
+    "bloom": "mlp.dense_4h_to_h",
+    "llama4_text": "feed_forward",
+    "granitemoe": "block_sparse_moe",
+}
 _FINAL_NORMS = ("norm", "ln_f", "final_layer_norm", "embedding_norm", "norm_f")
 
 
-def _first(values):
-    return values[0] if isinstance(values, tuple) else values
+def _by_token(output):
+    """A view of a module's main output for one prompt: [tokens, width]."""
+    values = output[0] if isinstance(output, tuple) else output
+    return values[0] if values.ndim == 3 else values
 
 
 class PlainPatching:
@@ -33,8 +42,12 @@ class PlainPatching:
         self.answers = answers
         self.layers = model.get_submodule(path)
         self.projection = _PROJECTIONS.get(family, "self_attn.o_proj")
+        self.paths = {
+            None: "",
+            "attention": self.projection,
+            "mlp": _FEED_FORWARD.get(family, "mlp"),
+        }
         self.tower = model.get_submodule(path.rpartition(".")[0])
-        self.twin_outputs = self._outputs(twin_ids)
         self.plain = self.log_odds(ids)
         self.gap = self.log_odds(twin_ids) - self.plain
 
@@ -49,34 +62,43 @@ class PlainPatching:
             scores.append(log_probs[range(len(answer)), answer].sum().item())
         return scores[1] - scores[0]
 
-    def span_shifts(self, own, theirs):
-        """By layer, with as many of two spans' last tokens patched as both have."""
+    def span_shifts(self, own, theirs, part=None):
+        """By layer, with as many of two spans' last tokens patched as both have.
+
+        The patch replaces the output of the whole layer, or of its `part`.
+        """
         count = min(len(own), len(theirs))
         own = list(own)[len(own) - count :]
         theirs = list(theirs)[len(theirs) - count :]
         shifts = []
-        for layer, donated in zip(self.layers, self.twin_outputs, strict=True):
+        for layer, donated in zip(self.layers, self._outputs(self.twin_ids, part), strict=True):
 
             def patch(_, __, output, donated=donated):
-                _first(output)[0, own] = donated[theirs]
+                _by_token(output)[own] = donated[theirs]
 
-            with layer.register_forward_hook(patch):
+            with layer.get_submodule(self.paths[part]).register_forward_hook(patch):
                 shifts.append(self.log_odds(self.ids) - self.plain)
         return shifts
 
-    def head_shift(self, *heads):
-        """With these heads, each a layer and a number, patched together at the last token."""
+    def head_outputs(self, ids):
+        """By layer, each head's output at a prompt's last token: [heads, head width]."""
         count = self.model.config.get_text_config().num_attention_heads
-        seen = {}
+        seen = []
         with ExitStack() as hooks:
-            for number, layer in enumerate(self.layers):
-
-                def keep(_, inputs, number=number):
-                    seen[number] = inputs[0][0, -1].view(count, -1)
-
+            for layer in self.layers:
+                keep = lambda _, inputs: seen.append(inputs[0][0, -1].view(count, -1))  # noqa: E731
                 projection = layer.get_submodule(self.projection)
                 hooks.enter_context(projection.register_forward_pre_hook(keep))
-            self._run(self.twin_ids)
+            self._run(ids)
+        return seen
+
+    def head_shift(self, *heads, outputs=None):
+        """With these heads, each a layer and a number, patched together at the last token.
+
+        They get the twin's outputs, unless other `outputs` are given.
+        """
+        seen = outputs or self.head_outputs(self.twin_ids)
+        count = len(seen[0])
         with ExitStack() as hooks:
             for layer, head in heads:
 
@@ -104,12 +126,14 @@ class PlainPatching:
             margins.append(-self.log_odds(self.ids, through_lens))
         return np.array(margins)
 
-    def _outputs(self, ids):
+    def _outputs(self, ids, part=None):
         outputs = []
         with ExitStack() as hooks:
             for layer in self.layers:
-                keep = lambda _, __, output: outputs.append(_first(output)[0].clone())  # noqa: E731
-                hooks.enter_context(layer.register_forward_hook(keep))
+                keep = lambda _, __, output: outputs.append(_by_token(output).clone())  # noqa: E731
+                hooks.enter_context(
+                    layer.get_submodule(self.paths[part]).register_forward_hook(keep)
+                )
             self._run(ids)
         return outputs
 

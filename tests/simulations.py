@@ -1,6 +1,7 @@
 """Test rows whose true curve is known, and how often the statistics find it."""
 
 from collections import Counter
+from itertools import permutations
 
 import numpy as np
 from scipy.stats import norm
@@ -161,7 +162,7 @@ def types(curves):
 
 
 def share_with_a_false_effect(groups, runs, heads=12, layers=12):
-    """The share of traces that name some cell, where all shifts are large but only noise."""
+    """The share of traces with a cell outside the band, where all shifts are large but noise."""
     generator = np.random.default_rng(0)
     units = np.arange(2 * groups) // 2
     named = 0
@@ -171,5 +172,25 @@ def share_with_a_false_effect(groups, runs, heads=12, layers=12):
         shifts += generator.normal(0, 2, size=shifts.shape)
         route = rows.route(np.zeros((len(units), layers)))
         route = rows.with_effects(route, shifts[:, :1], shifts[:, 1:])
-        named += any(any(each.notable) for each in (*route.spans, *route.heads))
+        of_span = route.spans[0].notable & ~route.spans[0].used
+        named += any(of_span) or any(any(each.notable) for each in route.heads)
     return named / runs
+
+
+def coverage_with_recurring_prompts(design, prompts, runs):
+    """The share of traces whose gap's interval holds the mean over all prompts that there are."""
+    generator = np.random.default_rng(0)
+    pairs = np.array(list(permutations(range(prompts), 2)))
+    if design == "one corrupted":
+        pairs = pairs[(pairs == 0).any(axis=1)]
+    covered = 0
+    for seed in range(runs):
+        strengths = generator.normal(4, 1.5, prompts)
+        if design == "one corrupted":
+            strengths[0] = 4  # That prompt stays the same in new pairs.
+        luck = generator.normal(0, 0.5, (prompts, prompts))
+        gaps = strengths[pairs].sum(axis=1) + (luck + luck.T)[*pairs.T]
+        route = TwinRows(gaps, pairs[:, 0], seed, pairs[:, 1]).route(gaps[:, None])
+        low, high = route.gap.interval_at(0)
+        covered += low <= 8 <= high
+    return covered / runs

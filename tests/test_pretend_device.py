@@ -180,7 +180,7 @@ def llm_while_probes_train(device, llm):
                 rows = HiddenStateDataModule(**data, limit=limit)
                 trainer(device, ".").fit(LayerProbes(statistics=False), datamodule=rows)
         run_trace(
-            data_settings(**data, limit=10),
+            data_settings(**data, limit=20, unequal_spans="last"),
             ProbeSettings(),
             Context(device),
             None,

@@ -66,6 +66,27 @@ FAMILIES = {
     "roberta": {"intermediate_size": 48, "pad_token_id": 1, "bos_token_id": 0},
     "t5": {"d_ff": 48, "d_kv": 8, "num_decoder_layers": 3, "decoder_start_token_id": 0},
 }
+_PER_LAYER = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
+# Only some tests take these.
+UNUSUAL = {
+    "gemma4_text": {**_WINDOWED, **_PER_LAYER, "global_head_dim": 16},
+    "gemma3n_text": {
+        **_WINDOWED,
+        **_PER_LAYER,
+        "num_kv_shared_layers": 0,
+        "laurel_rank": 4,
+        "activation_sparsity_pattern": [0.0] * 3,
+    },
+    "granitemoe": {**_GATED, "num_local_experts": 4},
+    "granitemoeshared": {**_GATED, "num_local_experts": 4, "shared_intermediate_size": 48},
+    "falcon_h1": {
+        **_GATED,
+        "mamba_d_ssm": 32,
+        "mamba_n_heads": 4,
+        "mamba_d_state": 4,
+        "mamba_chunk_size": 8,
+    },
+}
 ENCODERS = ("bert", "roberta", "t5")
 # Each multimodal checkpoint's text tower, and the type of its vision tower.
 MULTIMODAL = {
@@ -122,7 +143,7 @@ def config(family="llama", **changes):
         towers = {"text_config": config(text, **changes), "vision_config": make(vision, **_VISION)}
         return make(family, **towers, mm_tokens_per_image=4)
     kind = "llama" if family == "llama3" else family
-    return make(kind, **deepcopy({**_SIZES, **FAMILIES[family], **changes}))
+    return make(kind, **deepcopy({**_SIZES, **(FAMILIES | UNUSUAL)[family], **changes}))
 
 
 def auto_class(family):

@@ -46,6 +46,7 @@ def of_model(model: Any) -> Iterator[Row]:
             groups="subject",
             split_column="split",
             template=TEMPLATE,
+            unequal_spans="last",
             answers={label: f" w{word}" for label, word in zip(VERBS, words, strict=True)},
             llm=model,
             tokenizer=tokenizer,
@@ -55,7 +56,7 @@ def of_model(model: Any) -> Iterator[Row]:
             data_dir=folder,
         )
     for warning in found.warnings:
-        if warning.code in ("slow_path", "no_heads"):
+        if warning.code in ("slow_path", "no_heads", "no_parts"):
             yield Row(warning.message, "", "", FAILED)
     answers = [[word] for word in words]
     oracles = [PlainPatching(model, *pair, answers) for pair in twins]
@@ -96,6 +97,13 @@ def _compared(found: cd_lightning.Trace, oracles: list[PlainPatching]) -> Iterat
     effects = [table.effect[table.span == name] for name in by_span]
     expected = np.mean(list(by_span.values()), axis=1) / gap
     yield error("trace, spans", worst(effects, expected), TOLERANCE)
+    parts = found.parts[found.parts.span == "verb"]
+    names = ("attention", "mlp")
+    shifts = [
+        [e.span_shifts(verb(e.ids), verb(e.twin_ids), name) for e in oracles] for name in names
+    ]
+    effects = [parts.effect[parts.part == name] for name in names]
+    yield error("trace, parts", worst(effects, np.mean(shifts, axis=1) / gap), TOLERANCE)
     heads = found.heads.iloc[[0, len(found.heads) // 2, -1]]
     places = zip(heads["layer"], heads["head"], strict=True)
     shifts = [[each.head_shift(place) for each in oracles] for place in places]

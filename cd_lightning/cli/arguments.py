@@ -16,7 +16,7 @@ COMMANDS = {
         "[--config FILE] [--FLAG VALUE ...]",
     ),
     "trace": (
-        "Find the tokens, layers and heads that an LLM takes a concept from.",
+        "Find the tokens, layers, parts and heads that an LLM takes a concept from.",
         "[--config FILE] [--output FOLDER] [--FLAG VALUE ...]",
     ),
     "test": (

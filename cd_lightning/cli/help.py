@@ -15,7 +15,7 @@ _OF_LABELS = ("data.label_column", "data.group_column")
 _OF_TRAINING = ("config", "data.llm", *_OF_ROWS, *_OF_LABELS, "data.folds", "data.answers")
 MAIN_FLAGS = {
     "fit": (*_OF_TRAINING, "data.reference_column", "data.span"),
-    "trace": (*_OF_TRAINING, "output"),
+    "trace": (*_OF_TRAINING, "data.rename", "output"),
     "test": ("ckpt_path", *_OF_ROWS, *_OF_LABELS),
     "predict": (
         "ckpt_path",

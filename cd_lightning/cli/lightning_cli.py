@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -31,6 +31,7 @@ from cd_lightning.config import VERSION, checks
 from cd_lightning.config.errors import InputError, LostRankError
 from cd_lightning.config.fields import Tag, differences, values
 from cd_lightning.config.settings import DEFAULT_SEED
+from cd_lightning.config.wording import shown
 from cd_lightning.datamodule import LOADER_OPTIONS, HiddenStateDataModule
 from cd_lightning.module import LayerProbes
 from cd_lightning.runs.checkpoints import find_checkpoint
@@ -49,6 +50,20 @@ from cd_lightning.trainer import (
 )
 
 
+class WordedParser(LightningArgumentParser):
+    """Refuses a value with its flag's help, where jsonargparse would list Python's types."""
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        pattern = r'Parser key "(data\.\w+)":.*(?:Given|Got) value: (.*)'
+        if found := re.search(pattern, message, re.DOTALL):
+            flag, value = found.groups()
+            choices = re.search(r"Literal\[(.*?)\]", message)
+            helps = (each.help for each in self._actions if each.dest == flag)
+            cure = f"Its choices are {choices[1]}." if choices else next(helps, "")
+            message = f'--{flag} cannot be "{shown(value)}". {cure}'
+        super().error(message, ex)
+
+
 class ConceptDepthCLI(LightningCLI):
     """Parses one command's flags, and makes its `trainer`, `model` and `datamodule`."""
 
@@ -64,6 +79,7 @@ class ConceptDepthCLI(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             save_config_callback=None,
+            parser_class=WordedParser,
             parser_kwargs={
                 **about(command),
                 "exit_on_error": exit_on_error,

@@ -211,7 +211,7 @@ class RecordedSettings:
         'labels, such as " {capital}".',
         # str comes first, so that " Yes" stays a string. The other types are accepted only so that
         # the check, and not the parser, refuses them and says what to do.
-        accepts=dict[Any, Label | list[Label]] | list[Any] | str | None,
+        accepts=dict[Any, Label | list[Label] | dict[Any, Any]] | list[Any] | str | None,
         parse=checks.answers,
     )
     subset: str | None = setting(

@@ -149,7 +149,8 @@ def has_two_parts(layer: nn.Module) -> bool:
     blocks = [
         name
         for name, child in layer.named_children()
-        if name in _FEED_FORWARD or re.search("MLP|Mo[Ee]|Experts", type(child).__name__)
+        if name in _FEED_FORWARD
+        or re.search("(?i)(mlp|moe|experts)(block)?$", type(child).__name__)
     ]
     return len(blocks) == 1
 

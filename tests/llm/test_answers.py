@@ -1,5 +1,7 @@
 """Answers' scores, against the log-probability of prompt and answer as one text."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,7 @@ import transformers
 import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from cd_lightning import InputError, load, probe
+from cd_lightning import InputError, load, probe, trace
 from tests import tiny
 from tests.first_letters import QUIET, TEXTS
 from tests.run_folders import plan_of, scores
@@ -130,3 +132,20 @@ def test_quoted_texts_reach_their_setting_and_survive_the_config(fit, command):
     run = fit("--data.dataset", labelled("abcdef" * 5), "--data.answers", typed)
     again = command("fit", "--config", run / "config.yaml")
     assert load(run).settings.answers == load(again).settings.answers == answers
+
+
+@pytest.mark.parametrize("command", [probe, trace])
+def test_answers_are_not_scored_where_the_llms_next_token_opens_its_reasoning(command):
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.add_tokens("<think>")
+    tokenizer.chat_template = "{{ messages[0].content }}<a>"
+    model = tiny.model("phi3", vocab_size=len(tokenizer))
+    model.lm_head.bias = torch.nn.Parameter(torch.zeros(len(tokenizer)))
+    rows = {"text": [f"{n} {verb}" for n in range(10) for verb in ("is", "of")]}
+    rows |= {"label": ["a", "b"] * 10, "pair": [n // 2 for n in range(20)]}
+    flags = {"answers": {"a": " in", "b": " of"}, "groups": "pair", "chat_template": True}
+    flags |= {"llm": model, "tokenizer": tokenizer, "progress": False}
+    assert command(rows, **flags).n_test == 20
+    model.lm_head.bias.data[-1] = 100
+    with pytest.raises(InputError, match=r"begins to reason.*--data\.chat_arguments"):
+        command(rows, **flags)

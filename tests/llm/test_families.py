@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from cd_lightning import hidden_states
 from cd_lightning.llm.architecture import is_encoder
 from cd_lightning.llm.weights import loading
 from cd_lightning.llm.weights.placement import Placement
@@ -88,3 +89,27 @@ def test_a_model_that_looks_ahead_unannounced_is_caught_by_the_self_check(
     found = extract(tiny.save(tmp_path / "llm", "bert"))
     assert found.notices == ["slow_path"]
     assert relative_error(found.states, plain_states(tiny.model("bert"), PROMPTS)) < 1e-4
+
+
+@pytest.mark.parametrize("is_in_memory", [False, True])
+def test_gemma_2_keeps_its_soft_cap_where_transformers_would_attend_by_sdpa(
+    is_in_memory, monkeypatch
+):
+    folder = tiny.save("llm", "gemma2")
+    texts = ["The city of Paris is in France", "The city of Oslo is not"]
+    eager = tiny.model("gemma2")
+    eager.set_attn_implementation("eager")
+    expected = plain_states(eager, tiny.tokenizer()(texts)["input_ids"])
+    # As in transformers 5.17, which takes SDPA for Gemma 2, and drops the cap there.
+    monkeypatch.setattr(transformers.Gemma2PreTrainedModel, "_supports_sdpa", True)
+    sdpa = transformers.AttentionInterface()["sdpa"]
+    without_cap = lambda *tensors, softcap, **options: sdpa(*tensors, **options)  # noqa: E731
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", without_cap)
+    model = tiny.model("gemma2")
+    flags = {"llm": model if is_in_memory else folder, "tokenizer": tiny.tokenizer()}
+
+    with monkeypatch.context() as earlier_release:  # It leaves wrong states in the cache.
+        earlier_release.setattr("cd_lightning.llm.architecture.soft_cap", lambda _: None)
+        assert relative_error(hidden_states(texts, **flags), expected) > 1e-2
+    assert relative_error(hidden_states(texts, **flags), expected) < 1e-4
+    assert model.config._attn_implementation == "sdpa"

@@ -34,7 +34,7 @@ def test_every_command_that_runs_the_llm_names_its_device_and_dtype(fit, command
     assert "Device: CPU, with the LLM in float16" in printed(capsys)
     command("predict", "--ckpt_path", folder, *rows, "--data.dtype=auto")
     assert CPU_LINE in printed(capsys)
-    command("trace", "--data.llm", llama, *rows, "--data.answers=auto")
+    command("trace", "--data.llm", llama, *rows, "--data.answers=auto", "--data.unequal_spans=last")
     assert CPU_LINE in printed(capsys)
 
 

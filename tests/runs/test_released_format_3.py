@@ -41,6 +41,7 @@ INCIDENTAL = (
     "settings.grader",
     "settings.reference_separator",
     "settings.stop",
+    "settings.unequal_spans",
     "transfer.n_held_out",
     "variance_factor",
     "verdict.sentence",
@@ -53,6 +54,12 @@ OF_FOLDS = r"control|selectivity|interval|_low|_high|share"
 REWORDED = {
     "a linear model of the words alone": "a bag-of-words model",
     "each test row's state": "the states of the test rows",
+    "test rows had as its twin": "patched rows had as its twin",
+    "signs of groups). Intervals are 95%, from 1,000 bootstrap resamples of the test groups": (
+        "signs of groups). A patch shows what is enough to change the answer, not what is needed, "
+        "and heads may stand in for each other. Intervals are 95%, from 1,000 bootstrap resamples "
+        "of the groups of twins"
+    ),
     "until it was level": "until they were level",
     " (the mean log-probability of its response)": "",
     '"answer".': '"answer". Its confidence is the mean log-probability of its response.',
@@ -126,7 +133,7 @@ def stored_methods(folder):
     return text
 
 
-def assert_repeats(command, subcommand, old, record="results.json"):
+def assert_repeats(command, subcommand, old):
     """The stored config gives the stored files, from the stored cache."""
     cached = shards()
     new = command(subcommand, "--config", old / "config.yaml")
@@ -135,7 +142,7 @@ def assert_repeats(command, subcommand, old, record="results.json"):
     assert file_names(new) == file_names(old)
     changed = "1_percent_fpr|baselines.confidence"  # The test of own answers checks the latter.
     changed += f"|{OF_FOLDS}" if load(old).settings.folds else ""
-    assert_close(findings(new / record), findings(old / record), changed)
+    assert_close(findings(new / "results.json"), findings(old / "results.json"), changed)
     assert [each.code for each in load(new).warnings] == [each.code for each in load(old).warnings]
     methods = re.sub(r"Since the folds share .*?\. ", "", (new / "methods.txt").read_text())
     expected = stored_methods(old).replace("0.1.0", __version__)
@@ -194,10 +201,16 @@ def test_a_config_that_has_the_old_default_test_size_still_takes_folds(command):
     assert load(folder).settings.folds == 2
 
 
-def test_a_traces_config_still_takes_folds_where_the_rows_are_few(command):
+@pytest.mark.parametrize(("folds", "patched"), [(None, 16), (5, 80)])
+def test_a_traces_config_with_the_default_split_patches_the_rows_that_it_did(
+    command, folds, patched
+):
     config = RUNS / "trace/config.yaml"
     config.write_text(config.read_text().replace("test_size: 0.4", "test_size: 0.2"))
-    assert load(command("trace", "--config", config, "--data.limit", 20)).settings.folds == 5
+    record = RUNS / "trace/trace.json"
+    record.write_text(record.read_text().replace('"folds": null', f'"folds": {json.dumps(folds)}'))
+    again = load(command("trace", "--config", config))
+    assert (again.settings.folds, again.n_patched) == (folds, patched)
 
 
 def test_a_test_on_another_dataset_opens_and_repeats(command):
@@ -235,11 +248,17 @@ def test_a_trace_opens_and_repeats(command):
     trace = load(folder)
     assert all(hasattr(trace, key) for key in stored.keys() - {"format"})
     assert (trace.sentence, trace.gap) == (stored["sentence"], stored["gap"])
-    assert trace.methods.split() == (folder / "methods.txt").read_text().split()
+    assert trace.methods.split() == stored_methods(folder).split()
+    assert (trace.parts.empty, trace.knockout, trace.settings.unequal_spans) == (True, None, "last")
+    assert trace.plot().axes
     frames = {"trace": trace.to_dataframe(), "heads": trace.heads, "lens": trace.lens}
     for name, frame in frames.items():
         assert_close(flattened(frame.to_dict("records")), cells(folder / f"{name}.csv"))
-    assert_repeats(command, "trace", folder, "trace.json")
+    again = load(command("trace", "--config", folder / "config.yaml"))
+    assert again.extraction.computed == 0
+    assert (again.n_train, again.n_patched, again.gap) == (48, 32, rounded(trace.gap))
+    for name in frames:
+        assert_close(cells(again.folder / f"{name}.csv"), cells(folder / f"{name}.csv"))
 
 
 def test_the_sweep_has_nothing_left_to_do(capsys):

@@ -20,11 +20,8 @@ LOWER_HEIGHT = 2.0
 MOST_SPANS_HEIGHT = 3.0
 LABEL_LETTERS = 26
 _DIVERGING = "RdBu_r"
-_TITLES = {
-    "residual": "Patching the residual stream",
-    "attention": "Patching attention",
-    "mlp": "Patching the feed-forward block",
-}
+_EFFECT = "Effect of patching"
+_TITLES = {"residual": "Residual stream", "attention": "Attention", "mlp": "Feed-forward block"}
 
 
 def trace_picture(
@@ -36,7 +33,7 @@ def trace_picture(
     n_maps = trace.has_probes + len(effects)
     columns = 2 if n_maps == 4 else max(1, n_maps)
     rows = n_maps // columns
-    maps_height = rows * (min(MOST_SPANS_HEIGHT, max(0.8, SPAN_HEIGHT * len(trace.spans))) + 0.5)
+    maps_height = rows * (min(MOST_SPANS_HEIGHT, max(1.0, SPAN_HEIGHT * len(trace.spans))) + 0.5)
     with style.house_style():
         size = (style.WIDTH, maps_height + LOWER_HEIGHT + 0.3)
         figure = style.NotebookFigure(figsize=size, layout="constrained")
@@ -89,7 +86,7 @@ def _draw_maps(maps: list[Axes], trace: Trace, effects: dict[str, list[Effect]])
         mesh = _draw_effects(axes, own, reach)
         axes.set_title(_TITLES[name])
         if trace.has_probes or axes is maps[-1]:
-            axes.figure.colorbar(mesh, ax=axes, label="Effect", fraction=0.05)
+            axes.figure.colorbar(mesh, ax=axes, label=_EFFECT, fraction=0.05)
     labels = [_span_label(span, span is trace.spans[-1]) for span in trace.spans]
     first.set_yticks(range(len(labels)), labels)
     for axes in [first, *maps]:
@@ -103,13 +100,13 @@ def _draw_scores(axes: Axes, trace: Trace) -> None:
     mesh = _draw_cells(axes, scores, "Greens", Normalize(chance, 1))
     words = capitalized(METRICS[trace.metric].words)
     axes.figure.colorbar(mesh, ax=axes, label=words, extend="min", fraction=0.05)
-    axes.set_title("Where probes can read it")
+    axes.set_title("Probes")
 
 
 def _draw_heads(axes: Axes, route: Route) -> None:
-    axes.set_title("Patching heads at the last token")
+    axes.set_title("Heads at the last token")
     mesh = _draw_effects(axes, route.heads, _reach(route.heads, least=2 * NOTABLE))
-    axes.figure.colorbar(mesh, ax=axes, label="Effect", fraction=0.05)
+    axes.figure.colorbar(mesh, ax=axes, label=_EFFECT, fraction=0.05)
     axes.set_ylabel("Head")
     axes.yaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 

@@ -151,7 +151,7 @@ class Patcher:
         The two end in the same token. So the patches fail only if something else reaches it.
         """
         twin = self._llm.trial_ids
-        ids = (*twin[-2::-1], twin[-1])
+        ids = (*(token // 2 for token in twin[:-1]), twin[-1])
         last = len(ids) - 1
         plain = [Request(each, Read(HEAD)) for each in (ids, twin)]
         reads = [_read(twin, last, site) for site in sites]

@@ -61,11 +61,12 @@ def patch_twins(plan: TracePlan) -> tuple[Route, list[Notice]]:
     with llm.kept():
         unpatched = values("the lens", Patcher.unpatched)
         likeliest = unpatched[:, 0].astype(int).tolist()
-        check_answers_at_once(llm.tokenizer, [pair.ids for pair in plan.pairs], likeliest)
+        prompts = [pair.ids for pair in plan.pairs]
+        plan.context.group.on_each(lambda: check_answers_at_once(llm.tokenizer, prompts, likeliest))
         margins = -unpatched[:, 1]
         gaps = unpatched[:, 2] + margins
-        twin_units = np.array(plan.twin_units) if plan.twin_units else None
-        rows = TwinRows(gaps, np.array(plan.units), plan.settings.seed, twin_units)
+        twin_units = np.array(plan.chosen.twin_units) if plan.chosen.twin_units else None
+        rows = TwinRows(gaps, np.array(plan.chosen.units), plan.settings.seed, twin_units)
         route = rows.route(margins=-unpatched[:, 3:])
         route = replace(route, top_answer_share=_top_answer_share(plan.pairs, likeliest))
         if route.lack is not None:

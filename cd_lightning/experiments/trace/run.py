@@ -145,7 +145,8 @@ def _record(
     ]
     names = [span.name for span in spans]
     ends_prompt = [span.ends_prompt for span in spans]
-    n_units = len({*plan.units, *(plan.twin_units or ())})
+    chosen = plan.chosen
+    n_units = len({*chosen.units, *(chosen.twin_units or ())})
     doubts = _doubts(route, n_units)
     return Trace(
         settings=settings_from(extended(Settings), plan.settings, probes),
@@ -155,16 +156,16 @@ def _record(
         n_test=len(plan.split.test),
         n_patched=len(plan.pairs),
         n_units=n_units,
-        unit="prompt" if plan.twin_units and plan.extras["are_tied"] else "group",
-        n_unequal=plan.n_unequal,
-        pairing=plan.pairing,
+        unit="prompt" if chosen.twin_units and plan.extras["are_tied"] else "group",
+        n_unequal=chosen.n_unequal,
+        pairing=chosen.pairing,
         metric=plan.metric(probes),
         spans=spans,
         extraction=states.coverage.extraction,
         warnings=list(dict.fromkeys([*states.notices, *doubts, *notices])),
         provenance=states.provenance(),
         route=route,
-        sentence=route_in_words(route, names, ends_prompt, plan.pairing == "labels"),
+        sentence=route_in_words(route, names, ends_prompt, chosen.pairing == "labels"),
     )
 
 

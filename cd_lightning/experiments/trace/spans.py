@@ -2,11 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from cd_lightning.config.settings import WHOLE_PROMPT
 from cd_lightning.config.wording import shown
+from cd_lightning.data.catalogue import is_confidential
+from cd_lightning.data.examples import Example
+from cd_lightning.data.loading import LabelledRows
 from cd_lightning.data.template import TEXT, Template
 from cd_lightning.llm.token_ids import TokenIds, shared_length
+from cd_lightning.runs.plan import Plan
 
 LAST_TOKEN = WHOLE_PROMPT
 AROUND_DIFFERENCE = ("before", "difference", "after")
@@ -66,6 +71,36 @@ class SpanCutter:
         if not self._has_opening:  # It would be only the token that begins every prompt.
             spans[0] = range(0)
         return [*spans, range(spans[-1].stop, length), range(length - 1, length)]
+
+
+class RowCutter:
+    """Cuts the prompts of a plan's rows into spans."""
+
+    def __init__(self, plan: Plan, rows: LabelledRows) -> None:
+        llm = plan.extractor.llm
+        self._plan = plan
+        is_blank = cache(lambda token: not llm.tokenizer.decode([token]).strip())
+        self._cutter = SpanCutter(rows.template, rows.settings.chat_template, is_blank)
+        self.names = self._cutter.names
+        answers = [plan.tokenized[row.id].answers for row in rows.rows]
+        slots = llm.slot_tokens(rows.template, rows.texts(), answers)
+        self._slots = {row.id: own for row, own in zip(rows.rows, slots, strict=True)}
+
+    def spans(self, row: Example, twin: Example | None) -> list[range]:
+        prompts = self._plan.prompts
+        twin_ids = prompts[twin.id] if twin else None
+        return self._cutter.spans(prompts[row.id], self._slots[row.id], twin_ids)
+
+    def texts(self, row: Example, twin: Example) -> list[tuple[str, str]]:
+        """Each span's text in a row and in its twin. Empty if the dataset's text is not to show."""
+        if is_confidential(self._plan.given.dataset):
+            return [("", "")] * len(self.names)
+        return list(zip(self._texts(row, twin), self._texts(twin, row), strict=True))
+
+    def _texts(self, row: Example, twin: Example) -> list[str]:
+        decode = self._plan.extractor.llm.tokenizer.decode
+        prompt = self._plan.prompts[row.id]
+        return [decode(prompt[span.start : span.stop]) for span in self.spans(row, twin)]
 
 
 def difference(prompt: TokenIds, twin: TokenIds) -> range:

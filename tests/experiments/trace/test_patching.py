@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 import torch
 
-from cd_lightning import load, trace
+from cd_lightning import InputError, load, trace
 from cd_lightning.experiments.trace import patching, route
-from cd_lightning.experiments.trace.patches import Patcher
+from cd_lightning.experiments.trace.patches import PARTS, Patcher
 from cd_lightning.llm.passes import forks
 from cd_lightning.stats.bootstrap import RESAMPLES
 from tests import tiny
@@ -37,6 +37,7 @@ FRAME = pd.DataFrame(
     columns=["city", "verb", "country", "label", "pair", "split"],
 )
 FLAGS = {"template": TEMPLATE, "group_column": "pair", "split_column": "split"}
+FLAGS["unequal_spans"] = "last"
 ONE = (" in", " city")
 SEVERAL = (" in {country}", " xq")
 WITHOUT_HEADS = ("lfm2", "mamba")
@@ -67,11 +68,7 @@ def prompt_and_spans(row):
     spans = {}
     for name, text in pieces.items():
         own = tokens(text)
-        # A space that is a token of its own holds none of a field's characters.
-        has_lone_space = name.isalpha() and own[:1] == tokens(" ")
-        spans[name] = list(range(len(ids) + has_lone_space, len(ids) + len(own)))
-        if has_lone_space:
-            spans[list(spans)[-2]].append(len(ids))
+        spans[name] = list(range(len(ids), len(ids) + len(own)))
         ids += own
     assert ids == tiny.tokenizer()(TEMPLATE.format(**row._asdict()))["input_ids"]
     return ids, spans
@@ -115,6 +112,12 @@ def assert_equals_plain_hooks(found, rows, has_heads=True):
     for name, own in table.groupby("span"):
         shifts = [oracle.span_shifts(spans[name], theirs[name]) for oracle, spans, theirs in rows]
         assert own.effect.tolist() == pytest.approx(np.mean(shifts, 0) / gap, **close), name
+    assert len(found.parts) == (2 * len(table) if has_heads else 0)
+    for (name, part), own in found.parts.query("span in ['verb', 'prompt']").groupby(
+        ["span", "part"]
+    ):
+        shifts = [oracle.span_shifts(at[name], theirs[name], part) for oracle, at, theirs in rows]
+        assert own.effect.tolist() == pytest.approx(np.mean(shifts, 0) / gap, **close), (name, part)
     margins = np.mean([oracle.margins() for oracle, *_ in rows], 0)
     assert found.lens.margin.tolist() == pytest.approx(margins, abs=1e-4)
     assert len(found.heads) == (12 if has_heads else 0)
@@ -127,29 +130,94 @@ def codes(found):
     return [each.code for each in found.warnings]
 
 
-@pytest.mark.parametrize("family", tiny.DECODERS)
-def test_spans_heads_and_the_lens_equal_plain_hooks(family):
+@pytest.mark.parametrize("family", [*tiny.DECODERS, "granitemoe"])
+def test_spans_parts_heads_and_the_lens_equal_plain_hooks(family):
     answers = SEVERAL if family in ("llama", "gemma2", "gpt_neox", "mixtral", "bloom") else ONE
     cap = {"final_logit_softcapping": 2.0} if family == "gemma2" else {}
     found, rows = traced(tiny.model(family, **cap), answers)
     assert_equals_plain_hooks(found, rows, has_heads=family not in WITHOUT_HEADS)
     assert ("slow_path" in codes(found)) == (family in tiny.CANNOT_SHARE)
     assert ("no_heads" in codes(found)) == (family in WITHOUT_HEADS)
-    assert ("heads were not found" in found.sentence) == (family in WITHOUT_HEADS)
+    assert ("no_parts" in codes(found)) == (family in WITHOUT_HEADS)
+    assert ("attention" in found.sentence) == (family not in WITHOUT_HEADS)
 
 
 def test_heads_wider_than_their_share_of_the_model_are_patched_whole():
     assert_equals_plain_hooks(*traced(tiny.model("qwen3", head_dim=16)))
 
 
-def test_the_named_heads_are_patched_together_and_not_added_up(monkeypatch):
+def test_gemma_4s_heads_are_patched_though_their_width_differs_by_layer():
+    model = tiny.model("gemma4_text")
+    assert len({layer.self_attn.o_proj.in_features for layer in model.model.layers}) == 2
+    found, rows = traced(model)
+    assert_equals_plain_hooks(found, rows)
+    assert not {"no_heads", "no_parts"} & set(codes(found))
+
+
+@pytest.mark.parametrize("family", ["granitemoeshared", "falcon_h1"])
+def test_a_layer_with_a_third_block_gives_heads_and_no_parts(family):
+    found, _ = traced(tiny.model(family))
+    assert found.parts.empty
+    assert len(found.heads) == 12
+    assert {"no_heads", "no_parts"} & set(codes(found)) == {"no_parts"}
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_gemma_3n_is_refused_since_a_patch_misses_three_of_its_streams(is_known, monkeypatch):
+    if not is_known:
+        monkeypatch.setattr("cd_lightning.experiments.trace.plan.active_stream", lambda _: None)
+    model = tiny.model("gemma3n_text")
+    with pytest.raises(InputError, match="more from layer to layer than one residual stream"):
+        trace(
+            FRAME, llm=model, tokenizer=tiny.tokenizer(), answers={"a": " in", "b": " of"}, **FLAGS
+        )
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4_text"])
+def test_the_named_heads_are_patched_and_knocked_out_together(family, monkeypatch):
     named = [(2, 1), (0, 3), (1, 0), (1, 2)]
     monkeypatch.setattr(route.Route, "helping_heads", named)
-    found, rows = traced(tiny.model())
-    gap = np.mean([oracle.gap for oracle, *_ in rows])
-    expected = np.mean([oracle.head_shift(*named) for oracle, *_ in rows]) / gap
+    found, rows = traced(tiny.model(family))
+    oracles = [oracle for oracle, *_ in rows]
+    gap = np.mean([each.gap for each in oracles])
+    expected = np.mean([each.head_shift(*named) for each in oracles]) / gap
     assert found.route.together.values == pytest.approx([expected], abs=1e-3)
-    assert f"Heads 2.1, 0.3, 1.0 and 1.2 together bring {expected:.2f} " in found.sentence
+    assert f"L2H1, L0H3, L1H0 and L1H2 together reproduces {expected:.0%} " in found.sentence
+
+    by_layer = zip(*(each.head_outputs(each.ids) for each in oracles), strict=True)
+    means = [torch.stack(outputs).mean(0) for outputs in by_layer]
+    without = [each.plain + each.head_shift(*named, outputs=means) for each in oracles]
+    left = np.mean(without) / np.mean([each.plain for each in oracles])
+    assert (found.knockout.heads, found.knockout.left) == (named, pytest.approx(left, abs=1e-3))
+    assert f"leaves {left:.0%} " in found.sentence
+
+
+def test_a_list_of_answers_scores_their_summed_probability_and_may_hold_the_likeliest_token():
+    model = tiny.model()
+    prompts = [prompt_and_spans(row)[0] for row in list(FRAME.itertuples())[:4]]
+    with torch.no_grad():
+        model.lm_head.weight[tokens(" is")[0]] = (
+            3 * model.model(torch.tensor(prompts[:1]))[0][0, -1]
+        )
+        likeliest = [model(torch.tensor([ids])).logits[0, -1].argmax().item() for ids in prompts]
+    answers = {"a": [" is", " xq"], "b": [" of", " city", " of the"]}
+
+    def log_probability(ids, texts):
+        oracles = (PlainPatching(model, ids, ids, [tokens(" in"), tokens(text)]) for text in texts)
+        return np.logaddexp.reduce([each.plain for each in oracles])  # Each is over that of " in".
+
+    # " of" includes " of the".
+    odds = [
+        log_probability(p, answers["b"][:2]) - log_probability(p, answers["a"]) for p in prompts
+    ]
+    found = trace(FRAME, llm=model, tokenizer=tiny.tokenizer(), answers=answers, **FLAGS)
+    assert found.gap == pytest.approx(np.mean(odds[1::2]) - np.mean(odds[::2]), abs=1e-3)
+    assert found.top_answer_share == likeliest[::2].count(tokens(" is")[0]) / 4 > 0
+
+
+def test_a_change_that_is_mostly_in_the_answers_later_tokens_is_warned_of():
+    assert "later_tokens" not in codes(traced(tiny.model())[0])
+    assert "later_tokens" in codes(traced(tiny.model(), (" in the", " in city"))[0])
 
 
 def test_the_self_check_catches_patches_that_leak_and_full_passes_are_used(monkeypatch):
@@ -159,9 +227,17 @@ def test_the_self_check_catches_patches_that_leak_and_full_passes_are_used(monke
     assert "slow_path" in codes(found)
 
 
-def test_the_self_check_catches_a_head_patch_that_does_nothing(monkeypatch):
-    monkeypatch.setattr(forks.Forks, "_edit_heads", lambda *_: None)
-    assert_equals_plain_hooks(*traced(tiny.model()))
+@pytest.mark.parametrize("broken", PARTS.values())
+def test_the_self_check_catches_a_patch_inside_a_layer_that_does_nothing(broken, monkeypatch):
+    usual = forks.Forks._edited_inputs
+
+    def edited(self, site, inputs):
+        return inputs if site == broken else usual(self, site, inputs)
+
+    monkeypatch.setattr(forks.Forks, "_edited_inputs", edited)
+    found, rows = traced(tiny.model())
+    assert_equals_plain_hooks(found, rows)
+    assert "slow_path" in codes(found)
 
 
 def test_a_tiny_memory_budget_gives_the_same_trace():
@@ -241,4 +317,5 @@ def test_two_ranks_share_the_work_and_give_one_ranks_trace(launcher, llama, tmp_
     assert len(shared.heads) == 12
     assert [rank.n_test for rank in shared.provenance.ranks] == [8, 8]
     pd.testing.assert_frame_equal(shared.to_dataframe(), alone.to_dataframe(), atol=1e-3)
+    pd.testing.assert_frame_equal(shared.parts, alone.parts, atol=1e-3)
     pd.testing.assert_frame_equal(shared.heads, alone.heads, atol=1e-3)

@@ -53,7 +53,8 @@ def test_a_text_alone_is_cut_at_the_twins_difference(llama):
 
 
 def test_where_a_twin_only_inserts_tokens_the_difference_takes_in_the_next(llama):
-    plan = planned(llama, twins("{} is in the city", "{} is of in the city"), group_column="pair")
+    rows = twins("{} is in the city", "{} is of in the city")
+    plan = planned(llama, rows, group_column="pair", unequal_spans="last")
     difference = next(span for span in plan.spans if span.name == "difference")
     assert {difference.text, difference.twin_text} == {" in", " of in"}
 
@@ -86,30 +87,30 @@ def test_a_twin_is_the_row_of_the_group_that_differs_least(llama, others):
         for other in range(others)
         for verb, label in (("city", "a"), ("statement", "b"))
     ]
-    plan = planned(llama, rows, group_column="pair")
+    plan = planned(llama, rows, group_column="pair", folds=2)
     decode = tiny.tokenizer().decode
-    assert len(plan.pairs) == len(plan.split.test)
+    assert len(plan.pairs) == len(rows)
     for pair in plan.pairs:
         assert decode(pair.ids).split()[2:] == decode(pair.twin_ids).split()[2:]
 
 
-def test_without_groups_twins_are_drawn_by_the_seed_and_resampled_together(llama):
+def test_without_groups_rows_are_paired_off_by_the_seed_and_resampled_together(llama):
     rows = [{"text": f"{n} is", "label": "ab"[n % 2]} for n in range(100)]
     plan = planned(llama, rows, group_column="none")
-    assert plan.twins_are_drawn
+    assert plan.chosen.pairing == "labels"
     assert "twins_drawn" in [each.code for each in plan.notices]
     assert planned(llama, rows, group_column="none").pairs == plan.pairs
-    unit_of = {pair.ids: unit for pair, unit in zip(plan.pairs, plan.units, strict=True)}
+    unit_of = {pair.ids: unit for pair, unit in zip(plan.pairs, plan.chosen.units, strict=True)}
     assert all(unit_of[pair.ids] == unit_of[pair.twin_ids] for pair in plan.pairs)
     assert all(pair.answers[0] != pair.answers[1] for pair in plan.pairs)
-    assert len(set(plan.units)) > 3
+    assert len(set(plan.chosen.units)) > 3
 
 
 def test_a_row_without_a_twin_is_left_out_of_the_effects_and_counted(llama):
     rows = [*twins("{} is", "{} of"), {"text": "Alone", "label": "a", "pair": "alone"}]
     plan = planned(llama, rows, group_column="pair", folds=2)
-    assert (len(plan.split.test), len(plan.pairs), plan.twins_are_drawn) == (21, 20, False)
-    assert "leave out 1 test row without a twin" in plan.notices[-1].message
+    assert (len(plan.split.test), len(plan.pairs), plan.chosen.pairing) == (21, 20, "groups")
+    assert "leave out 1 row without a twin" in plan.notices[-1].message
 
 
 @pytest.mark.parametrize("space", ["", " "])
@@ -145,14 +146,14 @@ def test_clean_and_corrupted_conversations_are_twins(tmp_path):
 def test_contrast_pairs_are_twins(llama):
     rows = [{"good": f"{city} is in", "bad": f"{city} of in"} for city in CITIES]
     plan = planned(llama, rows, answers={"good": " True", "bad": " False"})
-    assert (len(plan.pairs), plan.twins_are_drawn) == (20, False)
+    assert (len(plan.pairs), plan.chosen.pairing) == (20, "groups")
     assert texts(plan, plan.pairs[0])["difference"] == (" is", " of")
 
 
 def test_the_catalogues_indirect_object_brings_each_rows_answers(llama):
-    plan = planned(llama, [], dataset="indirect_object", answers=None)
+    plan = planned(llama, [], dataset="indirect_object", answers=None, unequal_spans="last")
     decode = tiny.tokenizer().decode
-    assert len(plan.pairs) == 40
+    assert len(plan.pairs) == 200
     for pair in plan.pairs:
         receiver, giver = map(decode, pair.answers)
         assert decode(pair.ids).count(f"{receiver} ") == 1
@@ -186,14 +187,21 @@ def test_a_limit_keeps_twins_together(seed, llama):
     rows = twins("The city is in {}", "The city of in {}")
     plan = planned(llama, rows, group_column="pair", limit=10, folds=2, seed=seed)
     assert len(plan.pairs) == len(plan.prompts) == 10
-    assert not plan.twins_are_drawn
+    assert plan.chosen.pairing == "groups"
 
 
 @pytest.mark.parametrize(
     ("cities", "flags", "patched"),
-    [(49, {}, 98), (50, {}, 20), (20, {"test_size": 0.25}, 10), (20, {"group_column": "none"}, 40)],
+    [
+        (50, {}, 100),
+        (50, {"folds": None}, 100),
+        (150, {}, 200),
+        (150, {"folds": 2}, 300),
+        (20, {"test_size": 0.25}, 10),
+        (20, {"group_column": "none"}, 40),
+    ],
 )
-def test_all_rows_are_patched_where_the_default_split_leaves_few_twins(
+def test_all_pairs_up_to_100_are_patched_or_the_test_rows_of_a_split_that_is_asked_for(
     llama, cities, flags, patched
 ):
     rows = [
@@ -203,7 +211,10 @@ def test_all_rows_are_patched_where_the_default_split_leaves_few_twins(
     ]
     plan = planned(llama, rows, **{"group_column": "pair"} | flags)
     assert len(plan.pairs) == patched
-    assert plan.settings.folds == (5 if patched == len(rows) else None)
+    assert {pair.twin_ids for pair in plan.pairs} == {pair.ids for pair in plan.pairs}
+    assert len(plan.prompts) == len(rows)  # The probes have all rows.
+    if cities > patched / 2 and not flags:
+        assert planned(llama, rows, group_column="pair", seed=1).pairs != plan.pairs
 
 
 def test_rows_that_differ_equally_little_take_turns_as_twins(llama):
@@ -215,3 +226,45 @@ def test_rows_that_differ_equally_little_take_turns_as_twins(llama):
     ]
     plan = planned(llama, rows, group_column="pair")
     assert {pair.twin_ids for pair in plan.pairs} == {pair.ids for pair in plan.pairs}
+
+
+def codes(plan):
+    return [each.code for each in plan.notices]
+
+
+def test_a_field_that_is_the_last_token_alone_appears_once(llama):
+    rows = twins("is", "of")
+    plan = planned(llama, rows, group_column="pair", template="{pair} {text}")
+    assert [span.name for span in plan.spans] == ["pair", "prompt"]
+    plan = planned(llama, twins("the is", "the of"), group_column="pair", template="{pair} {text}")
+    assert [span.name for span in plan.spans] == ["pair", "text", "prompt"]
+
+
+def test_a_token_of_whitespace_belongs_to_the_field_after_it(llama):
+    assert len(tiny.tokenizer().tokenize(" 3")) == 2
+    plan = planned(llama, twins("3", "4"), group_column="pair", template="{pair} is {text} in")
+    found = texts(plan, plan.pairs[0])
+    assert (found['"is"'], found["text"]) == ((" is", " is"), (" 3", " 4"))
+
+
+def test_a_row_without_a_twin_has_no_tokens_before_its_difference(llama):
+    rows = [*twins("The city is {}", "The city of {}"), {"text": "Alone in", "label": "a"}]
+    plan = planned(llama, rows, group_column="pair")
+    assert [20 in span.tested for span in plan.spans] == [False, True, False, True]
+
+
+@pytest.mark.parametrize("unequal", [4, 5])
+def test_twins_of_unequal_spans_are_left_out_and_counted_unless_too_few_remain(llama, unequal):
+    rows = twins("{} is in", "{} of in")
+    for row in rows[: 2 * unequal : 2]:
+        row["text"] = row["text"].replace("is in", "is the in")
+    whole = planned(llama, rows, group_column="pair", unequal_spans="last")
+    assert (len(whole.pairs), codes(whole)) == (20, ["spans_cut"])
+    if unequal == 5:
+        with pytest.raises(InputError, match=r"6 pairs .* have 5\. .*--data\.unequal_spans last"):
+            planned(llama, rows, group_column="pair")
+        return
+    plan = planned(llama, rows, group_column="pair")
+    assert [len(pair.ids) for pair in plan.pairs] == [len(pair.twin_ids) for pair in plan.pairs]
+    assert (len(plan.pairs), plan.chosen.n_unequal, codes(plan)) == (12, 4, ["unequal_spans"])
+    assert "leave out 4 pairs" in plan.notices[0].message

@@ -13,6 +13,7 @@ from cd_lightning.experiments.trace import route
 from tests import tiny
 from tests.experiments.trace.test_plan import CITIES, planned
 from tests.plain_patching import PlainPatching
+from tests.simulations import coverage_with_recurring_prompts
 
 
 def pairs(names, **others):
@@ -30,7 +31,8 @@ def patched(plan):
 
 
 def codes(notices):
-    return [each.code for each in notices]
+    """Less the one that the cities' unequal lengths cause."""
+    return [each.code for each in notices if each.code != "spans_cut"]
 
 
 CROSSED = list(permutations(CITIES[:4], 2))
@@ -38,20 +40,20 @@ ONE_CORRUPTED = [(city, "Nice") for city in CITIES]
 ONE_CLEAN = [("Nice", city) for city in CITIES]
 
 
-@pytest.mark.parametrize(("names", "units"), [(CROSSED, 6), (ONE_CORRUPTED, 10), (ONE_CLEAN, 10)])
-def test_every_pair_is_patched_both_ways_and_a_repeated_pair_counts_once(llama, names, units):
-    plan = planned(llama, pairs(names * 2), answers=None)
+@pytest.mark.parametrize(("names", "units"), [(CROSSED, 4), (ONE_CORRUPTED, 11), (ONE_CLEAN, 11)])
+def test_every_pair_is_patched_both_ways_and_its_prompts_are_the_units(llama, names, units):
+    plan = planned(llama, pairs(names * 2), answers=None, unequal_spans="last")
     assert sorted(patched(plan)) == sorted(2 * [*names, *(each[::-1] for each in names)])
-    assert len(set(plan.units)) == units
+    assert len(set(plan.chosen.units)) == units
     assert not plan.has_probes
     assert codes(plan.notices) == ["prompts_recur"]
 
 
 def test_a_clean_prompt_with_several_corruptions_is_patched_from_each(llama):
     names = [(city, f"{city}{end}") for city in CITIES for end in ("x", "zigzag")]
-    plan = planned(llama, pairs(names), answers=None, folds=2)
+    plan = planned(llama, pairs(names), answers=None, unequal_spans="last", folds=2)
     assert sorted(patched(plan)) == sorted([*names, *(each[::-1] for each in names)])
-    assert (len(set(plan.units)), plan.has_probes, plan.notices) == (10, True, [])
+    assert (len(set(plan.chosen.units)), plan.has_probes, codes(plan.notices)) == (10, True, [])
 
 
 @pytest.mark.parametrize(("first", "has_probes"), [(4, True), (3, False)])
@@ -60,19 +62,27 @@ def test_a_users_split_is_kept_and_has_probes_if_no_prompt_is_on_both_sides(
 ):
     tested = list(permutations(CITIES[first : first + 4], 2))
     rows = [*pairs(CROSSED, split="train"), *pairs(tested, split="test")]
-    plan = planned(llama, rows, answers=None, split_column="split")
+    plan = planned(llama, rows, answers=None, unequal_spans="last", split_column="split")
     assert set(patched(plan)) == set(tested)
-    assert (len(set(plan.units)), plan.has_probes) == (6, has_probes)
+    assert (len(set(plan.chosen.units)), plan.has_probes) == (4, has_probes)
 
 
 def test_a_limit_keeps_such_pairs_whole(llama):
-    plan = planned(llama, pairs(permutations(CITIES, 2)), answers=None, limit=54)
+    plan = planned(
+        llama, pairs(permutations(CITIES, 2)), answers=None, unequal_spans="last", limit=54
+    )
     assert len(plan.pairs) == len(plan.prompts) == 54
 
 
 def test_the_trace_has_the_effects_of_plain_hooks_and_no_scores(llama, monkeypatch):
     monkeypatch.setattr(route.TwinRows, "_lack", lambda *_: None)
-    trace(pd.DataFrame(pairs(CROSSED)), llm=llama, output="found", progress=False)
+    trace(
+        pd.DataFrame(pairs(CROSSED)),
+        llm=llama,
+        output="found",
+        unequal_spans="last",
+        progress=False,
+    )
     found = load("found")
     tokenizer = tiny.tokenizer()
     model = tiny.model()
@@ -87,6 +97,8 @@ def test_the_trace_has_the_effects_of_plain_hooks_and_no_scores(llama, monkeypat
     assert table[table.span == "prompt"].effect.tolist() == pytest.approx(shifts / gap, abs=1e-3)
     assert table.score.isna().all()
     assert "probe" not in found.methods
+    assert (found.unit, found.n_units) == ("prompt", 4)
+    assert all(axes.has_data() for axes in found.plot().axes)
     main(["report", "found", "--output", "report"])
     assert "There are no probes" in Path("report/index.html").read_text()
 
@@ -94,3 +106,8 @@ def test_the_trace_has_the_effects_of_plain_hooks_and_no_scores(llama, monkeypat
 def test_fit_says_why_it_cannot_split_such_rows(llama):
     with pytest.raises(InputError, match=r"24 rows in 1 group leave .* here the prompts recur"):
         probe(pd.DataFrame(pairs(CROSSED)), llm=llama, progress=False)
+
+
+@pytest.mark.parametrize("design", ["all pairs", "one corrupted"])
+def test_the_interval_of_the_gap_holds_for_new_prompts(design):
+    assert 0.9 <= coverage_with_recurring_prompts(design, 12, runs=200) < 1

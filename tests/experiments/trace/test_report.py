@@ -32,7 +32,9 @@ def store_trace(folder, gap=4.0, weights="w", **settings):
     route = rows.route(random.normal(size=(40, 4)))
     if route.lack is None:
         shifts = [gap * own + random.normal(0, 0.1, (40, *own.shape)) for own in (BY_SPAN, BY_HEAD)]
-        route = rows.with_effects(route, *shifts)
+        route = rows.with_effects(
+            route, *shifts, {"attention": 0 * shifts[0], "mlp": shifts[0] / 2}
+        )
         route = replace(route, together=rows.effect("together", 0.7 * rows.gaps[:, None]))
     score = Curve("accuracy", [0.5, 0.6, 0.7, 0.8], 0.5)
     names = ('"When"', "<i>name", "prompt")
@@ -45,7 +47,7 @@ def store_trace(folder, gap=4.0, weights="w", **settings):
         n_test=40,
         n_patched=40,
         n_units=20,
-        twins_are_drawn=False,
+        pairing="groups",
         metric="accuracy",
         spans=[TracedSpan(name, "a", "b", name == "prompt", 40, score) for name in names],
         extraction=RESULT.extraction,
@@ -82,8 +84,11 @@ def test_traces_alone_make_a_report_in_which_each_opens_with_its_sentence(capsys
         ("<i>name", "layer 3", "3"),
         ("last token", "layers 2-3", "3"),
     ]
+    parts = table("report/trace-1-parts.csv")
+    assert {row["part"] for row in parts} == {"feed-forward block"}
+    assert [float(row["effect"]) for row in parts] == pytest.approx([0.5, -0.15, 0.5], abs=0.02)
     heads = table("report/trace-1-heads.csv")
-    assert [row["name"] for row in heads] == ["2.0", "1.1", "those together", "3.1"]
+    assert [row["name"] for row in heads] == ["L2H0", "L1H1", "those together", "L3H1"]
     effects = [float(row["effect"]) for row in spans + heads]
     assert effects == pytest.approx([1, -0.3, 1, 0.5, 0.3, 0.7, -0.2], abs=0.02)
     stored = table("logs/a/heads.csv")[4]  # Layer 2, head 0.
