@@ -85,7 +85,8 @@ def test_on_a_cpu_it_fails_for_wrong_states_that_the_self_check_cannot_see(monke
     lines = capsys.readouterr().out.splitlines()
     failed = [line for line in lines if line.endswith("FAILED")]
     # Every comparison with the plain pass fails, and nothing else does.
-    checks = ("states", "edits", "log-probabilities", "trace, spans", "trace, heads", "trace, lens")
+    checks = ("states", "edits", "log-probabilities")
+    checks += ("trace, spans", "trace, parts", "trace, heads", "trace, lens")
     assert failed == [line for line in lines if any(check in line for check in checks)]
     assert all(any(check in line for line in failed) for check in checks)
 

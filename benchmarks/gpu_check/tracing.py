@@ -56,7 +56,7 @@ def of_model(model: Any) -> Iterator[Row]:
             data_dir=folder,
         )
     for warning in found.warnings:
-        if warning.code in ("slow_path", "no_heads", "no_parts"):
+        if warning.code in ("slow_path", "no_heads"):
             yield Row(warning.message, "", "", FAILED)
     answers = [[word] for word in words]
     oracles = [PlainPatching(model, *pair, answers) for pair in twins]
@@ -103,7 +103,8 @@ def _compared(found: cd_lightning.Trace, oracles: list[PlainPatching]) -> Iterat
         [e.span_shifts(verb(e.ids), verb(e.twin_ids), name) for e in oracles] for name in names
     ]
     effects = [parts.effect[parts.part == name] for name in names]
-    yield error("trace, parts", worst(effects, np.mean(shifts, axis=1) / gap), TOLERANCE)
+    off = np.inf if parts.empty else worst(effects, np.mean(shifts, axis=1) / gap)
+    yield error("trace, parts", off, TOLERANCE)
     heads = found.heads.iloc[[0, len(found.heads) // 2, -1]]
     places = zip(heads["layer"], heads["head"], strict=True)
     shifts = [[each.head_shift(place) for each in oracles] for place in places]

@@ -21,23 +21,29 @@ Start = Callable[[Tensor, Tensor], Callable[[Cell | None], Tensor]]
 
 
 def ours(device: str) -> Patcher:
-    """With the self-check, the twins' passes and the lens. It always patches every cell."""
+    """With the self-check, the twins' passes and the lens. It always patches every cell.
+
+    Given a `site`, it patches only the spans, at that site.
+    """
     from cd_lightning.experiments.trace.patches import Patcher as Ours
     from cd_lightning.experiments.trace.plan import TwinPair
     from cd_lightning.llm.layout import LoadedLlm
 
     model = _model(device)
 
-    def patch(twins: list[Any], cells: list[Cell], size: int) -> Any:
+    def patch(twins: list[Any], cells: list[Cell], size: int, site: str | None = None) -> Any:
         places = [where for layer, where in cells if layer == 0 and isinstance(where, list)]
         spans = tuple((range(each[0], each[-1] + 1),) * 2 for each in places)
         pairs = [TwinPair(ids, other, ((a,), (b,)), spans) for ids, other, a, b in twins]
         patcher = Ours(LoadedLlm(model), "float32")
-        patcher.unpatched(pairs)
+        patcher.patchable = [site or "residual"], site is None
+        if site is None:
+            patcher.unpatched(pairs)
         shifts = [patcher.shifts(pairs[at : at + size]) for at in range(0, len(pairs), size)]
         if patcher.batcher.notices:
             raise RuntimeError(patcher.batcher.notices[0].message)
-        return torch.cat(shifts).numpy()
+        found = torch.cat(shifts)
+        return found[:, ~found[0].isnan()].numpy()
 
     return patch
 

@@ -6,9 +6,10 @@ A pass takes as long whichever cell it patches, so the others run some of the ce
 from benchmarks.speed.lines import Line
 from benchmarks.speed.patchers import LLM, Cell
 from benchmarks.speed.workers import Bench
-from cd_lightning.config.settings import DataSettings
+from cd_lightning.experiments.trace.patches import PARTS, SITES
 from cd_lightning.experiments.trace.plan import plan_trace
 from cd_lightning.runs.plan import Context
+from cd_lightning.runs.settings import data_settings
 
 ROWS = 24
 LAYERS = 12
@@ -19,7 +20,7 @@ TARGETS = {"hooks": 10, "transformer-lens": 10, "nnsight": None, "pyvene": None}
 
 
 def measure(bench: Bench) -> list[Line]:
-    settings = DataSettings(llm=LLM, dataset="indirect_object", answers="auto")
+    settings = data_settings(llm=LLM, dataset="indirect_object", answers="auto", test_size=0.2)
     pairs = plan_trace(settings, Context()).pairs[:ROWS]
     twins = [(tuple(p.ids), tuple(p.twin_ids), p.answers[0][0], p.answers[1][0]) for p in pairs]
     places = [*(list(own) for own, _ in pairs[0].spans), *range(HEADS)]
@@ -28,7 +29,14 @@ def measure(bench: Bench) -> list[Line]:
     with bench.worker("patchers", "ours") as ours:
         ours(twins[:1], cells, 1)  # The first call sets things up.
         own_seconds, shifts = ours(twins, cells, OUR_ROWS_AT_ONCE)
-    lines = []
+        turns = [
+            [ours(twins, cells, OUR_ROWS_AT_ONCE, site)[0] for site in SITES] for _ in range(3)
+        ]
+    of_spans, *of_parts = map(min, zip(*turns, strict=True))
+    lines = [
+        Line(f"patching {part} at every span", "the whole spans", of_spans, seconds, at_most=1)
+        for part, seconds in zip(PARTS, of_parts, strict=True)
+    ]
     for name, target in TARGETS.items():
         with bench.worker("patchers", name) as peer:
             peer(twins[:2], tried[-1:], ROWS)
