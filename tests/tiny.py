@@ -152,7 +152,9 @@ def auto_class(family):
 
 def model(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    return auto_class(family).from_config(config(family, **changes)).eval()
+    attention = "eager" if family == "gemma2" else None  # SDPA would drop its soft cap.
+    built = auto_class(family).from_config(config(family, **changes), attn_implementation=attention)
+    return built.eval()
 
 
 def states(prompts, site="mlp_input", pooling="last"):

@@ -97,15 +97,13 @@ def test_gemma_2_keeps_its_soft_cap_where_transformers_would_attend_by_sdpa(
 ):
     folder = tiny.save("llm", "gemma2")
     texts = ["The city of Paris is in France", "The city of Oslo is not"]
-    eager = tiny.model("gemma2")
-    eager.set_attn_implementation("eager")
-    expected = plain_states(eager, tiny.tokenizer()(texts)["input_ids"])
+    expected = plain_states(tiny.model("gemma2"), tiny.tokenizer()(texts)["input_ids"])
     # As in transformers 5.17, which takes SDPA for Gemma 2, and drops the cap there.
     monkeypatch.setattr(transformers.Gemma2PreTrainedModel, "_supports_sdpa", True)
     sdpa = transformers.AttentionInterface()["sdpa"]
     without_cap = lambda *tensors, softcap, **options: sdpa(*tensors, **options)  # noqa: E731
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "sdpa", without_cap)
-    model = tiny.model("gemma2")
+    model = tiny.auto_class("gemma2").from_pretrained(folder)
     flags = {"llm": model if is_in_memory else folder, "tokenizer": tiny.tokenizer()}
 
     with monkeypatch.context() as earlier_release:  # It leaves wrong states in the cache.

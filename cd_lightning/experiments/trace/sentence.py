@@ -100,19 +100,22 @@ def _span_effects(spans: Sequence[Effect], places: list[str], ends_prompt: Seque
 def _part_effects(
     part: str, effects: Sequence[Effect], places: list[str], ends_prompt: Sequence[bool]
 ) -> str:
-    """The largest clear effect of a part at each of at most two spans."""
-    sizes = {}
+    """A part's largest effect, however uncertain, and its largest clear one at another span."""
+    peaks = []
     for place, effect, counts in zip(
         places, effects, _own_layers(effects, ends_prompt), strict=True
     ):
-        values = np.where(counts & effect.notable, effect.curve.array, 0)
-        if values.max() > 0:
-            sizes[f"{values.max():.0%} at {place} (layer {values.argmax()})"] = values.max()
-    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:2]
+        values = np.where(counts, effect.curve.array, 0)
+        layer = int(values.argmax())
+        if values[layer] >= NOTABLE:
+            peaks.append((values[layer], effect.notable[layer], f"at {place} (layer {layer})"))
     patch = f"patching only one layer's {PART_WORDS[part]}"
-    if not largest:
-        return f"{patch} nowhere clearly reproduces {NOTABLE:.0%}"
-    return f"{patch} reproduces {' and '.join(largest)}"
+    if not peaks:
+        return f"{patch} reproduces at most {_most(effects):z.0%}"
+    (size, is_clear, where), *others = sorted(peaks, reverse=True)
+    named = [f"{'' if is_clear else 'an uncertain '}{size:.0%} {where}"]
+    named += [f"{size:.0%} {where}" for size, is_clear, where in others if is_clear][:1]
+    return f"{patch} reproduces {' and '.join(named)}"
 
 
 def _head_sentence(route: Route) -> str:
@@ -127,10 +130,17 @@ def _head_sentence(route: Route) -> str:
         share = _share(curve.array[layer], curve.interval_at(layer))
         words = f"patching the attention head {_heads(helping)} reproduces {share}"
     else:
-        words = f"no single attention head clearly reproduces {NOTABLE:.0%}"
+        most = _most(route.heads)
+        words = f"no single attention head reproduces more than {most:z.0%}"
+        if most >= NOTABLE:
+            words += ", which these pairs cannot tell from chance"
     if opposing:
         words += f", while {_heads(opposing)} {'push' if opposing[1:] else 'pushes'} the other way"
     return f"At the last token, {words}."
+
+
+def _most(effects: Sequence[Effect]) -> float:
+    return max(each.curve.top or 0 for each in effects)
 
 
 def _share(value: float, interval: list[float] | None) -> str:

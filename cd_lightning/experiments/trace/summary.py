@@ -34,7 +34,7 @@ def trace_summary(trace: "Trace") -> list[str]:
 
 
 def heading(trace: "Trace") -> str:
-    rows = f"{counted(trace.n_patched, 'patched row')} in {counted(trace.n_units, trace.unit)}"
+    rows = f"{counted(trace.n_patched, 'patched row')} from {counted(trace.n_units, trace.unit)}"
     return f"{trace.title}: {counted(trace.n_layers, 'layer')}, {rows}"
 
 
@@ -59,12 +59,10 @@ def _span_table(trace: "Trace") -> list[str]:
         for name, effects in {"residual": trace.route.spans, **trace.route.parts}.items():
             columns.append([name])
             for effect in effects:
-                values = effect.curve.array
+                values = effect.curve.array.round(2)
                 layer = abs(values).argmax()
-                columns[-1].append(
-                    f"{values[layer]:.0%} ({layer})" if round(values[layer], 2) else "0%"
-                )
-    legend = "The highest probe score and the largest effect of each patch, with their layers:"
+                columns[-1].append(f"{values[layer]:.0%} ({layer})" if values[layer] else "0%")
+    legend = "The largest value at each span, with its layer. Effects are in percent."
     return [legend, *aligned(list(zip(*columns, strict=True)), "<")]
 
 

@@ -48,7 +48,7 @@ def test_the_sentence_tells_the_route_the_parts_and_the_heads_for_and_against():
         "least 50% of the change in the answer at `giver` in layers 0 to 2, and at the last token "
         "in layers 3 to 5. Patching only one layer's attention reproduces 40% at the last token "
         "(layer 3) and 20% at `giver` (layer 1), and patching only one layer's feed-forward block "
-        "nowhere clearly reproduces 10%. At the last token, patching the attention head L3H0 "
+        "reproduces at most 0%. At the last token, patching the attention head L3H0 "
         "reproduces 60% (95% interval 60% to 60%), while L4H1 pushes the other way. Mean-ablating "
         "L3H0 leaves 25% (95% interval 20% to 30%) of the logit difference between the right "
         "answer and the twin's."
@@ -74,7 +74,16 @@ def test_a_span_has_one_range_of_layers_which_is_its_longest():
 def test_a_large_effect_that_the_rows_cannot_tell_from_0_is_not_named():
     route = route_of([EARLY, LATE], [[0.3] * LAYERS], groups=8, noise=1.5)
     assert abs(route.heads[0].curve.array).min() >= 0.1
-    assert "no single attention head" in words(route)
+    assert "L0H0" not in words(route)
+    most = route.heads[0].curve.array.max()
+    assert f"more than {most:.0%}, which these pairs cannot tell from chance" in words(route)
+
+
+def test_a_parts_largest_effect_is_not_denied_where_it_is_only_uncertain():
+    route = route_of([EARLY, LATE], parts={"mlp": [[0.9, 0, 0, 0, 0, 0], [0, 0, 0, 0.2, 0, 0]]})
+    route.parts["mlp"][0].notable[0] = False
+    expected = "an uncertain 90% at `giver` (layer 0) and 20% at the last token (layer 3)."
+    assert words(route).endswith(expected)
 
 
 def test_a_large_but_uncertain_effect_is_told_as_such_and_not_by_a_smaller_one():
