@@ -150,11 +150,14 @@ def auto_class(family):
     return getattr(transformers, _HEADS.get(family, "AutoModelForCausalLM"))
 
 
+def attention(family):
+    return "eager" if family == "gemma2" else None  # SDPA would drop its soft cap.
+
+
 def model(family="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    attention = "eager" if family == "gemma2" else None  # SDPA would drop its soft cap.
-    built = auto_class(family).from_config(config(family, **changes), attn_implementation=attention)
-    return built.eval()
+    options = {"attn_implementation": attention(family)}
+    return auto_class(family).from_config(config(family, **changes), **options).eval()
 
 
 def states(prompts, site="mlp_input", pooling="last"):

@@ -52,16 +52,14 @@ def options_in(table: Table, column: str) -> list[list[str]]:
     In a format without lists, such as CSV, a list of texts in quotes counts as one.
     """
     rows = []
-    for row, cell in enumerate(table.cells_of(column)):
+    joined = []
+    for cell in table.cells_of(column):
         is_list = table.padded and isinstance(cell, str) and re.match(r"\s*\[\s*['\"]", cell)
         items = restored(cell) if is_list else array_as_list(cell)
         texts = list(map(as_text, items if isinstance(items, list) else [items]))
-        if None in texts:
-            raise InputError(
-                f"{table.cell_name(column, row)} is neither a text nor a list of texts. Turn it "
-                "into one, or choose another column."
-            )
-        rows.append([str(text) for text in texts] or [""])
+        rows.append(list(map(str, texts)) or [""])
+        joined.append(items if None in texts else "".join(rows[-1]))
+    table.with_cells(column, joined).texts(column)  # Refuses all that is no text.
     return rows
 
 

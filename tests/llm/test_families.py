@@ -48,7 +48,8 @@ def test_16_bits_run_and_the_self_check_tells_rounding_from_a_leak(family, dtype
     found = extract(folder, site=site, dtype=dtype)
     assert found.states.dtype == getattr(torch, dtype)
     assert found.notices == (["slow_path"] if name in tiny.CANNOT_SHARE else [])
-    model = tiny.auto_class(name).from_pretrained(folder, dtype=found.states.dtype)
+    options = {"dtype": found.states.dtype, "attn_implementation": tiny.attention(name)}
+    model = tiny.auto_class(name).from_pretrained(folder, **options)
     expected = plain_states(model, PROMPTS, site)
     errors = sorted(map(relative_error, found.states, expected))
     # At a near tie, any other rounding sends a token to another expert.

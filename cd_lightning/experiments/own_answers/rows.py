@@ -44,7 +44,7 @@ def label_kind(kind: LabelKind, settings: AnswerSettings) -> LabelKind:
             _read, kind.in_union, kind.union_columns, come_later=True, spans=[RESPONSE]
         )
     for name in members(settings.dataset):
-        if name in QUESTIONS and not settings.label_column:
+        if name in QUESTIONS and not (settings.label_column or settings.answers):
             raise InputError(
                 f"{name} has questions, and no labels. Pass --data.reference_column answer, to "
                 "let the LLM answer them."

@@ -98,16 +98,18 @@ def _with_twins_and_spans(plan: Plan) -> TracePlan:
     patched = chosen.rows
     twins = chosen.twins
     by_row = {row.id: cutter.spans(row, twins.get(row.id)) for row in rows.rows}
-    kept = _distinct_spans([by_row[row.id] for row in patched])
 
     pairs = []
     for row in patched:
         twin = twins[row.id]
         theirs = cutter.spans(twin, row)
-        tokens = tuple(_last_of_both(by_row[row.id][at], theirs[at]) for at in kept)
+        tokens = tuple(map(_last_of_both, by_row[row.id], theirs))
         prompts = plan.prompts[row.id], plan.prompts[twin.id]
         own = answers[row.id]
         pairs.append(TwinPair(*prompts, own + answers[twin.id], tokens, len(own)))
+    *others, last = range(len(cutter.names))
+    kept = [*(at for at in others if _is_distinct(at, pairs)), last]
+    pairs = [replace(pair, spans=tuple(pair.spans[at] for at in kept)) for pair in pairs]
 
     example = max(patched, key=lambda row: sum(min(2, len(span)) for span in by_row[row.id]))
     texts = cutter.texts(example, twins[example.id])
@@ -131,10 +133,19 @@ def _with_twins_and_spans(plan: Plan) -> TracePlan:
     return TracePlan(**vars(plan), spans=spans, pairs=pairs, chosen=chosen, has_probes=has_probes)
 
 
-def _distinct_spans(rows: Sequence[list[range]]) -> list[int]:
-    """The numbers of the last span, and of those that in some row hold other tokens than it."""
-    *others, last = range(len(rows[0]))
-    return [*(at for at in others if any(own[at] and own[at] != own[last] for own in rows)), last]
+def _is_distinct(span: int, pairs: Sequence[TwinPair]) -> bool:
+    """Whether a span has tokens, and is more than the last token, which is a span of its own.
+
+    A field may have further tokens in a few rows. They count only if the twins differ in them.
+    """
+    tokens = [pair.spans[span] for pair in pairs]
+    alone = sum(own == pair.spans[-1][0] for pair, (own, _) in zip(pairs, tokens, strict=True))
+    differing = sum(
+        [pair.ids[at] for at in own[:-1]] != [pair.twin_ids[at] for at in theirs[:-1]]
+        for pair, (own, theirs) in zip(pairs, tokens, strict=True)
+    )
+    having = sum(bool(own) for own, _ in tokens)
+    return having > 2 * alone or differing > len(pairs) / 10
 
 
 def _own_answers(plan: Plan, row: Example) -> AnswerIds:

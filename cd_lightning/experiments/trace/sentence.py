@@ -12,7 +12,7 @@ from cd_lightning.stats.arrays import Flags
 PART_WORDS = {"attention": "attention", "mlp": "feed-forward block"}
 MOST_MINOR_SPANS = 3
 _AROUND_DIFFERENCE = {
-    "difference": "the tokens that differ",
+    "difference": "the differing tokens",
     "after": "the tokens after the difference",
 }
 
@@ -29,7 +29,7 @@ def route_in_words(
     if route.lack is not None:
         return (
             "The model does not significantly prefer a prompt's own answer to that of its twin, a "
-            "like prompt with another answer, so no effect is given."
+            "similar prompt with another answer, so no effect is given."
         )
     places = [*map(_place, names[:-1]), "the last token"]
     twin = "a twin prompt, which has another answer,"

@@ -59,9 +59,11 @@ def _span_table(trace: "Trace") -> list[str]:
         for name, effects in {"residual": trace.route.spans, **trace.route.parts}.items():
             columns.append([name])
             for effect in effects:
-                values = effect.curve.array.round(2)
+                values = effect.curve.array
                 layer = abs(values).argmax()
-                columns[-1].append(f"{values[layer]:.0%} ({layer})" if values[layer] else "0%")
+                columns[-1].append(
+                    f"{values[layer]:.0%} ({layer})" if round(values[layer], 2) else "0%"
+                )
     legend = "The largest value at each span, with its layer. Effects are in percent."
     return [legend, *aligned(list(zip(*columns, strict=True)), "<")]
 

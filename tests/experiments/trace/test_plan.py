@@ -240,6 +240,17 @@ def test_a_field_that_is_the_last_token_alone_appears_once(llama):
     assert [span.name for span in plan.spans] == ["pair", "text", "prompt"]
 
 
+@pytest.mark.parametrize(("other", "is_kept"), [("the", False), ("or", True)])
+def test_a_last_field_that_is_longer_in_few_rows_is_kept_only_where_twins_differ_in_it(
+    llama, other, is_kept
+):
+    rows = twins("is", "of", end="in")
+    for at, row in enumerate(rows[:6]):
+        row["end"] = f"{other if at % 2 else 'the'} in"
+    plan = planned(llama, rows, group_column="pair", template="{pair} {text} {end}")
+    assert ("end" in [span.name for span in plan.spans]) == is_kept
+
+
 def test_a_token_of_whitespace_belongs_to_the_field_after_it(llama):
     assert len(tiny.tokenizer().tokenize(" 3")) == 2
     plan = planned(llama, twins("3", "4"), group_column="pair", template="{pair} is {text} in")

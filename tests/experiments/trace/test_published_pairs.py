@@ -140,3 +140,11 @@ def test_a_refusal_names_the_columns_that_a_trace_needs_and_no_regression(column
     with pytest.raises(InputError, match=message) as refusal:
         trace(rows, llm="unused", **flags)
     assert "regression" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("answer", "fault"), [([["in"]], "holds a list"), (["\ud800"], "surrogate")]
+)
+def test_a_list_that_holds_no_texts_is_refused(answer, fault):
+    with pytest.raises(InputError, match=f'"clean_answer" .*{fault}'):
+        trace(pd.DataFrame(pairs("x", answers=(answer, "of"))), llm="unused")
