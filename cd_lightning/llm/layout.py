@@ -114,7 +114,8 @@ class LoadedLlm:
 
     def widths(self, site: str) -> list[int]:
         """A site's width in each layer. Gemma 4's heads are wider in some layers than in others."""
-        self.modules(site)
+        if site not in self.check_results.widths:
+            self.modules(site)
         return self.check_results.widths[site]
 
     @contextmanager
