@@ -53,7 +53,8 @@ def choose_pairs(
 ) -> ChosenRows:
     """All pairs up to `MOST_PAIRS`, or the test rows of a split that the user has asked for."""
     given = plan.given
-    asks_for_split = given.split_column or given.test_size or given.asks_for_folds
+    has_test_share = given.test_size and plan.splitter is not without_training
+    asks_for_split = given.split_column or has_test_share or given.asks_for_folds
     pool = plan.split.test if asks_for_split else rows.rows
     twins, pairing = _twins(plan, rows, pool, answers, cutter)
     patched = [row for row in pool if row.id in twins]
@@ -68,9 +69,8 @@ def choose_pairs(
     leaves_out = _leaves_out_unequal(plan)
     if leaves_out:
         patched = [row for row in patched if not is_unequal(row)]
-    _check_enough(
-        len(_pairs_of(patched, twins)), leaves_out and (n_unequal > 0 or pairing != "groups")
-    )
+    lengths_matter = leaves_out and (n_unequal > 0 or pairing != "groups")
+    _check_enough(len(_pairs_of(patched, twins)), lengths_matter)
     if not asks_for_split:
         patched = _sample(patched, twins, plan.settings.seed)
     units, twin_units = _units(plan, rows.rows, patched, twins)
@@ -123,8 +123,8 @@ def _pairs_of(rows: Sequence[Example], twins: Twins) -> list[frozenset[int]]:
     return list(dict.fromkeys(frozenset((row.id, twins[row.id].id)) for row in rows))
 
 
-def _check_enough(n_pairs: int, needs_equal_spans: bool) -> None:
-    if needs_equal_spans and n_pairs < FEWEST_PAIRS:
+def _check_enough(n_pairs: int, lengths_matter: bool) -> None:
+    if lengths_matter and n_pairs < FEWEST_PAIRS:
         raise InputError(
             f"A trace needs {FEWEST_PAIRS} pairs of twins with different answers and the same "
             f"number of tokens in each span, and these rows have {n_pairs}. Add rows, or pass "

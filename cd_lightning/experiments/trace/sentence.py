@@ -31,7 +31,8 @@ def route_in_words(
             "The model does not significantly prefer a prompt's own answer to that of its twin, a "
             "similar prompt with another answer, so no effect is given."
         )
-    places = [*map(_place, names[:-1]), "the last token"]
+    phrases = _AROUND_DIFFERENCE if "difference" in names else {}  # Else `after` is a user's field.
+    places = [*(phrases.get(name) or _place(name) for name in names[:-1]), "the last token"]
     twin = "a twin prompt, which has another answer,"
     if twins_are_drawn:
         twin = "a prompt with another label, which may differ in much else,"
@@ -88,9 +89,8 @@ def _span_effects(spans: Sequence[Effect], places: list[str], ends_prompt: Seque
     change = f"{USED:.0%} of the change in the answer"
     words = f"nowhere clearly reproduces {change}"
     if main:
-        words = (
-            f"reproduces at least {change} {_joined(sorted(main, key=main.__getitem__), ', and ')}"
-        )
+        in_order = sorted(main, key=main.__getitem__)
+        words = f"reproduces at least {change} {_joined(in_order, ', and ')}"
     if minor:
         largest = sorted(minor, key=minor.__getitem__, reverse=True)[:MOST_MINOR_SPANS]
         words += f"; it reaches {_joined(largest, ', and ')}"
@@ -102,9 +102,8 @@ def _part_effects(
 ) -> str:
     """A part's largest effect, however uncertain, and its largest clear one at another span."""
     peaks = []
-    for place, effect, counts in zip(
-        places, effects, _own_layers(effects, ends_prompt), strict=True
-    ):
+    own_layers = _own_layers(effects, ends_prompt)
+    for place, effect, counts in zip(places, effects, own_layers, strict=True):
         values = np.where(counts, effect.curve.array, 0)
         layer = int(values.argmax())
         if values[layer] >= NOTABLE:
@@ -164,8 +163,6 @@ def _in_layers(layers: range) -> str:
 
 def _place(name: str) -> str:
     """A span in words that can follow "at". A stretch of fixed text has its own quotes."""
-    if name in _AROUND_DIFFERENCE:
-        return _AROUND_DIFFERENCE[name]
     if name[0] == "(":
         return f"the {name.strip('()')}"
     return name if name[0] == '"' else f"`{name}`"

@@ -140,3 +140,9 @@ def test_an_effects_interval_is_scipys_for_the_ratio_of_the_groups_means():
 @pytest.mark.parametrize("groups", [8, 30])
 def test_among_many_cells_without_an_effect_one_is_seldom_named(groups):
     assert share_with_a_false_effect(groups, runs=40) <= 0.1
+
+
+def test_the_spans_around_a_difference_are_named_in_words_and_a_field_by_its_name():
+    route = route_of([EARLY, LATE])
+    assert "at the differing tokens in" in words(route, ("difference", "prompt"))
+    assert "at `after` in" in words(route, ("after", "prompt"))

@@ -96,3 +96,8 @@ def test_one_template_for_all_rows_is_refused_where_there_are_labels(llama):
         planned(llama, FACTS, **flags)
     with pytest.raises(InputError, match="for a trace of rows without labels"):
         probe("rows.csv", llm=llama, progress=False, **flags)
+
+
+def test_without_probes_a_test_size_does_not_lift_the_limit_on_pairs(llama):
+    rows = [{"text": f"{n} is", "y": "in" if n % 2 else "of"} for n in range(600, 900)]
+    assert len(planned(llama, rows, answers=" {y}", test_size=0.2).pairs) == 200
