@@ -61,15 +61,20 @@ def answer_options(rows: LabelledRows) -> list[list[Texts]]:
         by_row = zip(*(_filled(rows, each) for each in templates), strict=True)
         by_class.append([tuple(dict.fromkeys(chain(*own))) for own in by_row])
     filled = list(map(list, zip(*by_class, strict=True)))
-    if rows.settings.answers_are_endings or _has_own_answers(rows):  # Those are spaced already.
+    if rows.settings.answers_are_endings:
         return filled
+    # The reader of clean and corrupted texts has decided where digits go on with a number.
+    are_numbers_settled = _has_own_answers(rows) and not rows.template.is_conversation
     for row, options in zip(rows.rows, filled, strict=True):
         end = prompt_end(rows, row.texts)
-        if glued := [each for each in chain(*options) if lacks_space(end, each)]:
+        glued = [each for each in chain(*options) if lacks_space(end, each)]
+        if are_numbers_settled and end[-1:].isdigit():
+            glued = [each for each in glued if not each[0].isdigit()]
+        if glued:
             raise InputError(
                 f'The answer "{shown(glued[0])}" has no space before it, so it would be glued to '
                 f'"{shown(end[-20:])}" in {rows.row_log.table.place(row.id)}. If it is a word of '
-                "its own, put a space before it in --data.answers. If it goes on with the last "
+                "its own, put a space before it where you give it. If it goes on with the last "
                 "word, pass --data.answers_are_endings true."
             )
     return filled

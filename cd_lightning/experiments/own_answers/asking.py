@@ -99,7 +99,7 @@ class LetterStore(ResponseStore):
             ]
             states = batcher.stacked(requests)
             likeliest = likeliest_tokens(llm.tower, states[:1])
-            check_answers_at_once(tokenizer, some[:1], likeliest, _LET_IT_REASON)
+            check_answers_at_once(tokenizer, some[:1], likeliest, _LET_IT_REASON, slice(None))
             by_prompt = scorer.scores(states, letters)
             batch = {}
             for prompt, own, scores in zip(some, letters, by_prompt, strict=True):

@@ -56,6 +56,8 @@ def run_trace(
         group.on_each(lambda: check_twins(plan))
         fitting = Fitting(plan, probes, optimizer)
         fitting.check_room()
+    else:
+        plan.source.check_room(list(plan.keys.values()), group, 0)
     group.on_first(lambda: check_trace_folder(folder) if folder else None)
     if shows_rows and group.rank == 0:
         _introduce(plan)

@@ -21,8 +21,8 @@ _MARKS = {
     "Here is my thought process:": "Here is my response:",  # Granite 3.2.
 }
 _OPENING = re.compile("|".join(_MARKS))
-_END_OF_PROMPT = 40  # Characters. A prompt that goes on with the reasoning is the user's choice.
 _CLOSING = re.compile("|".join(_MARKS.values()))
+_END_OF_PROMPT = slice(-40, None)  # A prompt that goes on with the reasoning is the user's choice.
 
 
 def ends_in_reasoning(text: str) -> bool:
@@ -35,10 +35,11 @@ def check_answers_at_once(
     prompts: Sequence[TokenIds],
     next_tokens: Sequence[int],
     other_way: str = "write a closed <think></think> into --data.template",
+    checked: slice = _END_OF_PROMPT,
 ) -> None:
-    """Refuses to score answers after prompts at whose end the LLM opens its reasoning."""
+    """Refuses to score answers where the LLM opens its reasoning, in the `checked` characters."""
     for prompt, token in zip(prompts, next_tokens, strict=True):
-        if ends_in_reasoning(tokenizer.decode([*prompt, token])[-_END_OF_PROMPT:]):
+        if ends_in_reasoning(tokenizer.decode([*prompt, token])[checked]):
             raise InputError(
                 "After these prompts the LLM begins to reason, so what is scored there is not its "
                 "answer. Turn that off, as with --data.chat_arguments "

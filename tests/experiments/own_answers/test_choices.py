@@ -83,6 +83,9 @@ def test_a_model_that_would_reason_first_is_refused_with_the_flag_that_stops_it(
         choose(rows(20), **options)
     with pytest.raises(InputError, match='chat template has no "thinking"'):
         choose(rows(20), **options, chat_arguments={"thinking": False})
+    tokenizer.chat_template = CHAT + "Let me go through the options one by one, with care."
+    with pytest.raises(InputError, match="begins to reason"):
+        choose(rows(20), **options)
     with pytest.raises(InputError, match=r"needs --data\.chat_template true"):
         choose(rows(20), chat_arguments={"thinks": False})
 

@@ -148,3 +148,22 @@ def test_a_refusal_names_the_columns_that_a_trace_needs_and_no_regression(column
 def test_a_list_that_holds_no_texts_is_refused(answer, fault):
     with pytest.raises(InputError, match=f'"clean_answer" .*{fault}'):
         trace(pd.DataFrame(pairs("x", answers=(answer, "of"))), llm="unused")
+
+
+@pytest.mark.parametrize(("end", "answer"), [("It is", "in"), ("1 2 3", "4")])
+def test_an_answer_is_not_glued_to_the_assistants_open_turn(end, answer):
+    def turns(question):
+        return [{"role": "user", "content": question}, {"role": "assistant", "content": end}]
+
+    rows = pairs("x", answers=(answer, " of"))
+    rows = [row | {side: turns(row[side]) for side in ("clean", "corrupted")} for row in rows]
+    with pytest.raises(InputError, match="would be glued"):
+        trace(pd.DataFrame(rows), llm="unused")
+
+
+def test_without_probes_a_full_disk_is_still_refused_before_the_weights_load(llama, monkeypatch):
+    monkeypatch.setattr("cd_lightning.store.coverage.disk_of", lambda _: (0, 0))
+    monkeypatch.setattr("cd_lightning.llm.weights.loading.load_llm", None)
+    facts = {"text": [f"{n} is" for n in range(600, 620)], "y": ["in", "of"] * 10}
+    with pytest.raises(InputError, match="free"):
+        trace(facts, answers=" {y}", llm=llama, progress=False)
