@@ -234,13 +234,13 @@ class PromptTokenizer:
         texts = [prompt.text + answer for answer in answers]
         encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
         wholes = [self._special.around(ids, closes=False)[0] for ids in encoded]
-        merging = [
-            at for at, ids in enumerate(wholes) if tuple(ids[: len(prompt.ids)]) != prompt.ids
-        ]
-        if prompt.text[-1:].isdigit() and 2 * len(merging) < len(answers):
-            for at in merging:
-                alone = self._tokenizer.encode(answers[at], add_special_tokens=False)
-                wholes[at] = [*prompt.ids, *alone]
+        if prompt.text[-1:].isdigit():
+            length = len(prompt.ids)
+            merging = [at for at, ids in enumerate(wholes) if tuple(ids[:length]) != prompt.ids]
+            if 2 * len(merging) < len(answers):
+                for at in merging:
+                    alone = self._tokenizer.encode(answers[at], add_special_tokens=False)
+                    wholes[at] = [*prompt.ids, *alone]
         unchanged = min(shared_length(prompt.ids, whole) for whole in wholes)
         end = min(unchanged, min(map(len, wholes)) - 1)  # Each answer keeps at least one token.
         shorter = prompt._replace(ids=SharedIds(prompt.ids[:end]))

@@ -70,6 +70,10 @@ class Curve:
         """The two ends of one layer's interval, if it has one."""
         return self.interval[layer] if self.interval else None
 
+    def with_ends(self, layer: int) -> tuple[float | None, ...]:
+        """One layer's value, and the two ends of its interval."""
+        return (self.values[layer], *(self.interval_at(layer) or (None, None)))
+
     def stored(self) -> Self:
         return replace(self, resamples=None)
 

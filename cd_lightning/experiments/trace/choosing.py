@@ -1,6 +1,6 @@
 """Chooses the pairs of twins that a trace patches, and the units that its intervals resample."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -64,11 +64,12 @@ def choose_pairs(
         twin = twins[row.id]
         return _lengths(cutter.spans(row, twin)) != _lengths(cutter.spans(twin, row))
 
-    n_unequal = len(_pairs_of(list(filter(is_unequal, patched)), twins))
+    unequal = {row.id: row for row in patched if is_unequal(row)}
+    n_unequal = len(_pairs_of(unequal.values(), twins))
     notices = _notices(plan, pairing, without_twin, n_unequal)
     leaves_out = _leaves_out_unequal(plan)
     if leaves_out:
-        patched = [row for row in patched if not is_unequal(row)]
+        patched = [row for row in patched if row.id not in unequal]
     lengths_matter = leaves_out and (n_unequal > 0 or pairing != "groups")
     _check_enough(len(_pairs_of(patched, twins)), lengths_matter)
     if not asks_for_split:
@@ -118,7 +119,7 @@ def _twins(
     return twins, "labels" if rows.classes else "answers"
 
 
-def _pairs_of(rows: Sequence[Example], twins: Twins) -> list[frozenset[int]]:
+def _pairs_of(rows: Iterable[Example], twins: Twins) -> list[frozenset[int]]:
     """The distinct pairs that some rows form with their twins, by their ids."""
     return list(dict.fromkeys(frozenset((row.id, twins[row.id].id)) for row in rows))
 

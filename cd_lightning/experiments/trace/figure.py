@@ -29,7 +29,7 @@ def trace_picture(
 ) -> style.Picture:
     """Two columns wide: maps of spans by layers, and below them the lens and the heads."""
     route = trace.route
-    effects = {"residual": route.spans, **route.parts} if route.spans else {}
+    effects = route.at_spans
     n_maps = trace.has_probes + len(effects)
     columns = 2 if n_maps == 4 else max(1, n_maps)
     rows = n_maps // columns

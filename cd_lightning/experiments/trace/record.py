@@ -250,7 +250,7 @@ def write_trace(folder: Path, trace: Trace, others: Mapping[str, bytes]) -> None
 
 def _effect_columns(cells: Sequence[tuple[Effect | None, int]]) -> Columns:
     """The values and the intervals' ends of some effects, each at one layer."""
-    rows = [effect.at(layer) if effect else (None,) * 3 for effect, layer in cells]
+    rows = [effect.curve.with_ends(layer) if effect else (None,) * 3 for effect, layer in cells]
     names = ("effect", "effect_low", "effect_high")
     return {name: [row[at] for row in rows] for at, name in enumerate(names)}
 

@@ -87,7 +87,12 @@ def _clear_effects(trace: Trace, effects: list[Effect]) -> Iterator[tuple[list[C
             sizes = sign * effect.curve.array
             if layers := np.flatnonzero(np.array(effect.notable) & (sizes > 0)).tolist():
                 largest = max(layers, key=sizes.__getitem__)
-                cells: list[Cell] = [tokens, layer_ranges(layers), largest, *effect.at(largest)]
+                cells: list[Cell] = [
+                    tokens,
+                    layer_ranges(layers),
+                    largest,
+                    *effect.curve.with_ends(largest),
+                ]
                 yield cells, span.score.values[largest]
 
 
@@ -125,11 +130,11 @@ def _heads_table(name: str, title: str, trace: Trace) -> Table:
     route = trace.route
 
     def row(layer: int, head: int) -> list[Cell]:
-        return [head_name((layer, head)), layer, head, *route.heads[head].at(layer)]
+        return [head_name((layer, head)), layer, head, *route.heads[head].curve.with_ends(layer)]
 
     rows = [row(*place) for place in route.helping_heads]
     if route.together is not None:
-        rows.append(["those together", None, None, *Effect(route.together, []).at(0)])
+        rows.append(["those together", None, None, *route.together.with_ends(0)])
     rows += [row(*place) for place in route.opposing_heads]
     caption = (
         f"{title}: the heads with the largest clear effects at the last token, with the ends "

@@ -33,10 +33,6 @@ class Effect:
     curve: Curve
     notable: list[bool]
 
-    def at(self, layer: int) -> tuple[float | None, ...]:
-        """One layer's effect, and the two ends of its interval."""
-        return (self.curve.values[layer], *(self.curve.interval_at(layer) or (None, None)))
-
     @property
     def used(self) -> Flags:
         """For each layer, whether the effect is at least `USED`, and surely above `NOTABLE`."""
@@ -76,6 +72,11 @@ class Route:
     parts: dict[str, list[Effect]] = field(default_factory=dict)
     knockout: Knockout | None = None
     top_answer_share: float | None = None
+
+    @property
+    def at_spans(self) -> dict[str, list[Effect]]:
+        """Each span's effects: of the whole `residual` stream, and of each part. Or none at all."""
+        return {"residual": self.spans, **self.parts} if self.spans else {}
 
     @property
     def helping_heads(self) -> list[Head]:

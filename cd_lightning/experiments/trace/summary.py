@@ -55,15 +55,14 @@ def _span_table(trace: "Trace") -> list[str]:
         curves = (span.score for span in trace.spans)
         best = ("-" if each.top is None else f"{each.top:.3f} ({each.peak})" for each in curves)
         columns.append([METRICS[trace.metric].heading, *best])
-    if trace.route.spans:
-        for name, effects in {"residual": trace.route.spans, **trace.route.parts}.items():
-            columns.append([name])
-            for effect in effects:
-                values = effect.curve.array
-                layer = abs(values).argmax()
-                columns[-1].append(
-                    f"{values[layer]:.0%} ({layer})" if round(values[layer], 2) else "0%"
-                )
+    for name, effects in trace.route.at_spans.items():
+        columns.append([name])
+        for effect in effects:
+            values = effect.curve.array
+            layer = abs(values).argmax()
+            columns[-1].append(
+                f"{values[layer]:.0%} ({layer})" if round(values[layer], 2) else "0%"
+            )
     legend = "The largest value at each span, with its layer. Effects are in percent."
     return [legend, *aligned(list(zip(*columns, strict=True)), "<")]
 
