@@ -37,6 +37,7 @@ class Probes(Protocol):
     """What the DataModule asks of `LayerProbes`, whose test rows depend on what they trained on."""
 
     layer: int | None
+    window: int | None
 
     def checked_info(self) -> CheckpointInfo: ...
 
@@ -134,10 +135,8 @@ class HiddenStateDataModule(LightningDataModule):
         if not self._probes:
             self._extract_on_every_machine()
             return
-        for reads in (each.reads(self.settings) for each in experiments() if each.reads):
-            for name, flags in reads.items():
-                settings = replace(self.settings, **flags)
-                self._further_plans[name] = plan_fit(settings, self.plan.context)
+        for reads in (each.reads for each in experiments() if each.reads):
+            self._further_plans |= reads(self.plan)
 
     def train_dataloader(self) -> Iterable[Any]:
         if probes := self._probes:
@@ -173,7 +172,7 @@ class HiddenStateDataModule(LightningDataModule):
             return self._loader(self._dataset("test"))
         trained = probes.checked_info()
         layer = trained.layer_to_predict(probes.layer)
-        self._plan_with(partial(plan_predict, trained=trained, layer=layer))
+        self._plan_with(partial(plan_predict, trained=trained, layer=layer, window=probes.window))
         return AllRows(self.extract().test_batch())
 
     def extract(self) -> "StateLoader":

@@ -21,7 +21,7 @@ from cd_lightning.config.fields import settings_from, takes_flags
 from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.datamodule import data_of
 from cd_lightning.experiments import experiments
-from cd_lightning.probes.batch import ALL, StateBatch
+from cd_lightning.probes.batch import StateBatch
 from cd_lightning.probes.stack import ProbeStack, stack_for
 from cd_lightning.probes.training import Training
 from cd_lightning.runs.checkpoints import (
@@ -53,6 +53,7 @@ class LayerProbes(LightningModule):
         predicted: One layer's scores of the rows of the last `predict`.
         trained: What a checkpoint says of the probes.
         layer: The one that answers in `predict`. By default the run's choice, or its peak.
+        window: If it is set, `predict` scores every row by its highest so many consecutive tokens.
     """
 
     stack: ProbeStack
@@ -66,6 +67,7 @@ class LayerProbes(LightningModule):
         self.optimizer_factory = optimizer
         self.automatic_optimization = False
         self.layer: int | None = None
+        self.window: int | None = None
         self.metrics = LayerMetrics()
         self.scored: ScoredProbes | None = None
         self._training: Training | None = None
@@ -163,11 +165,12 @@ class LayerProbes(LightningModule):
 
         They are [rows], or [rows, classes], or [rows, targets].
         """
-        from cd_lightning.runs.trained import towards_positive
+        from cd_lightning.runs.trained import predicted_scores
 
         layer = self.trained.layer_to_predict(self.layer)
-        scores = self._scores_of(batch, slice(layer, layer + 1))
-        self.predicted = towards_positive(scores, data_of(self.trainer).plan)
+        data = data_of(self.trainer)
+        with data.stopping_at_once():
+            self.predicted = predicted_scores(self.stack, batch, data.plan, layer)
         answers = task_for(self.trained.settings).answers(self.predicted.outputs[0])
         return torch.from_numpy(answers).T.squeeze(1)
 
@@ -236,10 +239,10 @@ class LayerProbes(LightningModule):
         weights = self.stack.for_raw_states(task.export_tolerance)
         return ScoredProbes(self.trained, scores, curves, weights, self.settings)
 
-    def _scores_of(self, batch: StateBatch, layers: slice = ALL) -> Scores:
+    def _scores_of(self, batch: StateBatch) -> Scores:
         from cd_lightning.runs.fitting import gathered_scores
 
-        return gathered_scores(self.stack, batch, ProcessGroup.of(self.trainer), layers)
+        return gathered_scores(self.stack, batch, ProcessGroup.of(self.trainer))
 
 
 def _prepare_for_state_dict(

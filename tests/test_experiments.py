@@ -32,12 +32,13 @@ OWN_FILES = {
     "paper": "table3.csv",
 }
 HEADS = """
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cd_lightning.experiments import Experiment
 from cd_lightning.llm.architecture import ATTENTION_HEADS
 from cd_lightning.runs.fitting import Fitting, gathered_scores
 from cd_lightning.runs.parts import Part
+from cd_lightning.runs.planning import plan_fit
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,11 @@ class HeadProbes(Part):
         return run.with_part(cls(logits))
 
 
-EXPERIMENT = Experiment(reads=lambda _: {"heads": {"site": ATTENTION_HEADS}}, part=HeadProbes)
+def reads(plan):
+    return {"heads": plan_fit(replace(plan.given, site=ATTENTION_HEADS), plan.context)}
+
+
+EXPERIMENT = Experiment(reads=reads, part=HeadProbes)
 """
 
 

@@ -22,6 +22,7 @@ COLOURS = (
 )
 DASHES = ((), (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2), (8, 2))
 BLUE, RED, GREY = "#0072B2", "#D55E00", "#555555"
+DIVERGING = "RdBu_r"
 MARKS = "os^Dv<>PXp"
 WIDTH = 6.9  # Of a page with two columns, in inches.
 COLUMN = 3.3  # The width of one column, in inches.

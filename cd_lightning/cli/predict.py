@@ -1,20 +1,17 @@
 """`cd-lightning predict`: writes each row's label and probability at one layer."""
 
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from lightning.pytorch.cli import LightningArgumentParser
 
-from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.cli.lightning_cli import ConceptDepthCLI, worded_errors
 from cd_lightning.config.checks import members
-from cd_lightning.config.settings import InMemory
 from cd_lightning.data.sources import locate
-from cd_lightning.experiments.predict.threshold import Threshold, check_rate, choose_threshold
+from cd_lightning.experiments.predict.question import Question
 from cd_lightning.experiments.predict.writer import DEFAULT_NAME, PredictionWriter, check_output
-from cd_lightning.runs.checkpoints import CheckpointInfo
-from cd_lightning.runs.plan import Context
-from cd_lightning.trainer import rank
+from cd_lightning.llm.saved import reusing_llms
 
 
 class PredictCLI(ConceptDepthCLI):
@@ -33,8 +30,26 @@ class PredictCLI(ConceptDepthCLI):
             "--false_positive_rate",
             type=float | None,
             help="With two labels, the share of negative rows that may be predicted as "
-            "positive, such as 0.05. Its threshold is chosen on the run's own rows. "
-            "--data.positive_label names the label to flag.",
+            "positive, such as 0.05. Its threshold is chosen on --negatives, or else on the run's "
+            "own rows. --data.positive_label names the label to flag.",
+        )
+        add(
+            "--negatives",
+            type=str | None,
+            help="A file of negative rows like the new ones, which set the threshold for "
+            "--false_positive_rate. Rows that are scored by windows need it.",
+        )
+        add(
+            "--window",
+            type=int | None,
+            help="With a linear probe of mean pooling, score every row by its highest so many "
+            "consecutive tokens. By default only rows far longer than any training row are, in "
+            "windows as long as the median training row's span.",
+        )
+        add(
+            "--page",
+            type=str | None,
+            help="Also write this HTML file: the highest rows, with tokens shaded by their scores.",
         )
         add(
             "--output",
@@ -52,27 +67,26 @@ def run(args: list[str]) -> None:
     metric = probes.settings.metric
     if probes.layer is None and metric not in ("auto", probes.trained.settings.metric):
         probes.layer = probes.trained.peaks.get(metric)
-    # Refuses a bad layer before ranks are started.
-    layer = probes.trained.layer_to_predict(probes.layer)
+    probes.window = cli.config.window
+    given = cli.datamodule.settings
+    datasets = [given.dataset]
+    negatives = None
+    if cli.config.negatives:
+        negatives = replace(given, dataset=cli.config.negatives, subset=None, limit=None), None
+        datasets.append(cli.config.negatives)
+    # All of this is checked before ranks are started.
+    question = Question(
+        layer=probes.trained.layer_to_predict(probes.layer),
+        window=probes.window,
+        rate=cli.config.false_positive_rate,
+        negatives=negatives,
+        page=Path(cli.config.page).expanduser() if cli.config.page else None,
+    )
+    question.check(probes.trained, given)
     output = Path(cli.config.output).expanduser() if cli.config.output else None
     if output is not None:
-        for dataset in members(locate(cli.datamodule.settings.dataset)):
+        for dataset in chain(*(members(locate(each)) for each in datasets)):
             check_output(output, dataset)
-    writer = PredictionWriter(output, _threshold(cli, probes.trained, layer))
-    cli.trainer.callbacks.append(writer)  # type: ignore[attr-defined]
-    with cli.new_folder(kept_if=DEFAULT_NAME):
+    cli.trainer.callbacks.append(PredictionWriter(output, question))  # type: ignore[attr-defined]
+    with cli.new_folder(kept_if=DEFAULT_NAME), reusing_llms():
         cli.trainer.predict(probes, datamodule=cli.datamodule, return_predictions=False)
-
-
-def _threshold(cli: ConceptDepthCLI, trained: CheckpointInfo, layer: int) -> Threshold | None:
-    """The threshold for any --false_positive_rate, on the one rank that writes the file."""
-    rate = cli.config.false_positive_rate
-    if rate is None:
-        return None
-    positive_label = cli.datamodule.settings.positive_label
-    check_rate(trained, rate, positive_label)
-    if rank() != 0:
-        return None
-    own_rows = trained.own_rows_beside(cli.datamodule.settings)
-    context = replace(Context.of(cli.trainer, InMemory()), group=ProcessGroup(), devices=1)
-    return choose_threshold(trained, layer, rate, positive_label, own_rows, context)

@@ -17,12 +17,13 @@ if TYPE_CHECKING:
     from cd_lightning.config.settings import RecordedSettings
     from cd_lightning.report.chapters import Chapter
     from cd_lightning.runs.parts import Part
-    from cd_lightning.runs.plan import DraftPlan
+    from cd_lightning.runs.plan import DraftPlan, Plan
     from cd_lightning.runs.severity import Severity
 
 EXPERIMENTS = [
     "own_answers",
     "edits",
+    "positions",
     "trace",
     "predict",
     "paper",
@@ -47,11 +48,11 @@ class Experiment:
             the defaults that they change.
         step: From rows to rows. It runs on every rank, after the prompts are tokenized and before
             the rows are split.
-        reads: From a run's settings to further reads of each prompt in `fit`: by name, the flags
-            that differ, such as the site. They share the run's pass through the LLM.
+        reads: From the plan of a `fit` to plans that read its prompts elsewhere, by name. They
+            share the run's pass through the LLM.
         callback: Makes a callback, which `LayerProbes` adds to the Trainer.
         part: The type of the experiment's part of a run's record.
-        methods: By name, functions that a `Result` has as methods. They take the result first.
+        methods: By name, functions and properties that a `Result` gets. They take the result first.
         record: The type of a result that is no run, and has a folder of its own.
         chapter: Gives what the experiment adds to a report, beyond what its part does.
         warnings: The severity of the experiment's own warnings, by code.
@@ -59,10 +60,10 @@ class Experiment:
 
     settings: "type[RecordedSettings] | None" = None
     step: "Callable[[DraftPlan], DraftPlan] | None" = None
-    reads: Callable[[Any], Mapping[str, Mapping[str, Any]]] | None = None
+    reads: "Callable[[Plan], Mapping[str, Plan]] | None" = None
     callback: "Callable[[], Callback] | None" = None
     part: "type[Part] | None" = None
-    methods: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    methods: Mapping[str, Callable[..., Any] | property] = field(default_factory=dict)
     record: type[Record] | None = None
     chapter: "Callable[[], Chapter] | None" = None
     warnings: "Mapping[str, Severity]" = field(default_factory=dict)

@@ -79,16 +79,11 @@ class Llm(ABC):
     ) -> Prompts:
         """The rows' prompts, with room in the context for their `answers` or for a response."""
         is_open = answers is not None or response_tokens > 0
-        tokenizer = self._prompt_tokenizer(template, is_open)
+        tokenizer = self.prompt_tokenizer(template, is_open)
         return tokenizer(texts, marks, answers, span, response_tokens)
 
-    def slot_tokens(
-        self, template: Template, texts: Sequence[Texts], answers: Sequence[Texts]
-    ) -> list[list[range]]:
-        """For each row, the tokens of each of the template's slots."""
-        return self._prompt_tokenizer(template, is_open=True).slot_tokens(texts, answers)
-
-    def _prompt_tokenizer(self, template: Template, is_open: bool) -> PromptTokenizer:
+    def prompt_tokenizer(self, template: Template, is_open: bool) -> PromptTokenizer:
+        """With `is_open`, a conversation's last turn is one that the assistant goes on with."""
         settings = self.settings
         is_chat = settings.chat_template
         arguments = settings.chat_arguments

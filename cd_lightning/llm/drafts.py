@@ -218,6 +218,14 @@ class Draft:
         """The characters in the prompt's `text` of each of the template's slots, if it has them."""
         return self._in_prompt(self.template.places(self.texts), 0, text)
 
+    def own_places(self, text: str) -> list[tuple[int, Place]]:
+        """Where the uncut row's texts stand in `text`, each with its field's or turn's number."""
+        if self.turns and self.chat:
+            turns = (at for at, content in enumerate(self.texts) if content.strip())
+            places = ((at, self.chat.place(self.turns, at, text)) for at in turns)
+            return [(at, place) for at, place in places if place]
+        return list(zip(self.template.slots, self.slot_places(text) or (), strict=False))
+
     def _in_prompt(self, places: list[Place], turn: int, text: str) -> list[Place] | None:
         """Turns places in a turn's content into places in `text`. None if the turn is not there."""
         if self.chat is None:

@@ -7,7 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.settings import WHOLE_PROMPT
 from cd_lightning.config.wording import shown
+from cd_lightning.data.conversations import ROLES
 from cd_lightning.data.examples import Mark
 from cd_lightning.data.template import Template
 from cd_lightning.llm.architecture import context_length, runs_past_context
@@ -22,6 +23,7 @@ from cd_lightning.llm.drafts import SPAN_MISSING, ChatTemplate, Draft, Place, Te
 from cd_lightning.llm.generation.reasoning import ends_in_reasoning
 from cd_lightning.llm.special_tokens import SpecialTokens
 from cd_lightning.llm.token_ids import SharedIds, TokenIds, shared_length
+from cd_lightning.llm.whole_prompts import WholePrompt
 
 TEXTS_AT_ONCE = 256  # The tokenizer keeps about 100 bytes per token while it works.
 # Reasons to leave a row out. Each is shown after a count of rows.
@@ -190,6 +192,61 @@ class PromptTokenizer:
         self._ask_for_offsets("Pass a fast tokenizer")
         self._make_room(self._longest(answers) - 1)
         return [_slot_tokens(draft, prompt) for draft, prompt in self._fitted(texts)]
+
+    def whole(
+        self,
+        texts: Sequence[Texts],
+        marks: Sequence[Mark | None],
+        answers: Texts,
+        span: str,
+        is_asked: bool,
+    ) -> Iterator[WholePrompt]:
+        """Yields each row's prompt with nothing cut. Its `spans` are empty if it lacks the span.
+
+        It ends as it would before any `answers`, or if it `is_asked`, before a response.
+        """
+        self._ask_for_offsets("Pass a fast tokenizer")
+        self._limit = math.inf
+        for mark, (draft, prompt) in zip(marks, self._fitted(texts), strict=True):
+            if answers:
+                prompt, _ = self._split_off_answers(prompt, answers)
+            elif is_asked:
+                prompt = self._without_last_space(prompt)
+            yield self._whole(draft, prompt, span, mark)
+
+    def _whole(self, draft: Draft, prompt: _Encoded, span: str, mark: Mark | None) -> WholePrompt:
+        places = draft.own_places(prompt.text)
+        roles = {at: turn["role"] for at, turn in enumerate(draft.turns)}
+        if roles and mark is None and span in ROLES:
+            spans = [prompt.tokens_at(place) for at, place in places if roles[at] == span]
+        else:
+            found = _span_tokens(draft, span, mark, prompt) or range(len(prompt.ids))
+            spans = [] if isinstance(found, str) else [found]
+        spans = list(filter(None, spans))
+        spoken = (prompt.tokens_at(place) for at, place in places if roles.get(at) != "system")
+        opening = max(each.start for each in [next(spoken, range(0)), *spans[:1]])
+
+        # The tokenizer's offsets lack the special tokens that were put around the text.
+        n_before = max(0, prompt.shift)
+        own = prompt.offsets[max(0, -prompt.shift) : len(prompt.ids) - prompt.shift]
+        spell = self._tokenizer.convert_ids_to_tokens
+        before = spell(list(prompt.ids[:n_before]))
+        after = spell(list(prompt.ids[n_before + len(own) :]))
+        start = len("".join(before))
+        offsets = [
+            *pairwise(accumulate(map(len, before), initial=0)),
+            *((start + first, start + stop) for first, stop in own),
+            *pairwise(accumulate(map(len, after), initial=start + len(prompt.text))),
+        ]
+        return WholePrompt(
+            ids=prompt.ids,
+            text="".join([*before, prompt.text, *after]),
+            offsets=np.array(offsets, dtype=np.int32),
+            spans=spans,
+            places=[(at, (start + first, start + stop)) for at, (first, stop) in places],
+            opening=opening,
+            closing=len(after),
+        )
 
     def _ask_for_offsets(self, advice: str) -> None:
         if not self._is_fast:

@@ -1,14 +1,34 @@
 """What a forward pass is asked for: reads and edits. They know nothing of labels or batches."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor
 
+from cd_lightning.base.devices import to_device
 from cd_lightning.llm.token_ids import TokenIds
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """A vector for each layer, which turns a token's state into one number.
+
+    weight: [layers, width], in float32.
+    """
+
+    weight: Tensor
+
+    def of(self, values: Tensor, layer: int) -> Tensor:
+        """values: [tokens, width] -> [tokens, 1]."""
+        return values.float() @ to_device(self.weight[layer, :, None], values.device)
+
+
+Projections = Mapping[str, Collection[Projection | None]]
+"""For each site of a pass, how its reads project it. None stands for the values as they are."""
 
 
 @dataclass(frozen=True)
@@ -17,12 +37,14 @@ class Read:
 
     Attributes:
         positions: Counted from 0, and rising. By default the whole prompt.
-        pooling: last, first, mean or max.
+        pooling: last, first, mean or max. With a projection it is each.
+        projection: Gives a number for each token, so that the result is [layers, tokens].
     """
 
     site: str = "mlp_input"
     pooling: str = "last"
     positions: tuple[int, ...] | None = None
+    projection: Projection | None = None
 
     def tokens(self, length: int) -> Sequence[int]:
         """The positions that the state is made of, in a prompt of `length` tokens."""
@@ -85,11 +107,11 @@ class Request(NamedTuple):
             raise ValueError(f"An edit lies outside the model's {layers} layers.")
 
 
-def sites_of(requests: Iterable[Request]) -> set[str]:
+def sites_of(requests: Iterable[Request]) -> Projections:
     """All sites that the requests read or edit."""
-    sites = set()
+    sites: defaultdict[str, set[Projection | None]] = defaultdict(set)
     for request in requests:
-        sites.add(request.read.site)
+        sites[request.read.site].add(request.read.projection)
         for edit in request.edits:
-            sites.add(edit.site)
+            sites.setdefault(edit.site, set())
     return sites

@@ -84,19 +84,23 @@ def _titled(result: Result, model: str, dataset: str) -> Result:
 def _sections_of_parts(study: Study, pens: Pens) -> Iterator[Section]:
     """A section for each part of a run that has words for one."""
     found = [
-        (run, text)
+        (run, part, text)
         for run in study.runs
         for part, result in run.parts
         if (text := part.section(result))
     ]
-    for kind, own in grouped(found, lambda pair: pair[1].name).items():
-        for name, (run, text) in zip(numbered(kind, len(own)), own, strict=True):
+    for kind, own in grouped(found, lambda each: each[2].name).items():
+        for name, (run, part, text) in zip(numbered(kind, len(own)), own, strict=True):
+            assert run.result is not None
+            draw = partial(_run_picture, name, run, text.note, pens.of_model(run).colour)
+            if part.picture_name:
+                draw = partial(part.picture, run.result, name, run.title)
             yield Section(
                 **vars(replace(text, name=name)),
                 title=f"{text.kind} of {run.title}",
-                draw=partial(_run_picture, name, run, text.note, pens.of_model(run).colour),
+                draw=draw,
                 warnings=run.warnings,
-                is_narrow=True,
+                is_narrow=not part.picture_name,
             )
 
 

@@ -58,6 +58,7 @@ class CheckpointInfo:
         checksum: A hash of the weights.
         has_ended: Whether training had come to its end, at the optimum or at a limit.
         longest: The greatest lengths among the training rows.
+        median_span: The median number of tokens in the training rows' spans.
         kept: By name, what the experiments' steps need again when they repeat the run's rows.
     """
 
@@ -79,6 +80,7 @@ class CheckpointInfo:
     example_answers: list[str] = field(default_factory=list)
     peaks: dict[str, int | None] = field(default_factory=dict)
     longest: RowLength | None = None
+    median_span: int | None = None
     kept: dict[str, Any] = field(default_factory=dict)
 
     def flags_for(
@@ -133,6 +135,16 @@ class CheckpointInfo:
     def with_peak(self, curves: dict[str, Curve], metric: str) -> "CheckpointInfo":
         peaks = {name: curve.peak for name, curve in curves.items()}
         return replace(self, metric=metric, peak=peaks[metric], peaks=peaks)
+
+    @property
+    def has_one_direction(self) -> bool:
+        """Whether the probes are linear and of two labels, so that any state gets one logit."""
+        return self.settings.kind.is_linear and len(self.class_counts) == 2
+
+    @property
+    def is_mean_of_tokens(self) -> bool:
+        """Whether a row's logit is the mean of the logits that its span's tokens would get."""
+        return self.has_one_direction and self.settings.pooling == "mean"
 
     @property
     def default_layer(self) -> int | None:

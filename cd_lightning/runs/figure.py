@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import QuadMesh
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
@@ -16,6 +18,7 @@ from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.config.wording import capitalized
 from cd_lightning.runs.parts import Baseline
 from cd_lightning.runs.record import RunRecord
+from cd_lightning.stats.arrays import Array
 from cd_lightning.stats.curve import Curve
 from cd_lightning.stats.points import ScorePoint
 
@@ -258,6 +261,22 @@ def mark_point(
         place = {"xytext": (-6, 4)}
     place["ha"] = "left" if on_right else "right"
     axes.annotate(words, (point.layer, point.score), zorder=6, **LABEL | place)
+
+
+def draw_cells(axes: Axes, values: Array, colours: str, scale: Normalize) -> QuadMesh:
+    """Draws a heat map. values: [rows, layers], with the first row at the top."""
+    rows, layers = values.shape
+    mesh = axes.pcolormesh(
+        np.arange(layers + 1) - 0.5,
+        np.arange(rows + 1) - 0.5,
+        values,
+        cmap=colours,
+        norm=scale,
+        edgecolors="face",  # Hides the seams that viewers of PDF draw.
+        linewidth=0.2,
+    )
+    axes.set_ylim(rows - 0.5, -0.5)
+    return mesh
 
 
 def layer_axis(axes: Axes, layers: int) -> None:

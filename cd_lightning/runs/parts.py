@@ -12,6 +12,7 @@ from cd_lightning.stats.points import Place
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from cd_lightning.base.style import Picture
     from cd_lightning.runs.assessment import Evidence
     from cd_lightning.runs.record import RunRecord
 
@@ -106,6 +107,7 @@ class Part:
         baselines: Those that it tests the probes against.
         files: The names of its files in `RunRecord.files`.
         explains_labels: Whether its `methods` say where the labels come from, and so stand early.
+        picture_name: The name of its own `picture`, if it has one.
     """
 
     key: ClassVar[str]
@@ -115,6 +117,7 @@ class Part:
     baselines: ClassVar[Sequence[Baseline]] = ()
     files: ClassVar[Sequence[str]] = ()
     explains_labels: ClassVar[bool] = False
+    picture_name: ClassVar[str] = ""
 
     @classmethod
     def added_to(cls, run: "RunRecord", evidence: "Evidence") -> "RunRecord":
@@ -170,8 +173,12 @@ class Part:
         """What its panel shows, in words that can follow "Below:"."""
         return f"{next(iter(self.curves.values()))} by layer"
 
+    def picture(self, run: "RunRecord", name: str, title: str) -> "Picture":
+        """A figure of its own, which the run's folder and its section in a report get."""
+        raise NotImplementedError
+
     def section(self, run: "RunRecord") -> SectionText | None:
-        """The words of its section in a report, which also has the run's figure and warnings."""
+        """The words of its section in a report, which also has a figure and the warnings."""
         if not (sentence := self.sentence(run)):
             return None
         kind = self.title or capitalized(self.key.replace("_", " "))

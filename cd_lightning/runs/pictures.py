@@ -36,6 +36,9 @@ def pictures(result: RunRecord) -> dict[str, bytes]:
     with style.house_style():
         for picture in run_pictures(result):
             files |= picture.files()
+        for part in result.parts.values():
+            if name := part.picture_name:
+                files |= part.picture(result, name, result.title + variant_suffix(result)).files()
     return files
 
 

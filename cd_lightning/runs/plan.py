@@ -2,10 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from statistics import median
 from typing import Any, Self
 
 import torch
@@ -41,6 +42,7 @@ from cd_lightning.runs.record import Fingerprints, facts
 from cd_lightning.runs.settings import extended
 from cd_lightning.stats.scores import Labels, Scores
 from cd_lightning.store.extraction import Extractor
+from cd_lightning.store.keys import Key
 from cd_lightning.store.sources import CachedSource, StateSource
 from cd_lightning.tasks import Task, task_for
 
@@ -105,6 +107,11 @@ class Prompt:
     answers: Texts
     answer_ids: AnswerIds
 
+    @property
+    def tokens(self) -> range:
+        """The positions of the span's tokens."""
+        return self.span or range(len(self.ids))
+
 
 @dataclass(frozen=True)
 class DraftPlan:
@@ -115,6 +122,7 @@ class DraftPlan:
         prompts: By row id, the prompt's token ids, or the hash of states that the user gave. Rows
             with the same value stay on one side of a split.
         tokenized: By row id, what the LLM reads. Empty if there is no LLM.
+        cut_off: The ids of rows that a cut has made unreadable, if they were kept all the same.
         splitter: Divides the rows. Without one, all are test rows.
         trained: In `test` and `predict`, the probes that the rows are for.
         held_out_by: By row id, the fold of those probes that held out the row's group or prompt.
@@ -133,6 +141,7 @@ class DraftPlan:
     prompts: Mapping[int, Any]
     tokenized: Mapping[int, Prompt]
     notices: list[Notice]
+    cut_off: Collection[int] = ()
     splitter: Callable[[LabelledRows, PromptsById], Split] | None = None
     trained: CheckpointInfo | None = None
     held_out_by: dict[int, int] = field(default_factory=dict)
@@ -146,6 +155,9 @@ class DraftPlan:
     def with_rows(self, rows: list[Example]) -> Self:
         """The draft with fewer rows, or with other labels."""
         return replace(self, loaded=replace(self.loaded, rows=rows))
+
+    def length(self, row: Example) -> RowLength:
+        return RowLength(len(self.prompts[row.id]), len(row.text))
 
     @property
     def extractor(self) -> Extractor:
@@ -193,6 +205,18 @@ class Plan(DraftPlan):
         return facts(self.settings, self.fingerprints)
 
     @property
+    def sign(self) -> int:
+        """-1 if trained probes' logits are of the other label than the plan's positive one."""
+        is_reversed = self.trained and self.trained.settings.classes != self.settings.classes
+        return -1 if is_reversed else 1
+
+    @property
+    def cache_keys(self) -> Sequence[Key]:
+        """The keys of all states that the LLM must give, in a run that has one."""
+        assert isinstance(self.source, CachedSource)
+        return self.source.cache_keys(list(self.keys.values()))
+
+    @property
     def n_truncated(self) -> int:
         prompts = (self.tokenized.get(row.id) for row in self.loaded.rows)
         return sum(prompt.is_cut for prompt in prompts if prompt)
@@ -231,6 +255,7 @@ class Plan(DraftPlan):
         folder = os.path.expanduser(llm)
         labels = self.task.summarize(self.labels_of(self.split.train))
         first = self.tokenized.get(self.loaded.rows[0].id)
+        spans = [len(self.tokenized[row.id].tokens) for row in self.split.train if first]
         return CheckpointInfo(
             settings=settings_from(extended(Settings), self.settings, probes),
             fingerprints=self.fingerprints,
@@ -246,11 +271,9 @@ class Plan(DraftPlan):
             metric=self.metric(probes),
             example_answers=list(first.answers) if first else [],
             longest=self.longest(self.split.train),
+            median_span=int(median(spans)) if spans else None,
             kept=dict(self.kept),
         )
-
-    def length(self, row: Example) -> RowLength:
-        return RowLength(len(self.prompts[row.id]), len(row.text))
 
     def longest(self, rows: Sequence[Example]) -> RowLength:
         """The most tokens and the most characters that any of these rows has."""

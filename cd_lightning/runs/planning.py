@@ -107,10 +107,12 @@ def drafted(
     context: Context,
     answers: Sequence[Texts] | None = None,
     weights_seed: int | None = None,
+    keeps_cut_off: bool = False,
 ) -> DraftPlan:
     """The rows whose prompts can be read, with those prompts and the source of their states.
 
     Trained probes bring each row's `answers`, and the seed of their run's random weights.
+    `keeps_cut_off` is for a caller that will read rows whole where a cut has taken their span.
     """
     own = context.in_memory
     if own.states is not None:
@@ -131,13 +133,16 @@ def drafted(
     )
     spans = _without_cut_pairs(loaded, prompts) if loaded.are_pairs else prompts.spans
     tokenized = {}
+    cut_off = set()
     for at, (row, span) in enumerate(zip(loaded.rows, spans, strict=True)):
         if isinstance(span, str):  # It says why the row cannot be read.
-            loaded.row_log.leave_out(span, [row.id])
-            continue
+            if not (keeps_cut_off and prompts.cut[at]):
+                loaded.row_log.leave_out(span, [row.id])
+                continue
+            cut_off.add(row.id)
         tokenized[row.id] = Prompt(
             ids=prompts.ids[at],
-            span=span,
+            span=None if isinstance(span, str) else span,
             texts=prompts.texts[at],
             is_cut=prompts.cut[at],
             answers=answers[at] if answers else (),
@@ -156,7 +161,8 @@ def drafted(
         )
     token_ids = {row: prompt.ids for row, prompt in tokenized.items()}
     notices = [*extractor.llm.notices, *prompts.notices]
-    draft = DraftPlan(context, given, loaded, LlmStates(extractor), token_ids, tokenized, notices)
+    source = LlmStates(extractor)
+    draft = DraftPlan(context, given, loaded, source, token_ids, tokenized, notices, cut_off)
     return draft.with_rows(rows)
 
 

@@ -2,9 +2,7 @@
 
 import base64
 import os
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from html import escape
 from pathlib import Path
 from types import SimpleNamespace
@@ -44,7 +42,7 @@ class Result(RunRecord):
 
     def __getattr__(self, name: str) -> Any:
         if name in _methods():
-            return partial(_methods()[name], self)
+            return _methods()[name].__get__(self)
         # `copy` and `pickle` look up attributes on an instance that has no fields yet.
         keys = keys_of(self) if "curves" in vars(self) else {}
         if name not in keys:
@@ -99,7 +97,7 @@ class Result(RunRecord):
         )
 
 
-def _methods() -> dict[str, Callable[..., Any]]:
+def _methods() -> dict[str, Any]:
     return {name: method for each in experiments() for name, method in each.methods.items()}
 
 

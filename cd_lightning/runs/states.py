@@ -47,7 +47,7 @@ class StateLoader:
             list(plan.keys.values()),
             self.group,
             plan.context.progress,
-            lambda: ((each.extractor, list(each.keys.values())) for each in companions()),
+            lambda: ((each.extractor, each.cache_keys) for each in companions()),
         )
         if plan.responses:  # The LLM has stayed loaded since it responded.
             plan.extractor.llm.release()

@@ -3,7 +3,12 @@
 All ranks must call the public functions together.
 """
 
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
 
 from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import Tag, differences, values
@@ -15,7 +20,10 @@ from cd_lightning.data.sources import TrainedDataset
 from cd_lightning.data.spellings import match_labels
 from cd_lightning.data.table import WORD
 from cd_lightning.llm.in_memory import IN_MEMORY_WEIGHTS
+from cd_lightning.probes.batch import StateBatch
+from cd_lightning.probes.stack import ProbeStack
 from cd_lightning.runs.checkpoints import CheckpointInfo
+from cd_lightning.runs.fitting import gathered_scores
 from cd_lightning.runs.migrations import earlier_fingerprint
 from cd_lightning.runs.plan import Context, DraftPlan, Plan
 from cd_lightning.runs.planning import drafted, finished, plan_fit
@@ -27,12 +35,26 @@ from cd_lightning.tasks import task_for
 
 # The settings that a run resolves if they are not given. `test` and `predict` then follow the run.
 _OPEN = ("template", "occurrence", "pooling", "special_tokens")
+# Keys of a plan's `extras` in `predict`: the window that was asked for, and a step's `Scan`.
+WINDOW = "window"
+SCAN = "scan"
+
+
+class Scan(Protocol):
+    """Scores some rows of `predict` by their tokens, in place of their pooled states."""
+
+    @property
+    def rows(self) -> Collection[int]: ...
+
+    def logits(self, plan: Plan, stack: ProbeStack, layer: int) -> Mapping[int, float]:
+        """Runs the LLM, and gives the rows' logits by id. All ranks must call it together."""
 
 
 def plan_test(given: DataSettings, context: Context, trained: CheckpointInfo) -> Plan:
     """Plans `test`: the run's own test rows, or another dataset's unseen rows."""
     if not trained.is_own(given.dataset, given.subset):
-        return _plan_other_rows(given, context, trained, is_labelled=True)
+        draft = partial(_draft_as_the_run, given, context, trained, is_labelled=True)
+        return _plan_other_rows(lambda: _without_seen_rows(draft(), trained), context, trained)
     plan = plan_own_rows(given, context, trained)
     return replace(
         plan,
@@ -44,29 +66,66 @@ def plan_test(given: DataSettings, context: Context, trained: CheckpointInfo) ->
 
 
 def plan_predict(
-    given: DataSettings, context: Context, trained: CheckpointInfo, layer: int
+    given: DataSettings,
+    context: Context,
+    trained: CheckpointInfo,
+    layer: int,
+    window: int | None = None,
 ) -> Plan:
     """Plans `predict`: all rows of a dataset, which needs no labels.
 
-    The layers above `layer` are left out, unless every rank's cache has them anyway. The plan's
-    classes end in any positive label that was named, which need not be the run's.
+    No states are read for the rows that a step has given to a `Scan`. The layers above `layer` are
+    left out, unless every rank's cache has them anyway.
     """
-    classes = trained.classes_with_positive(given.positive_label)
-    given = replace(given, positive_label=None)
-    plan = _plan_other_rows(given, context, trained, is_labelled=False)
-    plan = replace(plan, settings=replace(plan.settings, classes=classes or None))
+    plan = plan_unlabelled(given, context, trained, trained.is_mean_of_tokens, {WINDOW: window})
+    if scan := plan.extras.get(SCAN):
+        rows = [row for row in plan.split.test if row.id not in scan.rows]
+        plan = replace(
+            plan,
+            split=replace(plan.split, test=rows),
+            prompts={row.id: plan.prompts[row.id] for row in rows},
+            keys={row.id: plan.keys[row.id] for row in rows},
+            first_rows=plan.first_rows[:-1],  # The last says where a row's states are read.
+        )
     cache = plan.extractor.cache
     if all(context.group.gather(lambda: all(cache.holds(plan.keys.values())))):
         return plan
     return replace(plan, source=LlmStates(plan.extractor.down_to(layer)))
 
 
-def towards_positive(scores: Scores, plan: Plan) -> Scores:
-    """The scores of `predict`, with logits that are of the plan's positive label."""
-    assert plan.trained is not None
-    if plan.settings.classes == plan.trained.settings.classes:
+def plan_unlabelled(
+    given: DataSettings,
+    context: Context,
+    trained: CheckpointInfo,
+    keeps_cut_off: bool,
+    extras: Mapping[str, Any],
+) -> Plan:
+    """Plans all rows of a dataset. Its classes end in any positive label that was named."""
+    classes = trained.classes_with_positive(given.positive_label)
+    given = replace(given, positive_label=None)
+    # A response needs its question to be asked whole.
+    keeps_cut_off = keeps_cut_off and not trained.settings.reads_response
+
+    def draft() -> DraftPlan:
+        found = _draft_as_the_run(given, context, trained, False, keeps_cut_off)
+        return replace(found, extras=extras)
+
+    plan = _plan_other_rows(draft, context, trained)
+    return replace(plan, settings=replace(plan.settings, classes=classes or None))
+
+
+def predicted_scores(stack: ProbeStack, batch: StateBatch, plan: Plan, layer: int) -> Scores:
+    """One layer's scores of all rows of `predict`. Logits are of the plan's positive label."""
+    scores = gathered_scores(stack, batch, plan.context.group, slice(layer, layer + 1))
+    scores = replace(scores, outputs=plan.sign * scores.outputs)
+    scan: Scan | None = plan.extras.get(SCAN)
+    if scan is None:
         return scores
-    return replace(scores, outputs=-scores.outputs)
+    logits = dict(zip(scores.ids, scores.outputs[0, 0], strict=True))
+    logits |= scan.logits(plan, stack, layer)
+    ids = sorted(logits)
+    outputs = np.array([[[logits[row] for row in ids]]])
+    return replace(Scores.of(outputs, np.zeros(len(ids))), ids=ids)
 
 
 def plan_own_rows(given: DataSettings, context: Context, trained: CheckpointInfo) -> Plan:
@@ -95,18 +154,18 @@ def _with_the_runs_split(plan: Plan, trained: CheckpointInfo) -> Plan:
 
 
 def _plan_other_rows(
-    given: DataSettings, context: Context, trained: CheckpointInfo, is_labelled: bool
+    draft: Callable[[], DraftPlan], context: Context, trained: CheckpointInfo
 ) -> Plan:
-    def draft() -> DraftPlan:
-        found = _draft_as_the_run(given, context, trained, is_labelled)
-        return _without_seen_rows(found, trained) if is_labelled else found
-
     plan = finished(context.group.on_each(draft, in_turns=True))
     return context.group.on_each(lambda: _with_the_runs_llm(plan, trained))
 
 
 def _draft_as_the_run(
-    given: DataSettings, context: Context, trained: CheckpointInfo, is_labelled: bool
+    given: DataSettings,
+    context: Context,
+    trained: CheckpointInfo,
+    is_labelled: bool,
+    keeps_cut_off: bool = False,
 ) -> DraftPlan:
     """Reads and tokenizes a dataset for trained probes, the way that their run read its own."""
     run = trained.settings
@@ -123,7 +182,7 @@ def _draft_as_the_run(
     answers = (
         [tuple(trained.example_answers)] * len(loaded.rows) if trained.example_answers else None
     )
-    draft = drafted(given, loaded, context, answers, weights_seed=run.seed)
+    draft = drafted(given, loaded, context, answers, run.seed, keeps_cut_off)
     return replace(draft, trained=trained, is_labelled=is_labelled)
 
 

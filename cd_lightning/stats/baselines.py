@@ -21,10 +21,14 @@ _TEXT_C = 10.0  # scikit-learn's default of 1 underfits TF-IDF rows, which have 
 
 
 class Document(NamedTuple):
-    """A row's text, and the LLM's tokens for it, which show endings and letter case."""
+    """A row's text, and the LLM's tokens for it, which show endings and letter case.
+
+    `lengths` are any counts that the model is to know beside the words.
+    """
 
     text: str
     tokens: Sequence[int] = ()
+    lengths: Sequence[int] = ()
 
 
 def text_logits(
@@ -52,7 +56,7 @@ def text_predictions(train: Sequence[Document], targets: Array, test: Sequence[D
 
 
 def _features(train: Sequence[Document], test: Sequence[Document]) -> tuple[Any, Any]:
-    """The TF-IDF of the words beside that of the tokens, as sparse rows of length 1."""
+    """The TF-IDF of the words and of the tokens, as sparse rows of length 1, and any lengths."""
     vectorizers = {"text": TfidfVectorizer(token_pattern=_WORD, sublinear_tf=True)}
     if any(each.tokens for each in train):
         vectorizers["tokens"] = TfidfVectorizer(analyzer=list, sublinear_tf=True)
@@ -62,7 +66,23 @@ def _features(train: Sequence[Document], test: Sequence[Document]) -> tuple[Any,
         known.append(vectorizer.fit_transform([getattr(each, part) for each in train]))
         new.append(vectorizer.transform([getattr(each, part) for each in test]))
     length = len(vectorizers) ** 0.5
-    return sparse.hstack(known, "csr") / length, sparse.hstack(new, "csr") / length
+    known = [each / length for each in known]
+    new = [each / length for each in new]
+    if train[0].lengths:
+        edges = np.quantile([each.lengths for each in train], np.linspace(0, 1, 11), axis=0)
+        known.append(_ramps(train, edges))
+        new.append(_ramps(test, edges))
+    return sparse.hstack(known, "csr"), sparse.hstack(new, "csr")
+
+
+def _ramps(documents: Sequence[Document], edges: Array) -> Array:
+    """How far each length has come between every two neighbouring `edges`, [edges, lengths].
+
+    A linear model of these can follow any curve that is straight between the edges.
+    """
+    lengths = np.array([each.lengths for each in documents])[:, None]
+    ramps = (lengths - edges[:-1]) / np.diff(edges, axis=0).clip(min=1)
+    return np.asarray(ramps.clip(0, 1).reshape(len(documents), -1))
 
 
 _SCORE_C = 100.0  # One feature needs a penalty only where it separates the labels.

@@ -9,7 +9,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from cd_lightning.stats.arrays import Array, Flags
+from cd_lightning.stats.arrays import Array, Flags, Integers
 from cd_lightning.stats.bootstrap import RESAMPLES, Resamples, Units, variance_of
 from cd_lightning.stats.curve import Curve
 
@@ -29,13 +29,14 @@ def below_chance(curve: Curve) -> Flags:
     return is_significant(curve.level - curve.array, own.variance, own, own.least_error)
 
 
-def above_layer(curve: Curve, other: Curve, layer: int = 0) -> Flags:
+def above_layer(curve: Curve, other: Curve, layer: int | Integers = 0) -> Flags:
     """Whether each layer is above chance, and in a paired test above one layer of `other`.
 
-    Both curves must have the same resamples. A baseline is a curve of one layer.
+    Both curves must have the same resamples. A baseline is a curve of one layer. An array names
+    a `layer` of `other` for each of the curve's own.
     """
     gains = curve.array - other.array[layer]
-    variance = variance_of(curve.bootstrap.draws - other.bootstrap.draws[:, [layer]])
+    variance = variance_of(curve.bootstrap.draws - other.bootstrap.draws[:, np.atleast_1d(layer)])
     return is_significant(gains, variance, curve.bootstrap) & above_chance(curve)
 
 

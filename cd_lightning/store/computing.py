@@ -54,6 +54,7 @@ def compute_missing(
     group: ProcessGroup,
     title: str | None,
     are_own: bool = False,
+    unit: str = "prompts",
 ) -> Computed:
     """The items' tensors: from the store, or else computed and stored.
 
@@ -76,7 +77,7 @@ def compute_missing(
                 add(chunk, tensors)
                 group.advance(len(chunk))
 
-    with progress_bar(title, total, group) as bar:
+    with progress_bar(title, total, group, unit) as bar:
         _, notices = run_llm(llm, [store], work if own else None, group, bar)
     if missing:
         found = _stored(store, items, sharing)
@@ -95,9 +96,9 @@ def compute_missing(
     return Computed([found[at] for at in range(len(items))], total, notices)
 
 
-def progress_bar(title: str | None, total: int, group: ProcessGroup) -> Any:
+def progress_bar(title: str | None, total: int, group: ProcessGroup, unit: str = "prompts") -> Any:
     is_shown = title and total and group.rank == 0
-    return tqdm(total=total, desc=title, unit=" prompts", disable=not is_shown)
+    return tqdm(total=total, desc=title, unit=f" {unit}", disable=not is_shown)
 
 
 def run_llm(

@@ -78,12 +78,12 @@ def fill_cache(
         summary = _summary(len(prompts), len(missing), work_by_rank, time.perf_counter() - started)
         bar.set_postfix_str(summary.speed())
     held, width = _survey(cache, prompts, group)
-    if not width or not held.any(0).all():
+    if prompts and not (width and held.any(0).all()):
         raise cache.cleared_error()
     if held[group.rank].any():
         extractor.note_use()
     computed = [work.computed for work in work_by_rank]
-    return CacheCoverage(held, width, summary, computed, notices)
+    return CacheCoverage(held, width or extractor.width, summary, computed, notices)
 
 
 def _own_share(keys: set[Key], group: ProcessGroup) -> set[Key]:

@@ -73,17 +73,24 @@ class CachedSource(StateSource[RowKey]):
     def n_parameters(self) -> int | None:
         return self.extractor.llm.n_parameters()
 
+    @abstractmethod
+    def cache_keys(self, keys: Sequence[RowKey]) -> Sequence[Key]:
+        """The keys in the cache of all states that these rows have."""
+
+    def check_room(self, keys: Sequence[RowKey], group: ProcessGroup, scratch_bytes: int) -> None:
+        check_room(self.extractor, self.cache_keys(keys), group, scratch_bytes)
+
+    def provide(
+        self, keys: Sequence[RowKey], group: ProcessGroup, progress: bool, companions: Companions
+    ) -> CacheCoverage:
+        return fill_cache(self.extractor, self.cache_keys(keys), group, progress, companions)
+
 
 class LlmStates(CachedSource[Key]):
     """The states of one span of each prompt."""
 
-    def check_room(self, keys: Sequence[Key], group: ProcessGroup, scratch_bytes: int) -> None:
-        check_room(self.extractor, keys, group, scratch_bytes)
-
-    def provide(
-        self, keys: Sequence[Key], group: ProcessGroup, progress: bool, companions: Companions
-    ) -> CacheCoverage:
-        return fill_cache(self.extractor, keys, group, progress, companions)
+    def cache_keys(self, keys: Sequence[Key]) -> Sequence[Key]:
+        return keys
 
     def read(self, keys: Sequence[Key], width: int) -> States:
         return self.extractor.cache.read(keys, width)

@@ -1,33 +1,48 @@
-"""What `Result.predict` does: applies a run's probes to new rows, inside a user's program."""
+"""Applies a run's probes to new rows inside a user's program, as the methods of `Result` do."""
 
 import copy
+import json
 import os
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
+from pandas import DataFrame
 
 from cd_lightning.base.devices import CPU, find_device
+from cd_lightning.base.files import write_whole
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, check_options, names, values
 from cd_lightning.config.settings import DataSettings, InMemory
+from cd_lightning.data.examples import Example
 from cd_lightning.data.readers import memory
 from cd_lightning.data.table import IN_MEMORY, Table
 from cd_lightning.data.template import TEXT, braced
-from cd_lightning.experiments.predict.table import Predictions, predictions
-from cd_lightning.experiments.predict.threshold import Threshold, choose_threshold
+from cd_lightning.experiments.predict.page import page_of
+from cd_lightning.experiments.predict.question import Question
+from cd_lightning.experiments.predict.table import predictions
+from cd_lightning.experiments.predict.threshold import Threshold
+from cd_lightning.experiments.predict.tokens import check_has_direction, token_scores, whole_prompts
+from cd_lightning.llm.drafts import SPAN_MISSING
+from cd_lightning.llm.saved import reusing_llms
+from cd_lightning.llm.whole_prompts import WholePrompt
 from cd_lightning.probes.stack import ProbeStack, stack_for
 from cd_lightning.runs.checkpoints import CheckpointInfo, check_finished, find_checkpoint
 from cd_lightning.runs.files import folder_flags
-from cd_lightning.runs.fitting import gathered_scores
-from cd_lightning.runs.given_llm import LlmOrName, loading_bars, with_llm
-from cd_lightning.runs.plan import Context
+from cd_lightning.runs.given_llm import loading_bars, with_llm
+from cd_lightning.runs.plan import Context, Plan
 from cd_lightning.runs.record import RunRecord
+from cd_lightning.runs.result import Result
 from cd_lightning.runs.settings import data_settings, extended
 from cd_lightning.runs.severity import log_warnings
 from cd_lightning.runs.states import StateLoader
-from cd_lightning.runs.trained import plan_predict, towards_positive
+from cd_lightning.runs.trained import plan_predict, plan_unlabelled, predicted_scores
+from cd_lightning.stats.arrays import Array
 
 
 @dataclass
@@ -37,7 +52,7 @@ class KeptProbes:
     Attributes:
         machine_flags: Such as the cache's folder.
         model: A weak reference to a model in memory, so that a result does not keep it alive.
-        thresholds: Those that were chosen so far, by layer, false-positive rate and label.
+        thresholds: Those that were chosen so far, on the run's rows: see `Question`.
     """
 
     stack: ProbeStack
@@ -45,7 +60,7 @@ class KeptProbes:
     machine_flags: dict[str, Any]
     model: weakref.ref[Any] | None = None
     tokenizer: Any = None
-    thresholds: dict[tuple[int, float, str | None], Threshold] = field(default_factory=dict)
+    thresholds: dict[tuple[int, float, int], Threshold] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -73,43 +88,25 @@ class KeptProbes:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"model": None, "tokenizer": None}  # A weak reference has no pickle.
 
-    def predict(
+    @contextmanager
+    def reading(
         self,
         texts: Any,
-        own_table: Table | None,
-        layer: int | None,
-        rate: float | None,
-        llm: LlmOrName | None,
-        tokenizer: Any,
-        device: str | torch.device | None,
-        progress: bool,
-        options: dict[str, Any],
-    ) -> Predictions:
-        """The predictions for `texts`. `own_table` has the run's rows, if they were in memory."""
-        trained = self.trained
-        layer = trained.layer_to_predict(layer)
-        given, table = self._new_rows(texts, options)
+        llm: Any = None,
+        tokenizer: Any = None,
+        device: str | torch.device | None = None,
+        progress: bool = True,
+        **options: Any,
+    ) -> Iterator[tuple[DataSettings, Context]]:
+        """Gives the settings and the context that read `texts`. The LLM is loaded at most once."""
+        given, table = self.new_rows(texts, options)
         if llm is None and self.model is not None:
             llm = self.model()
-        with loading_bars(progress), with_llm(given, llm) as (given, model):
+        with loading_bars(progress), reusing_llms(), with_llm(given, llm) as (given, model):
             objects = InMemory(table, model, tokenizer or self.tokenizer)
-            context = Context(find_device(device), objects, progress=progress)
-            threshold = None
-            if rate is not None:
-                asked = (layer, rate, given.positive_label)
-                if asked not in self.thresholds:
-                    own_rows = trained.own_rows_beside(given)
-                    own = replace(context, in_memory=replace(objects, table=own_table))
-                    self.thresholds[asked] = choose_threshold(trained, *asked, own_rows, own)
-                threshold = self.thresholds[asked]
-            states = StateLoader(plan_predict(given, context, trained, layer))
-            batch = states.test_batch()
-            scores = gathered_scores(self.stack, batch, context.group, slice(layer, layer + 1))
-            found = predictions(states, trained, towards_positive(scores, states.plan), threshold)
-        log_warnings(found.notices)
-        return found
+            yield given, Context(find_device(device), objects, progress=progress)
 
-    def _new_rows(self, texts: Any, options: dict[str, Any]) -> tuple[DataSettings, Table | None]:
+    def new_rows(self, texts: Any, options: dict[str, Any]) -> tuple[DataSettings, Table | None]:
         """The settings that read `texts`, and their table if it is in memory."""
         known = names(extended(DataSettings), ~Tag(0), but=Tag.SPLIT)
         check_options("predict", options, set(known) - {"dataset"})
@@ -128,3 +125,93 @@ class KeptProbes:
         flags |= self.machine_flags | options
         flags["dataset"] = dataset
         return data_settings(**flags), table
+
+
+def probes_of(result: Result) -> KeptProbes:
+    probes: KeptProbes = result.kept_probes or KeptProbes.from_folder(result)
+    result.kept_probes = probes
+    return probes
+
+
+def predict(
+    result: Result,
+    texts: Any,
+    layer: int | None,
+    window: int | None,
+    rate: float | None,
+    negatives: Any,
+    page: str | os.PathLike[str] | None,
+    running: dict[str, Any],
+    options: dict[str, Any],
+) -> DataFrame:
+    """Does the work of `Result.predict`. `running` has its LLM, tokenizer, device and progress."""
+    probes = probes_of(result)
+    trained = probes.trained
+    whole_file = options | {"subset": None, "limit": None}
+    question = Question(
+        layer=trained.layer_to_predict(layer),
+        window=window,
+        rate=rate,
+        negatives=None if negatives is None else probes.new_rows(negatives, whole_file),
+        page=Path(page).expanduser() if page else None,
+        own_table=result.rows_in_memory,
+        known=probes.thresholds,
+    )
+    with probes.reading(texts, **running, **options) as (given, context):
+        question.check(trained, given)
+        plan = plan_predict(given, context, trained, question.layer, window)
+        threshold = question.prepare(plan, probes.stack)
+        states = StateLoader(plan)
+        scores = predicted_scores(probes.stack, states.test_batch(), plan, question.layer)
+        table = predictions(states, trained, scores, threshold)
+        if question.page:
+            write_whole(question.page, page_of(plan, probes.stack, question.layer, scores, table))
+    log_warnings(table.notices)
+    return DataFrame(table.columns)
+
+
+def token_table(
+    result: Result, texts: Any, layer: int | None, options: dict[str, Any]
+) -> DataFrame:
+    """Does the work of `Result.token_scores`."""
+    probes = probes_of(result)
+    trained = probes.trained
+    check_has_direction(trained, "A token's score")
+    layers = range(result.n_layers)
+    if layer is not None:
+        layers = range(trained.layer_to_predict(layer), layer + 1)
+    with probes.reading(texts, **options) as (given, context):
+        plan = plan_unlabelled(given, context, trained, keeps_cut_off=True, extras={})
+        rows = plan.loaded.rows
+        prompts = whole_prompts(plan, rows)
+        if lacking := [row.id for row in rows if row.id not in prompts]:
+            place = plan.loaded.row_log.table.place(lacking[0])
+            raise InputError(f"The row in {place} is one {SPAN_MISSING}. Leave it out.")
+        found = token_scores(plan, prompts, probes.stack, layers)
+    log_warnings(each for each in [*plan.notices, *found.notices] if each.code != "truncated")
+    parts = [
+        _token_columns(plan, row, prompts[row.id], found.of_rows[row.id], layers) for row in rows
+    ]
+    return DataFrame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+
+
+def _token_columns(
+    plan: Plan, row: Example, prompt: WholePrompt, scores: Array, layers: range
+) -> dict[str, Any]:
+    """One row's share of the table: all layers of its first token, then of the next, and so on."""
+    texts = row.texts
+    if plan.responses:
+        texts = (plan.responses[row.id].text,)
+    elif plan.loaded.template.is_conversation:
+        texts = tuple(turn["content"] for turn in json.loads(texts[0]))
+    tokens = np.flatnonzero(prompt.is_in_span)
+    spelled = np.array([prompt.text_at(range(at, at + 1)) for at in tokens], dtype=object)
+    starts, ends = prompt.offsets_in(texts)[tokens].T.repeat(len(layers), axis=1)
+    return {
+        "row": np.full(len(starts), row.id),
+        "token": spelled.repeat(len(layers)),
+        "start": starts,
+        "end": ends,
+        "layer": np.tile(layers, len(tokens)),
+        "score": scores[:, tokens].T.ravel().astype(float),
+    }

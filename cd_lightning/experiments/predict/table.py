@@ -1,6 +1,6 @@
 """The table of predictions, which the `predict` command writes and `Result.predict` returns."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from cd_lightning.config.errors import Notice
@@ -9,14 +9,13 @@ from cd_lightning.config.wording import counted
 from cd_lightning.data.catalogue import is_confidential
 from cd_lightning.data.writers import Cell, input_columns
 from cd_lightning.experiments.predict.threshold import Threshold
-from cd_lightning.runs.checkpoints import CheckpointInfo, RowLength
+from cd_lightning.experiments.predict.windows import HOW_TO_SCAN, far_longer, scan_of
+from cd_lightning.runs.checkpoints import CheckpointInfo
 from cd_lightning.runs.plan import Plan
 from cd_lightning.runs.states import StateLoader
 from cd_lightning.stats.scores import Scores
 from cd_lightning.stats.warnings import training_warnings
 from cd_lightning.tasks import Task, task_for
-
-FAR_LONGER = 2  # A row is marked if it is over this many times as long as any training row.
 
 
 @dataclass(frozen=True)
@@ -54,41 +53,61 @@ def predictions(
         is_positive = scores.outputs[0, 0] > threshold.logit
         ours["prediction"] = [task.classes[each] for each in is_positive.tolist()]
         ours["threshold"] = [threshold.probability] * len(scores.ids)
-    notices = [*loader.notices, *training_warnings(trained.outcome.converged, ())]
-    if trained.longest is not None:
-        too_long = _too_long(plan, trained.longest)
+    too_long, of_lengths = _too_long(plan, trained, threshold)
+    if trained.longest is not None or too_long:
         ours["too_long"] = [row in too_long for row in scores.ids]
-        notices += _too_long_notices(plan, too_long)
+    scan = scan_of(plan)
+    if trained.is_mean_of_tokens and not is_confidential(plan.settings.dataset):
+        passages = {row: scan.rows[row].text_at(own.tokens) for row, own in scan.highest.items()}
+        ours["passage"] = [passages[row].strip() if row in passages else None for row in scores.ids]
+    notices = [
+        *loader.notices,
+        *scan.notices,
+        *(threshold.notices if threshold else ()),
+        *training_warnings(trained.outcome.converged, ()),
+        *of_lengths,
+    ]
     all_rows = range(len(plan.loaded.row_log.table))
     columns = {"row": all_rows, **copied_columns(plan, ["row", *ours])}
     for name, cells in ours.items():
         by_id = dict(zip(scores.ids, cells, strict=True))
         columns[name] = [by_id.get(row) for row in all_rows]
-    return Predictions(columns, notices, task)
+    return Predictions(columns, list(dict.fromkeys(notices)), task)
 
 
-def _too_long(plan: Plan, longest: RowLength) -> set[int]:
-    """The ids of the rows that are far longer than any training row.
+def _too_long(
+    plan: Plan, trained: CheckpointInfo, threshold: Threshold | None
+) -> tuple[set[int], list[Notice]]:
+    """The ids of the rows whose prediction cannot be trusted at their length, and the warnings."""
+    scan = scan_of(plan)
+    notices = []
+    if scan.rows and threshold is None:
+        message = (
+            f"The highest window of {counted(scan.size, 'token')} gives the probability of "
+            f"{_some_rows(plan, scan.rows)}. The highest of many windows is high by chance too, so "
+            "the column prediction flags too many long rows. Compare rows of like length, or pass "
+            "--false_positive_rate with --negatives."
+        )
+        notices.append(Notice("windows", message))
+    if scan.rows:  # No other row is then too long for the probe.
+        scanned = (row for row in plan.loaded.rows if row.id in scan.rows)
+        too_long = far_longer(plan, scanned, threshold.longest if threshold else None)
+        why = (
+            "row of --negatives. More windows give more false alarms, so the rate does not hold "
+            "there. Add negative rows of their length."
+        )
+    else:
+        too_long = far_longer(plan, plan.split.test, trained.longest)
+        why = (
+            "training row. A probe can miss in a long text what it finds in a short one, so "
+            "neither its probability nor a threshold holds there. To have long rows scanned in "
+            f"windows, {HOW_TO_SCAN}. Or split such texts."
+        )
+    if too_long:
+        marked = f"The column too_long marks {_some_rows(plan, too_long)}"
+        notices.append(Notice("too_long", f"{marked}, of over twice the length of any {why}"))
+    return too_long, notices
 
-    Tokens alone would not do, since a long template or a cut hides the length of a row's own text.
-    """
-    lengths = {row.id: plan.length(row) for row in plan.split.test}
-    return {
-        row
-        for row, own in lengths.items()
-        if own.tokens > FAR_LONGER * longest.tokens
-        or own.characters > FAR_LONGER * longest.characters
-    }
 
-
-def _too_long_notices(plan: Plan, too_long: set[int]) -> list[Notice]:
-    if not too_long:
-        return []
-    example = plan.loaded.row_log.table.place(min(too_long))
-    message = (
-        f"The column too_long marks {counted(len(too_long), 'row')}, such as "
-        f"{example}, of over twice the length of any training row. A probe "
-        "can miss in a long text what it finds in a short one, so neither its probability nor a "
-        "threshold holds there. Split such texts, or `fit` on rows of their length."
-    )
-    return [Notice("too_long", message)]
+def _some_rows(plan: Plan, ids: Collection[int]) -> str:
+    return f"{counted(len(ids), 'row')}, such as {plan.loaded.row_log.table.place(min(ids))}"

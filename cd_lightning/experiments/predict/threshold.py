@@ -1,6 +1,7 @@
-"""Chooses a threshold on the training rows, each scored by a probe that never saw its group.
+"""Chooses a threshold for a false-positive rate, on negative rows that its probe has not seen.
 
-A probe separates its own training rows too well, so a threshold from those lets too many pass.
+Those are the user's own, or else the training rows, each scored by a probe that never saw its
+group. A probe separates its own training rows too well to choose a threshold on.
 """
 
 import math
@@ -11,20 +12,24 @@ import numpy as np
 import torch
 from scipy.special import expit
 
-from cd_lightning.config.errors import InputError
+from cd_lightning.config.errors import InputError, Notice
 from cd_lightning.config.fields import settings_from
-from cd_lightning.config.settings import DataSettings, ProbeSettings
-from cd_lightning.config.wording import listed, shown
-from cd_lightning.data.spellings import says_yes
+from cd_lightning.config.settings import ProbeSettings
+from cd_lightning.config.wording import counted, listed, shown
+from cd_lightning.data.columns import all_matching
+from cd_lightning.data.overlap import overlap
+from cd_lightning.data.spellings import match_labels, says_yes
 from cd_lightning.data.split import USUAL_FOLDS, Split, fold_numbers
 from cd_lightning.data.table import IN_MEMORY
+from cd_lightning.experiments.predict.windows import scan_of
 from cd_lightning.probes.batch import ALL
-from cd_lightning.runs.checkpoints import CheckpointInfo
+from cd_lightning.probes.stack import ProbeStack
+from cd_lightning.runs.checkpoints import CheckpointInfo, RowLength
 from cd_lightning.runs.fitting import Fitting, gathered_scores
 from cd_lightning.runs.plan import Context, Plan
 from cd_lightning.runs.states import StateLoader
 from cd_lightning.runs.terminal import wrapped
-from cd_lightning.runs.trained import plan_own_rows
+from cd_lightning.runs.trained import plan_own_rows, predicted_scores
 from cd_lightning.stats.arrays import Array, Integers
 from cd_lightning.stats.scores import Scores
 
@@ -37,12 +42,16 @@ class Threshold:
 
     Attributes:
         recall: The share of the positive rows that passed, among those that it was chosen on.
+            None if it was chosen on the user's negative rows.
+        longest: The greatest lengths among the user's negative rows, of which `notices` warn.
     """
 
     logit: float
     false_positive_rate: float
     n_negatives: int
-    recall: float
+    recall: float | None
+    longest: RowLength | None = None
+    notices: Sequence[Notice] = ()
 
     @property
     def probability(self) -> float:
@@ -59,7 +68,8 @@ def threshold_for(logits: Array, labels: Integers, rate: float) -> Threshold:
     rank = int(rate * (len(negatives) + 1) + 1e-9)
     assert rank >= 1, "too few negative rows"
     logit = float(negatives[rank - 1])
-    return Threshold(logit, rate, len(negatives), float(np.mean(logits[labels == 1] > logit)))
+    recall = float(np.mean(logits[labels == 1] > logit)) if labels.any() else None
+    return Threshold(logit, rate, len(negatives), recall)
 
 
 def check_rate(trained: CheckpointInfo, rate: float, positive_label: str | None) -> None:
@@ -75,25 +85,61 @@ def check_rate(trained: CheckpointInfo, rate: float, positive_label: str | None)
             f"A false-positive rate needs to know which of {listed(classes)} is to be flagged. "
             "Name it as --data.positive_label, or in Python as positive_label."
         )
-    negative = _negative_class(trained, positive_label)
-    _check_enough_negatives(classes[0], rate, trained.class_counts[negative])
 
 
-def _negative_class(trained: CheckpointInfo, positive_label: str | None) -> int:
-    """The index, among the run's classes, of the one that is not to be flagged."""
-    return int(trained.classes_with_positive(positive_label) != trained.settings.classes)
-
-
-def choose_threshold(
-    trained: CheckpointInfo,
-    layer: int,
-    rate: float,
-    positive_label: str | None,
-    own_rows: DataSettings,
-    context: Context,
+def threshold_on_negatives(
+    negatives: Plan, new: Plan, stack: ProbeStack, layer: int, rate: float
 ) -> Threshold:
-    """The threshold of a layer's probe for a false-positive `rate`. `own_rows` name the run's."""
-    check_rate(trained, rate, positive_label)
+    """The threshold for the `new` rows, from `negatives` that are scored in the same way."""
+    assert negatives.trained is not None
+    table = negatives.loaded.row_log.table
+    classes = negatives.task.classes
+    for column in all_matching(table.columns, negatives.trained.settings.label_columns):
+        if 1 in match_labels(set(table.texts(column)), classes).values():
+            raise InputError(
+                f'--negatives has rows whose "{shown(column)}" is "{shown(classes[1])}", the label '
+                "to be flagged. Keep only the negative rows."
+            )
+    if scan_of(new).rows and not scan_of(negatives).rows:
+        raise InputError(
+            "Some new rows are long, and are scored by their highest window, but no row of "
+            "--negatives is. Pass negative rows as long as the new ones."
+        )
+    rows = negatives.loaded.rows
+    prompts = {row.id: negatives.tokenized[row.id].ids for row in rows}
+    shared = overlap(negatives.trained.seen, rows, prompts)
+    unseen = shared.unseen - shared.folds.keys()
+    distinct = list({(row.texts, row.mark): row for row in rows if row.id in unseen}.values())
+    _check_enough(rate, len(distinct), "rows in --negatives that were not in training", "add rows")
+
+    states = StateLoader(negatives)
+    scores = predicted_scores(stack, states.test_batch(), negatives, layer)
+    logits = scores.only({row.id for row in distinct}).outputs[0, 0]
+    threshold = threshold_for(logits, np.zeros(len(logits), dtype=int), rate)
+    notices = [replace(each, message=f"In --negatives: {each.message}") for each in states.notices]
+    if unused := len(rows) - len(distinct):
+        message = f"Left out {counted(unused, 'row')} of --negatives: repeats, or training rows."
+        notices.append(Notice("seen_in_training", message))
+    longest = replace(negatives, prompts=prompts).longest(distinct)
+    return replace(threshold, longest=longest, notices=notices)
+
+
+def threshold_on_own_rows(new: Plan, layer: int, rate: float, context: Context) -> Threshold:
+    """The threshold for the `new` rows, from the run's own. `context` has any in memory."""
+    trained = new.trained
+    assert trained is not None
+    if scanned := scan_of(new).rows:
+        raise InputError(
+            f"The highest window of tokens scores {counted(len(scanned), 'row')}, such as "
+            f"{new.loaded.row_log.table.place(min(scanned))}. More windows give more false alarms, "
+            "so the training rows cannot set a false-positive rate there. Pass negative rows like "
+            "the new ones as --negatives."
+        )
+    negative = int(new.sign < 0)  # Its index among the run's classes.
+    wanted = f'training rows with the negative label, "{shown(new.task.classes[0])}"'
+    cure = "`fit` on more such rows"
+    _check_enough(rate, trained.class_counts[negative], wanted, cure)
+    own_rows = trained.own_rows_beside(new.given)
     if own_rows.dataset == IN_MEMORY and context.in_memory.table is None:
         raise InputError(
             "The threshold is chosen on the run's own rows, which were only in memory. Use the "
@@ -105,13 +151,11 @@ def choose_threshold(
         raise InputError(
             f"The threshold is chosen on the run's own rows, which cannot be read again. {error}"
         ) from error
-    negative = _negative_class(trained, positive_label)
     # A repeated prompt tells nothing new.
     negatives = {plan.keys[row.id] for row in plan.split.train if row.label == negative}
-    _check_enough_negatives(plan.task.classes[negative], rate, len(negatives))
+    _check_enough(rate, len(negatives), wanted, cure)
     scores = out_of_fold_scores(plan, trained, layer)
-    logits = -scores.outputs[0, 0] if negative else scores.outputs[0, 0]
-    return threshold_for(logits, scores.labels ^ negative, rate)
+    return threshold_for(new.sign * scores.outputs[0, 0], scores.labels ^ negative, rate)
 
 
 def out_of_fold_scores(plan: Plan, trained: CheckpointInfo, layer: int) -> Scores:
@@ -132,14 +176,13 @@ def out_of_fold_scores(plan: Plan, trained: CheckpointInfo, layer: int) -> Score
     return gathered_scores(stack, batch.but(parts=parts), plan.context.group)
 
 
-def _check_enough_negatives(label: str, rate: float, count: int) -> None:
+def _check_enough(rate: float, count: int, rows: str, cure: str) -> None:
     needed = math.ceil(1 / rate - 1e-9)  # The fewest rows of which one is no more than the rate.
     if count < needed:
-        least = -(-1000 // count) / 1000
+        higher_rate = f"Pass {-(-1000 // count) / 1000:g} or more, or " if count > 1 else "Please "
         raise InputError(
-            f"A false-positive rate of {rate:g} needs {needed:,} different training rows with the "
-            f'negative label, "{shown(label)}", and the run has {count:,}. Pass {least:g} or more, '
-            "or `fit` on more such rows."
+            f"A false-positive rate of {rate:g} needs {needed:,} different {rows}, but it has "
+            f"{count:,}. {higher_rate}{cure}."
         )
 
 
@@ -149,12 +192,14 @@ def threshold_in_words(threshold: Threshold | None, classes: Sequence[str]) -> l
         return []
     negative, positive = map(shown, classes)
     above = _above_logit(threshold.logit)
-    line = (
-        f'Threshold: "{positive}" is {above}. Out of fold, that passes at most '
-        f'{100 * threshold.false_positive_rate:g}% of the {threshold.n_negatives:,} "{negative}" '
-        f'training rows, and {threshold.recall:.0%} of the "{positive}" ones.'
-    )
-    return wrapped([line])
+    share = f"at most {100 * threshold.false_positive_rate:g}% of the {threshold.n_negatives:,}"
+    passes = f"That passes {share} rows of --negatives."
+    if threshold.recall is not None:
+        passes = (
+            f'Out of fold, that passes {share} "{negative}" training rows, and '
+            f'{threshold.recall:.0%} of the "{positive}" ones.'
+        )
+    return wrapped([f'Threshold: "{positive}" is {above}. {passes}'])
 
 
 def _above_logit(logit: float) -> str:

@@ -12,14 +12,13 @@ from cd_lightning.base import style
 from cd_lightning.config.wording import capitalized, shown
 from cd_lightning.experiments.trace.record import Trace, TracedSpan
 from cd_lightning.experiments.trace.route import NOTABLE, Effect, Route
-from cd_lightning.runs.figure import draw_curve, layer_axis
+from cd_lightning.runs.figure import draw_cells, draw_curve, layer_axis
 from cd_lightning.stats.metrics import METRICS
 
 SPAN_HEIGHT = 0.15  # Inches.
 LOWER_HEIGHT = 2.0
 MOST_SPANS_HEIGHT = 3.0
 LABEL_LETTERS = 26
-_DIVERGING = "RdBu_r"
 _EFFECT = "Effect of patching"
 _TITLES = {"residual": "Residual stream", "attention": "Attention", "mlp": "Feed-forward block"}
 
@@ -97,7 +96,7 @@ def _draw_maps(maps: list[Axes], trace: Trace, effects: dict[str, list[Effect]])
 def _draw_scores(axes: Axes, trace: Trace) -> None:
     scores = np.array([span.score.array for span in trace.spans])
     chance = min(0.9, trace.spans[-1].score.chance or 0)
-    mesh = _draw_cells(axes, scores, "Greens", Normalize(chance, 1))
+    mesh = draw_cells(axes, scores, "Greens", Normalize(chance, 1))
     words = capitalized(METRICS[trace.metric].words)
     axes.figure.colorbar(mesh, ax=axes, label=words, extend="min", fraction=0.05)
     axes.set_title("Probes")
@@ -125,26 +124,10 @@ def _reach(effects: Sequence[Effect], least: float) -> float:
 def _draw_effects(axes: Axes, effects: Sequence[Effect], reach: float) -> Any:
     """A row for each effect, on a scale that reaches as far on both sides of 0."""
     values = np.array([each.curve.array for each in effects])
-    mesh = _draw_cells(axes, values, _DIVERGING, Normalize(-reach, reach))
+    mesh = draw_cells(axes, values, style.DIVERGING, Normalize(-reach, reach))
     rows, layers = np.nonzero([each.notable for each in effects])
     colours = np.where(np.abs(values[rows, layers]) > 0.6 * reach, "white", "black")
     axes.scatter(layers, rows, s=2.5, c=colours.tolist(), linewidths=0)
-    return mesh
-
-
-def _draw_cells(axes: Axes, values: Any, colours: str, scale: Normalize) -> Any:
-    """values: [rows, layers], with the first row at the top."""
-    rows, layers = values.shape
-    mesh = axes.pcolormesh(
-        np.arange(layers + 1) - 0.5,
-        np.arange(rows + 1) - 0.5,
-        values,
-        cmap=colours,
-        norm=scale,
-        edgecolors="face",  # Hides the seams that viewers of PDF draw.
-        linewidth=0.2,
-    )
-    axes.set_ylim(rows - 0.5, -0.5)
     return mesh
 
 

@@ -13,7 +13,6 @@ from cd_lightning.experiments.trace.rows import (
     draft_trace,
     without_training,
 )
-from cd_lightning.experiments.trace.span_states import SpanStates
 from cd_lightning.experiments.trace.spans import RowCutter
 from cd_lightning.llm.answers import answer_prefixes
 from cd_lightning.llm.architecture import active_stream
@@ -22,6 +21,7 @@ from cd_lightning.llm.token_ids import TokenIds
 from cd_lightning.runs.plan import Context, Plan
 from cd_lightning.runs.planning import finished
 from cd_lightning.store.keys import Key, SpanKey
+from cd_lightning.store.span_states import SpanStates
 
 HIDDEN_STATE = (
     "This LLM carries more from layer to layer than one residual stream, so a patch would replace "

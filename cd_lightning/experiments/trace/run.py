@@ -87,7 +87,7 @@ def check_traceable(given: DataSettings) -> None:
         "to find where numbers can be read."
     )
     for each in tagged(given, Tag.READ):
-        if getattr(given, each.name) not in (None, _TRACED_READ[each.name]):
+        if getattr(given, each.name) not in (None, _TRACED_READ.get(each.name)):
             raise InputError(
                 "A trace reads the residual stream at the last token of every span. Leave out "
                 f"--data.{each.name}, or use `fit` to read one span in that way."

@@ -83,7 +83,7 @@ class RowCutter:
         self._cutter = SpanCutter(rows.template, rows.settings.chat_template, is_blank)
         self.names = self._cutter.names
         answers = [plan.tokenized[row.id].answers for row in rows.rows]
-        slots = llm.slot_tokens(rows.template, rows.texts(), answers)
+        slots = llm.prompt_tokenizer(rows.template, is_open=True).slot_tokens(rows.texts(), answers)
         self._slots = {row.id: own for row, own in zip(rows.rows, slots, strict=True)}
 
     def spans(self, row: Example, twin: Example | None) -> list[range]:

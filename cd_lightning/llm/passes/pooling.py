@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from cd_lightning.base.devices import to_device, to_host
-from cd_lightning.llm.requests import Edit, Request
+from cd_lightning.llm.requests import Edit, Projection, Request
 
 Places = dict[Request, Sequence[int]]
 """For each request, the indices of the batch's tokens whose values it pools."""
@@ -22,9 +22,10 @@ class Pool:
     def __init__(self, places: Places, pooling: str, device: torch.device) -> None:
         self._requests = list(places)
         self._pooling = pooling
+        self._lengths = list(map(len, places.values()))
         self._layers: list[Tensor] = []
         indices = torch.tensor(list(chain(*places.values())))
-        starts = torch.tensor([0, *map(len, places.values())]).cumsum(0)[:-1]
+        starts = torch.tensor([0, *self._lengths]).cumsum(0)[:-1]
         self._indices = to_device(indices, device)
         self._starts = to_device(starts, device)
 
@@ -32,7 +33,7 @@ class Pool:
         """Pools the next layer's values, [tokens, width], into one state per request."""
         indices = self._indices.to(values.device)
         starts = self._starts.to(values.device)
-        if self._pooling in ("last", "first"):
+        if self._pooling in ("last", "first", "each"):
             pooled = values[indices]
         else:
             pooled = embedding_bag(indices, values.float(), starts, mode=self._pooling)
@@ -44,16 +45,23 @@ class Pool:
         Call the returned function to wait for the copy, before reading them.
         """
         states, wait = to_host(torch.stack(self._layers, dim=1))
-        return dict(zip(self._requests, states, strict=True)), wait
+        by_request: Iterable[Tensor] = states
+        if self._pooling == "each":
+            by_request = states[..., 0].T.split(self._lengths, dim=1)
+        return dict(zip(self._requests, by_request, strict=True)), wait
 
 
-def pools_by_site(places: Places, device: torch.device) -> dict[str, list[Pool]]:
-    groups: defaultdict[tuple[str, str], Places] = defaultdict(dict)
+def pools_by_source(
+    places: Places, device: torch.device
+) -> dict[tuple[str, Projection | None], list[Pool]]:
+    """The pools of a batch, by the site that they read and its projection."""
+    groups: defaultdict[tuple[str, Projection | None, str], Places] = defaultdict(dict)
     for request, indices in places.items():
-        groups[request.read.site, request.read.pooling][request] = indices
+        read = request.read
+        groups[read.site, read.projection, read.pooling][request] = indices
     pools = defaultdict(list)
-    for (site, pooling), group in groups.items():
-        pools[site].append(Pool(group, pooling, device))
+    for (site, projection, pooling), group in groups.items():
+        pools[site, projection].append(Pool(group, pooling, device))
     return pools
 
 

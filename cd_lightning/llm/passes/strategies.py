@@ -13,7 +13,7 @@ import copy
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, SupportsInt, TypeVar
@@ -35,18 +35,20 @@ from cd_lightning.llm.architecture import (
     longest_batchable,
     narrowest_window,
 )
-from cd_lightning.llm.layout import LoadedLlm, Visit, not_one_vector_error
+from cd_lightning.llm.layout import LoadedLlm, not_one_vector_error
 from cd_lightning.llm.passes.attention import AttendingBatch, is_misread_length, tree_attention
 from cd_lightning.llm.passes.forks import Forks, Trunk, last_shared_layer, needs_fork, up_to_read
 from cd_lightning.llm.passes.linear_kernels import fast_products, layers_to_speed_up
-from cd_lightning.llm.passes.pooling import Changes, Places, pools_by_site
+from cd_lightning.llm.passes.pooling import Changes, Places, pools_by_source
 from cd_lightning.llm.passes.tree import PrefixTree, TreeBatch, build_tree
-from cd_lightning.llm.requests import Edit, Request, sites_of
+from cd_lightning.llm.requests import Edit, Projections, Request, sites_of
 from cd_lightning.llm.token_ids import TokenIds, unshared_lengths
 
 Item = TypeVar("Item")
 # symbol = token id + _EDIT_STRIDE * the number that stands for the token's edits, 0 for none.
 _EDIT_STRIDE = 2**32
+_ONLY_HEAD: Projections = {HEAD: [None]}
+_Readable = Callable[[str, Hashable, Tensor], Tensor]  # As `TreeBatch.readable`.
 
 
 @dataclass(frozen=True)
@@ -154,14 +156,16 @@ class Passes:
                     else:
                         unedited[request] = trunk.paths[prompt][-1:]
             with trunk.recording(self.llm.layers):
-                batch = self._on_tree(trunk.tree, trunk, trunk.nodes, [HEAD], unedited)
+                batch = self._on_tree(trunk.tree, trunk, trunk.nodes, _ONLY_HEAD, unedited)
             yield batch
             for edited in by_layer.values():
                 lengths = (len(up_to_read(each)) - each.edits[0].positions[0] for each in edited)
                 for group in _split_by_cost(edited, lengths, batch_tokens):
                     forks = Forks(trunk, group)
                     with forks.resuming(self.llm):
-                        batch = self._on_tree(trunk.tree, forks, forks.nodes, [HEAD], forks.places)
+                        batch = self._on_tree(
+                            trunk.tree, forks, forks.nodes, _ONLY_HEAD, forks.places
+                        )
                     yield batch
 
     def tree(self, requests: Sequence[Request], batch_tokens: SupportsInt) -> Iterator[Batch]:
@@ -253,9 +257,9 @@ class Passes:
         tree: PrefixTree,
         batch: AttendingBatch,
         nodes: Tensor | slice,
-        sites: Iterable[str],
+        sites: Projections,
         places: Places,
-        readable: Visit | None = None,
+        readable: _Readable | None = None,
     ) -> Batch:
         """One pass of some nodes of a tree, which attend as the `batch` says."""
         tower = self.llm.tower
@@ -287,9 +291,9 @@ class Passes:
         model: Any,
         symbols: Tensor,
         arguments: dict[str, Any],
-        sites: Iterable[str],
+        sites: Projections,
         places: Places,
-        readable: Visit | None = None,
+        readable: _Readable | None = None,
     ) -> Batch:
         """Calls the model once, with hooks that edit and read. symbols: [rows, length].
 
@@ -297,20 +301,25 @@ class Passes:
         """
         started = time.monotonic()
         device = self.llm.device
-        pools = pools_by_site(places, device)
+        pools = pools_by_source(places, device)
         changes = self._changes_in(symbols.flatten())
         widths: dict[str, int] = {}
 
         def visit(site: str, layer: int, values: Tensor) -> Tensor:
             if (site, layer) in changes:
                 values = changes[site, layer].applied_to(values)
-            to_read = readable(site, layer, values) if readable else values
+            states = values
             if site == ATTENTION_HEADS:  # Zeros fill up the layers with narrower heads.
-                to_read = pad(to_read, (0, max(self.llm.widths(site)) - values.shape[1]))
-            if widths.setdefault(site, to_read.shape[1]) != to_read.shape[1]:
+                states = pad(values, (0, max(self.llm.widths(site)) - values.shape[1]))
+            if widths.setdefault(site, states.shape[1]) != states.shape[1]:
                 raise not_one_vector_error()
-            for pool in pools.get(site, ()):
-                pool.add_layer(to_read, device, self.llm.tower.dtype)
+            for projection in sites[site]:
+                to_read = projection.of(states, layer) if projection else states
+                dtype = torch.float32 if projection else self.llm.tower.dtype
+                if readable:
+                    to_read = readable(site, (layer, projection), to_read)
+                for pool in pools.get((site, projection), ()):
+                    pool.add_layer(to_read, device, dtype)
             return values
 
         arguments = {

@@ -119,9 +119,12 @@ class TreeBatch:
         path = ((self.nodes <= last_node) & (last_node < self._ends)).nonzero()[:, 0]
         return path[list(positions)].tolist()
 
-    def readable(self, site: str, layer: int, values: Tensor) -> Tensor:
-        """The values that reads pool from: `values`, [own nodes, width], after inherited ones."""
-        return self.with_earlier((site, layer), values) if site in self._pooled_sites else values
+    def readable(self, site: str, name: Hashable, values: Tensor) -> Tensor:
+        """The values that reads pool from: `values`, [own nodes, width], after inherited ones.
+
+        `name` tells a site's layers and projections apart.
+        """
+        return self.with_earlier((site, name), values) if site in self._pooled_sites else values
 
     def with_earlier(self, name: Hashable, values: Tensor) -> Tensor:
         """Prepends the ancestors' values, and keeps the ones that the next batch will need.

@@ -62,7 +62,7 @@ def test_a_loaded_result_gives_the_table_of_the_command(fit, command, capsys):
 
 
 def test_a_long_row_is_marked_even_where_a_long_template_or_a_cut_hides_it(llama, caplog):
-    options = {"template": "Read this. " * 8 + "{text}", "max_tokens": 90, "pooling": "mean"}
+    options = {"template": "Read this. " * 8 + "{text}", "max_tokens": 90, "pooling": "max"}
     result = probe(TEXTS, LABELS, groups=GROUPS, llm=llama, statistics=False, **options, **QUIET)
     table = result.predict([NEW[0], NEW[0] + " So it is." * 20], **QUIET)
     assert table.too_long.tolist() == [False, True]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.store.cache import StateCache
-from cd_lightning.store.coverage import CacheCoverage, Companions, check_room, fill_cache
+from cd_lightning.store.coverage import CacheCoverage, Companions, fill_cache
 from cd_lightning.store.extraction import Extractor
 from cd_lightning.store.keys import Key
 from cd_lightning.store.sources import CachedSource
@@ -28,16 +28,16 @@ class SpanStates(CachedSource[SpanKeys]):
         self._spans = spans
         self.n_layers *= spans
 
-    def check_room(self, keys: Sequence[SpanKeys], group: ProcessGroup, scratch_bytes: int) -> None:
-        check_room(self.extractor, _distinct(keys), group, scratch_bytes)
+    def cache_keys(self, keys: Sequence[SpanKeys]) -> list[Key]:
+        return list(dict.fromkeys(key for row in keys for key in row if key is not None))
 
     def provide(
         self, keys: Sequence[SpanKeys], group: ProcessGroup, progress: bool, companions: Companions
     ) -> CacheCoverage:
-        coverage = fill_cache(self.extractor, _distinct(keys), group, progress)
+        coverage = super().provide(keys, group, progress, companions)
         held = np.stack(group.gather(lambda: self._holds(keys)))
         # Machines with caches of their own may each have some spans of a row from earlier runs.
-        scattered = _distinct([keys[at] for at in np.flatnonzero(~held.any(0)).tolist()])
+        scattered = self.cache_keys([keys[at] for at in np.flatnonzero(~held.any(0)).tolist()])
         if scattered:
             alone = ProcessGroup()
             group.gather(lambda: group.rank or bool(fill_cache(self.extractor, scattered, alone)))
@@ -48,10 +48,10 @@ class SpanStates(CachedSource[SpanKeys]):
         return _SpansAsLayers(self.extractor.cache, keys, self._spans, width)
 
     def order(self, key: SpanKeys) -> Any:
-        return key[-1]  # The last token's, which is the prompt.
+        return key[-1]  # The last span's, which begins with the prompt.
 
     def _holds(self, keys: Sequence[SpanKeys]) -> Any:
-        distinct = _distinct(keys)
+        distinct = self.cache_keys(keys)
         is_held: dict[Key | None, bool] = {None: True}
         is_held |= zip(distinct, self.extractor.cache.holds(distinct), strict=True)
         return np.array([all(is_held[key] for key in row) for row in keys])
@@ -82,7 +82,3 @@ class _SpansAsLayers:
                 states[:, torch.from_numpy(self._is_absent[rows, span])] = 0
                 parts.append(states)
         return torch.cat(parts)
-
-
-def _distinct(keys: Sequence[SpanKeys]) -> list[Key]:
-    return list(dict.fromkeys(key for row in keys for key in row if key is not None))
