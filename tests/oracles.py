@@ -38,6 +38,7 @@ POOLINGS = {
     "first": lambda values: values[0],
     "mean": lambda values: values.mean(0),
     "max": lambda values: values.amax(0),
+    "each": lambda values: values,
 }
 
 
@@ -51,6 +52,13 @@ def plain_states(model, prompts, site="mlp_input", pooling="last", spans=None):
         span = slice(None) if spans is None else spans[number]
         found.append(states_of_equal_lengths(model, [prompt], site, pooling, span))
     return torch.cat(found)
+
+
+def plain_token_scores(model, ids, result):
+    """A run's probes on every token's plain state: [layers, tokens]."""
+    states = plain_states(model, [list(ids)], result.settings.site, "each")[0].double()
+    weight = result.weight[:, 0].double()
+    return (torch.einsum("ltw,lw->lt", states, weight) + result.bias).numpy()
 
 
 @torch.no_grad()

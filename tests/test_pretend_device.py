@@ -38,6 +38,7 @@ CASES = {
     "few rows": ({"limit": 30}, {}),
     "three classes": ({"dataset": "table.csv", "label_column": "third", "pooling": "mean"}, {}),
     "edits": ({"dataset": "agreement", "limit": 40, "answers": "auto", "span": "subject"}, {}),
+    "tokens": ({"pooling": "mean", "positions": 2}, {}),
     "regression": (NUMBERS, {}),
     "streamed regression": (NUMBERS | {"memory_gb": 1e-4}, {"standardize": True}),
     "mean difference": ({}, {"probe": "mean_difference"}),
@@ -77,6 +78,7 @@ def run(device, llm, folder, case, cpu_folder=None):
     found = {
         "fit": stored_scores(result).outputs,
         "effects": result.causal and result.causal.effect,
+        "positions": result.along_span and result.positions.score.tolist(),
     }
     folders = {"the CPU's": cpu_folder or folder}
     if case == "plain":  # All cases are saved in the same way.
@@ -85,7 +87,9 @@ def run(device, llm, folder, case, cpu_folder=None):
         saved = saved / "lightning_logs/version_0"
         rows = HiddenStateDataModule.from_run(saved, **own_cache)
         predicting = trainer(device, folder)
-        (found["predict", name],) = predicting.predict(LayerProbes.from_run(saved), datamodule=rows)
+        restored = LayerProbes.from_run(saved)
+        restored.window = 3 if case == "tokens" else None
+        (found["predict", name],) = predicting.predict(restored, datamodule=rows)
         (checkpoint,) = saved.glob("checkpoints/*")
         testing = trainer(device, folder)
         testing.test(LayerProbes(**model), datamodule=rows, ckpt_path=checkpoint, verbose=False)

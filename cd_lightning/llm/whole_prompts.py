@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -53,10 +53,12 @@ class WholePrompt:
         """A prompt that exists only as tokens. Its span, such as a response, is its own text."""
         stream = DecodeStream(skip_special_tokens=False)
         tokens = [stream.step(tokenizer.backend_tokenizer, each) or "" for each in ids]
-        offsets = list(pairwise(accumulate(map(len, tokens), initial=0)))
-        place = offsets[span[0]][0], offsets[span[-1]][1]
-        as_array = np.array(offsets, dtype=np.int32)
-        return cls(ids, "".join(tokens), as_array, [span], [(0, place)], span.start)
+        edges = np.cumsum([0, *map(len, tokens)], dtype=np.int32)
+        # A token with only a character's first bytes ends where the one that completes it does.
+        ends = edges[np.searchsorted(edges, edges[:-1], "right").clip(max=len(ids))]
+        offsets = np.stack([edges[:-1], ends], axis=1)
+        place = int(edges[span.start]), int(edges[span.stop])
+        return cls(ids, "".join(tokens), offsets, [span], [(0, place)], span.start)
 
     @property
     def is_in_span(self) -> NDArray[np.bool_]:
@@ -74,11 +76,12 @@ class WholePrompt:
         found = np.zeros_like(self.offsets)
         for number, place in self.places:
             own = texts[number]
-            # A chat template may have trimmed the text, and noise may stand before it.
-            start = self.text.rfind(own.strip(), *place)
-            if start < 0:
+            written = self.text[slice(*place)]
+            # Noise may stand before the text, and a chat template may have dropped some of it.
+            shared = min(own.strip(), written.strip(), key=len)
+            if shared not in own or shared not in written:
                 continue
-            start -= len(own) - len(own.lstrip())
+            start = place[0] + written.rindex(shared) - own.rindex(shared)
             inside = (self.offsets.clip(*place) - start).clip(0, len(own))
             has_some = inside[:, 0] < inside[:, 1]
             found[has_some] = inside[has_some] + sum(len(each) + 1 for each in texts[:number])

@@ -116,7 +116,7 @@ class StateLoader:
     def _shares(self, rows: Sequence[Example]) -> list[list[Example]]:
         """Each rank's rows. Every row goes to exactly one, in the order of the cache's shards."""
         rows = sorted(rows, key=lambda row: self.plan.source.order(self.plan.keys[row.id]))
-        places = {row_id: place for place, row_id in enumerate(self.plan.prompts)}
+        places = {row_id: place for place, row_id in enumerate(self.plan.keys)}
         ranks = readers(self.coverage.held[:, [places[row.id] for row in rows]])
         shares: list[list[Example]] = [[] for _ in self.coverage.held]
         for row, rank in zip(rows, ranks, strict=True):

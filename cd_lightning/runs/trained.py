@@ -83,7 +83,6 @@ def plan_predict(
         plan = replace(
             plan,
             split=replace(plan.split, test=rows),
-            prompts={row.id: plan.prompts[row.id] for row in rows},
             keys={row.id: plan.keys[row.id] for row in rows},
             first_rows=plan.first_rows[:-1],  # The last says where a row's states are read.
         )

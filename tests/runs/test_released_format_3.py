@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cd_lightning import __version__, load
+from cd_lightning import InputError, __version__, load
 from cd_lightning.cli import main
 from cd_lightning.experiments.own_answers.grading import Grader
 from cd_lightning.runs.methods import run_methods
@@ -30,6 +30,7 @@ INCIDENTAL = (
     "probes_sha256",
     # Format 4 has added these keys, or words them anew.
     "format",
+    "along_span",
     "causal.has_behaviour",
     "causal.n_edited",
     "responses.chance",
@@ -39,6 +40,7 @@ INCIDENTAL = (
     "settings.chat_arguments",
     "settings.choices_column",
     "settings.grader",
+    "settings.positions",
     "settings.reference_separator",
     "settings.stop",
     "settings.unequal_spans",
@@ -216,6 +218,15 @@ def test_a_traces_config_with_the_default_split_patches_the_rows_that_it_did(
 def test_a_test_on_another_dataset_opens_and_repeats(command):
     assert assert_opens(RUNS / "tested").transfer.trained_on == "rows.csv"
     assert_repeats(command, "test", RUNS / "tested")
+
+
+def test_a_run_of_mean_pooling_scans_long_rows_once_it_is_given_a_window():
+    run = load(CELLS / "mean")
+    short = table("rows.csv")[0]["text"]
+    assert run.predict([short], progress=False).passage.isna().all()
+    with pytest.raises(InputError, match="Pass their usual number of tokens as --window"):
+        run.predict([short * 9], progress=False)
+    assert run.predict([short * 9], window=5, progress=False).passage[0] in short * 9
 
 
 def test_a_run_with_edits_opens_repeats_and_predicts(command):

@@ -97,5 +97,5 @@ def plot_tokens(result: Result, text: Any, **options: Any) -> "Figure":
 EXPERIMENT = Experiment(
     step=step,
     methods={"predict": predict, "token_scores": token_scores, "plot_tokens": plot_tokens},
-    warnings={"too_long": Severity.MAY_BE_WRONG, "windows": Severity.SHOWS_LESS},
+    warnings={"too_long": Severity.MAY_BE_WRONG, "windows": Severity.MAY_BE_WRONG},
 )

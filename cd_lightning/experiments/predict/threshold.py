@@ -106,8 +106,7 @@ def threshold_on_negatives(
             "--negatives is. Pass negative rows as long as the new ones."
         )
     rows = negatives.loaded.rows
-    prompts = {row.id: negatives.tokenized[row.id].ids for row in rows}
-    shared = overlap(negatives.trained.seen, rows, prompts)
+    shared = overlap(negatives.trained.seen, rows, negatives.prompts)
     unseen = shared.unseen - shared.folds.keys()
     distinct = list({(row.texts, row.mark): row for row in rows if row.id in unseen}.values())
     _check_enough(rate, len(distinct), "rows in --negatives that were not in training", "add rows")
@@ -120,8 +119,7 @@ def threshold_on_negatives(
     if unused := len(rows) - len(distinct):
         message = f"Left out {counted(unused, 'row')} of --negatives: repeats, or training rows."
         notices.append(Notice("seen_in_training", message))
-    longest = replace(negatives, prompts=prompts).longest(distinct)
-    return replace(threshold, longest=longest, notices=notices)
+    return replace(threshold, longest=negatives.longest(distinct), notices=notices)
 
 
 def threshold_on_own_rows(new: Plan, layer: int, rate: float, context: Context) -> Threshold:
