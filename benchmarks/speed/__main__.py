@@ -7,14 +7,24 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed import answering, calls, edits, extraction, patching, probes, processes, ridge
+from benchmarks.speed import (
+    answering,
+    calls,
+    edits,
+    extraction,
+    patching,
+    probes,
+    processes,
+    ridge,
+    scanning,
+)
 from benchmarks.speed.lines import Line
 from benchmarks.speed.workers import Bench
 from cd_lightning.base.devices import find_device
 from cd_lightning.config.wording import aligned
 
 PARTS = [*extraction.ROWS, "bfloat16", "calls", "probes", "ridge", "edits", "trace"]
-PARTS += ["answers", "processes"]
+PARTS += ["answers", "windows", "processes"]
 
 
 def main() -> None:
@@ -39,6 +49,7 @@ def main() -> None:
         lines += edits.measure(bench) if "edits" in parts else []
         lines += patching.measure(bench) if "trace" in parts else []
         lines += answering.measure(bench) if "answers" in parts else []
+        lines += scanning.measure(bench) if "windows" in parts else []
         lines += processes.measure(bench) if "processes" in parts else []
     name = _name_of(device)
     minutes = (time.perf_counter() - started) / 60

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import accumulate, chain
 from typing import Any, Self
 
 from cd_lightning.config.errors import InputError, described
@@ -104,6 +105,24 @@ class ChatTemplate:
         start = shared_length(text, changed)
         stop = len(text) - shared_length(text[start:][::-1], changed[start:][::-1])
         return start, stop
+
+    def places(self, messages: Sequence[Message], text: str) -> list[tuple[int, Place]]:
+        """The `place` of every turn that has content and was kept, with the turn's number.
+
+        Most templates only put marks between the contents, so that one rendering finds them all.
+        """
+        turns = [at for at, each in enumerate(messages) if each["content"].strip()]
+        hollow = list(messages)
+        for at in turns:
+            hollow[at] = messages[at] | {"content": _PLACEHOLDER}
+        *marks, end = self._rendered(hollow).split(_PLACEHOLDER)
+        contents = [messages[at]["content"] for at in turns]
+        for written in (contents, map(str.strip, contents)):
+            parts = list(chain(*zip(marks, written, strict=False)))
+            if len(marks) == len(turns) and "".join(parts) + end == text:
+                edges = list(accumulate(map(len, parts)))
+                return list(zip(turns, zip(edges[::2], edges[1::2], strict=True), strict=True))
+        return [(at, place) for at in turns if (place := self.place(messages, at, text))]
 
     def end_of_turn(self) -> int | None:
         """The special token that closes the assistant's turn, which a model's settings may lack."""
@@ -221,9 +240,7 @@ class Draft:
     def own_places(self, text: str) -> list[tuple[int, Place]]:
         """Where the uncut row's texts stand in `text`, each with its field's or turn's number."""
         if self.turns and self.chat:
-            turns = (at for at, content in enumerate(self.texts) if content.strip())
-            places = ((at, self.chat.place(self.turns, at, text)) for at in turns)
-            return [(at, place) for at, place in places if place]
+            return self.chat.places(self.turns, text)
         return list(zip(self.template.slots, self.slot_places(text) or (), strict=False))
 
     def _in_prompt(self, places: list[Place], turn: int, text: str) -> list[Place] | None:

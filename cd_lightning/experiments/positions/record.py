@@ -75,7 +75,7 @@ class AlongSpan(Part):
         return next((pair for pair in numbered if pair[1].layers_above_baseline), None)
 
     def sentence(self, run: RunRecord) -> str:
-        baseline = "a model of the words so far and their number"
+        baseline = "a baseline of the words and the length so far"
         count = len(self.positions)
         if self.first is None:
             return (
@@ -85,10 +85,9 @@ class AlongSpan(Part):
         number, position = self.first
         layer = position.layers_above_baseline[0]
         return (
-            f"Along {span_in_words(run)}, a layer first beats {baseline} at position {number} of "
-            f"{count} (token {position.median_token} in the median row), where layer {layer} is "
-            f"the first to do so ({run.metric_words} {position.score[layer]:z.2f} against "
-            f"{position.baseline:z.2f})."
+            f"Along {span_in_words(run)}, the probes first beat {baseline} at position {number} of "
+            f"{count} (about token {position.median_token}), from layer {layer} "
+            f"({run.metric_words} {position.score[layer]:z.2f} against {position.baseline:z.2f})."
         )
 
     def lines(self, run: RunRecord) -> list[str]:
@@ -106,7 +105,9 @@ class AlongSpan(Part):
             f"We also probed single tokens at {counted(count, 'position')} along "
             f"{span_in_words(run)}, where position k of a span of n tokens is token ⌈k · n / "
             f"{count}⌉. Each position's baseline sees only a bag of the words up to that token, "
-            "and how many tokens that is. A layer beats it if it is above it and above chance in a "
+            "and how many tokens that is: it is the best, on the test rows, of linear models of "
+            "the prompt's words with the lengths, the span's words with them, and the lengths "
+            "alone. A layer beats it if it is above it and above chance in a "
             "one-sided paired bootstrap test at 2.5%, with Bonferroni's correction for all "
             f"{count * run.n_layers:,} pairs of position and layer."
         )

@@ -9,6 +9,7 @@ import jinja2
 import numpy as np
 
 from cd_lightning.config import VERSION
+from cd_lightning.data.conversations import ROLES
 from cd_lightning.experiments.predict.table import Predictions
 from cd_lightning.experiments.predict.tokens import (
     colour_reach,
@@ -54,6 +55,8 @@ def page_of(plan: Plan, stack: ProbeStack, layer: int, scores: Scores, table: Pr
         for row, prompt in prompts.items()
     ]
     reach = colour_reach(np.concatenate([each[layer] for each in found.values()]))
+    has_turns = plan.loaded.template.is_conversation and plan.settings.span in ROLES
+    last_turn = ", in that role's last turn" if has_turns else ""
     source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
     text: str = template.render(
@@ -64,6 +67,8 @@ def page_of(plan: Plan, stack: ProbeStack, layer: int, scores: Scores, table: Pr
         classes=plan.task.classes,
         n_rows=len(scores.ids),
         window=scan_of(plan).size,
+        has_pooled_rows=bool(plan.keys),
+        read_at=plan.settings.tokens_in_words + last_turn,
         caveat=score_caveat(plan.trained),
         warnings=grave(table.notices),
         data={"layer": layer, "layers": n_layers, "reach": reach, "rows": rows},
@@ -76,7 +81,7 @@ def _heading(plan: Plan, row: int, table: Predictions) -> dict[str, Any]:
     return {
         "place": plan.loaded.row_log.table.place(row),
         "probability": cells["probability"],
-        "isFlagged": "threshold" in cells and cells["prediction"] == plan.task.classes[1],
+        "isFlagged": bool(table.threshold) and cells["prediction"] == plan.task.classes[1],
         "isTooLong": cells.get("too_long") is True,
     }
 

@@ -51,7 +51,7 @@ class Question:
         """Refuses what the probes cannot answer, before any row is read."""
         checked_window(trained, self.window)
         if self.rate is not None:
-            check_rate(trained, self.rate, given.positive_label)
+            check_rate(trained, self.rate, given.positive_label, bool(self.negatives))
         elif self.negatives:
             raise InputError("--negatives set a threshold. Pass its --false_positive_rate too.")
         if self.page is None:

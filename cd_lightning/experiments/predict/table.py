@@ -28,6 +28,7 @@ class Predictions:
     columns: dict[str, Sequence[Cell]]
     notices: list[Notice]
     task: Task
+    threshold: Threshold | None
 
 
 def copied_columns(plan: Plan, taken: Sequence[str] = ()) -> dict[str, Sequence[Cell]]:
@@ -72,7 +73,7 @@ def predictions(
     for name, cells in ours.items():
         by_id = dict(zip(scores.ids, cells, strict=True))
         columns[name] = [by_id.get(row) for row in all_rows]
-    return Predictions(columns, list(dict.fromkeys(notices)), task)
+    return Predictions(columns, list(dict.fromkeys(notices)), task, threshold)
 
 
 def _too_long(

@@ -72,7 +72,9 @@ def threshold_for(logits: Array, labels: Integers, rate: float) -> Threshold:
     return Threshold(logit, rate, len(negatives), recall)
 
 
-def check_rate(trained: CheckpointInfo, rate: float, positive_label: str | None) -> None:
+def check_rate(
+    trained: CheckpointInfo, rate: float, positive_label: str | None, has_negatives: bool
+) -> None:
     """Refuses a false-positive rate that the run's labels cannot give a threshold for."""
     if not 0 < rate < 1:
         raise InputError(f"The false-positive rate is {rate}. Pass a share, such as 0.05 for 5%.")
@@ -85,6 +87,9 @@ def check_rate(trained: CheckpointInfo, rate: float, positive_label: str | None)
             f"A false-positive rate needs to know which of {listed(classes)} is to be flagged. "
             "Name it as --data.positive_label, or in Python as positive_label."
         )
+    if not has_negatives:
+        negative = int(classes != trained.settings.classes)
+        _check_enough_trained(rate, trained.class_counts[negative], classes[0])
 
 
 def threshold_on_negatives(
@@ -109,7 +114,8 @@ def threshold_on_negatives(
     shared = overlap(negatives.trained.seen, rows, negatives.prompts)
     unseen = shared.unseen - shared.folds.keys()
     distinct = list({(row.texts, row.mark): row for row in rows if row.id in unseen}.values())
-    _check_enough(rate, len(distinct), "rows in --negatives that were not in training", "add rows")
+    wanted = "negative rows that were not in training, and --negatives"
+    _check_enough(rate, len(distinct), wanted, "add more such rows")
 
     states = StateLoader(negatives)
     scores = predicted_scores(stack, states.test_batch(), negatives, layer)
@@ -134,9 +140,6 @@ def threshold_on_own_rows(new: Plan, layer: int, rate: float, context: Context) 
             "the new ones as --negatives."
         )
     negative = int(new.sign < 0)  # Its index among the run's classes.
-    wanted = f'training rows with the negative label, "{shown(new.task.classes[0])}"'
-    cure = "`fit` on more such rows"
-    _check_enough(rate, trained.class_counts[negative], wanted, cure)
     own_rows = trained.own_rows_beside(new.given)
     if own_rows.dataset == IN_MEMORY and context.in_memory.table is None:
         raise InputError(
@@ -151,7 +154,7 @@ def threshold_on_own_rows(new: Plan, layer: int, rate: float, context: Context) 
         ) from error
     # A repeated prompt tells nothing new.
     negatives = {plan.keys[row.id] for row in plan.split.train if row.label == negative}
-    _check_enough(rate, len(negatives), wanted, cure)
+    _check_enough_trained(rate, len(negatives), new.task.classes[0])
     scores = out_of_fold_scores(plan, trained, layer)
     return threshold_for(new.sign * scores.outputs[0, 0], scores.labels ^ negative, rate)
 
@@ -174,12 +177,17 @@ def out_of_fold_scores(plan: Plan, trained: CheckpointInfo, layer: int) -> Score
     return gathered_scores(stack, batch.but(parts=parts), plan.context.group)
 
 
+def _check_enough_trained(rate: float, count: int, label: str) -> None:
+    rows = f'training rows with the negative label, "{shown(label)}", and the run'
+    _check_enough(rate, count, rows, "`fit` on more such rows, or pass others as --negatives")
+
+
 def _check_enough(rate: float, count: int, rows: str, cure: str) -> None:
     needed = math.ceil(1 / rate - 1e-9)  # The fewest rows of which one is no more than the rate.
     if count < needed:
         higher_rate = f"Pass {-(-1000 // count) / 1000:g} or more, or " if count > 1 else "Please "
         raise InputError(
-            f"A false-positive rate of {rate:g} needs {needed:,} different {rows}, but it has "
+            f"A false-positive rate of {rate:g} needs {needed:,} different {rows} has "
             f"{count:,}. {higher_rate}{cure}."
         )
 

@@ -98,7 +98,7 @@ def token_scores(
     weight = raw["weight"][: layers.stop, 0].contiguous()
     bias = raw["bias"][layers.start : layers.stop].numpy()
 
-    limit = llm.settings.max_tokens
+    limit = piece_limit(plan)
     pieces = {row: list(each.pieces(limit, llm.is_causal)) for row, each in prompts.items()}
     blocks = {piece: _blocks(piece) for own in pieces.values() for piece in own}
     share = set(shares_to_compute(list({each.ids for each in blocks}), group.size)[group.rank])
@@ -126,6 +126,11 @@ def token_scores(
         products[:, ~prompt.is_in_span] = np.nan
         of_rows[row] = plan.sign * (products + bias)
     return TokenScores(of_rows, found.notices)
+
+
+def piece_limit(plan: Plan) -> int | None:
+    """The most tokens that are read at once. A response has been generated, so it fits."""
+    return None if plan.settings.reads_response else plan.settings.max_tokens
 
 
 def _blocks(piece: Piece) -> list[SpanKey]:

@@ -15,6 +15,7 @@ from cd_lightning.experiments.predict.page import page_of
 from cd_lightning.experiments.predict.question import Question, check_writable
 from cd_lightning.experiments.predict.table import copied_columns, predictions
 from cd_lightning.experiments.predict.threshold import Threshold, threshold_in_words
+from cd_lightning.experiments.predict.tokens import piece_limit
 from cd_lightning.experiments.predict.windows import scan_of
 from cd_lightning.module import LayerProbes
 from cd_lightning.runs import terminal
@@ -100,7 +101,7 @@ def _work(states: StateLoader) -> list[str]:
         f"Scanned: {counted(len(lengths), 'row')} ({sum(lengths):,} tokens), in windows of "
         f"{counted(scan.size, 'token')}"
     )
-    limit = plan.settings.max_tokens
+    limit = piece_limit(plan)
     if in_pieces := sum(length > limit for length in lengths if limit):
         line += f". {in_pieces:,} went in overlapping pieces of {limit:,} tokens"
     return lines + terminal.wrapped([line])

@@ -126,7 +126,7 @@ def test_the_claim_is_the_first_place_where_the_states_know_more_than_the_words(
     assert baselines[4] == 1
     assert np.delete(baselines, 4).max() < 0.6
     assert curves(result)[:4].max() < 0.6
-    claim = "at position 6 of 8 (token 6 in the median row), where layer 0 is the first"
+    claim = "at position 6 of 8 (about token 6), from layer 0 (accuracy 1.00 against"
     assert claim in result.verdict.sentence
     assert "correction for all 24 pairs" in result.methods
 

@@ -20,7 +20,7 @@ from tests.experiments.predict.long_rows import (
 )
 from tests.first_letters import QUIET, TEXTS, THREE
 from tests.oracles import plain_token_scores
-from tests.plain_generation import OPTIONS, columns, questions
+from tests.plain_generation import OPTIONS, TEMPLATE, columns, questions
 
 CLOSE = {"rel": 1e-3, "abs": 2e-3}
 
@@ -69,21 +69,33 @@ def test_start_and_end_count_in_the_rows_own_text(llama, options):
     assert table.iloc[0].tolist()[:4] == [0, "<bos>", 0, 0]
 
 
-def test_a_role_has_the_tokens_of_all_its_turns():
-    model = tiny.model()
-    result = trained(model, list(map(chat, TEXTS)), chat_tokenizer(), span="user")
-    contents = ["  Lyon is big.", "It is.", "Lyon is big.", "So it is.", "And Paris?"]
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("m.content", "Lyon is big.So: It is.And Paris?"),
+        ("m.content | trim", "Lyon is big.So: It is.And Paris?"),
+        ("m.content.split(':')[-1] | trim", "Lyon is big.It is.And Paris?"),
+    ],
+)
+def test_a_role_has_the_tokens_of_all_its_turns_as_the_template_writes_them(content, said):
+    tokenizer = chat_tokenizer()
+    tokenizer.chat_template = tokenizer.chat_template.replace("m.content | trim", content)
+    result = trained(tiny.model(), list(map(chat, TEXTS)), tokenizer, span="user")
+    contents = ["  Lyon is big.", "And Paris?", "So: It is.", "Lyon is big.", "And Paris?"]
     table = result.token_scores([chat(*contents)], layer=2, **QUIET)
     joined = "\n".join(contents)
-    assert "".join(table.token) == "Lyon is big.Lyon is big.And Paris?"
-    assert [joined[each.start : each.end] for each in table.itertuples()] == table.token.tolist()
+    assert "".join(table.token).lstrip() == said
+    own = [joined[each.start : each.end].strip() for each in table.itertuples()]
+    assert own == [token.strip() for token in table.token]
     assert table.start.is_monotonic_increasing
 
 
 def test_a_probe_of_responses_scores_the_tokens_of_each_new_response(llama):
     rows = columns(questions())
     options = {"span": "response", "pooling": "mean", "statistics": False, **OPTIONS, **QUIET}
-    result = probe(rows, llm=llama, **options)
+    # A response takes its prompt past this limit, and is read whole all the same.
+    longest = max(len(ids_of(TEMPLATE.format(question=each))) for each in rows["question"][:6])
+    result = probe(rows, llm=llama, max_tokens=longest + 1, **options)
     new = {"question": rows["question"][:6]}
     table = result.token_scores(new, layer=1, **QUIET)
     predicted = result.predict(new, layer=1, **QUIET).dropna(subset="probability")
