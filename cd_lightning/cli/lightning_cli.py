@@ -54,7 +54,9 @@ class WordedParser(LightningArgumentParser):
     """Refuses a value with its flag's help, where jsonargparse would list Python's types."""
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        pattern = r'Parser key "(data\.\w+)":.*(?:Given|Got) value: (.*)'
+        pattern = (
+            r'Parser key "(data\.\w+|layer|window|false_positive_rate)":.*(?:Given|Got) value: (.*)'
+        )
         if found := re.search(pattern, message, re.DOTALL):
             flag, value = found.groups()
             choices = re.search(r"Literal\[(.*?)\]", message)

@@ -34,10 +34,15 @@ _KEY = "cd_lightning"
 
 @dataclass(frozen=True)
 class RowLength:
-    """A row's length: its prompt's tokens, and its texts' characters before any were cut."""
+    """A row's length: its prompt's tokens, and its texts' characters before any were cut.
+
+    `averaged` counts the tokens whose mean is read. It is 0 with another pooling, and in a run from
+    before 0.4.0.
+    """
 
     tokens: int
     characters: int
+    averaged: int = 0
 
 
 @dataclass(frozen=True)

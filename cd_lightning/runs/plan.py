@@ -157,7 +157,9 @@ class DraftPlan:
         return replace(self, loaded=replace(self.loaded, rows=rows))
 
     def length(self, row: Example) -> RowLength:
-        return RowLength(len(self.prompts[row.id]), len(row.text))
+        is_mean = self.source.resolved.get("pooling") == "mean"
+        averaged = len(self.tokenized[row.id].tokens) if is_mean else 0
+        return RowLength(len(self.prompts[row.id]), len(row.text), averaged)
 
     @property
     def extractor(self) -> Extractor:
@@ -276,7 +278,6 @@ class Plan(DraftPlan):
         )
 
     def longest(self, rows: Sequence[Example]) -> RowLength:
-        """The most tokens and the most characters that any of these rows has."""
-        lengths = list(map(self.length, rows))
-        tokens = max(each.tokens for each in lengths)
-        return RowLength(tokens, max(each.characters for each in lengths))
+        """The greatest of each length that any of these rows has."""
+        lengths = (vars(self.length(row)).values() for row in rows)
+        return RowLength(*map(max, zip(*lengths, strict=True)))

@@ -74,7 +74,12 @@ class Question:
             assert plan.trained is not None
             given, table = self.negatives
             given = replace(given, llm=plan.given.llm, cache_dir=plan.given.cache_dir)
-            rows = plan_predict(given, _with(plan, table), plan.trained, self.layer, self.window)
+            context = _with(plan, table)
+            try:
+                rows = plan_predict(given, context, plan.trained, self.layer, self.window)
+            except InputError as error:
+                message = str(error).replace("--data.dataset", "--negatives")
+                raise type(error)(f"In --negatives: {message}") from error
             return threshold_on_negatives(rows, plan, stack, self.layer, self.rate)
         asked = (self.layer, self.rate, plan.sign)
         if asked not in self.known or scan_of(plan).rows:

@@ -125,7 +125,8 @@ def threshold_on_negatives(
     if unused := len(rows) - len(distinct):
         message = f"Left out {counted(unused, 'row')} of --negatives: repeats, or training rows."
         notices.append(Notice("seen_in_training", message))
-    return replace(threshold, longest=negatives.longest(distinct), notices=notices)
+    longest = replace(negatives.longest(distinct), averaged=0)  # Windows average alike.
+    return replace(threshold, longest=longest, notices=notices)
 
 
 def threshold_on_own_rows(new: Plan, layer: int, rate: float, context: Context) -> Threshold:

@@ -89,7 +89,8 @@ def checked_window(trained: CheckpointInfo, window: int | None) -> int | None:
 def far_longer(draft: DraftPlan, rows: Iterable[Example], longest: RowLength | None) -> set[int]:
     """The ids of the rows that are far longer than `longest`.
 
-    Tokens alone would not do, since a long template or a cut hides the length of a row's own text.
+    The prompt's tokens alone would not do: a long template or a cut hides the length of a row's own
+    text, and a system prompt or another field hides that of the span.
     """
     if longest is None:
         return set()
@@ -99,6 +100,7 @@ def far_longer(draft: DraftPlan, rows: Iterable[Example], longest: RowLength | N
         for row, own in lengths.items()
         if own.tokens > FAR_LONGER * longest.tokens
         or own.characters > FAR_LONGER * longest.characters
+        or own.averaged > FAR_LONGER * longest.averaged > 0
     }
 
 

@@ -78,6 +78,16 @@ def test_a_long_row_takes_one_pass_that_stops_at_the_probes_layer(result, on_loa
     assert calls == [[len(ids_of(LONG[0]))]] * 2 + [[]]
 
 
+def test_a_long_system_prompt_does_not_hide_a_long_request():
+    def asked(text):
+        return [{"role": "system", "content": LONG[1]}, *chat(text)]
+
+    model = tiny.model()
+    result = trained(model, list(map(asked, TEXTS)), chat_tokenizer(), span="user")
+    table = result.predict([asked(SHORT[0]), asked(" ".join(SHORT[:4]))], **ASKED)
+    assert table.passage.notna().tolist() == [False, True]
+
+
 def test_windows_lie_in_every_turn_of_the_role_and_in_no_other():
     model = tiny.model(max_position_embeddings=64)
     result = trained(model, list(map(chat, TEXTS)), chat_tokenizer(), span="user", l2=100)
@@ -166,6 +176,7 @@ def test_negatives_serve_a_probe_that_cannot_scan(llama):
             {"false_positive_rate": 0.1, "negatives": {"text": LONG, "label": LABELS[:30]}},
             "Keep only the negative rows",
         ),
+        ({"false_positive_rate": 0.1, "negatives": "no.csv"}, "spelling of --negatives"),
         ({"window": 0}, "--window is 0"),
         ({"page": "page.csv"}, "ends in .html"),
     ],
