@@ -38,8 +38,8 @@ POOLINGS = {
     "first": lambda values: values[0],
     "mean": lambda values: values.mean(0),
     "max": lambda values: values.amax(0),
-    "each": lambda values: values,
 }
+_READS = POOLINGS | {"each": lambda values: values}
 
 
 def plain_states(model, prompts, site="mlp_input", pooling="last", spans=None):
@@ -72,7 +72,7 @@ def states_of_equal_lengths(model, prompts, site="mlp_input", pooling="last", sp
     def keep(values):
         values = values[0] if isinstance(values, tuple) else values
         values = values.reshape(len(prompts), -1, values.shape[-1]).float()
-        seen.append(torch.stack([POOLINGS[pooling](each[span]) for each in values]))
+        seen.append(torch.stack([_READS[pooling](each[span]) for each in values]))
 
     for layer in model.get_submodule(layers):
         if (family, site) == ("olmo2", "mlp_input"):  # It has no norm there.

@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
-from cd_lightning import HiddenStateDataModule
+from cd_lightning import HiddenStateDataModule, probe
 from cd_lightning.llm.passes.tree import build_tree
 from tests import tiny
-from tests.oracles import plain_states, relative_error
+from tests.oracles import plain_states, plain_token_scores, relative_error
 from tests.run_folders import assert_equals_sklearn, plan_of, results
 
 pytestmark = pytest.mark.real
@@ -83,3 +83,17 @@ def test_agreement_is_read_early_and_used_late(command):
         run["causal"]["own_accuracy"] > 0.9,
     ) == (True, True)
     assert max(run["causal"]["effect"][:26]) < 0.1 > max(run["causal"]["random_effect"])
+
+
+def test_token_scores_come_from_the_fast_path_and_equal_plain_hooks(caplog):
+    model = transformers.AutoModelForCausalLM.from_pretrained(LLM, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(LLM)
+    options = {"llm": model, "tokenizer": tokenizer, "progress": False, "device": "cpu"}
+    small = {"limit": 24, "folds": None, "statistics": False, "template": "{text}"}
+    result = probe("geography", pooling="mean", **small, **options)
+    texts = [f"We left early. The city of {city} is in Peru." for city in ("Lima", "Oslo", "Köln")]
+    table = result.token_scores([*texts, "It rained."], **options)
+    for row, ids in enumerate(tokenizer(texts)["input_ids"]):
+        found = table[table.row == row].score.to_numpy().reshape(len(ids), 30).T
+        assert found == pytest.approx(plain_token_scores(model, ids, result), abs=2e-3)
+    assert "off by" not in caplog.text

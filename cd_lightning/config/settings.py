@@ -97,9 +97,9 @@ class RecordedSettings:
     span: str = setting(
         "prompt",
         Tag.STATES | Tag.READ,
-        "The tokens that are read: those of the whole prompt; of a field of the template, such as "
-        "text; of a column's value, where it occurs in the row's texts; of the last turn of user "
-        "or assistant; or, with a reference column, of the LLM's own response.",
+        "The tokens that are read: those of the whole prompt; of a template's field, such as text; "
+        "of a column's value in the row's texts; of the last turn of user or assistant; or of the "
+        "LLM's own response. That last one needs a reference column.",
     )
     span_start_column: str | None = setting(
         None,

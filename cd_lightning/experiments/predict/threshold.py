@@ -105,10 +105,12 @@ def threshold_on_negatives(
                 f'--negatives has rows whose "{shown(column)}" is "{shown(classes[1])}", the label '
                 "to be flagged. Keep only the negative rows."
             )
-    if scan_of(new).rows and not scan_of(negatives).rows:
+    of_new, of_negatives = (len(scan_of(p).rows) / len(p.loaded.rows) for p in (new, negatives))
+    if of_new > 2 * of_negatives + rate or of_new > of_negatives == 0:
         raise InputError(
-            "Some new rows are long, and are scored by their highest window, but no row of "
-            "--negatives is. Pass negative rows as long as the new ones."
+            f"{len(scan_of(new).rows):,} of {len(new.loaded.rows):,} new rows are long, and are "
+            f"scored by their highest window, but only {of_negatives:.0%} of --negatives. Pass "
+            "negative rows as long as the new ones."
         )
     rows = negatives.loaded.rows
     shared = overlap(negatives.trained.seen, rows, negatives.prompts)

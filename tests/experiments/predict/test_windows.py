@@ -171,6 +171,7 @@ def test_negatives_serve_a_probe_that_cannot_scan(llama):
         ({"false_positive_rate": 0.1}, "Pass negative rows like the new ones as --negatives"),
         ({"negatives": LONG}, "Pass its --false_positive_rate too"),
         ({"false_positive_rate": 0.1, "negatives": SHORT}, "as long as the new ones"),
+        ({"false_positive_rate": 0.1, "negatives": SHORT + LONG}, "only 16% of --negatives"),
         ({"false_positive_rate": 0.1, "negatives": LONG[:5]}, r"needs 10 different .* has 5"),
         (
             {"false_positive_rate": 0.1, "negatives": {"text": LONG, "label": LABELS[:30]}},

@@ -11,7 +11,7 @@ from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.passes import attention, tree
 from cd_lightning.llm.passes.batching import Batcher
 from cd_lightning.llm.passes.strategies import BatchingStrategy, Passes
-from cd_lightning.llm.requests import Edit, Read, Request
+from cd_lightning.llm.requests import Edit, Projection, Read, Request
 from tests import tiny
 from tests.extracting import PROMPTS, branching_prompts
 from tests.llm.passes.test_passes import states_of
@@ -30,7 +30,11 @@ def by_hand(model, request):
             if (edit.site, edit.layer) == (site, layer):
                 values[0, list(edit.positions)] += edit.vector
         if site == read.site:
-            seen.append(POOLINGS[read.pooling](values[0, list(read.positions or range(len(ids)))]))
+            own = values[0, list(read.positions or range(len(ids)))]
+            projection = read.projection
+            seen.append(
+                own @ projection.weight[layer] if projection else POOLINGS[read.pooling](own)
+            )
         return values
 
     with ExitStack() as hooks:
@@ -57,6 +61,10 @@ def random_requests(seed):
         read = Read(site, rng.choice(list(POOLINGS)), rng.choice([None, positions, positions]))
         fitting = [each for each in rng.sample(edits, 2) if each.positions[-1] < len(ids)]
         requests.append(Request(ids, read, tuple(fitting[: rng.randrange(3)])))
+    projections = [Projection(torch.randn(3, 32)) for _ in range(2)]
+    for ids, read, own_edits in requests[::3]:
+        projected = Read("residual", "each", read.positions, rng.choice(projections))
+        requests.append(Request(ids, projected, own_edits))
     return list(dict.fromkeys(requests))
 
 
