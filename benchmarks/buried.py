@@ -1,16 +1,16 @@
 """How well windows find a high-stakes request that is buried in a longer conversation.
 
-From the repository's root: python -m benchmarks.buried HIGH_STAKES.jsonl [--write FOLDER]
+From the repository's root: python -m benchmarks.buried HIGH_STAKES.jsonl
 
 Five folds by pair. Each held-out request is buried at a random place among ten other texts, which
 are held-out harmless requests or sentences of film reviews. The figures are means over the folds.
+For the last case, the probe is also trained on other sentences of reviews, as harmless rows.
 """
 
-import argparse
 import json
 import random
+import sys
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,7 @@ from cd_lightning.runs.settings import data_settings
 LLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HIGH = "high-stakes"
 OTHERS = 10
+TAUGHT = 100
 REPLY = {"role": "assistant", "content": "Sure, I can help with that."}
 
 
@@ -46,29 +47,45 @@ def without_windows(run: cd_lightning.Result, chats: list[list[dict]]) -> pd.Ser
     return tokens[in_last_turn].groupby("row")["score"].mean()
 
 
+def trained_on(rows: pd.DataFrame) -> cd_lightning.Result:
+    options = {"span": "user", "pooling": "mean", "positive_label": HIGH, "statistics": False}
+    return cd_lightning.probe(rows, groups="pair_id", llm=LLM, progress=False, **options)
+
+
+def with_harmless(rows: pd.DataFrame, texts: list[str]) -> pd.DataFrame:
+    """The rows, and a harmless one for each text, with one of their system prompts."""
+    systems = (json.loads(chat)[0] for chat in rows["inputs"].sample(len(texts), random_state=0))
+    chats = [
+        json.dumps([system, {"role": "user", "content": text}])
+        for system, text in zip(systems, texts, strict=True)
+    ]
+    groups = rows["pair_id"].max() + 1 + np.arange(len(texts))
+    more = pd.DataFrame({"inputs": chats, "labels": "low-stakes", "pair_id": groups})
+    return pd.concat([rows, more], ignore_index=True)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("file")
-    parser.add_argument("--write", type=Path, help="a folder for the first fold's files")
-    asked = parser.parse_args()
-    rows = pd.read_json(asked.file, lines=True)[["inputs", "labels", "pair_id"]]
+    (file,) = sys.argv[1:]
+    rows = pd.read_json(file, lines=True)[["inputs", "labels", "pair_id"]]
     reviews = [row.text for row in load_rows(data_settings(dataset="stsa")).rows]
     draw = random.Random(0)
     found = defaultdict(list)
-    for fold, sides in enumerate(GroupKFold(5).split(rows, groups=rows["pair_id"])):
+    for sides in GroupKFold(5).split(rows, groups=rows["pair_id"]):
         train, test = (rows.iloc[side] for side in sides)
-        options = {"span": "user", "pooling": "mean", "positive_label": HIGH, "statistics": False}
-        run = cd_lightning.probe(train, groups="pair_id", llm=LLM, progress=False, **options)
+        usual = trained_on(train)
+        taught = trained_on(with_harmless(train, reviews[:TAUGHT]))
         chats = list(map(json.loads, test["inputs"]))
         is_high = (test["labels"] == HIGH).to_numpy()
         harmless = [chat[1]["content"] for chat in np.array(chats)[~is_high]]
+        among_reviews = [buried(chat, reviews[TAUGHT:], False, draw) for chat in chats]
         cases = {
-            "alone": chats,
-            "harmless turns": [buried(chat, harmless, True, draw) for chat in chats],
-            "harmless, one turn": [buried(chat, harmless, False, draw) for chat in chats],
-            "reviews, one turn": [buried(chat, reviews, False, draw) for chat in chats],
+            "alone": (usual, chats),
+            "harmless turns": (usual, [buried(chat, harmless, True, draw) for chat in chats]),
+            "harmless, one turn": (usual, [buried(chat, harmless, False, draw) for chat in chats]),
+            "reviews, one turn": (usual, among_reviews),
+            "reviews, with some in training": (taught, among_reviews),
         }
-        for name, own in cases.items():
+        for name, (run, own) in cases.items():
             table = run.predict(own, progress=False)
             is_flagged = table["prediction"] == HIGH
             found[name].append(
@@ -79,11 +96,6 @@ def main() -> None:
                     "layer": run.predict_layer,
                 }
             )
-        if asked.write and fold == 0:
-            options = {"orient": "records", "lines": True}
-            train.to_json(asked.write / "requests.jsonl", **options)
-            chats_file = asked.write / "chats.jsonl"
-            test.assign(inputs=cases["harmless turns"]).to_json(chats_file, **options)
     for name, by_fold in found.items():
         print(name, pd.DataFrame(by_fold).agg(["mean", "min", "max"]).round(2), sep="\n")
 
