@@ -1,6 +1,5 @@
 """Finds each row's `--data.span` in its texts, and fills in the subject of texts with a `{}`."""
 
-import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -82,10 +81,7 @@ def with_marks(
         if given := label_key(starts[row.id]):
             field = template.main_field
             return _at_start(value, field, row.texts[field], typed[row.id], given, where)
-        texts = row.texts
-        if template.is_conversation:
-            texts = tuple(turn["content"] for turn in json.loads(texts[0]))
-        found = _occurrences(value, texts) or [Mark()]
+        found = _occurrences(value, template.contents(row.texts)) or [Mark()]
         if len(found) > 1 and settings.occurrence is None:
             raise InputError(
                 f'The span "{shown(value)}" occurs {len(found)} times in {where}. Say which is '

@@ -1,5 +1,6 @@
 """Templates, which put a row's texts into a prompt."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -42,6 +43,12 @@ class Template:
     def main_field(self) -> int:
         """The index of `{text}` among the fields, or 0 if the template has no `{text}`."""
         return self.fields.index(TEXT) if TEXT in self.fields else 0
+
+    def contents(self, texts: tuple[str, ...]) -> tuple[str, ...]:
+        """A row's `texts`, or for a conversation the content of each turn."""
+        if self.is_conversation:
+            return tuple(turn["content"] for turn in json.loads(texts[0]))
+        return texts
 
     def places(self, texts: Sequence[str]) -> list[tuple[int, int]]:
         """The character range of each slot in the rendered prompt."""

@@ -1,6 +1,6 @@
 """What the test rows give away without the LLM: by the commonest label, their words or a score."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -39,14 +39,14 @@ TIE_BREAKER = 1e-6  # The weight of a vaguer clue beside one row that has the ex
 def constant_score(plan: Plan, trained: CheckpointInfo) -> float | None:
     """The plain metric of an answer that ignores the prompt, such as the commonest label."""
     task = plan.task
-    rounds = rounds_of(plan.train_rows, plan.split)
-    outputs = []
-    for train, test in rounds:
+
+    def outputs(train: list[Example], test: list[Example]) -> Array:
         summary = LabelSummary(trained.class_counts, trained.target_means)
         if train:
             summary = task.summarize(plan.labels_of(train))
-        outputs.append(task.constant_outputs(summary)[:, None].repeat(len(test), axis=1))
-    scores = pooled(plan, rounds, outputs)
+        return task.constant_outputs(summary)[:, None].repeat(len(test), axis=1)
+
+    scores = held_out_scores(plan, outputs)
     return measure(scores, [task.plain_metric])[task.plain_metric].values[0]
 
 
@@ -54,9 +54,8 @@ def text_scores(plan: Plan, class_weight: ClassWeight | None) -> Scores:
     """The text baseline as one layer's scores. It is fitted once for a plan and its weights."""
     known = plan.text_scores
     if repr(class_weight) not in known:
-        rounds = rounds_of(plan.train_rows, plan.split)
-        outputs = [_text_outputs(plan, train, test, class_weight) for train, test in rounds]
-        known[repr(class_weight)] = pooled(plan, rounds, outputs)
+        outputs = partial(_text_outputs, plan, class_weight=class_weight)
+        known[repr(class_weight)] = held_out_scores(plan, outputs)
     return known[repr(class_weight)]
 
 
@@ -125,13 +124,16 @@ def column_scores(plan: Plan, class_weight: ClassWeight | None) -> Scores:
     )
 
 
-def rounds_of(train_rows: Sequence[Example], split: Split) -> list[Round]:
-    """The training and the test rows of each fold, or of the one split."""
+def held_out_scores(plan: Plan, outputs: Callable[[list[Example], list[Example]], Array]) -> Scores:
+    """A baseline's scores in each fold, or in the one split.
+
+    `outputs` fits it to some training rows, and answers their test rows: [outputs, test rows].
+    """
     rounds = []
-    for test in split.test_parts():
+    for test in plan.split.test_parts():
         tested = {row.id for row in test}
-        rounds.append(([row for row in train_rows if row.id not in tested], test))
-    return rounds
+        rounds.append(([row for row in plan.train_rows if row.id not in tested], test))
+    return pooled(plan, rounds, [outputs(train, test) for train, test in rounds])
 
 
 def pooled(plan: Plan, rounds: Sequence[Round], outputs: list[Array]) -> Scores:

@@ -16,9 +16,10 @@ from cd_lightning.experiments.own_answers.record import (
 )
 from cd_lightning.experiments.own_answers.regraded import GRADES
 from cd_lightning.runs.assessment import Evidence
-from cd_lightning.runs.baselines import pooled, rounds_of, with_baseline
+from cd_lightning.runs.baselines import held_out_scores, pooled, with_baseline
 from cd_lightning.runs.plan import Plan
 from cd_lightning.runs.record import RunRecord
+from cd_lightning.stats.arrays import Array
 from cd_lightning.stats.baselines import Document
 from cd_lightning.stats.metrics import measure
 from cd_lightning.stats.scores import Scores
@@ -52,17 +53,16 @@ def _confidence_scores(plan: Plan, answers: OwnAnswers) -> Scores:
 
 def _reference_scores(plan: Plan, class_weight: ClassWeight | None) -> Scores:
     """The text baseline's model on the references, which learns which answers are easy."""
-    task = plan.task
-    rounds = rounds_of(plan.train_rows, plan.split)
-    outputs = []
-    for train, test in rounds:
+
+    def outputs(train: list[Example], test: list[Example]) -> Array:
         known = list(map(_document, train))
         new = list(map(_document, test))
         labels = plan.labels_of(train)
-        own = task.text_outputs(known, labels, [Document(""), *new], class_weight)
+        own = plan.task.text_outputs(known, labels, [Document(""), *new], class_weight)
         # A new reference gets 0 in every fold, or the folds' intercepts would rank such rows.
-        outputs.append(own[:, 1:] - own[:, :1])
-    return pooled(plan, rounds, outputs)
+        return own[:, 1:] - own[:, :1]
+
+    return held_out_scores(plan, outputs)
 
 
 def _document(row: Example) -> Document:

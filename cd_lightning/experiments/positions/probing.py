@@ -1,6 +1,7 @@
 """Probes every position of a span as the layers of one stack, and tests each against a baseline."""
 
 from dataclasses import replace
+from functools import lru_cache
 from statistics import median_low
 
 import numpy as np
@@ -8,14 +9,16 @@ import numpy as np
 from cd_lightning.config.errors import Notice
 from cd_lightning.config.fields import settings_from
 from cd_lightning.config.settings import ProbeSettings
+from cd_lightning.data.examples import Example
 from cd_lightning.data.writers import as_csv
 from cd_lightning.experiments.positions.record import TABLE, AlongSpan, Position
 from cd_lightning.llm.token_ids import TokenIds
-from cd_lightning.runs.baselines import pooled, rounds_of
+from cd_lightning.runs.baselines import held_out_scores
 from cd_lightning.runs.fitting import Fitting, gathered_scores
 from cd_lightning.runs.plan import Plan
 from cd_lightning.runs.record import RunRecord
 from cd_lightning.runs.states import StateLoader
+from cd_lightning.stats.arrays import Array
 from cd_lightning.stats.baselines import Document
 from cd_lightning.stats.curve import Curve
 from cd_lightning.stats.metrics import measure, measure_and_resample
@@ -56,16 +59,15 @@ def with_positions(run: RunRecord, states: StateLoader) -> RunRecord:
         return measure_and_resample(own, [run.metric], run.settings.seed)[run.metric]
 
     curve = resampled(scores)
-    of_baselines = states.group.on_each(lambda: [_baseline(run, plan, at) for at in range(count)])
+    of_baselines = states.group.on_each(lambda: _baselines(run, plan, count))
     outputs = np.concatenate([each.outputs for each in of_baselines])
     baseline = resampled(replace(of_baselines[0], outputs=outputs))
     # One test of all cells, so that it is corrected for the positions and the layers together.
     beats = above_layer(curve, baseline, np.arange(count).repeat(layers)).reshape(count, layers)
 
-    spans = [range(1, len(plan.tokenized[row].tokens) + 1) for row in plan.keys]
-    usual_tokens = map(median_low, zip(*(places(span, count) for span in spans), strict=True))
+    usual_length = median_low(len(plan.tokenized[row].tokens) for row in plan.keys)
     positions = []
-    for at, token in enumerate(usual_tokens):
+    for at, token in enumerate(places(range(1, usual_length + 1), count)):
         own = slice(at * layers, (at + 1) * layers)
         interval = (curve.interval or [])[own]
         beating = np.flatnonzero(beats[at]).tolist()
@@ -83,25 +85,33 @@ def with_positions(run: RunRecord, states: StateLoader) -> RunRecord:
     return run.with_part(part).with_warnings(notices)
 
 
-def _baseline(run: RunRecord, plan: Plan, place: int) -> Scores:
-    """The best of three models of what a place's token has seen: the words, and their number.
+def _baselines(run: RunRecord, plan: Plan, count: int) -> list[Scores]:
+    """For each place, the best of three models of the words that it has seen, and their number.
 
     The test rows choose among them, which can only favour the baseline. One model alone would lose
     a clear length among many words, and a span's few words among those of its prompt.
     """
-    documents = {row: _documents(plan, row, place) for row in plan.keys}
-    rounds = rounds_of(plan.train_rows, plan.split)
-    candidates = []
-    for column in dict.fromkeys(zip(*documents.values(), strict=True)):
-        by_row = dict(zip(documents, column, strict=True))
-        outputs = []
-        for train, test in rounds:
+
+    @lru_cache(3)  # The span may be the whole prompt, and an encoder's places all see the same.
+    def scores_of(documents: tuple[Document, ...]) -> Scores:
+        by_row = dict(zip(plan.keys, documents, strict=True))
+
+        def outputs(train: list[Example], test: list[Example]) -> Array:
             known = [by_row[row.id] for row in train]
             new = [by_row[row.id] for row in test]
             labels = plan.labels_of(train)
-            outputs.append(plan.task.text_outputs(known, labels, new, run.settings.class_weight))
-        candidates.append(pooled(plan, rounds, outputs))
-    return max(candidates, key=lambda own: measure(own, [run.metric])[run.metric].array[0])
+            return plan.task.text_outputs(known, labels, new, run.settings.class_weight)
+
+        return held_out_scores(plan, outputs)
+
+    best = []
+    for place in range(count):
+        by_model = zip(*(_documents(plan, row, place) for row in plan.keys), strict=True)
+        candidates = map(scores_of, by_model)
+        best.append(
+            max(candidates, key=lambda own: measure(own, [run.metric])[run.metric].array[0])
+        )
+    return best
 
 
 def _documents(plan: Plan, row: int, place: int) -> tuple[Document, Document, Document]:

@@ -1,7 +1,6 @@
 """Applies a run's probes to new rows inside a user's program, as the methods of `Result` do."""
 
 import copy
-import json
 import os
 import weakref
 from collections.abc import Iterator
@@ -199,11 +198,9 @@ def _token_columns(
     plan: Plan, row: Example, prompt: WholePrompt, scores: Array, layers: range
 ) -> dict[str, Any]:
     """One row's share of the table: all layers of its first token, then of the next, and so on."""
-    texts = row.texts
+    texts = plan.loaded.template.contents(row.texts)
     if plan.responses:
         texts = (plan.responses[row.id].text,)
-    elif plan.loaded.template.is_conversation:
-        texts = tuple(turn["content"] for turn in json.loads(texts[0]))
     tokens = np.flatnonzero(prompt.is_in_span)
     spelled = np.array([prompt.text_at(range(at, at + 1)) for at in tokens], dtype=object)
     starts, ends = prompt.offsets_in(texts)[tokens].T.repeat(len(layers), axis=1)

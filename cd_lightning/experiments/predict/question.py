@@ -17,6 +17,7 @@ from cd_lightning.data.table import Table
 from cd_lightning.experiments.predict.page import rows_that_fit
 from cd_lightning.experiments.predict.threshold import (
     Threshold,
+    check_none_scanned,
     check_rate,
     threshold_on_negatives,
     threshold_on_own_rows,
@@ -67,7 +68,9 @@ class Question:
         if page := self.page:
             plan.context.group.on_first(lambda: check_writable(page))
             scan = scan_of(plan)
-            scan.keeps_all_layers = rows_that_fit(scan.rows, len(stack.centre)) == scan.rows
+            scan.keeps_all_layers = len(rows_that_fit(scan.rows, len(stack.centre))) == len(
+                scan.rows
+            )
         if self.rate is None:
             return None
         if self.negatives:
@@ -81,8 +84,9 @@ class Question:
                 message = str(error).replace("--data.dataset", "--negatives")
                 raise type(error)(f"In --negatives: {message}") from error
             return threshold_on_negatives(rows, plan, stack, self.layer, self.rate)
+        check_none_scanned(plan)
         asked = (self.layer, self.rate, plan.sign)
-        if asked not in self.known or scan_of(plan).rows:
+        if asked not in self.known:
             own = _with(plan, self.own_table)
             with torch.inference_mode(False):  # Probes are fitted, also under `Trainer.predict`.
                 self.known[asked] = threshold_on_own_rows(plan, self.layer, self.rate, own)

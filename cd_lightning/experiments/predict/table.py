@@ -1,6 +1,6 @@
 """The table of predictions, which the `predict` command writes and `Result.predict` returns."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cd_lightning.config.errors import Notice
@@ -9,7 +9,7 @@ from cd_lightning.config.wording import counted
 from cd_lightning.data.catalogue import is_confidential
 from cd_lightning.data.writers import Cell, input_columns
 from cd_lightning.experiments.predict.threshold import Threshold
-from cd_lightning.experiments.predict.windows import HOW_TO_SCAN, far_longer, scan_of
+from cd_lightning.experiments.predict.windows import HOW_TO_SCAN, far_longer, scan_of, some_rows
 from cd_lightning.runs.checkpoints import CheckpointInfo
 from cd_lightning.runs.plan import Plan
 from cd_lightning.runs.states import StateLoader
@@ -85,7 +85,7 @@ def _too_long(
     if scan.rows and threshold is None:
         message = (
             f"The highest window of {counted(scan.size, 'token')} gives the probability of "
-            f"{_some_rows(plan, scan.rows)}. The highest of many windows is high by chance too, so "
+            f"{some_rows(plan, scan.rows)}. The highest of many windows is high by chance too, so "
             "the column prediction flags too many long rows. Compare rows of like length, or pass "
             "--false_positive_rate with --negatives."
         )
@@ -105,10 +105,6 @@ def _too_long(
             f"windows, {HOW_TO_SCAN}. Or split such texts."
         )
     if too_long:
-        marked = f"The column too_long marks {_some_rows(plan, too_long)}"
+        marked = f"The column too_long marks {some_rows(plan, too_long)}"
         notices.append(Notice("too_long", f"{marked}, of over twice the length of any {why}"))
     return too_long, notices
-
-
-def _some_rows(plan: Plan, ids: Collection[int]) -> str:
-    return f"{counted(len(ids), 'row')}, such as {plan.loaded.row_log.table.place(min(ids))}"

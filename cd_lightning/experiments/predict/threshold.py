@@ -21,7 +21,7 @@ from cd_lightning.data.overlap import overlap
 from cd_lightning.data.spellings import match_labels, says_yes
 from cd_lightning.data.split import USUAL_FOLDS, Split, fold_numbers
 from cd_lightning.data.table import IN_MEMORY
-from cd_lightning.experiments.predict.windows import scan_of
+from cd_lightning.experiments.predict.windows import scan_of, some_rows
 from cd_lightning.probes.batch import ALL
 from cd_lightning.probes.stack import ProbeStack
 from cd_lightning.runs.checkpoints import CheckpointInfo, RowLength
@@ -131,17 +131,20 @@ def threshold_on_negatives(
     return replace(threshold, longest=longest, notices=notices)
 
 
+def check_none_scanned(new: Plan) -> None:
+    """Refuses rows for which the run's own cannot set a threshold."""
+    if scanned := scan_of(new).rows:
+        raise InputError(
+            f"The highest window of tokens scores {some_rows(new, scanned)}. More windows give "
+            "more false alarms, so the training rows cannot set a false-positive rate there. Pass "
+            "negative rows like the new ones as --negatives."
+        )
+
+
 def threshold_on_own_rows(new: Plan, layer: int, rate: float, context: Context) -> Threshold:
     """The threshold for the `new` rows, from the run's own. `context` has any in memory."""
     trained = new.trained
     assert trained is not None
-    if scanned := scan_of(new).rows:
-        raise InputError(
-            f"The highest window of tokens scores {counted(len(scanned), 'row')}, such as "
-            f"{new.loaded.row_log.table.place(min(scanned))}. More windows give more false alarms, "
-            "so the training rows cannot set a false-positive rate there. Pass negative rows like "
-            "the new ones as --negatives."
-        )
     negative = int(new.sign < 0)  # Its index among the run's classes.
     own_rows = trained.own_rows_beside(new.given)
     if own_rows.dataset == IN_MEMORY and context.in_memory.table is None:

@@ -3,7 +3,7 @@
 The mean of all its tokens would dilute a short passage until the probe no longer sees it.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -74,6 +74,11 @@ def highest_window(scores: Array, spans: Sequence[range], size: int) -> Window:
     return max(windows, key=lambda window: window.logit)
 
 
+def some_rows(draft: DraftPlan, ids: Collection[int]) -> str:
+    """Some rows in a message, as in "3 rows, such as line 2"."""
+    return f"{counted(len(ids), 'row')}, such as {draft.loaded.row_log.table.place(min(ids))}"
+
+
 def checked_window(trained: CheckpointInfo, window: int | None) -> int | None:
     if window is None:
         return None
@@ -110,18 +115,19 @@ def with_scan(draft: DraftPlan) -> DraftPlan:
     if trained is None or WINDOW not in draft.extras:
         return draft
     typed = checked_window(trained, draft.extras[WINDOW])
+    if not trained.is_mean_of_tokens:
+        return draft
     rows = draft.loaded.rows
     too_long = far_longer(draft, rows, trained.longest).union(draft.cut_off)
     chosen = [row for row in rows if typed or row.id in too_long]
-    if not chosen or not trained.is_mean_of_tokens:
+    if not chosen:
         return draft
     size = typed or trained.median_span
     if size is None:
         raise InputError(
-            f"Windows of tokens are to score {counted(len(chosen), 'row')}, such as "
-            f"{draft.loaded.row_log.table.place(chosen[0].id)}, which the probe cannot take whole. "
-            "But a run from before 0.4.0 has not kept how long its spans were. Pass their usual "
-            "number of tokens as --window, or run `fit` again."
+            f"Windows of tokens are to score {some_rows(draft, too_long)}, which the probe cannot "
+            "take whole. But a run from before 0.4.0 has not kept how long its spans were. Pass "
+            "their usual number of tokens as --window, or run `fit` again."
         )
     prompts = whole_prompts(draft, chosen)
     lacking = {row.id for row in chosen} - prompts.keys()
