@@ -15,7 +15,7 @@ from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.experiments.edits.scores import EditedRow, edited_scores
 from cd_lightning.llm.in_memory import InMemoryLlm
 from cd_lightning.probes.batch import StateBatch
-from cd_lightning.probes.budget import allot
+from cd_lightning.probes.budget import Workload, allot
 from cd_lightning.probes.features import Features
 from cd_lightning.probes.lbfgs import StackedLBFGS
 from cd_lightning.probes.objective import Objective
@@ -28,24 +28,34 @@ from cd_lightning.store.extraction import Extractor
 MOST_ITERATIONS = 1000
 
 
-def train(
-    states: Tensor, labels: Tensor, device: torch.device, standardize: bool = False
-) -> tuple[Any, Any]:
-    """Weights for raw states, [layers, width], and intercepts at λ = 1.
+def fold_members(rows: int, folds: int) -> Tensor:
+    """Whether each fit trains on each row: [1 + folds, rows]. The first has all rows.
 
-    states: [layers, rows, width].
+    Rows are held out in pairs, which keeps Cities' twins together.
+    """
+    held_out_by = torch.arange(rows) // 2 % max(1, folds)
+    return torch.arange(-1, folds)[:, None] != held_out_by
+
+
+def train(
+    states: Tensor, labels: Tensor, device: torch.device, standardize: bool = False, folds: int = 0
+) -> tuple[Any, Any]:
+    """Weights for raw states, [fits, layers, width], and intercepts at λ = 1.
+
+    states: [layers, rows, width]. The fits are those of `fold_members`.
     """
     layers, rows, width = states.shape
+    members = fold_members(rows, folds)
+    fits = len(members)
     with tempfile.TemporaryDirectory() as scratch:
         room = budget_bytes(None, device)
         on_cpu = device.type == "cpu"
-        budget = allot(room, (layers, rows, width), 1, Path(scratch), on_cpu=on_cpu)
-        features = Features(StateBatch(states, labels, budget), device)
-        own = labels[None].to(device)
+        budget = allot(room, (layers, rows, width), 1, Path(scratch), Workload(fits), on_cpu)
+        features = Features(StateBatch(states, labels, budget, weights=members), device)
         if standardize:
-            features.rescale(torch.ones_like(own, dtype=torch.bool), each_feature=True)
-        loss = Objective(features, 1, own, torch.ones_like(own))
-        stack = ProbeStack(1, layers, 1, width, widest_float(device)).to(device)
+            features.rescale(each_feature=True)
+        loss = Objective(features, 1, labels.expand(fits, -1).to(device), members.to(device))
+        stack = ProbeStack(fits, layers, 1, width, widest_float(device)).to(device)
         optimizer = build_optimizer(stack, StackedLBFGS, 1 / rows)
         solver = stack.solver(loss, optimizer, 1 / rows)
         for _ in range(MOST_ITERATIONS):
@@ -54,9 +64,9 @@ def train(
             solver.iterate()
     if not solver.evaluation.converged.all():
         raise RuntimeError("Some probes have not converged.")
-    weight, bias = (p.detach().cpu().double().numpy()[0, :, 0] for p in (stack.weight, stack.bias))
-    weight = weight * stack.gain.cpu().numpy()[0, :, 0]
-    return weight, bias - (weight * stack.centre.cpu().numpy()).sum(1)
+    weight, bias = (p.detach().cpu().double().numpy()[:, :, 0] for p in (stack.weight, stack.bias))
+    weight = weight * stack.gain.cpu().numpy()[:, :, 0]
+    return weight, bias - (weight * stack.centre.cpu().numpy()).sum(-1)
 
 
 def edit(

@@ -13,6 +13,7 @@ from benchmarks.gpu_check.timing import extract, fallbacks
 from tests import oracles
 
 ROWS, EDITED_ROWS, ANSWERS = 8, 4, ["w2", "w3"]
+FOLDS = 5
 
 
 def of_model(model: Any) -> Iterator[Row]:
@@ -45,12 +46,18 @@ def of_model(model: Any) -> Iterator[Row]:
 
 
 def of_probes(states: Any, labels: Any, test: Any, device: torch.device) -> Iterator[Row]:
+    """Checks the final probes and those of five folds, each standardized by its own rows."""
     excess, changed = [], []
-    probes = zip(*ours.train(states, labels, device), strict=True)
-    for own, unseen, (weight, bias) in zip(states.double(), test.double(), probes, strict=True):
-        best, logits = oracles.sklearn_probe(own.numpy(), labels.numpy())
-        value = oracles.objective(own.numpy(), labels.numpy(), weight, own.numpy() @ weight + bias)
+    weights, biases = ours.train(states, labels, device, standardize=True, folds=FOLDS)
+    members = ours.fold_members(len(labels), FOLDS)
+    for fit, layer in np.ndindex(biases.shape):
+        own = states[layer, members[fit]].double().numpy()
+        own_labels = labels[members[fit]].numpy()
+        unseen = test[layer].double().numpy()
+        weight, bias = weights[fit, layer], biases[fit, layer]
+        best, logits = oracles.sklearn_probe(own, own_labels, standardize=True)
+        value = oracles.objective(own, own_labels, weight * own.std(0), own @ weight + bias)
         excess.append(value / best - 1)
-        changed.append(logits(unseen.numpy()) * (unseen.numpy() @ weight + bias) < 0)
-    yield error("objective over scikit-learn's", max(excess), 1e-6)
-    yield error("share of other predictions", float(np.mean(changed)), 1e-3)
+        changed.append(logits(unseen) * (unseen @ weight + bias) < 0)
+    yield error("folds, objective over scikit-learn's", max(excess), 1e-6)
+    yield error("folds, share of other predictions", float(np.mean(changed)), 1e-3)

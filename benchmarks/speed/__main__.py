@@ -23,7 +23,7 @@ from benchmarks.speed.workers import Bench
 from cd_lightning.base.devices import find_device
 from cd_lightning.config.wording import aligned
 
-PARTS = [*extraction.ROWS, "bfloat16", "calls", "probes", "ridge", "edits", "trace"]
+PARTS = [*extraction.ROWS, "bfloat16", "calls", "probes", "folds", "ridge", "edits", "trace"]
 PARTS += ["answers", "windows", "processes"]
 
 
@@ -45,6 +45,7 @@ def main() -> None:
         lines += calls.in_bfloat16(bench) if "bfloat16" in parts else []
         lines += calls.later_calls(bench) if "calls" in parts else []
         lines += probes.measure(bench) if "probes" in parts else []
+        lines += probes.with_folds(bench) if "folds" in parts else []
         lines += ridge.measure() if "ridge" in parts else []
         lines += edits.measure(bench) if "edits" in parts else []
         lines += patching.measure(bench) if "trace" in parts else []

@@ -1,18 +1,19 @@
 """Training against each peer's fastest setting that reaches the optimum on every layer.
 
-All fit one probe per layer to standardized states, with λ = 1.
+All fit probes to standardized states, with λ = 1: one for each layer, or one more for each fold.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.ours import fold_members
 from benchmarks.speed.lines import Line, note
 from benchmarks.speed.workers import Bench, Worker, prompts_and_labels
 from benchmarks.synthetic import states_and_labels
@@ -20,12 +21,14 @@ from cd_lightning import hidden_states
 from tests.oracles import objective
 
 SAME = 1e-6  # Relative, as for a layer to count as converged.
-TOLERANCES = (1e-3, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 1e-7, 1e-8)
+SAME_LOGIT = 1e-3  # A peer is as exact as we are if no unseen row's logit is further off.
+TOLERANCES = (1e-3, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 3e-7, 1e-7, 3e-8, 1e-8, 1e-9)
 REPEATS = 3
 WIDEST_CHOLESKY = 2048  # On wider states, one step of that solver takes longer than others' fits.
 SOLVERS = {
     "scikit-learn": [
         ("newton-cg", "float32"),
+        ("newton-cg", "float64"),
         ("lbfgs", "float32"),
         ("lbfgs", "float64"),
         ("newton-cholesky", "float32"),
@@ -50,6 +53,7 @@ class _Case:
     heat: list[int]
     target: float | None
     peers: tuple[str, ...] = ("scikit-learn",)
+    folds: int = 0
 
 
 def measure(bench: Bench) -> list[Line]:
@@ -60,12 +64,27 @@ def measure(bench: Bench) -> list[Line]:
         _Case(_synthetic, (18, 400, 4096), [4, 13], 4),
         _Case(_synthetic, (132, 96, 768), list(range(0, 132, 4)), None),  # A trace of gpt2.
     )
+    return _contests(bench, cases)
+
+
+def with_folds(bench: Bench) -> list[Line]:
+    """Five folds, and the final probes on all rows."""
+    cases = (
+        _Case(_cities, (30, 500, 576), [3, 11, 18, 26], 3, folds=5),
+        _Case(_cities, (30, 1496, 576), [3, 11, 18, 26], 3, folds=5),
+        _Case(_synthetic, (18, 400, 4096), [4, 13], 3, folds=5),
+    )
+    return _contests(bench, cases)
+
+
+def _contests(bench: Bench, cases: Sequence[_Case]) -> list[Line]:
     lines = []
     for case in cases:
         states, labels = case.make(bench, case.shape)
         rows = case.shape[1]
         np.save(bench.folder / "states.npy", states[:, :rows])
         np.save(bench.folder / "labels.npy", labels[:rows])
+        np.save(bench.folder / "members.npy", fold_members(rows, case.folds))
         with ExitStack() as stack:
             names = ["ours", *case.peers]
             team = {name: stack.enter_context(bench.worker("solvers", name)) for name in names}
@@ -73,101 +92,129 @@ def measure(bench: Bench) -> list[Line]:
     return lines
 
 
+class _Run(NamedTuple):
+    """objectives: [fits, layers], in float64; logits: [fits, layers, rows], of unseen rows too."""
+
+    seconds: float
+    objectives: Any
+    logits: Any
+
+
+Goal = Callable[[_Run, list[int]], bool]
+
+
 class _Contest:
     def __init__(
         self, folder: Path, team: dict[str, Worker], case: _Case, states: Any, labels: Any
     ) -> None:
-        rows = case.shape[1]
         self._folder = folder
         self._team = team
         self._case = case
-        self._states = states[:, :rows]
-        self._labels = labels[:rows]
-        self._test = states[:, rows:]
-        self._spreads = [each.std(0, dtype=float) for each in self._states]
-        self._record = np.inf  # A setting that is slower than this, and still short, is given up.
+        self._states = states
+        self._labels = labels
+        self._rows = [
+            own.nonzero()[:, 0].numpy() for own in fold_members(case.shape[1], case.folds)
+        ]
+        self._spreads = [[each[own].std(0, dtype=float) for each in states] for own in self._rows]
         self._all = list(range(len(states)))
-        self._predictions: dict[str, Any] = {}  # From each contender's last run.
-        self._best = self._run("ours", self._all, "tight")[1]
-        self._right = self._predictions["ours"]
+        self._work = "{} × {:,} × {:,}".format(*case.shape)
+        self._work = f"{case.folds} folds, {self._work}" if case.folds else f"probes, {self._work}"
+        self._best = self._run("ours", self._all, "tight")
 
     def lines(self) -> Iterator[Line]:
+        case = self._case
+        own = self._run("ours", self._all, ())
+        if not (self._has_objective(own, self._all) and self._has_logits(own, self._all)):
+            raise SystemExit("Our probes stopped short of the optimum's objective or logits.")
+        note(f"Our logits are off by {abs(own.logits - self._best.logits).max():.0e}.")
+        yield from self._race("the objective", self._has_objective, case.peers, None)
+        yield from self._race("the logits", self._has_logits, case.peers[:1], case.target)
+        run = self._run("scikit-learn", case.heat, "defaults")
+        against = f"its defaults, {self._excess(run, case.heat):.0e} short, scaled"
+        ours = self._run("ours", self._all, ()).seconds * case.shape[0] / len(self._all)
+        yield Line(self._work, against, run.seconds * case.shape[0] / len(case.heat), ours)
+
+    def _race(
+        self, goal: str, reaches: Goal, peers: Sequence[str], target: float | None
+    ) -> Iterator[Line]:
         """Settings are tried on the layers of the heat. Only the fastest peer then runs all."""
         case = self._case
-        found = {name: self._fastest(name, case.heat) for name in case.peers}
+        found = {name: self._fastest(name, reaches) for name in peers}
         name = min(found, key=found.__getitem__)
         *solver, loosest = found[name][1]
-        first, setting = self._reach(name, self._all, solver, loosest)
-        own, values = self._run("ours", self._all, ())
-        if (
-            self._excess(values, self._all) > SAME
-            or (self._predictions["ours"] != self._right).sum(-1).max() > 1
-        ):
-            raise SystemExit("Our probes stopped short of the optimum's objective or predictions.")
-        times = [(own, first)]
+        first, setting = self._reach(name, self._all, reaches, solver, loosest)
+        times = [(self._run("ours", self._all, ()).seconds, first)]
         times += [
-            (self._run("ours", self._all, ())[0], self._run(name, self._all, setting)[0])
+            (self._run("ours", self._all, ()).seconds, self._run(name, self._all, setting).seconds)
             for _ in range(REPEATS - 1)
         ]
         scale = case.shape[0] / len(self._all)
         ours, theirs = (scale * median(each) for each in zip(*times, strict=True))
-        work = "probes, {} × {:,} × {:,}".format(*case.shape)
-        if scale > 1:
-            work += f", scaled from {len(self._all)} layers"
-        changed = (self._predictions[name] != self._right).sum()
-        against = f"{' '.join(map(str, [name, *setting]))}; {changed} predictions differ"
-        yield Line(work, against, theirs, ours, case.target)
+        work = self._work + (f", scaled from {len(self._all)} layers" if scale > 1 else "")
+        theirs = theirs if first < np.inf else first
+        yield Line(work, f"{' '.join(map(str, [name, *setting]))}, to {goal}", theirs, ours, target)
         scale = case.shape[0] / len(case.heat)
         for other, (seconds, its) in found.items():
             if other != name:
-                yield Line(
-                    work, f"{' '.join(map(str, [other, *its]))}, scaled", seconds * scale, ours
-                )
-        seconds, values = self._run("scikit-learn", case.heat, "defaults")
-        excess = self._excess(values, case.heat)
-        yield Line(work, f"the baseline, {excess:.0e} short, scaled", seconds * scale, ours)
+                against = f"{' '.join(map(str, [other, *its]))}, scaled"
+                yield Line(work, against, seconds * scale, ours)
 
-    def _fastest(self, name: str, layers: list[int]) -> tuple[float, tuple[Any, ...]]:
+    def _fastest(self, name: str, reaches: Goal) -> tuple[float, tuple[Any, ...]]:
         found: list[tuple[float, tuple[Any, ...]]] = []
         for solver in SOLVERS[name]:
             if solver[0] == "newton-cholesky" and self._case.shape[2] > WIDEST_CHOLESKY:
                 continue
-            found.append(self._reach(name, layers, solver, TOLERANCES[0], self._record))
-            self._record = min(self._record, found[-1][0])
+            record = min(found)[0] if found else np.inf
+            found.append(self._reach(name, self._case.heat, reaches, solver, TOLERANCES[0], record))
         note("Heats:", name, found)
         return min(found)
 
     def _reach(
-        self, name: str, layers: list[int], solver: Any, loosest: float, patience: float = np.inf
+        self,
+        name: str,
+        layers: list[int],
+        reaches: Goal,
+        solver: Any,
+        loosest: float,
+        patience: float = np.inf,
     ) -> tuple[float, tuple[Any, ...]]:
-        """The time with the loosest tolerance that reaches the optimum. Infinite if none does."""
+        """The time with the loosest tolerance that reaches the goal. Infinite if none does.
+
+        A solver is given up once it has taken longer than `patience`, and is still short.
+        """
         for tolerance in (each for each in TOLERANCES if each <= loosest):
-            seconds, values = self._run(name, layers, (*solver, tolerance))
-            if self._excess(values, layers) <= SAME:
-                return seconds, (*solver, tolerance)
-            if seconds > patience:
+            run = self._run(name, layers, (*solver, tolerance))
+            if reaches(run, layers):
+                return run.seconds, (*solver, tolerance)
+            if run.seconds > patience:
                 break
         return np.inf, (*solver, tolerance)
 
-    def _excess(self, values: Any, layers: list[int]) -> float:
-        excess = values / self._best[layers] - 1
+    def _has_objective(self, run: _Run, layers: list[int]) -> bool:
+        return self._excess(run, layers) <= SAME
+
+    def _has_logits(self, run: _Run, layers: list[int]) -> bool:
+        return bool(abs(run.logits - self._best.logits[:, layers]).max() <= SAME_LOGIT)
+
+    def _excess(self, run: _Run, layers: list[int]) -> float:
+        excess = run.objectives / self._best.objectives[:, layers] - 1
         if excess.min() < -SAME / 100:
             raise SystemExit(f"An objective is below the optimum, by {-excess.min():.1e}.")
         return float(excess.max())
 
-    def _run(self, name: str, layers: list[int], setting: Any) -> tuple[float, Any]:
-        """The seconds, and each layer's objective in float64."""
+    def _run(self, name: str, layers: list[int], setting: Any) -> _Run:
         self._team[name](self._folder, layers, None)
         seconds, (weights, biases) = self._team[name](self._folder, layers, setting)
-        logits = np.einsum("lrw,lw->lr", self._test[layers], weights) + biases[:, None]
-        self._predictions[name] = logits > 0
-        values = []
-        for layer, weight, bias in zip(layers, weights, biases, strict=True):
-            own = self._states[layer]
+        logits = np.empty((*biases.shape, self._states.shape[1]))
+        values = np.empty(biases.shape)
+        for fit, at in np.ndindex(biases.shape):
+            rows = self._rows[fit]
             # Not by BLAS, whose threads would still spin during the next run.
-            logits = np.einsum("rw,w->r", own, weight) + bias
-            values.append(objective(own, self._labels, weight * self._spreads[layer], logits))
-        return seconds, np.array(values)
+            products = np.einsum("rw,w->r", self._states[layers[at]], weights[fit, at])
+            logits[fit, at] = products + biases[fit, at]
+            standard = weights[fit, at] * self._spreads[fit][layers[at]]
+            values[fit, at] = objective(rows, self._labels[rows], standard, logits[fit, at, rows])
+        return _Run(seconds, values, logits)
 
 
 def _cities(bench: Bench, _: tuple[int, int, int]) -> tuple[Any, Any]:

@@ -41,7 +41,7 @@ class AutogradStack(ProbeStack):
 
     def solver(self, loss: Objective, optimizer: Optimizer, decay: float) -> Solver:
         if loss.features.gain is None:  # One learning rate must suit layers of any scale.
-            loss.features.rescale(loss.row_weights > 0, each_feature=False)
+            loss.features.rescale(each_feature=False)
         return _AutogradSolver(self, loss, optimizer, decay)
 
     def forward(self, states: Tensor, layers: slice = ALL) -> Tensor:

@@ -33,7 +33,7 @@ class ClassTraining(Training):
         self._held_out = design.held_out[:, self._places].to(features.dtype).to(device)
         weights = job.rows.weights.to(features.dtype).to(device)
         if settings.standardize:
-            features.rescale(weights > 0, each_feature=True)
+            features.rescale(each_feature=True)
         # The optimizer has only the first λ's weight decay. Scaling a fit's loss by c gives it λ/c.
         penalties = settings.penalties
         self._strengths = [penalties[0] / penalties[fit.penalty] for fit in design.fits]

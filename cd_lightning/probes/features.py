@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import hardshrink
+from torch.nn.functional import hardshrink, pad
 
 from cd_lightning.base.devices import large_empty, widest_float
 from cd_lightning.base.products import inner_products
@@ -55,15 +55,18 @@ class Features:
         self._is_constant = torch.zeros(layers, 1, 1, dtype=torch.bool, device=device)
         self._held = large_empty((layers, min(count, self.budget.held_rows), self.width), device)
         for block in rows.blocks(stop=self._held.shape[1]):
-            self._held[:, block] = self._read(ALL, block)
+            self._held[:, block] = self._narrowed(ALL, block)
 
         total = torch.zeros_like(self._centre, dtype=self.dtype)
         for places, _, states in self.pieces(self.layers):
             total[places] += states.sum(1)  # torch sums pairwise, which keeps the last digits.
         self._centre = (self.ranks.add_up(total) / self.n_rows).float()
         self._held -= self._centre[:, None]
-        variances = self._moments(torch.ones(1, count, dtype=torch.bool, device=device))[1, 0]
+        members = pad(rows.weights > 0, (0, 0, 1, 0), value=True)  # All rows, and then each fit's.
+        moments = self._moments(members.to(device))
+        variances = moments[1, 0]
         varies = self.ranks.any(_varying_layers(variances.sqrt(), self.origin, rows.states.dtype))
+        self._fits_moments = moments[:, 1:].where(varies[:, None], 0)
         self.scale = variances.mean(1).sqrt().where(varies, 0)
         self._is_constant = ~varies[:, None, None]
         self._held[~varies] = 0
@@ -74,13 +77,13 @@ class Features:
         centre = self._centre.to(self.dtype)
         return centre if self._offset is None else centre + self._offset.to(centre)
 
-    def rescale(self, members: Tensor, each_feature: bool) -> None:
+    def rescale(self, each_feature: bool) -> None:
         """Sets `gain` so that each fit's own rows have unit variance.
 
-        members: [fits, rows], whether a fit trains on a row. With `each_feature`, every feature
-        gets unit variance. Without, a layer has one gain, which makes its mean variance 1.
+        With `each_feature`, every feature gets unit variance. Without, a layer has one gain, which
+        makes its mean variance 1.
         """
-        mean, square = self._moments(members).unbind()
+        mean, square = self._fits_moments.unbind()
         variance = square - mean.square()
         variance = variance.where(variance > 1e-12 * square, 0)  # Less is rounding.
         if each_feature:
@@ -99,7 +102,7 @@ class Features:
         weight = self._gained(parameters[..., :-1], layers).to(self.product_dtype)
         products = parameters[..., -1:].repeat(1, 1, 1, len(self._rows.labels))
         for places, rows, states in self.pieces(layers):
-            products[:, places, :, rows] += _for_each_fit(weight[:, places], states)
+            products[:, places, :, rows] += for_each_fit(weight[:, places], states)
         return products
 
     def transposed_times(self, values: Tensor, layers: list[int]) -> Tensor:
@@ -107,7 +110,7 @@ class Features:
         total = values.new_zeros(*values.shape[:-1], self.width)
         narrow = without_denormals(values.to(self.product_dtype))
         for places, rows, states in self.pieces(layers):
-            total[:, places] += _for_each_fit(narrow[:, places, :, rows], states.mT)
+            total[:, places] += for_each_fit(narrow[:, places, :, rows], states.mT)
         of_intercept = values.sum(-1, keepdim=True)
         return self.ranks.add_up(torch.cat([self._gained(total, layers), of_intercept], dim=-1))
 
@@ -159,11 +162,13 @@ class Features:
 
     def _read(self, layers: slice, rows: Any) -> Tensor:
         """Reads X onto the device: [layers, rows, width], float32."""
-        states = self._rows.states[layers, rows]
-        if self._offset is not None:
-            states = (states - self._offset[layers, None]).float()
-        centred = states.to(self.device) - self._centre[layers, None]
+        centred = self._narrowed(layers, rows).to(self.device) - self._centre[layers, None]
         return centred.masked_fill_(self._is_constant[layers], 0)
+
+    def _narrowed(self, layers: slice, rows: Any) -> Tensor:
+        """The states in at most 32 bits, and not yet centred: [layers, rows, width]."""
+        states = self._rows.states[layers, rows]
+        return states if self._offset is None else (states - self._offset[layers, None]).float()
 
     def _gained(self, values: Tensor, layers: list[int]) -> Tensor:
         return values if self.gain is None else values * self.gain[:, layers]
@@ -197,7 +202,7 @@ def _cut(runs: list[list[int]], size: int) -> Iterator[list[int]]:
     return (run[start : start + size] for run in runs for start in range(0, len(run), size))
 
 
-def _for_each_fit(values: Tensor, matrices: Tensor) -> Tensor:
+def for_each_fit(values: Tensor, matrices: Tensor) -> Tensor:
     """Each fit's inner products with its layer's matrix.
 
     values: [fits, layers, classes, k]; matrices: [layers, n, k] -> [fits, layers, classes, n].

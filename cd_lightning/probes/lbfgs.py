@@ -10,12 +10,13 @@ from cd_lightning.probes.objective import Evaluation, Objective, dot, joined, pe
 from cd_lightning.probes.preconditioner import Preconditioner
 
 HISTORY = 10
-FIRST_REFIT = 10  # The step of the preconditioner's first refit, and the fewest between two.
+FIRST_REFIT = 7  # The step of the preconditioner's first refit, and the fewest between two.
 # A probe counts as converged at a larger gap, but trains on until it predicts as its optimum does.
 # With large states, rounding hides a gap this small, so a negligible gain stops the probe too.
 TARGET_GAP = 5e-11
 NEGLIGIBLE_GAIN = 1e-13
 SETTLED = 0.01  # Hessians are refitted only once the objective has fallen by this share.
+LATE = 40  # After this step they are refitted even so, since only the hardest probes are left.
 SEARCH_STEPS = 40
 FLAT = 0.01  # A line search ends once the slope is down to this share of its first.
 PARABOLA = 0.25  # Or once the curvature is within this share of its mean along the way.
@@ -49,6 +50,8 @@ class StackedLBFGS(torch.optim.Optimizer):
         self._next_refit = FIRST_REFIT
         self._value_at_refit = torch.full_like(self.evaluation.value, torch.inf)
         self._last_gap = self.evaluation.gap.clone()
+        # How far the preconditioner's steps have fallen short, which L-BFGS then makes up for.
+        self._scale = torch.ones_like(self.evaluation.value)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], object] | None = None) -> None:  # type: ignore[override]
@@ -105,9 +108,10 @@ class StackedLBFGS(torch.optim.Optimizer):
             return slope + penalty_slope + length * penalty_curvature, curvature + penalty_curvature
 
         first_slope = dot(self.evaluation.gradient[:, layers], direction)
-        length = _broadcast(search_line(derivatives, first_slope, self._on_any_rank))
-        move = length * direction
-        logits.addcmul_(length, change)
+        length = search_line(derivatives, first_slope, self._on_any_rank)
+        self._scale[:, layers] *= length.where(length > 0, 1)
+        move = _broadcast(length) * direction
+        logits.addcmul_(_broadcast(length), change)
         after = loss.evaluate(parameters + move, self._decay, logits, layers)
         self.evaluation.update(layers, after)
         return move
@@ -119,10 +123,11 @@ class StackedLBFGS(torch.optim.Optimizer):
         # A probe is left alone if, at its recent pace, it finishes before the next refit.
         is_slow = gap * (gap / self._last_gap) > TARGET_GAP
         has_moved = value < (1 - SETTLED) * self._value_at_refit
-        slow = ~self.frozen & self._on_any_rank(is_slow & has_moved)
-        changed = self._precondition.refit(self.evaluation.logits, slow)
+        slow = ~self.frozen & self._on_any_rank(is_slow & (has_moved | (self._steps > LATE)))
+        changed = self._precondition.refit(self.evaluation.logits, slow, ~self.frozen)
         self._value_at_refit = value.where(slow, self._value_at_refit)
         self._last_gap = gap.clone()
+        self._scale.masked_fill_(changed, 1)
         for _, _, rho in self._history:
             rho.masked_fill_(changed, 0)
         self._next_refit += max(FIRST_REFIT, self._steps // 2)
@@ -132,21 +137,13 @@ class StackedLBFGS(torch.optim.Optimizer):
 
         The direction and `gradient`: [fits, layers, classes, width + 1].
         """
-        if not self._history:
-            return -self._precondition(gradient[:, :, None], ~self.frozen)[:, :, 0]
         gradient = gradient.clone()
         alphas = []
         for move, gradient_change, rho in reversed(self._history):
             alpha = rho * dot(move, gradient)
             alphas.append(alpha)
             gradient.addcmul_(_broadcast(alpha), gradient_change, value=-1)
-        move, gradient_change, rho = self._history[-1]
-        both = torch.stack([gradient, gradient_change], dim=2)
-        solved, solved_change = self._precondition(both, ~self.frozen).unbind(2)
-        scale = torch.where(
-            rho > 0, dot(move, gradient_change) / dot(gradient_change, solved_change), 1
-        )
-        direction = _broadcast(scale) * solved
+        direction = _broadcast(self._scale) * self._precondition(gradient, ~self.frozen)
         for (move, gradient_change, rho), alpha in zip(
             self._history, reversed(alphas), strict=True
         ):

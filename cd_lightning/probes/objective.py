@@ -59,6 +59,15 @@ class Objective:
         self.strengths = self.row_weights.new_tensor(strengths or [1.0] * len(labels))
         self.shares = (self.row_weights * self.strengths[:, None] / features.n_rows)[:, None, None]
 
+    def families(self) -> Tensor:
+        """For each fit, the index of the first fit with the same labels and strength: [fits].
+
+        Such fits are unsure of much the same rows, unlike the control, and so can share a Hessian.
+        """
+        other_labels = torch.stack([(self.labels != each).any(1) for each in self.labels])
+        differ = self.features.ranks.any(other_labels) | (self.strengths[:, None] != self.strengths)
+        return differ.int().argmin(1)
+
     def total(self, logits: Tensor) -> Tensor:
         """The mean loss: [fits, layers]."""
         return self.features.ranks.add_up(
@@ -85,7 +94,7 @@ class Objective:
             losses, slopes = self.row_loss.losses_and_slopes(logits[:, chunk])
             torch.mul(slopes, self.shares, out=residuals[:, chunk])
             curvatures = curvatures_of(slopes).sum(-2, keepdim=True)
-            sums.append(_sums_over_rows(self.shares * losses, self.shares * curvatures))
+            sums.append(self._weighted_sums(losses, curvatures))
         loss, curvature = self.features.ranks.add_up(torch.cat(sums, -1))
         weight = penalized(parameters)
         value = loss + weight_decay / 2 * dot(weight, weight)
@@ -106,12 +115,16 @@ class Objective:
         for chunk in self._chunks(logits):
             moved = logits[:, chunk].addcmul(length[:, chunk, None, None], change[:, chunk])
             slopes, curvatures = self.row_loss.directional_derivatives(moved, change[:, chunk])
-            sums.append(_sums_over_rows(self.shares * slopes, self.shares * curvatures))
+            sums.append(self._weighted_sums(slopes, curvatures))
         return self.features.ranks.add_up(torch.cat(sums, -1))
 
     def curvatures(self, logits: Tensor) -> Tensor:
         """Each row's second derivative by its logit, shaped like the logits."""
         return self.shares * curvatures_of(self.row_loss.losses_and_slopes(logits)[1])
+
+    def _weighted_sums(self, *per_row: Tensor) -> Tensor:
+        """Several tensors of [fits, layers, 1, rows] -> their sums: [tensors, fits, layers]."""
+        return torch.stack([each[:, :, 0] @ self.shares[:, 0].mT for each in per_row])[..., 0]
 
     def _chunks(self, logits: Tensor) -> Iterator[slice]:
         """Cuts the layers into chunks so small that the work on their logits fits a CPU's cache."""
@@ -131,7 +144,7 @@ class Logistic:
 
     def losses(self, logits: Tensor) -> Tensor:
         """Each row's loss: [fits, layers, 1, rows]."""
-        return -logsigmoid(self._signs * logits)
+        return logsigmoid(self._signs * logits).neg_()
 
     def is_right(self, logits: Tensor) -> Tensor:
         """Whether the likeliest label is the row's own: [fits, layers, rows]."""
@@ -144,10 +157,10 @@ class Logistic:
     def directional_derivatives(self, logits: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
         """The first and second derivative in the direction `change`: [fits, layers, 1, rows]."""
         slopes = self._slopes(logits)
-        return slopes * change, curvatures_of(slopes) * change.square()
+        return slopes * change, curvatures_of(slopes).mul_(change).mul_(change)
 
     def _slopes(self, logits: Tensor) -> Tensor:
-        return -self._signs * torch.sigmoid(-self._signs * logits)
+        return (-self._signs * logits).sigmoid_().mul_(-self._signs)
 
 
 class Softmax:
@@ -189,11 +202,6 @@ def curvatures_of(slopes: Tensor) -> Tensor:
     """A cross-entropy's second derivative by each logit, p(1 - p), from its first."""
     wrong = slopes.abs()
     return wrong.addcmul_(wrong, wrong, value=-1)
-
-
-def _sums_over_rows(*per_row: Tensor) -> Tensor:
-    """Several tensors of [fits, layers, classes, rows] -> their sums: [tensors, fits, layers]."""
-    return torch.stack([each.sum((-2, -1)) for each in per_row])
 
 
 def penalized(parameters: Tensor) -> Tensor:

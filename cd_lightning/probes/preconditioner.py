@@ -32,6 +32,10 @@ class Preconditioner:
 
     Fits with the same labels and λ are a family, and share a Cholesky factor. The ranks take the
     layers in turn: each factors, keeps and solves only its own.
+
+    Each fold standardizes the states by its own rows. So a factor is of states with a common gain,
+    and a fit's gradient is converted to that gain and back. Its few percent matter, since they
+    would carry a share of the largest curvatures into the smallest.
     """
 
     def __init__(self, loss: Objective, weight_decay: float) -> None:
@@ -39,36 +43,46 @@ class Preconditioner:
         self._features = features = loss.features
         self._decay = weight_decay
         self._own_layers = features.layers[features.ranks.index :: features.ranks.count]
-        self._families = _families(loss)
+        families = loss.families()
+        self._families = [(families == each).nonzero()[:, 0] for each in families.unique()]
         # The classes share a factor, or have one each.
         self._class_groups = factors_per_layer(loss.outputs, len(features.layers), features.width)
         spill = features.budget.spill
         self._factors: dict[Hashable, Tensor] | _FactorFile = _FactorFile(spill) if spill else {}
+        self._gain = torch.ones(len(features.layers), 1, features.width, device=features.device)
+        own_gains = self._gain[None] if features.gain is None else features.gain
+        self._gain = own_gains.median(0).values.where(own_gains.all(0), own_gains.amax(0))
+        ratios = (self._gain / own_gains).nan_to_num(0, 0).expand(len(loss.labels), -1, -1, -1)
+        self._ratios = pad(ratios, (0, 1), value=1)  # [fits, layers, 1, width + 1]
         self._diagonal = _first_inverse(loss, weight_decay)
         self._refitted: set[tuple[int, int]] = set()  # Layers and families.
 
-    def refit(self, logits: Tensor, slow: Tensor) -> Tensor:
-        """Factors the Hessians anew, with each row's present curvature.
+    def refit(self, logits: Tensor, slow: Tensor, unfinished: Tensor) -> Tensor:
+        """Factors the Hessians anew for the `slow` probes' families, with the present curvatures.
 
-        logits: [fits, layers, classes, rows]; slow: [fits, layers], the probes to refit for.
-        Returns the probes whose inverse has changed, which are those and their families.
+        A factor is the mean over a family's `unfinished` probes, so the last one gets its own.
+        logits: [fits, layers, classes, rows]. The others, and the probes whose inverse has changed,
+        which it returns: [fits, layers].
         """
         changed = torch.zeros_like(slow)
         share = CLASSWISE_SHARE if self._class_groups > 1 else 1
         for layer, family in self._pairs(slow):
             fits = self._families[family]
+            fits = fits[unfinished[fits, layer]]
             changed[fits, layer] = True
-            by_fit = self._loss.curvatures(logits[:, layer, None])[fits, 0]
-            curvatures = share * by_fit[slow[fits, layer]].mean(0)
+            curvatures = share * self._loss.curvatures(logits[:, layer, None])[fits, 0].mean(0)
+            ratios = self._ratios[fits, layer, 0, :-1]
+            penalties = self._decay * ratios.where(ratios > 0, 1).square().mean(0)
             for group, own in enumerate(curvatures.chunk(self._class_groups)):
-                hessian = self._hessian(layer, own.mean(0))
+                hessian = self._hessian(layer, own.mean(0), len(fits))
+                hessian.diagonal()[:-1] += penalties
                 if layer in self._own_layers:
                     self._factors[layer, family, group] = _cholesky(hessian)
             self._refitted.add((layer, family))
         return changed
 
     def __call__(self, gradients: Tensor, wanted: Tensor) -> Tensor:
-        """Applies the inverse to `gradients`: [fits, layers, any, classes, width + 1].
+        """Applies the inverse to `gradients`: [fits, layers, classes, width + 1].
 
         wanted: [fits, layers], the probes whose result is used.
         """
@@ -77,7 +91,9 @@ class Preconditioner:
         for layer, family in self._pairs(wanted):
             if layer in self._own_layers and (layer, family) in self._refitted:
                 fits = self._families[family]
-                solved[fits, layer] = self._solve(layer, family, gradients[fits, layer])
+                ratios = self._ratios[fits, layer]
+                own = self._solve(layer, family, ratios * gradients[fits, layer])
+                solved[fits, layer] = ratios * own
         return self._features.ranks.add_up(solved)
 
     def _pairs(self, probes: Tensor) -> list[list[int]]:
@@ -85,28 +101,27 @@ class Preconditioner:
         by_family = torch.stack([probes[fits].any(0) for fits in self._families], dim=1)
         return by_family.nonzero().tolist()
 
-    def _hessian(self, layer: int, curvatures: Tensor) -> Tensor:
-        """The lower triangle of XᵀDX + decay·I, with the first fit's gain. curvatures: [rows]."""
+    def _hessian(self, layer: int, curvatures: Tensor, fits: int) -> Tensor:
+        """The lower triangle of XᵀDX, with the common gain. curvatures: [rows].
+
+        The more `fits` share its cost, the more rows it is summed over.
+        """
         features = self._features
         size = features.width + 1
         own_share = len(curvatures) / features.n_rows
-        most_rows = max(LEAST_ROWS, ROWS_PER_FEATURE * features.width * own_share)
+        most_rows = fits * max(LEAST_ROWS, ROWS_PER_FEATURE * features.width * own_share)
         roots = _sampled(without_denormals(curvatures), most_rows).sqrt().float()
         count = int(roots.count_nonzero())
         kept = roots.argsort(descending=True)[: count + -count % ROW_STEP].sort().values
         hessian = roots.new_zeros(size, size).T  # By columns, as LAPACK likes.
         for rows in kept.split(max(1, features.budget.block_bytes // (4 * size))):
-            states = features.own_states(layer, rows)
-            if features.gain is not None:
-                states *= features.gain[0, layer]
+            states = features.own_states(layer, rows).mul_(self._gain[layer])
             weighted = pad(states, (0, 1), value=1).mul_(roots[rows, None])
             add_gram(hessian, weighted.T.contiguous())
-        hessian = features.ranks.add_up(hessian.T).T
-        hessian.diagonal()[:-1] += self._decay
-        return hessian
+        return features.ranks.add_up(hessian.T).T
 
     def _solve(self, layer: int, family: int, gradients: Tensor) -> Tensor:
-        """Applies one layer's factors to `gradients`: [fits, any, classes, width + 1]."""
+        """Applies one layer's factors to `gradients`: [fits, classes, width + 1]."""
         if self._class_groups == 1:
             return _solved(self._factors[layer, family, 0], gradients)
         # A softmax ignores what all classes share, so only the penalty curves that part.
@@ -179,7 +194,7 @@ def _solved(factor: Tensor, values: Tensor) -> Tensor:
 
 
 def _first_inverse(loss: Objective, decay: float) -> Tensor:
-    """A diagonal stand-in for the inverse Hessian: [fits, layers, 1, 1, width + 1].
+    """A diagonal stand-in for the inverse Hessian: [fits, layers, 1, width + 1].
 
     It is small, since a first step to huge logits would leave their rounding in all later ones.
     """
@@ -187,18 +202,7 @@ def _first_inverse(loss: Objective, decay: float) -> Tensor:
     variances = features.scale.square() if features.gain is None else features.scale.sign()
     traces = (features.width * variances)[:, None].expand(-1, features.width)
     of_rows = MOST_CURVATURE * loss.strengths[:, None, None] * pad(traces, (0, 1), value=1)
-    return 1 / (of_rows + decay)[:, :, None, None]
-
-
-def _families(loss: Objective) -> list[Tensor]:
-    """Groups the indices of the fits that have the same labels and strength.
-
-    Fits with other labels, such as the control, are unsure of quite other rows.
-    """
-    other_labels = torch.stack([(loss.labels != each).any(1) for each in loss.labels])
-    differ = loss.features.ranks.any(other_labels) | (loss.strengths[:, None] != loss.strengths)
-    is_first = differ.logical_not().tril(-1).any(1).logical_not()
-    return [members.nonzero()[:, 0] for members in ~differ[is_first]]
+    return 1 / (of_rows + decay)[:, :, None]
 
 
 def _sampled(curvatures: Tensor, most_rows: float) -> Tensor:

@@ -52,7 +52,7 @@ class RidgeTraining(Training):
         # For each row of the design, its index among all ranks' rows.
         self._pooled_rows = features.pooled(places[None].to(device))[0].argsort()
         if job.settings.standardize:
-            features.rescale((job.rows.weights > 0).to(device), each_feature=True)
+            features.rescale(each_feature=True)
             job.stack.gain.copy_(features.gain)  # type: ignore[arg-type]
         job.stack.centre.copy_(features.origin)
         self._penalties = PENALTIES if job.settings.l2 is None else job.settings.penalties

@@ -46,10 +46,10 @@ def started(states, labels, weights, rows=slice(ROWS), stack=None, device=CPU, *
     outputs = int(labels.max()) + 1 if labels.max() > 1 else 1
     labels = labels[:, rows].to(device)
     weights = weights[:, rows].to(device)
-    batch = StateBatch(states[:, rows], labels[0], options.get("budget"))
+    batch = StateBatch(states[:, rows], labels[0], options.get("budget"), weights=weights)
     features = Features(batch, device, options.get("ranks"))
     if options.get("standardize", True):
-        features.rescale(weights > 0, each_feature=True)
+        features.rescale(each_feature=True)
     loss = Objective(features, outputs, labels, weights, [1 / each for each in PENALTIES])
     stack = stack or ProbeStack(4, LAYERS, outputs, states.shape[-1]).to(device)
     optimizer = build_optimizer(stack, StackedLBFGS, 1 / ROWS)
