@@ -48,7 +48,8 @@ def extract(tmp_path):
         given = DataSettings(llm=folder, cache_dir=root, device_map=device_map, **settings)
         llm = SavedLlm(given, torch.device(device), tiny.tokenizer())
         cache = StateCache(root, StateSpec(llm.fingerprint, llm.n_layers, llm.settings))
-        found = fill_cache(Extractor(llm, cache, llm.site_width(), memory), prompts, ProcessGroup())
+        extractor = Extractor(llm, cache, llm.site_width(), memory / 1e9)
+        found = fill_cache(extractor, prompts, ProcessGroup())
         states = cache.read(prompts)[:, :].transpose(0, 1)
         return Extracted(states, found.extraction, [notice.code for notice in found.notices])
 

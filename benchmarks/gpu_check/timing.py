@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks import ours
 from benchmarks.gpu_check import stand_ins
 from benchmarks.gpu_check.rows import FAILED, Row, error, speed
-from cd_lightning.base.devices import budget_bytes, without_cudnn_attention
+from cd_lightning.base.devices import without_cudnn_attention
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.data.template import PLAIN, parse_template
@@ -45,7 +45,7 @@ def extract(model: Any, texts: list[str], pooling: str = "last") -> Extracted:
         llm = InMemoryLlm(llm_settings(settings), model.device, objects)
         ids = llm.tokenize(parse_template(PLAIN, ["text"]), [(each,) for each in texts]).ids
         cache = StateCache(settings.cache_dir, StateSpec("random", llm.n_layers, llm.settings))
-        extractor = Extractor(llm, cache, llm.site_width(), budget_bytes(None))
+        extractor = Extractor(llm, cache, llm.site_width())
         coverage = fill_cache(extractor, ids, ProcessGroup())
         states = cache.read(ids)[:, :].transpose(0, 1)
         return Extracted(states, coverage, time.perf_counter() - started)

@@ -12,6 +12,7 @@ from benchmarks.speed import (
     calls,
     edits,
     extraction,
+    host,
     patching,
     probes,
     processes,
@@ -24,7 +25,7 @@ from cd_lightning.base.devices import find_device
 from cd_lightning.config.wording import aligned
 
 PARTS = [*extraction.ROWS, "bfloat16", "calls", "probes", "folds", "ridge", "edits", "trace"]
-PARTS += ["answers", "windows", "processes"]
+PARTS += ["host", "answers", "windows", "processes"]
 
 
 def main() -> None:
@@ -49,6 +50,7 @@ def main() -> None:
         lines += ridge.measure() if "ridge" in parts else []
         lines += edits.measure(bench) if "edits" in parts else []
         lines += patching.measure(bench) if "trace" in parts else []
+        lines += host.measure() if "host" in parts else []
         lines += answering.measure(bench) if "answers" in parts else []
         lines += scanning.measure(bench) if "windows" in parts else []
         lines += processes.measure(bench) if "processes" in parts else []

@@ -126,7 +126,6 @@ class _Contest:
         own = self._run("ours", self._all, ())
         if not (self._has_objective(own, self._all) and self._has_logits(own, self._all)):
             raise SystemExit("Our probes stopped short of the optimum's objective or logits.")
-        note(f"Our logits are off by {abs(own.logits - self._best.logits).max():.0e}.")
         yield from self._race("the objective", self._has_objective, case.peers, None)
         yield from self._race("the logits", self._has_logits, case.peers[:1], case.target)
         run = self._run("scikit-learn", case.heat, "defaults")

@@ -96,7 +96,7 @@ def _served(solve: Callable[..., Any], folder: Path, layers: list[int], setting:
 
 
 def _fit(folder: Path, layers: tuple[int, ...], setting: Any, place: Any) -> tuple[Any, Any]:
-    """One fit and layer by scikit-learn. NumPy standardizes it, which is quicker than StandardScaler."""
+    """One probe by scikit-learn. NumPy standardizes, which is quicker than StandardScaler."""
     from sklearn.linear_model import LogisticRegression
 
     states, labels, members = _problem(folder, layers)

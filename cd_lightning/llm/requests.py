@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -66,6 +66,8 @@ class Edit:
         vector: What is added at every position: [width]. With `replaces`, each position's new
             values: [positions, channels].
         replaces: For a patch, the channels that `vector` takes the place of.
+        turns: If more than 1, the edit is made at so many layers in turn, from `layer` on, each in
+            a trial of its own. `vector` then has a first axis for those, and so has the result.
     """
 
     layer: int
@@ -73,11 +75,17 @@ class Edit:
     vector: Tensor
     site: str = "residual"
     replaces: slice | None = None
+    turns: int = 1
 
     def vector_at(self, position: int) -> Tensor:
         if self.replaces is None:
             return self.vector
-        return self.vector[bisect_left(self.positions, position)]
+        return self.vector.select(-2, bisect_left(self.positions, position))
+
+    def part(self, start: int, stop: int) -> "Edit":
+        """The edit with only its turns from `start` to `stop`."""
+        vector = self.vector[start:stop].squeeze(0)
+        return replace(self, layer=self.layer + start, vector=vector, turns=stop - start)
 
 
 class Request(NamedTuple):
@@ -92,6 +100,16 @@ class Request(NamedTuple):
         """The position of the last token that is read."""
         return self.read.tokens(len(self.ids))[-1]
 
+    @property
+    def turns(self) -> int:
+        return self.edits[0].turns if self.edits else 1
+
+    def at_turn(self, turn: int) -> "Request":
+        """The request for only one of its edit's `turns`."""
+        if self.turns == 1:
+            return self
+        return self._replace(edits=(self.edits[0].part(turn, turn + 1),))
+
     def check(self, layers: int) -> None:
         """Refuses positions and layers that do not exist.
 
@@ -103,8 +121,10 @@ class Request(NamedTuple):
             is_rising = all(a < b for a, b in pairwise([-1, *positions, len(self.ids)]))
             if not positions or not is_rising:
                 raise ValueError(f"{positions} are no rising positions in {len(self.ids)} tokens.")
-        if not all(0 <= edit.layer < layers for edit in self.edits):
+        if not all(0 <= edit.layer <= layers - edit.turns for edit in self.edits):
             raise ValueError(f"An edit lies outside the model's {layers} layers.")
+        if len(self.edits) > 1 and any(edit.turns > 1 for edit in self.edits):
+            raise ValueError("An edit with several turns must be its request's only one.")
 
 
 def sites_of(requests: Iterable[Request]) -> Projections:

@@ -1,13 +1,14 @@
 """An LLM in files, whose weights are loaded only when they are needed.
 
-It is identified by its content. The files' hashes are cached, so a warm run reads no weights.
+It is identified by its content. The files' hashes come from the Hub or are cached, so a warm run
+reads no weights.
 """
 
 import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -39,6 +40,9 @@ from cd_lightning.llm.weights.source import Source, check_consent, find_source
 
 # Entries of config.json that describe the saving or text generation. Any other may change a state.
 _NO_EFFECT = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
+_SHA256 = "[0-9a-f]{64}"
+LINK_SECONDS = 60  # The Hub's client links a file into its snapshot once it has downloaded it.
+QUICK_HASH_SECONDS = 1.0
 
 
 class _LastLoaded:
@@ -110,6 +114,8 @@ class SavedLlm(Llm):
         self._with_head = with_head or settings.needs_head
         self._seed = settings.seed if settings.random_weights else None
         self._own = _LastLoaded()
+        self._early: LoadedLlm | None = None  # Loaded while its files were hashed.
+        self._offload_folder = ExitStack()
         source = find_source(settings.llm, settings.revision, bool(settings.trust_remote_code))
         notices = check_consent(source, settings.trust_remote_code is False)
         config = loading.load_config(source)
@@ -127,7 +133,7 @@ class SavedLlm(Llm):
 
     @cached_property
     def fingerprint(self) -> str:
-        return self._hash_files()
+        return self._hash_files(meanwhile=self._load_early)
 
     def generation_config(self) -> Any:
         return loading.load_generation_config(self._source)
@@ -156,42 +162,71 @@ class SavedLlm(Llm):
     def release(self) -> None:
         super().release()
         self._own.clear()
+        if self._early is not None:
+            self._early = None
+            self._offload_folder.close()
+            release_memory()
 
     def _ready(self) -> AbstractContextManager[LoadedLlm]:
         key = (self.fingerprint, self._placement, self._with_head)
         holder = _LAST_LOADED.get() or self._own
         return nullcontext(holder.get_or_load(key, self._load()))
 
+    def _load_early(self) -> None:
+        """Loads weights that were never hashed here, and so hardly have states in the cache."""
+        (_LAST_LOADED.get() or self._own).clear()
+        with suppress(InputError):  # It is raised again if the run does need them.
+            self._early = self._read_weights()
+
     @contextmanager
     def _load(self) -> Iterator[LoadedLlm]:
-        placement = self._placement
-        if self._seed is not None:
-            yield LoadedLlm(loading.random_llm(self._source, self.config, placement, self._seed))
-            return
-        with scratch_folder(self._cache_dir) if placement.device_map else nullcontext() as folder:
-            llm = loading.load_llm(self._source, replace(placement, folder=folder), self._with_head)
+        llm = self._early or self._read_weights()
+        self._early = None
+        with self._offload_folder:
             if self._hash_files() != self.fingerprint:
-                raise InputError(
-                    f"The files of {self.settings.llm} changed while the run started. "
-                    "Wait until they are written, and run the same command again."
-                )
+                raise _changed_error(self._source)
             yield llm
 
-    def _hash_files(self) -> str:
-        return weights_fingerprint(self._source, self.config, self._cache_dir, self._seed)
+    def _read_weights(self) -> LoadedLlm:
+        placement = self._placement
+        if self._seed is not None:
+            return LoadedLlm(loading.random_llm(self._source, self.config, placement, self._seed))
+        with ExitStack() as stack:
+            if placement.device_map:
+                folder = stack.enter_context(scratch_folder(self._cache_dir))
+                placement = replace(placement, folder=folder)
+            llm = loading.load_llm(self._source, placement, self._with_head)
+            self._offload_folder = stack.pop_all()
+        return llm
+
+    def _hash_files(self, meanwhile: Callable[[], None] = lambda: None) -> str:
+        return weights_fingerprint(
+            self._source, self.config, self._cache_dir, self._seed, meanwhile
+        )
 
 
 def weights_fingerprint(
-    source: Source, config: Any, cache_root: Path, seed: int | None = None
+    source: Source,
+    config: Any,
+    cache_root: Path,
+    seed: int | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> str:
     """SHA-256 over the weights, the configuration and any code of the model's own that runs.
 
     A `seed` means random weights, which are identified by it and by the libraries' versions.
+    `meanwhile` is called if the hashing takes long, and runs beside it.
     """
     if seed is None:
         files = source.weight_files() + (source.adapter.files if source.adapter else [])
+        before = list(map(_identity, files))
         with ThreadPoolExecutor() as pool:
-            hashes = list(pool.map(lambda path: _hash(path, cache_root), files))
+            hashing = [pool.submit(_hash, path, cache_root) for path in files]
+            if wait(hashing, QUICK_HASH_SECONDS).not_done:
+                meanwhile()
+        hashes = [each.result() for each in hashing]
+        if before != list(map(_identity, files)):
+            raise _changed_error(source)
     else:
         versions = [version(name).split("+")[0] for name in ("torch", "transformers")]
         hashes = [f"random {seed}", *versions]
@@ -200,14 +235,44 @@ def weights_fingerprint(
     return hashlib.sha256(json.dumps([relevant, hashes], sort_keys=True).encode()).hexdigest()
 
 
-def _hash(path: Path, cache_root: Path) -> str:
+def _changed_error(source: Source) -> InputError:
+    return InputError(
+        f"The files of {source.name} changed while the run started. "
+        "Wait until they are written, and run the same command again."
+    )
+
+
+def _identity(path: Path) -> tuple[object, ...]:
     try:
         status = path.stat()
-        # The change time gives away new weights even where a copy kept the other two.
-        identity = (path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        return _cached_on_disk(cache_root, identity, "[0-9a-f]{64}", lambda: file_sha256(path))
     except OSError as error:
         raise unreadable(path, error) from error
+    # The change time gives away new weights even where a copy kept the other two.
+    return path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _hash(path: Path, cache_root: Path) -> str:
+    try:
+        read = partial(file_sha256, path)
+        return _hubs_hash(path) or _cached_on_disk(cache_root, _identity(path), _SHA256, read)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _hubs_hash(path: Path) -> str | None:
+    """The SHA-256 that names a large file in the Hub's cache, unless it was changed since it came.
+
+    Saving a model into its snapshot would write through the link, and leave the name as it is.
+    """
+    if not path.is_symlink():
+        return None
+    blob = path.readlink()
+    link = path.lstat()
+    status = path.stat()
+    is_as_downloaded = 0 <= link.st_mtime - status.st_mtime < LINK_SECONDS
+    is_as_downloaded &= status.st_ctime <= link.st_ctime
+    is_blob = blob.parent.name == "blobs" and re.fullmatch(_SHA256, blob.name)
+    return blob.name if is_blob and is_as_downloaded else None
 
 
 def _cached_on_disk(

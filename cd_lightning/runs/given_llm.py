@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import transformers
 
-from cd_lightning.base.devices import budget_bytes
 from cd_lightning.base.files import scratch_folder
 from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, non_default, settings_from
@@ -59,7 +58,7 @@ def plan_states(
         weights += REREAD
     spec = StateSpec(weights, llm.n_layers, llm.settings, llm.restores_soft_cap())
     cache = StateCache(settings.cache_dir, spec)
-    return Extractor(llm, cache, width, budget_bytes(settings.memory_gb)), prompts
+    return Extractor(llm, cache, width, settings.memory_gb), prompts
 
 
 def llm_settings(given: DataSettings) -> LlmSettings:

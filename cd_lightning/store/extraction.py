@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from cd_lightning.base.devices import CPU, budget_bytes
 from cd_lightning.base.files import write_whole
 from cd_lightning.config.errors import InputError
 from cd_lightning.llm.base import Llm
@@ -63,13 +64,17 @@ class Extractor:
 
     Attributes:
         width: The expected width of the states.
-        memory: The memory budget, in bytes.
+        memory_gb: The user's memory budget, if any.
     """
 
     llm: Llm
     cache: StateCache
     width: int
-    memory: float = 1e12
+    memory_gb: float | None = None
+
+    def memory(self, device: torch.device = CPU) -> float:
+        """The bytes that may be used on a device. On a GPU, ask once the LLM has been loaded."""
+        return budget_bytes(self.memory_gb, device)
 
     def down_to(self, layer: int) -> Self:
         """An extractor that leaves out the layers above `layer`."""
@@ -120,7 +125,7 @@ def compute(
     own_run = to_fill[0]
     to_fill = [missing for missing in to_fill if missing.keys]
     first = to_fill[0].extractor
-    buffer_bytes = BUFFER_SHARE * first.memory
+    buffer_bytes = BUFFER_SHARE * first.memory()
     prompt_bytes = sum(missing.bytes_per_prompt for missing in to_fill)
     passes = Passes(llm, first.cache.spec.layers, max(2, int(buffer_bytes / prompt_bytes)))
     batcher = Batcher(passes, first.llm.is_causal)

@@ -85,7 +85,8 @@ class ResponseStore:
     def batches(
         self, llm: LoadedLlm, prompts: list[TokenIds]
     ) -> Iterator[dict[TokenIds, Generated]]:
-        return Generator(llm, self._ending, self._length, self._extractor.memory).batches(prompts)
+        memory = self._extractor.memory(llm.device)
+        return Generator(llm, self._ending, self._length, memory).batches(prompts)
 
     def holds_all(self, prompts: Sequence[TokenIds]) -> bool:
         return all(self._store.holds(prompts))

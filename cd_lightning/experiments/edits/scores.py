@@ -10,7 +10,7 @@ import xxhash
 from torch import Tensor
 
 from cd_lightning.base.process_group import ProcessGroup
-from cd_lightning.llm.answers import AnswerScorer, answer_prefixes, likeliest_tokens
+from cd_lightning.llm.answers import AnswerScorer, answer_prefixes
 from cd_lightning.llm.architecture import HEAD
 from cd_lightning.llm.base import Llm
 from cd_lightning.llm.generation.reasoning import check_answers_at_once
@@ -74,10 +74,10 @@ def _scored_chunks(
         return Cost(len(row.ids), len(row.ids) - row.positions[0])
 
     batcher = Batcher(Passes(llm), causal=True)
-    scorer = AnswerScorer(llm.tower)
+    scorer = AnswerScorer(llm)
     prompts = [row.ids for row in rows[:MAX_UNCHECKED_PROMPTS]]
     at_ends = batcher.stacked([[Request(ids, Read(HEAD))] for ids in prompts])
-    check_answers_at_once(source.tokenizer, prompts, likeliest_tokens(llm.tower, at_ends))
+    check_answers_at_once(source.tokenizer, prompts, scorer.likeliest_tokens(at_ends))
     for chunk in in_chunks(llm, rows, cost, CPU_TOKENS_AT_ONCE, GPU_TOKENS_AT_ONCE):
         scores = _scores(batcher, scorer, chunk)
         check_finite(scores, source.settings.dtype)
@@ -94,10 +94,6 @@ def _requests(row: EditedRow) -> list[Request]:
 
     Each reads the head's input after one prefix of the answers.
     """
-    edits = [
-        (Edit(layer, row.positions, vector),)
-        for kind in row.shifts()
-        for layer, vector in enumerate(kind)
-    ]
+    edits = [(Edit(0, row.positions, kind.squeeze(0), turns=len(kind)),) for kind in row.shifts()]
     prompts = [row.ids + stem for stem in answer_prefixes(row.answers)]
-    return [Request(ids, Read(HEAD), each) for each in [(), *edits] for ids in prompts]
+    return [Request(ids, Read(HEAD), each) for ids in prompts for each in [(), *edits]]

@@ -8,7 +8,7 @@ import xxhash
 from cd_lightning.config.fields import Tag, values
 from cd_lightning.experiments.own_answers.choices import choices_in
 from cd_lightning.experiments.own_answers.settings import AnswerSettings
-from cd_lightning.llm.answers import AnswerScorer, answer_prefixes, likeliest_tokens
+from cd_lightning.llm.answers import AnswerScorer, answer_prefixes
 from cd_lightning.llm.architecture import HEAD
 from cd_lightning.llm.generation.greedy import Generated
 from cd_lightning.llm.generation.reasoning import check_answers_at_once
@@ -87,7 +87,7 @@ class LetterStore(ResponseStore):
         self, llm: LoadedLlm, prompts: list[TokenIds]
     ) -> Iterator[dict[TokenIds, Generated]]:
         batcher = Batcher(Passes(llm), causal=True)
-        scorer = AnswerScorer(llm.tower)
+        scorer = AnswerScorer(llm)
         tokenizer = self._extractor.llm.tokenizer
         longest_first = prompts[::-1]  # So that one self-check holds for all.
         for start in range(0, len(prompts), ROWS_AT_ONCE):
@@ -98,7 +98,7 @@ class LetterStore(ResponseStore):
                 for prompt, own in zip(some, letters, strict=True)
             ]
             states = batcher.stacked(requests)
-            likeliest = likeliest_tokens(llm.tower, states[:1])
+            likeliest = scorer.likeliest_tokens(states[:1])
             check_answers_at_once(tokenizer, some[:1], likeliest, _LET_IT_REASON, slice(None))
             by_prompt = scorer.scores(states, letters)
             batch = {}

@@ -3,10 +3,10 @@
 The measure is the logit difference: the log-odds of the twin's answer against the row's own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, product
+from itertools import chain, groupby, product
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from cd_lightning.config.errors import InputError
 from cd_lightning.experiments.trace.plan import HIDDEN_STATE, TwinPair
 from cd_lightning.experiments.trace.route import Head
-from cd_lightning.llm.answers import AnswerScorer, likeliest_tokens
+from cd_lightning.llm.answers import AnswerScorer
 from cd_lightning.llm.architecture import ATTENTION_HEADS, HEAD, has_two_parts, head_count
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.passes.batching import Batcher
@@ -42,7 +42,7 @@ class Patcher:
         self.batcher = Batcher(self._passes, causal=True)
         self._llm = llm
         self._dtype = dtype
-        self._scorer = AnswerScorer(llm.tower)
+        self._scorer = AnswerScorer(llm)
         self._layers = len(llm.layers)
         self._heads = head_count(llm.text)
 
@@ -64,8 +64,8 @@ class Patcher:
                 own.append(tuple(self._through_lens(ids, layer, states) for ids in pair.continued))
             trials.append(own)
         odds, at_head = self._log_odds(pairs, trials)
-        likeliest = torch.tensor(likeliest_tokens(self._llm.tower, at_head))
-        return torch.cat([likeliest[:, None], odds], dim=1)
+        likeliest = torch.tensor(self._scorer.likeliest_tokens(at_head))
+        return torch.cat([likeliest[:, None], torch.stack(odds)], dim=1)
 
     def shifts(self, pairs: Sequence[TwinPair]) -> Tensor:
         """[pairs, (SITES × spans + heads) × layers]: how far each patch moves the logit difference.
@@ -83,20 +83,20 @@ class Patcher:
         if has_heads:
             reads += [_read_heads(pair.twin_ids) for pair in pairs]
         states = self.batcher.states(reads)
-        heads = range(self._heads if has_heads else 0)
+        shape = (len(pairs), len(SITES) * len(spans[0]) + self._heads, self._layers)
+        is_run = torch.zeros(shape, dtype=torch.bool)
         trials = []
-        for pair, own_spans in zip(pairs, spans, strict=True):
+        for at, (pair, own_spans) in enumerate(zip(pairs, spans, strict=True)):
             own = [_trial(pair)]
-            for site, tokens in product(sites, own_spans):
-                own += self._span_trials(pair, site, *tokens, states)
-            for number, layer in product(heads, range(self._layers)):
-                output = self._output(states[_read_heads(pair.twin_ids)], (layer, number))
-                own.append(_trial(pair, self._head_edit(pair, (layer, number), output)))
+            for place, edits in enumerate(self._patches(pair, own_spans, states)):
+                is_run[at, place, : sum(edit.turns for edit in edits)] = True
+                own += [_trial(pair, edit) for edit in edits]
             trials.append(own)
         odds, _ = self._log_odds(pairs, trials)
+        shifts = torch.zeros(shape, dtype=torch.float64)
+        shifts[is_run] = torch.cat([own[1:] - own[0] for own in odds])
         is_patched = [site in sites for site in SITES for _ in spans[0]] + [has_heads] * self._heads
-        shifts = odds.new_full((len(pairs), len(is_patched), self._layers), torch.nan)
-        shifts[:, is_patched] = (odds[:, 1:] - odds[:, :1]).unflatten(1, (-1, self._layers))
+        shifts[:, ~torch.tensor(is_patched)] = torch.nan
         return shifts.flatten(1)
 
     def outputs(self, pairs: Sequence[TwinPair], heads: Sequence[Head]) -> Tensor:
@@ -119,7 +119,7 @@ class Patcher:
                 parts = zip(heads, outputs.float().split(widths), strict=True)
                 own.append(_trial(pair, *(self._head_edit(pair, *each) for each in parts)))
             trials.append(own)
-        odds, _ = self._log_odds(pairs, trials)
+        odds = torch.stack(self._log_odds(pairs, trials)[0])
         return odds[:, 1:] - odds[:, :1]
 
     @cached_property
@@ -157,8 +157,8 @@ class Patcher:
         reads = [_read(twin, last, site) for site in sites]
         states = self._passes.for_check(PLAIN, [*plain, *reads])
         edits = (
-            self._edit(site, layer, range(last, last + 1), states[_read(twin, last, site)][:, None])
-            for site, layer in product(sites, layers)
+            self._edit(site, range(at, at + 1), (last,), states[_read(twin, last, site)][:, None])
+            for site, at in product(sites, layers)
         )
         patched = Request(ids, Read(HEAD), tuple(edits))
         states |= self._passes.for_check(PLAIN, [patched])
@@ -168,23 +168,51 @@ class Patcher:
         tolerance = 0.5 if computes_in_int8(self._llm.tower) else 0.05
         return bool((found - theirs).norm() <= tolerance * (own - theirs).norm())
 
-    def _span_trials(
-        self, pair: TwinPair, site: str, own: range, theirs: range, states: dict[Request, Tensor]
-    ) -> list[Trial]:
-        """A trial for each layer, with the twin's values at `theirs` in place of those at `own`."""
-        plain = _trial(pair)
-        if not own:
-            return [plain] * self._layers
-        donated = torch.stack([states[_read(pair.twin_ids, at, site)] for at in theirs], dim=1)
-        trials = [_trial(pair, self._edit(site, at, own, donated)) for at in range(self._layers)]
-        if own.stop < len(pair.ids):  # No layer is left that would carry it to the last token.
-            trials[-1] = plain
-        return trials
+    def _patches(
+        self, pair: TwinPair, spans: Sequence[tuple[range, range]], states: dict[Request, Tensor]
+    ) -> Iterator[list[Edit]]:
+        """For each site and span, and then for each head, the edits that patch it layer by layer.
 
-    def _edit(self, site: str, layer: int, tokens: range, donated: Tensor) -> Edit:
-        """donated: [layers, tokens, the widest layer's width]."""
-        vectors = donated[layer, :, : self._llm.widths(site)[layer]]
-        return Edit(layer, tuple(tokens), vectors, site, _WHOLE)
+        The layers in which a patch can change nothing are left out.
+        """
+        sites, has_heads = self.patchable
+        for site, (own, theirs) in product(SITES, spans):
+            if site not in sites or not own:
+                yield []
+                continue
+            donated = torch.stack([states[_read(pair.twin_ids, at, site)] for at in theirs], dim=1)
+            # After the last layer, nothing is left that would carry a patch to the last token.
+            layers = self._layers if own.stop == len(pair.ids) else self._layers - 1
+            yield [self._edit(site, run, own, donated) for run in self._of_one_width(site, layers)]
+        if has_heads:
+            donated = states[_read_heads(pair.twin_ids)][:, None]
+            runs = self._of_one_width(ATTENTION_HEADS, self._layers)
+            last = (len(pair.ids) - 1,)
+            for number in range(self._heads):
+                yield [self._edit(ATTENTION_HEADS, run, last, donated, number) for run in runs]
+
+    def _of_one_width(self, site: str, layers: int) -> list[range]:
+        """Cuts the first `layers` into runs, in each of which a site has one width."""
+        runs = (list(run) for _, run in groupby(range(layers), self._llm.widths(site).__getitem__))
+        return [range(run[0], run[-1] + 1) for run in runs]
+
+    def _edit(
+        self,
+        site: str,
+        layers: range,
+        tokens: Sequence[int],
+        donated: Tensor,
+        head: int | None = None,
+    ) -> Edit:
+        """Patches a site, or one `head` of it, in some layers in turn.
+
+        donated: [all layers, tokens, the widest layer's width].
+        """
+        first = layers.start
+        width = self._llm.widths(site)[first]
+        channels = slice(width) if head is None else self._channels((first, head))
+        vectors = donated[first : layers.stop, :, channels].squeeze(0)
+        return Edit(first, tuple(tokens), vectors, site, channels, len(layers))
 
     def _head_width(self, layer: int) -> int:
         return self._llm.widths(ATTENTION_HEADS)[layer] // self._heads
@@ -210,18 +238,17 @@ class Patcher:
 
     def _log_odds(
         self, pairs: Sequence[TwinPair], trials: list[list[Trial]]
-    ) -> tuple[Tensor, list[Tensor]]:
-        """[pairs, trials], and each pair's inputs of the head. No trial is run or scored twice."""
-        distinct = [list(dict.fromkeys(own)) for own in trials]
-        by_pair = self.batcher.stacked([list(chain(*own)) for own in distinct])
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Each pair's logit differences, one for each turn of its trials, and its head's inputs."""
+        by_stem = [list(chain(*zip(*own, strict=True))) for own in trials]
+        by_pair = self.batcher.stacked(by_stem)
         scores = self._scorer.scores(by_pair, [pair.answers for pair in pairs])
         check_finite(scores, self._dtype)
         odds = []
-        for pair, wanted, run, of_run in zip(pairs, trials, distinct, scores, strict=True):
-            own, theirs = (each.logsumexp(1) for each in of_run.tensor_split([pair.n_own], dim=1))
-            places = {trial: at for at, trial in enumerate(run)}
-            odds.append((theirs - own)[[places[trial] for trial in wanted]])
-        return torch.stack(odds), by_pair
+        for pair, of_pair in zip(pairs, scores, strict=True):
+            own, theirs = (each.logsumexp(1) for each in of_pair.tensor_split([pair.n_own], dim=1))
+            odds.append(theirs - own)
+        return odds, by_pair
 
 
 def _changing(pair: TwinPair, own: range, theirs: range) -> tuple[range, range]:

@@ -53,7 +53,7 @@ def patch_twins(plan: TracePlan) -> tuple[Route, list[Notice]]:
     def values(content: str, patch: Patch, per_layer: int = 1, title: str | None = None) -> Array:
         """The results of `patch`: [pairs, any]. It makes `per_layer` patches in each layer."""
         store = plan.extractor.store_of(f"twins: {content}", 1, _digest)
-        compute = partial(_patched_chunks, plan.extractor, patch, per_layer)
+        compute = partial(patched_chunks, plan.extractor, patch, per_layer)
         found = compute_missing(llm, store, plan.pairs, compute, plan.context.group, title)
         notices.update((each.code, each) for each in found.notices)
         return torch.cat(found.tensors).numpy()
@@ -111,11 +111,12 @@ def _top_answer_share(pairs: Sequence[TwinPair], likeliest: Sequence[int]) -> fl
     return float(np.mean([top in own for top, own in zip(likeliest, first_tokens, strict=True)]))
 
 
-def _patched_chunks(
+def patched_chunks(
     extractor: Extractor, patch: Patch, per_layer: int, llm: LoadedLlm, pairs: list[TwinPair]
 ) -> Iterator[tuple[list[TwinPair], Tensor]]:
     """Yields groups of pairs with their results, [pairs, 1, results]."""
-    most_vectors = extractor.memory / (4 * extractor.width * len(llm.layers))
+    vector_bytes = extractor.width * llm.tower.dtype.itemsize
+    most_vectors = extractor.memory() / (vector_bytes * len(llm.layers))
 
     def cost(pair: TwinPair) -> Cost:
         length = max(len(pair.ids), len(pair.twin_ids)) + max(map(len, pair.answers))

@@ -28,6 +28,7 @@ from cd_lightning.llm.weights.placement import computes_in_int8
 CPU_BATCH = (128, 4096)
 GPU_BATCH = (512, 65536)
 WORK_VECTORS = 32  # Of a prompt's token inside one layer, each as wide as the model.
+KEY_VECTORS = 4  # The same for any token, as a layer extends its cache and copies it for each head.
 
 
 class Generator:
@@ -35,6 +36,7 @@ class Generator:
 
     Attributes:
         notices: Warnings for the user, such as that prompts had to go one at a time.
+        faults: What went wrong with each strategy that was given up.
     """
 
     def __init__(self, llm: LoadedLlm, ending: Ending, max_new_tokens: int, memory: float) -> None:
@@ -43,13 +45,14 @@ class Generator:
         self._max_new_tokens = max_new_tokens
         self._memory = memory
         self._most_rows, self._most_tokens = CPU_BATCH if llm.device.type == "cpu" else GPU_BATCH
-        self._rows = 0  # Of the latest batch.
+        self._rows = 1  # Of the latest batch.
         self._fast_layers = layers_to_speed_up(llm.tower)
         self._strategies = () if computes_in_int8(llm.tower) else ("shrinking", "left_padded")
         # Some let even the pads before a prompt into their state, and in 16 bits no check sees it.
         self._may_pad = not is_hybrid(llm.text) or llm.tower.dtype.itemsize > 2
         self._fallbacks = Fallbacks(llm, self._halve, "--data.max_tokens or --data.max_new_tokens")
         self.notices = llm.notices
+        self.faults = self._fallbacks.faults
 
     def batches(self, prompts: Sequence[TokenIds]) -> Iterator[dict[TokenIds, Generated]]:
         """Yields what followed each prompt. The longest come first, so a lack of memory shows."""
@@ -57,21 +60,19 @@ class Generator:
         while left:
             strategy, notices = self._fallbacks.choose(self._strategies)
             self._llm.note(*notices)
-            self._rows = self._batch_size(strategy, left)
-            batch = left[: self._rows]
-            found = self._attempt(strategy if len(batch) > 1 else "plain", batch)
+            found = self._attempt(strategy, left)
             if found is None:
                 release_memory()
                 continue
-            yield dict(zip(batch, found, strict=True))
-            del left[: len(batch)]
+            yield dict(zip(left, found, strict=False))
+            del left[: len(found)]
 
     def _batch_size(self, strategy: str, left: Sequence[TokenIds]) -> int:
         """How many of the next prompts go together."""
         llm = self._llm
         longest = len(left[0])
         length = longest + self._max_new_tokens
-        if strategy == "plain" or length > longest_batchable(llm.text):
+        if strategy == "plain" or len(left) == 1 or length > longest_batchable(llm.text):
             return 1
         if not self._may_pad:
             left = [ids for ids in left if len(ids) == longest]
@@ -79,8 +80,10 @@ class Generator:
         if strategy == "shrinking":
             computed -= self._decoder.shared_prefix(left[: self._most_rows])
         vector_bytes = hidden_width(llm.text) * llm.tower.dtype.itemsize
-        # Keys and values in every layer, a layer's work, and a few copies of one step's logits.
-        row_bytes = vector_bytes * (2 * len(llm.layers) * length + WORK_VECTORS * computed)
+        token_bytes, state_bytes = self._decoder.cache_bytes
+        # The cache, a layer's work, and a few copies of one step's logits.
+        row_bytes = state_bytes + token_bytes * length
+        row_bytes += vector_bytes * (KEY_VECTORS * length + WORK_VECTORS * computed)
         row_bytes += 4 * 4 * llm.text.vocab_size
         most = min(self._most_rows, self._most_tokens // computed, int(self._memory / row_bytes))
         batches = -(-len(left) // max(1, most))
@@ -88,12 +91,15 @@ class Generator:
 
     def _halve(self) -> bool:
         self._most_rows = self._rows // 2
-        return True
+        return self._most_rows > 0
 
-    def _attempt(self, strategy: str, prompts: list[TokenIds]) -> list[Generated] | None:
-        """Runs one batch. After a fault it prepares a safer next try, and returns None."""
+    def _attempt(self, strategy: str, left: list[TokenIds]) -> list[Generated] | None:
+        """Runs the next batch. After a fault it prepares a safer next try, and returns None."""
         try:
             with exact_inference(self._llm.device), without_cudnn_attention():
+                self._rows = self._batch_size(strategy, left)
+                prompts = left[: self._rows]
+                strategy = strategy if len(prompts) > 1 else "plain"
                 if strategy == "shrinking":
                     with fast_products(self._fast_layers):
                         found = self._decoder.shrinking(prompts)
@@ -103,7 +109,7 @@ class Generator:
                     return found
             self._fallbacks.faults[strategy] = f"was off by {excess:.1e}"
         except Exception as error:  # Models fail in every possible way.
-            self._fallbacks.recover(error, strategy, len(prompts[0]))
+            self._fallbacks.recover(error, strategy, len(left[0]))
         return None
 
     def _excess(self, prompts: list[TokenIds], found: list[Generated]) -> float | None:

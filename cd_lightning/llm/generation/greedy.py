@@ -1,9 +1,11 @@
 """One batch of greedy decoding with transformers' `generate`."""
 
 import inspect
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -40,6 +42,7 @@ class GreedyDecoder:
         self._ending = ending
         self._max_new_tokens = max_new_tokens
         self._device = llm.device
+        self._trial_ids = llm.trial_ids
         takes = inspect.signature(llm.tower.forward).parameters
         self._cache_name = "cache" if "cache" in takes else "past_key_values"
         self._can_skip_logits = "logits_to_keep" in takes
@@ -84,6 +87,18 @@ class GreedyDecoder:
             return 0
         prefix = min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
         return prefix if prefix >= SHORTEST_PREFIX else 0
+
+    @cached_property
+    def cache_bytes(self) -> tuple[float, float]:
+        """What the model's cache keeps of a row: for each token, and whatever the row's length.
+
+        It is measured, since heads share keys in many ways, and recurrent layers have a state.
+        """
+        ids = torch.tensor([self._trial_ids], device=self._device)
+        output = self._model(input_ids=ids, use_cache=True, **self._last(1))
+        kept = set(_tensors_in([each for name, each in output.items() if name != "logits"]))
+        of_tokens = sum(each.nbytes for each in kept if ids.shape[1] in each.shape)
+        return of_tokens / ids.shape[1], sum(each.nbytes for each in kept) - of_tokens
 
     def plain_log_probs(self, prompt: TokenIds, tokens: Sequence[int]) -> Tensor:
         """The plain pass's log-probabilities before each of `tokens`: [tokens, vocabulary]."""
@@ -181,6 +196,19 @@ class _EnoughFinished(transformers.StoppingCriteria):
                 self._finished.add(at)
         stops = len(self._finished) >= self._enough
         return torch.full((len(input_ids),), stops, device=input_ids.device)
+
+
+def _tensors_in(kept: object) -> Iterator[Tensor]:
+    """The tensors in a cache, which may lie in lists, dictionaries and attributes."""
+    if isinstance(kept, Tensor):
+        yield kept
+    elif isinstance(kept, list | tuple):
+        for each in kept:
+            yield from _tensors_in(each)
+    elif isinstance(kept, dict):
+        yield from _tensors_in(list(kept.values()))
+    elif re.search("Cache|Layer", type(kept).__name__):
+        yield from _tensors_in(vars(kept))
 
 
 @contextmanager

@@ -240,7 +240,7 @@ class _TreeCall:
 def tree_attention(
     llm: Any, batch: AttendingBatch, depths: Tensor, is_windowed: bool
 ) -> Iterator[dict[str, Any]]:
-    """Switches the model to tree attention, and yields the keyword arguments for one pass.
+    """Switches the model to tree attention, and yields the keyword arguments for its passes.
 
     depths: [1, tokens]. A pass `is_windowed` if a prompt is longer than a window of the model.
     """
@@ -249,13 +249,15 @@ def tree_attention(
     transformers.AttentionMaskInterface.register(_WINDOWED_NAME, _window)
     config = text_config(llm.config)
     own_attention = config._attn_implementation
-    arguments = {"position_ids": depths, "tree_call": _TreeCall(batch, own_attention, is_windowed)}
+    call = _TreeCall(batch, own_attention, is_windowed)
+    arguments = {"position_ids": depths, "tree_call": call}
     if is_windowed:
         # Without a mask, transformers takes a fall in the positions for the start of a new prompt.
         arguments["attention_mask"] = torch.ones_like(depths)
     config._attn_implementation = name
     try:
-        yield arguments
+        with llm.register_forward_pre_hook(lambda *_: call.calls_by_module.clear()):
+            yield arguments
     finally:
         config._attn_implementation = own_attention
 

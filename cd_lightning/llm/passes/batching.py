@@ -65,7 +65,7 @@ class Batcher:
         too_long = [each for each in requests if len(each.ids) > limit]
         yield from self._run_with_retries(batchable, None)
         yield from self._run_with_retries(too_long, PLAIN)
-        if len(too_long) > MAX_UNCHECKED_PROMPTS:
+        if _trials(too_long) > MAX_UNCHECKED_PROMPTS:
             message = (
                 f"Prompts of more than {limit:,} tokens went one at a time, since past "
                 "that length the LLM rescales its positions by the longest prompt of a batch."
@@ -88,7 +88,7 @@ class Batcher:
                     for request in batch.requests:
                         del unfinished[request]
                     yield batch
-                    self._size.pace(batch.tokens, batch.seconds)
+                    self._size.pace(batch.tokens // batch.passes, batch.seconds / batch.passes)
                 continue
             except Exception as error:  # Models fail in every possible way.
                 longest = max(len(each.ids) for each in unfinished)
@@ -102,7 +102,7 @@ class Batcher:
         A self-check holds for prompts up to the longest that it tried. A handful of longer ones
         run one at a time, since a new self-check would cost more.
         """
-        if self._one_at_a_time or len(requests) == 1:
+        if self._one_at_a_time or _trials(requests) == 1:
             return PLAIN, requests
         llm = self._passes.llm
         choices = llm.check_results.choices
@@ -111,7 +111,7 @@ class Batcher:
         if choice is None or self._fallbacks.fault(choice.strategy.name):
             choice = StrategyChoice(PLAIN, longest=0)
         unchecked = [each for each in requests if len(each.ids) > choice.longest]
-        if len(unchecked) > MAX_UNCHECKED_PROMPTS:
+        if _trials(unchecked) > MAX_UNCHECKED_PROMPTS:
             check = SelfCheck(self._passes, requests)
             choice = check.choose(self._fallbacks, int(self._size), self._causal)
             choices[key] = choice
@@ -119,3 +119,8 @@ class Batcher:
             return PLAIN, unchecked
         llm.note(*choice.notices)
         return choice.strategy, requests
+
+
+def _trials(requests: Iterable[Request]) -> int:
+    """The passes that the requests would take one at a time."""
+    return sum(each.turns for each in requests)

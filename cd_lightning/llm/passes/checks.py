@@ -115,6 +115,12 @@ def kind_of(request: Request) -> Hashable:
 
 def _sample(requests: Sequence[Request]) -> list[Request]:
     """The requests to check: two twins, the longest of each kind, and more if they are short."""
+    # Of an edit's turns, the first few take paths of their own, and the last skips the most.
+    requests = [
+        each.at_turn(turn)
+        for each in requests
+        for turn in sorted({*range(each.turns)[:3], each.turns - 1})
+    ]
     by_length = sorted(requests, key=lambda each: len(each.ids))
     shortest = by_length[0]
     # Two prompts that differ only in the token that is read, where a leak between branches
@@ -166,10 +172,12 @@ class SpotCheck:
             account = (strategy.name, bool(edited))
             credit = credits.get(account, -share * UNCHECKED_TOKENS) + share * batch.tokens
             if candidates and credit >= 0:
-                at_random = random.Random(credit).choice(candidates)
+                chance = random.Random(credit)
                 # Kernels tend to go wrong at the end of a batch, in a tile that is not full.
-                for request in dict.fromkeys([at_random, candidates[-1]]):
-                    self._compare(strategy, request, batch.states[request])
+                for request in dict.fromkeys([chance.choice(candidates), candidates[-1]]):
+                    turn = chance.randrange(request.turns)
+                    found = batch.states[request].chunk(request.turns)[turn]
+                    self._compare(strategy, request.at_turn(turn), found)
                     credit -= self._size.cost_of_pass(len(request.ids))
             credits[account] = credit
             yield batch

@@ -2,13 +2,15 @@
 
 One unedited pass, the trunk, keeps every layer's keys, values and output. A fork then starts at its
 edit's layer and first token. It attends to the trunk's keys before that token, and to its own keys
-from there on.
+from there on. An edit that is made at each layer in turn has the same tokens and keys in all of
+them, so its forks are laid out once.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -30,12 +32,32 @@ def can_fork(request: Request) -> bool:
     _, read, edits = request
     sites = (*USUAL_SITES, ATTENTION_HEADS)
     is_simple = len(edits) <= 1 and all(edit.site in sites for edit in edits)
-    return is_simple and read.site == HEAD and read.pooling == "last"
+    is_read = read.site == HEAD and read.pooling == "last"
+    return is_simple and is_read and (request.turns == 1 or needs_fork(request))
 
 
-def last_shared_layer(edit: Edit) -> int:
-    """The last layer that a fork need not compute, or -1. An edit inside a layer needs that too."""
-    return edit.layer if edit.site == "residual" else edit.layer - 1
+def last_shared_layers(edit: Edit) -> range:
+    """For each turn of an edit, the last layer that its fork need not compute, or -1."""
+    first = edit.layer if edit.site == "residual" else edit.layer - 1
+    return range(first, first + edit.turns)
+
+
+def in_pieces(requests: Sequence[Request], forks: bool) -> dict[Request, list[Request]]:
+    """Cuts up the requests that have several turns, into single ones unless they are for `forks`.
+
+    Those are cut only where another's turns begin or end, so that pieces can share their passes.
+    """
+    requests = [each for each in requests if each.turns > 1]
+    layers = {each.edits[0]: last_shared_layers(each.edits[0]) for each in requests}
+    ends = {end for own in layers.values() for end in (own.start, own.stop)}
+    parts = {}
+    for edit, own in layers.items():
+        cuts = [at for at in range(len(own) + 1) if own.start + at in ends or not forks]
+        parts[edit] = [edit.part(start, stop) for start, stop in pairwise(cuts)]
+    return {
+        request: [request._replace(edits=(part,)) for part in parts[request.edits[0]]]
+        for request in requests
+    }
 
 
 def up_to_read(request: Request) -> TokenIds:
@@ -85,7 +107,7 @@ class Trunk(TreeBatch):
 
 
 class Forks:
-    """A batch of requests that start after the same layer. Their tokens go in as one row.
+    """A batch of requests that start after the same layers. Their tokens go in as one row.
 
     Only the tokens from an edit's first position on are computed.
 
@@ -96,7 +118,7 @@ class Forks:
 
     def __init__(self, trunk: Trunk, requests: Sequence[Request]) -> None:
         self._trunk = trunk
-        self._layer = last_shared_layer(requests[0].edits[0])
+        self._layers = last_shared_layers(requests[0].edits[0])
         forks, reads = _find_forks(trunk, requests)
         tokens = [(fork, node) for fork, nodes in forks.items() for node in sorted(nodes)]
         token_index = {token: index for index, token in enumerate(tokens)}
@@ -137,33 +159,36 @@ class Forks:
         """Puts the trunk's keys or values before the forks'. All: [tokens, heads, head width]."""
         return torch.cat([self._trunk.keys_and_values[name], values])
 
+    def passes(self, llm: LoadedLlm) -> list[AbstractContextManager[None]]:
+        """A context for each turn's pass."""
+        return [self._resuming(llm, turn, layer) for turn, layer in enumerate(self._layers)]
+
     @contextmanager
-    def resuming(self, llm: LoadedLlm) -> Iterator[None]:
+    def _resuming(self, llm: LoadedLlm, turn: int, last_shared: int) -> Iterator[None]:
         """Skips the layers that the forks share with the trunk, and applies their edits."""
         with ExitStack() as stack:
-            if self._layer >= 0:
-                output = self._edited_output()
-                for layer in llm.layers[: self._layer + 1]:
+            if last_shared >= 0:
+                output = self._edited_output(self._trunk.outputs[last_shared], turn)
+                for layer in llm.layers[: last_shared + 1]:
                     stack.enter_context(replaced_forward(layer, lambda *_, **__: output))
             for site in self._changes.keys() - {"residual"}:
-                module = llm.modules(site)[self._layer + 1]
-                stack.enter_context(hook_inputs(module, partial(self._edited_inputs, site)))
+                module = llm.modules(site)[last_shared + 1]
+                stack.enter_context(hook_inputs(module, partial(self._edited_inputs, site, turn)))
             yield
 
-    def _edited_output(self) -> Any:
+    def _edited_output(self, output: Any, turn: int) -> Any:
         """The forks' tokens as the last shared layer would return them, with their edits there."""
-        output = self._trunk.outputs[self._layer]
         (unedited,) = first_tensor(output)
         values = unedited[to_device(self.nodes, unedited.device)]
         if "residual" in self._changes:
-            values = self._changes["residual"].applied_to(values)
+            values = self._changes["residual"].applied_to(values, turn)
         if isinstance(output, Tensor):
             return values[None]
         return (values[None], *[None] * len(output[1:]))
 
-    def _edited_inputs(self, site: str, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def _edited_inputs(self, site: str, turn: int, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         values = inputs[0]
-        changed = self._changes[site].applied_to(values.reshape(-1, values.shape[-1]))
+        changed = self._changes[site].applied_to(values.reshape(-1, values.shape[-1]), turn)
         return (changed.view(values.shape), *inputs[1:])
 
 

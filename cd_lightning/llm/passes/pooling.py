@@ -71,6 +71,7 @@ class Changes:
     def __init__(self) -> None:
         self._tokens: defaultdict[_Channels, list[int]] = defaultdict(list)
         self._vectors: defaultdict[_Channels, list[Tensor]] = defaultdict(list)
+        self._on_device: dict[tuple[_Channels, torch.device], tuple[Tensor, Tensor]] = {}
 
     def add(self, tokens: Iterable[int], edit: Edit, position: int) -> None:
         """Gives the batch's `tokens` what `edit` does at one `position` of its prompt."""
@@ -80,16 +81,18 @@ class Changes:
             self._tokens[channels].append(token)
             self._vectors[channels].append(vector)
 
-    def applied_to(self, values: Tensor) -> Tensor:
-        """A changed copy of the values: [tokens, width]."""
+    def applied_to(self, values: Tensor, turn: int = 0) -> Tensor:
+        """A changed copy of the values: [tokens, width]. The edits have equally many turns."""
         values = values.clone()
+        device = values.device  # Under a device map, each layer has its own.
         for channels, tokens in self._tokens.items():
-            # Under a device map, each layer has a device of its own.
-            indices = to_device(torch.tensor(tokens), values.device)
-            vectors = torch.stack(self._vectors[channels]).to(values.dtype)
-            vectors = to_device(vectors, values.device)
+            if (channels, device) not in self._on_device:
+                vectors = torch.stack(self._vectors[channels]).to(values.dtype)
+                by_turn = to_device(vectors.view(len(tokens), -1, vectors.shape[-1]), device)
+                self._on_device[channels, device] = to_device(torch.tensor(tokens), device), by_turn
+            indices, by_turn = self._on_device[channels, device]
             if channels is None:
-                values.index_put_((indices,), vectors, accumulate=True)
+                values.index_put_((indices,), by_turn[:, turn], accumulate=True)
             else:
-                values[indices, slice(*channels)] = vectors
+                values[:, slice(*channels)].index_copy_(0, indices, by_turn[:, turn])
         return values

@@ -14,7 +14,8 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, SupportsInt, TypeVar
 
@@ -37,7 +38,14 @@ from cd_lightning.llm.architecture import (
 )
 from cd_lightning.llm.layout import LoadedLlm, not_one_vector_error
 from cd_lightning.llm.passes.attention import AttendingBatch, is_misread_length, tree_attention
-from cd_lightning.llm.passes.forks import Forks, Trunk, last_shared_layer, needs_fork, up_to_read
+from cd_lightning.llm.passes.forks import (
+    Forks,
+    Trunk,
+    in_pieces,
+    last_shared_layers,
+    needs_fork,
+    up_to_read,
+)
 from cd_lightning.llm.passes.linear_kernels import fast_products, layers_to_speed_up
 from cd_lightning.llm.passes.pooling import Changes, Places, pools_by_source
 from cd_lightning.llm.passes.tree import PrefixTree, TreeBatch, build_tree
@@ -49,16 +57,22 @@ Item = TypeVar("Item")
 _EDIT_STRIDE = 2**32
 _ONLY_HEAD: Projections = {HEAD: [None]}
 _Readable = Callable[[str, Hashable, Tensor], Tensor]  # As `TreeBatch.readable`.
+_Passes = Sequence[AbstractContextManager[None]]
+_ONE_PASS = (nullcontext(),)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The result of one forward pass. A GPU may still be working on it: `states` waits for that."""
+    """The result of one batch. A GPU may still be working on it: `states` waits for that.
+
+    `tokens` and `seconds` are summed over its `passes`, of which forks make one for each turn.
+    """
 
     _states: dict[Request, Tensor]
     _waits: list[Callable[[], None]]
     tokens: int
     seconds: float
+    passes: int = 1
 
     @property
     def requests(self) -> Iterable[Request]:
@@ -130,7 +144,12 @@ class Passes:
         self._modules(sites_of(requests))
         reuse_freed_memory()
         self._edit_numbers = {}
+        pieces = in_pieces(requests, forks=strategy.name == "forked")
+        if pieces:
+            requests = [piece for each in requests for piece in pieces.get(each, [each])]
         batches = getattr(self, strategy.name)(requests, batch_tokens)
+        if pieces:
+            batches = _joined(batches, pieces)
         while True:
             # Patched for one batch at a time, so that the caller never sees a patched model.
             with fast_products(self.layers_to_speed_up if strategy.fast_products else []):
@@ -152,7 +171,7 @@ class Passes:
             for prompt in prompts:
                 for request in by_prompt[prompt]:
                     if needs_fork(request):
-                        by_layer[last_shared_layer(request.edits[0])].append(request)
+                        by_layer[last_shared_layers(request.edits[0])].append(request)
                     else:
                         unedited[request] = trunk.paths[prompt][-1:]
             with trunk.recording(self.llm.layers):
@@ -162,11 +181,10 @@ class Passes:
                 lengths = (len(up_to_read(each)) - each.edits[0].positions[0] for each in edited)
                 for group in _split_by_cost(edited, lengths, batch_tokens):
                     forks = Forks(trunk, group)
-                    with forks.resuming(self.llm):
-                        batch = self._on_tree(
-                            trunk.tree, forks, forks.nodes, _ONLY_HEAD, forks.places
-                        )
-                    yield batch
+                    passes = forks.passes(self.llm)
+                    yield self._on_tree(
+                        trunk.tree, forks, forks.nodes, _ONLY_HEAD, forks.places, passes=passes
+                    )
 
     def tree(self, requests: Sequence[Request], batch_tokens: SupportsInt) -> Iterator[Batch]:
         """Every node of the prefix tree goes through the LLM once, and there is no padding."""
@@ -260,13 +278,14 @@ class Passes:
         sites: Projections,
         places: Places,
         readable: _Readable | None = None,
+        passes: _Passes = _ONE_PASS,
     ) -> Batch:
-        """One pass of some nodes of a tree, which attend as the `batch` says."""
+        """A batch of some nodes of a tree, which attend as the `batch` says."""
         tower = self.llm.tower
         is_windowed = tree.longest > self._window
         with tree_attention(tower, batch, tree.depths[None, nodes], is_windowed) as arguments:
             symbols = tree.tokens[None, nodes]
-            return self._forward(tower, symbols, arguments, sites, places, readable)
+            return self._forward(tower, symbols, arguments, sites, places, readable, passes)
 
     def _padded_batch(
         self, model: Any, rows: dict[TokenIds, list[Request]], is_masked: bool
@@ -294,10 +313,12 @@ class Passes:
         sites: Projections,
         places: Places,
         readable: _Readable | None = None,
+        passes: _Passes = _ONE_PASS,
     ) -> Batch:
-        """Calls the model once, with hooks that edit and read. symbols: [rows, length].
+        """Calls the model in each context of `passes`, with hooks that edit and read.
 
-        `readable` gives the values that `places` index, if those are more than the batch's own.
+        symbols: [rows, length]. `readable` gives the values that `places` index, if those are more
+        than the batch's own.
         """
         started = time.monotonic()
         device = self.llm.device
@@ -327,16 +348,19 @@ class Passes:
             for name, value in {"input_ids": symbols % _EDIT_STRIDE, **arguments}.items()
         }
         is_wrapped = model is self.llm.wrapper
-        hooks = self.llm.visiting(self._modules(sites), visit, symbols.shape, is_wrapped)
-        with exact_inference(device), without_cudnn_attention(), hooks:
-            model(use_cache=False, **arguments)
+        modules = self._modules(sites)
+        for context in passes:
+            hooks = self.llm.visiting(modules, visit, symbols.shape, is_wrapped)
+            with context, exact_inference(device), without_cudnn_attention(), hooks:
+                model(use_cache=False, **arguments)
         states: dict[Request, Tensor] = {}
         waits = []
         for pool in chain(*pools.values()):
             pooled, wait = pool.states()
             states |= pooled
             waits.append(wait)
-        return Batch(states, waits, symbols.numel(), time.monotonic() - started)
+        seconds = time.monotonic() - started
+        return Batch(states, waits, len(passes) * symbols.numel(), seconds, len(passes))
 
     def _modules(self, sites: Iterable[str]) -> dict[str, list[nn.Module]]:
         return {site: self.llm.modules(site, self.layers) for site in sites}
@@ -352,6 +376,20 @@ class Passes:
             for edit in edits:
                 found[edit.site, edit.layer].add(tokens, edit, position)
         return found
+
+
+def _joined(batches: Iterable[Batch], pieces: dict[Request, list[Request]]) -> Iterator[Batch]:
+    """Holds back the states of a request's `pieces` until all are there, and then joins them."""
+    wholes = {piece: whole for whole, own in pieces.items() for piece in own}
+    found: dict[Request, Tensor] = {}
+    for batch in batches:
+        found |= batch.states
+        finished = {}
+        for request in dict.fromkeys(wholes.get(each, each) for each in batch.requests):
+            own = pieces.get(request, [request])
+            if all(each in found for each in own):
+                finished[request] = torch.cat([found.pop(each) for each in own])
+        yield replace(batch, _states=finished)
 
 
 def _split_by_cost(

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from cd_lightning.config.settings import DataSettings
 from cd_lightning.config.wording import listed
 from cd_lightning.experiments.paper.anchor.question import Question
 from cd_lightning.experiments.paper.anchor.replies import Reply, ReplyCache
-from cd_lightning.llm.answers import ROWS_AT_ONCE, logits_of
+from cd_lightning.llm.answers import ROWS_AT_ONCE, AnswerScorer
 from cd_lightning.llm.architecture import HEAD
 from cd_lightning.llm.drafts import Texts
 from cd_lightning.llm.passes.batching import Batcher
@@ -73,13 +74,15 @@ class LocalClient:
         questions = self.replies.lacking(self.questions)
         with without_casting_notes(), self._llm.loaded() as llm:
             batcher = Batcher(Passes(llm, max_prompts=ROWS_AT_ONCE), causal=True)
+            scorer = AnswerScorer(llm)
             for batch in batcher.batches([Request(ids, Read(HEAD)) for ids in questions]):
                 if not batch.states:
                     continue
                 states = torch.cat(list(batch.states.values()))
-                by_token = logits_of(llm.tower, states).softmax(-1)
+                by_token = scorer.log_probs(states, list(chain(*self._tokens))).exp()
                 check_finite(by_token, self._llm.settings.dtype)
-                sums = torch.stack([by_token[:, tokens].sum(1) for tokens in self._tokens], dim=1)
+                by_answer = by_token.split(list(map(len, self._tokens)), dim=1)
+                sums = torch.stack([each.sum(1) for each in by_answer], dim=1)
                 for request, probabilities in zip(batch.states, sums.tolist(), strict=True):
                     self.replies.add(request.ids, Reply(probabilities=probabilities))
                 advance(len(batch.states))
