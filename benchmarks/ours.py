@@ -1,7 +1,7 @@
 """The package's training and edits on their own, without a Trainer or a run's files."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from cd_lightning.base.devices import budget_bytes, widest_float
 from cd_lightning.base.process_group import ProcessGroup
+from cd_lightning.config.errors import Notice
 from cd_lightning.config.settings import DataSettings, InMemory
 from cd_lightning.experiments.edits.scores import EditedRow, edited_scores
+from cd_lightning.llm.architecture import is_hybrid
 from cd_lightning.llm.in_memory import InMemoryLlm
 from cd_lightning.probes.batch import StateBatch
 from cd_lightning.probes.budget import Workload, allot
@@ -69,6 +71,14 @@ def train(
     return weight, bias - (weight * stack.centre.cpu().numpy()).sum(-1)
 
 
+def fallbacks(model: Any, notices: Iterable[Notice]) -> list[str]:
+    """The notices' messages, but for the one on padded batches, which a hybrid model must take."""
+    messages = [each.message for each in notices]
+    if not is_hybrid(model.config):
+        return messages
+    return [each for each in messages if not each.endswith("padded batches were used instead.")]
+
+
 def edit(
     model: Any, tokenizer: Any, prompts: Sequence[str], shifts: Tensor, answers: Sequence[str]
 ) -> Any:
@@ -88,6 +98,6 @@ def edit(
         edits = shifts.shape[1] * shifts.shape[2]
         extractor = Extractor(llm, cache, shifts.shape[3])
         found = edited_scores(extractor, rows, edits, len(tokens), ProcessGroup(), progress=False)
-    if found.notices:
-        raise RuntimeError(found.notices[0].message)
+    if messages := fallbacks(model, found.notices):
+        raise RuntimeError(messages[0])
     return np.diff(torch.stack(found.tensors).numpy())[np.argsort(order), 1:, 0]

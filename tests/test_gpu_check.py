@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.gpu_check import __main__ as gpu_check
-from benchmarks.gpu_check import stand_ins
+from benchmarks.gpu_check import generation, stand_ins
 from cd_lightning.llm.generation import greedy
 from cd_lightning.llm.passes import pooling
 from cd_lightning.llm.passes.tree import build_tree
@@ -35,7 +35,7 @@ pretend_device.install(has_float64=False)
 from benchmarks.gpu_check import __main__ as gpu_check, stand_ins
 for name, prompts in stand_ins.DATASETS.items():
     stand_ins.DATASETS[name] = dataclasses.replace(prompts, rows={ROWS})
-del stand_ins.MODELS["Llama 3 8B"], stand_ins.MODELS["Gemma 2B"]  # The mixture needs all they do.
+del stand_ins.MODELS["Llama 3 8B"], stand_ins.MODELS["Gemma 2B"]  # The others need all they do.
 gc.freeze()  # Each section collects garbage, and need not search the libraries.
 gpu_check.main()
 """
@@ -51,6 +51,7 @@ def test_it_passes_on_another_device_with_few_libraries_and_no_network():
     passed = "\n".join(line for line in lines if line.endswith("ok"))
     assert "scikit-learn" in passed
     checks = ("states, last", "states, mean", "edits", "generation", "spans", "heads", "lens")
+    checks += ("folds", "parts", "token scores")
     for check in (*checks, *stand_ins.DATASETS):
         assert check in passed
 
@@ -85,10 +86,20 @@ def test_on_a_cpu_it_fails_for_wrong_states_that_the_self_check_cannot_see(monke
     lines = capsys.readouterr().out.splitlines()
     failed = [line for line in lines if line.endswith("FAILED")]
     # Every comparison with the plain pass fails, and nothing else does.
-    checks = ("states", "edits", "log-probabilities")
+    checks = ("states", "token scores", "edits", "log-probabilities")
     checks += ("trace, spans", "trace, parts", "trace, heads", "trace, lens")
     assert failed == [line for line in lines if any(check in line for check in checks)]
     assert all(any(check in line for line in failed) for check in checks)
+
+
+def test_it_fails_if_generation_falls_back_even_to_a_way_that_is_right(monkeypatch):
+    def out_of_order(*_):
+        raise IndexError
+
+    model = stand_ins.model(stand_ins.config("Gemma 2B", True), torch.device("cpu"), torch.float32)
+    assert [row.verdict for row in generation.of_model(model)] == ["ok"]
+    monkeypatch.setattr(greedy.GreedyDecoder, "shrinking", out_of_order)
+    assert [row.verdict for row in generation.of_model(model)] == ["ok", "FAILED"]
 
 
 @pytest.mark.parametrize(
@@ -107,4 +118,4 @@ def test_the_models_have_their_real_sizes():
     for name in stand_ins.MODELS:
         model = stand_ins.model(stand_ins.config(name, False), meta, torch.bfloat16)
         sizes.append(model.num_parameters() / 1e9)
-    assert sizes == pytest.approx([2.5, 8.0, 3.3], abs=0.1)
+    assert sizes == pytest.approx([2.5, 8.0, 3.3, 1.0, 1.2], abs=0.1)

@@ -221,7 +221,9 @@ def chunks_of_edits(device, seconds_per_row):
     return chunks
 
 
-@pytest.mark.parametrize(("seconds", "chunks"), [(0.001, [32, 64, 4]), (1, [32, 32, 32, 4])])
+@pytest.mark.parametrize(
+    ("seconds", "chunks"), [(0.001, [32, 68]), (0.06, [32, 64, 4]), (1, [32, 32, 32, 4])]
+)
 def test_edits_come_in_chunks_that_grow_only_while_they_are_quick(
     seconds, chunks, elsewhere, tmp_path
 ):

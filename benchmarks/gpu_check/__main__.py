@@ -23,7 +23,7 @@ from cd_lightning.config.wording import aligned
 from cd_lightning.llm.weights.loading import resolve_dtype
 
 EXACT_LAYERS = 3
-SECONDS = 6  # Per model and dataset, at the products' rate. Each runs three times, and slower.
+SECONDS = 4  # Per model and dataset, at the products' rate. Each runs three times, and slower.
 LAYERS, ROWS, WIDTH = 40, 6920, 5120
 LARGE_PROBES_RATE = 2e13  # A slower device trains a tenth of the layers.
 
@@ -56,7 +56,8 @@ def sections(device: torch.device, is_tiny: bool) -> dict[str, Callable[[], Iter
     layers = LAYERS if rate >= LARGE_PROBES_RATE else LAYERS // 10
     found: dict[str, Callable[[], Iterator[Row]]] = {
         "Large products": lambda: iter([Row(name, f"{rate / 1e12:.3g} TFLOP/s")]),
-        "Probes": partial(probes, exactness.of_probes, 4, 1200, 256),
+        "Probes": partial(probes, exactness.of_probes, 2, *((300, 64) if is_tiny else (1200, 256))),
+        "Probes on fewer rows than features": partial(probes, exactness.of_probes, 2, 100, 128),
         "Training": partial(
             probes, timing.of_probes, *((2, 200, 32) if is_tiny else (layers, ROWS, WIDTH))
         ),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from benchmarks.gpu_check import stand_ins
-from benchmarks.gpu_check.rows import FAILED, Row, error
+from benchmarks.gpu_check.rows import Row, error, failures
 from cd_lightning.base.devices import budget_bytes
 from cd_lightning.llm.generation.endings import Ending
 from cd_lightning.llm.generation.generator import Generator
@@ -48,11 +48,12 @@ def of_whole_model(model: Any) -> Iterator[Row]:
 def _generate(model: Any, prompts: list[TokenIds]) -> tuple[dict[TokenIds, Generated], list[Row]]:
     # Every fifth token ends a response, so that the rows finish at unlike times.
     ending = Ending(stand_ins.tokenizer(), range(0, model.config.vocab_size, 5), stops=())
-    generator = Generator(LoadedLlm(model), ending, NEW_TOKENS, budget_bytes(None))
+    generator = Generator(LoadedLlm(model), ending, NEW_TOKENS, budget_bytes(None, model.device))
     responses: dict[TokenIds, Generated] = {}
     for batch in generator.batches(prompts):
         responses |= batch
-    return responses, [Row(each.message, "", "", FAILED) for each in generator.notices]
+    faults = generator.faults.items()
+    return responses, failures(f"generation fell back: {name} {fault}" for name, fault in faults)
 
 
 @torch.no_grad()

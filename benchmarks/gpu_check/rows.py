@@ -1,5 +1,6 @@
 """A row of the check's table."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 FAILED = "FAILED"
@@ -15,6 +16,10 @@ class Row(NamedTuple):
 def error(what: str, found: float, most: float) -> Row:
     """A row on accuracy. An error above its limit fails the check."""
     return Row(what, f"{found:.1e}", f"<= {most:.0e}", "ok" if found <= most else FAILED)
+
+
+def failures(messages: Iterable[str]) -> list[Row]:
+    return [Row(each, "", "", FAILED) for each in messages]
 
 
 def speed(what: str, found: float, least: float, unit: str) -> Row:

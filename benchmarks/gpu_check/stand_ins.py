@@ -23,7 +23,14 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, int]]] = {
         (1536, 512, 32, 24, 8, 64, 49_155),
         {"num_local_experts": 40, "num_experts_per_tok": 8},
     ),
+    "Gemma 3 1B, windows": ("gemma3_text", (1152, 6912, 26, 4, 1, 256, 262_144), {}),
+    "LFM2 1.2B, hybrid": ("lfm2", (2048, 12288, 16, 32, 8, 64, 65_536), {}),
 }
+# Each layer's type, by its first letter. A model that is cut short keeps its last layers.
+_LAYER_TYPES = {"gemma3_text": "sssssf" * 4 + "ss", "lfm2": "ccfccfccfcfcfcfc"}
+_TYPES = {"s": "sliding_attention", "f": "full_attention", "c": "conv"}
+WINDOW = 512
+SHORT_WINDOW = 16  # Of a model that is cut short, so that all but the shortest prompts fill it.
 
 
 @dataclass(frozen=True)
@@ -70,10 +77,15 @@ def tokenizer() -> Any:
 
 
 def config(name: str, is_tiny: bool, layers: int | None = None) -> Any:
-    kind, sizes, others = MODELS[name]
+    kind, sizes, counts = MODELS[name]
     own = dict(zip(_SIZES, _TINY if is_tiny else sizes, strict=True))
-    others = {key: each // 4 if is_tiny else each for key, each in others.items()}
+    others: dict[str, Any] = {key: each // 4 if is_tiny else each for key, each in counts.items()}
     own["num_hidden_layers"] = layers or own["num_hidden_layers"]
+    if kind in _LAYER_TYPES:
+        letters = _LAYER_TYPES[kind][-own["num_hidden_layers"] :]
+        others["layer_types"] = [_TYPES[each] for each in letters]
+    if kind == "gemma3_text":
+        others["sliding_window"] = SHORT_WINDOW if layers or is_tiny else WINDOW
     # Granite's default scale is 1, where the others have this one.
     scale = {"attention_multiplier": own["head_dim"] ** -0.5} if kind == "granitemoe" else {}
     return transformers.AutoConfig.for_model(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks import ours
 from benchmarks.gpu_check import stand_ins
-from benchmarks.gpu_check.rows import FAILED, Row, error, speed
+from benchmarks.gpu_check.rows import Row, error, failures, speed
 from cd_lightning.base.devices import without_cudnn_attention
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.config.settings import DataSettings, InMemory
@@ -22,7 +22,7 @@ from cd_lightning.runs.given_llm import llm_settings
 from cd_lightning.store.cache import StateCache, StateSpec
 from cd_lightning.store.coverage import CacheCoverage, fill_cache
 from cd_lightning.store.extraction import Extractor
-from tests.oracles import plain_states
+from tests.oracles import _AS_IN_LLAMA, _LAYERS_AND_NORM, plain_states
 
 OF_PRODUCTS, OVER_HOOKS, TRAINING_SECONDS = 0.65, {"Cities": 4, "STSA": 1.3, "IMDb": 1.3}, 5
 HOOKS_TOKENS = (4096, 16384)
@@ -51,8 +51,8 @@ def extract(model: Any, texts: list[str], pooling: str = "last") -> Extracted:
         return Extracted(states, coverage, time.perf_counter() - started)
 
 
-def fallbacks(found: Extracted) -> list[Row]:
-    return [Row(each.message, "", "", FAILED) for each in found.coverage.notices]
+def fallbacks(model: Any, found: Extracted) -> list[Row]:
+    return failures(ours.fallbacks(model, found.coverage.notices))
 
 
 def product_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
@@ -82,7 +82,7 @@ def of_model(model: Any, rate: float, seconds: float) -> Iterator[Row]:
         # The median, since in 16 bits a router's near tie sends a few tokens to other experts.
         errors = (found.states[:COMPARED] - plain).norm(dim=-1) / plain.norm(dim=-1)
         yield error(f"{what}: states, median", float(errors.median()), ROUNDING)
-        yield from fallbacks(found)
+        yield from fallbacks(model, found)
         own = found.coverage.extraction.tokens_per_second or 0
         yield Row(f"{what}: tokens a second", f"{own:,.0f}")
         yield speed(f"{what}: of large products", 100 * own / most, 100 * OF_PRODUCTS, "%")
@@ -112,8 +112,9 @@ def _with_hooks(model: Any, tokenizer: Any, texts: list[str], tokens: int) -> fl
 
     # cuDNN's plan for each new shape would slow this baseline, and flatter us.
     with without_cudnn_attention(), ExitStack() as hooks:
-        for layer in model.model.layers:
-            hooks.enter_context(layer.post_attention_layernorm.register_forward_hook(keep))
+        path, norm = _LAYERS_AND_NORM.get(model.config.model_type, _AS_IN_LLAMA)
+        for layer in model.get_submodule(path):
+            hooks.enter_context(layer.get_submodule(norm).register_forward_hook(keep))
         while ids:
             size = max(1, tokens // len(ids[0]))
             batch = tokenizer.pad({"input_ids": ids[:size]}, return_tensors="pt").to(model.device)

@@ -9,9 +9,11 @@ import numpy as np
 import torch
 
 import cd_lightning
+from benchmarks import ours
 from benchmarks.gpu_check import stand_ins
-from benchmarks.gpu_check.rows import FAILED, Row, error
+from benchmarks.gpu_check.rows import Row, error, failures
 from cd_lightning.experiments.trace.route import TwinRows
+from cd_lightning.llm.architecture import is_hybrid
 from tests.plain_patching import PlainPatching
 
 TEMPLATE = "{subject} {verb} w9"
@@ -55,13 +57,13 @@ def of_model(model: Any) -> Iterator[Row]:
             cache_dir=folder,
             data_dir=folder,
         )
-    for warning in found.warnings:
-        if warning.code in ("slow_path", "no_heads"):
-            yield Row(warning.message, "", "", FAILED)
+    is_whole = not is_hybrid(model.config)  # A hybrid model has layers without heads.
+    lacks = ("slow_path", "no_heads", "no_parts") if is_whole else ("slow_path",)
+    yield from failures(ours.fallbacks(model, (w for w in found.warnings if w.code in lacks)))
     answers = [[word] for word in words]
     oracles = [PlainPatching(model, *pair, answers) for pair in twins]
     oracles += [PlainPatching(model, *pair[::-1], answers[::-1]) for pair in twins]
-    yield from _compared(found, oracles)
+    yield from _compared(found, oracles, is_whole)
 
 
 @torch.no_grad()
@@ -77,7 +79,9 @@ def _favoured_words(model: Any, twins: list[list[list[int]]]) -> list[int]:
     return [int(lead.amin(0).argmax()), int(lead.amax(0).argmin())]
 
 
-def _compared(found: cd_lightning.Trace, oracles: list[PlainPatching]) -> Iterator[Row]:
+def _compared(
+    found: cd_lightning.Trace, oracles: list[PlainPatching], is_whole: bool
+) -> Iterator[Row]:
     """The errors of the effects and of the lens, as shares of the gap between twins."""
     gap = np.mean([each.gap for each in oracles])
 
@@ -97,6 +101,10 @@ def _compared(found: cd_lightning.Trace, oracles: list[PlainPatching]) -> Iterat
     effects = [table.effect[table.span == name] for name in by_span]
     expected = np.mean(list(by_span.values()), axis=1) / gap
     yield error("trace, spans", worst(effects, expected), TOLERANCE)
+    margins = np.mean([each.margins() for each in oracles], axis=0)
+    yield error("trace, lens", worst(found.lens.margin, margins) / gap, TOLERANCE)
+    if not is_whole:
+        return
     parts = found.parts[found.parts.span == "verb"]
     names = ("attention", "mlp")
     shifts = [
@@ -109,5 +117,3 @@ def _compared(found: cd_lightning.Trace, oracles: list[PlainPatching]) -> Iterat
     places = zip(heads["layer"], heads["head"], strict=True)
     shifts = [[each.head_shift(place) for each in oracles] for place in places]
     yield error("trace, heads", worst(heads.effect, np.mean(shifts, axis=1) / gap), TOLERANCE)
-    margins = np.mean([each.margins() for each in oracles], axis=0)
-    yield error("trace, lens", worst(found.lens.margin, margins) / gap, TOLERANCE)

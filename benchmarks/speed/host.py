@@ -1,12 +1,14 @@
 """The host's time for a traced row: all that a GPU cannot do for us, and would wait for.
 
-It needs no GPU. A stand-in with the layers, heads and width of Llama 3 8B, but with thin matrices,
-is traced in a GPU's batches. Each operation inside the model counts as the launch of a kernel.
+It needs no GPU. A narrow stand-in with the layers and heads of Llama 3 8B is traced in a GPU's
+batches. Each operation inside the model counts as the launch of a kernel. The width does not
+matter, since a trace's states stay on the device.
 """
 
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -23,8 +25,7 @@ from cd_lightning.llm.passes import attention, batch_size
 from cd_lightning.runs.plan import Context
 from cd_lightning.runs.settings import data_settings
 
-LAYERS, HEADS, WIDTH = 32, 32, 4096
-ROWS = 100
+LAYERS, HEADS, WIDTH = 32, 32, 64
 LAUNCH_SECONDS = 5e-6
 H100_MILLISECONDS = 20  # About what a row's products take there.
 AS_ON_A_GPU = [
@@ -34,15 +35,16 @@ AS_ON_A_GPU = [
     (attention, "CPU_BLOCK", attention.GPU_BLOCK),
     (attention, "CPU_KEYS", attention.GPU_KEYS),
     (patching, "CPU_TOKENS_AT_ONCE", patching.GPU_TOKENS_AT_ONCE),
+    (torch.nn.functional, "scaled_dot_product_attention", lambda query, *_, **__: query),
 ]
 
 
 def measure() -> list[Line]:
     """The prompts are those of `indirect_object`. The self-checks, which run once, are left out."""
     plan = plan_trace(data_settings(dataset="indirect_object", answers="auto"), Context())
-    pairs = plan.pairs[:ROWS]
+    pairs = plan.pairs
     llm = LoadedLlm(_stand_in(len(plan.extractor.llm.tokenizer)))
-    extractor = type(plan.extractor)(plan.extractor.llm, plan.extractor.cache, WIDTH)
+    extractor = replace(plan.extractor, width=WIDTH)
     steps = {Patcher.unpatched: 1, Patcher.shifts: len(SITES) * len(plan.spans) + HEADS}
 
     def trace(some: list[Any]) -> None:
@@ -76,7 +78,7 @@ def _stand_in(vocabulary: int) -> Any:
         tie_word_embeddings=True,
     )
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
 class _Arithmetic(TorchFunctionMode):

@@ -34,8 +34,8 @@ def find_device(given: str | torch.device | None) -> torch.device:
 
 
 def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copies a CPU tensor to a device. For CUDA it is pinned first, so the copy does not block."""
-    if device.type == "cuda":
+    """Copies a tensor to a device. From a CPU to CUDA it is pinned first, so as not to block."""
+    if values.is_cpu and device.type == "cuda":
         return values.pin_memory().to(device, non_blocking=True)
     return values.to(device)
 

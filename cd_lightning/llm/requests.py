@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -84,8 +84,9 @@ class Edit:
 
     def part(self, start: int, stop: int) -> "Edit":
         """The edit with only its turns from `start` to `stop`."""
-        vector = self.vector[start:stop].squeeze(0)
-        return replace(self, layer=self.layer + start, vector=vector, turns=stop - start)
+        turns = stop - start
+        vector = self.vector[start] if turns == 1 else self.vector[start:stop]
+        return Edit(self.layer + start, self.positions, vector, self.site, self.replaces, turns)
 
 
 class Request(NamedTuple):

@@ -178,6 +178,7 @@ def _stored(
 
 
 FIRST_GPU_TOKENS = 32
+MOST_GROWTH = 8
 
 
 class Cost(NamedTuple):
@@ -197,8 +198,8 @@ def in_chunks(
 ) -> Iterator[list[Item]]:
     """Yields the rows in chunks of about so many edited tokens, within the memory budget.
 
-    GPUs differ a hundredfold in speed. So there a chunk starts small, and doubles up to
-    `gpu_tokens` for as long as the caller is quick with it. On a CPU it has `cpu_tokens`, or fewer
+    GPUs differ a hundredfold in speed. So there a chunk starts small, and grows up to
+    `gpu_tokens` by as much as the caller was quick with it. On a CPU it has `cpu_tokens`, or fewer
     if the LLM is so large that its batches are smaller.
     """
     is_cpu = llm.device.type == "cpu"
@@ -215,8 +216,10 @@ def in_chunks(
             started = time.monotonic()
             yield chunk
             # Offloaded weights are fetched as often for a small chunk as for a large one.
-            if 2 * (time.monotonic() - started) < BATCH_SECONDS or is_offloaded(llm):
-                size = min(2 * size, most)
+            seconds = 0 if is_offloaded(llm) else time.monotonic() - started
+            growth = BATCH_SECONDS / max(seconds, BATCH_SECONDS / MOST_GROWTH)
+            if growth >= 2:
+                size = min(max(size, int(growth) * tokens), most)
             chunk = []
             tokens = 0
             memory = 0

@@ -6,17 +6,19 @@ The measure is the logit difference: the log-odds of the twin's answer against t
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, groupby, product
+from itertools import accumulate, chain, groupby, pairwise, product, starmap
 
 import torch
 from torch import Tensor
 
+from cd_lightning.base.devices import CPU
 from cd_lightning.config.errors import InputError
 from cd_lightning.experiments.trace.plan import HIDDEN_STATE, TwinPair
 from cd_lightning.experiments.trace.route import Head
 from cd_lightning.llm.answers import AnswerScorer
 from cd_lightning.llm.architecture import ATTENTION_HEADS, HEAD, has_two_parts, head_count
 from cd_lightning.llm.layout import LoadedLlm
+from cd_lightning.llm.passes.batch_size import is_offloaded
 from cd_lightning.llm.passes.batching import Batcher
 from cd_lightning.llm.passes.strategies import PLAIN, Passes
 from cd_lightning.llm.requests import Edit, Read, Request
@@ -35,10 +37,17 @@ _WHOLE = slice(None)
 
 
 class Patcher:
-    """Runs patched prompts through a loaded LLM. `dtype` names what that computes in."""
+    """Runs patched prompts through a loaded LLM. `dtype` names what that computes in.
+
+    Attributes:
+        device: Where the states are kept. They go back into the LLM, so they stay on its device,
+            unless that is so full that weights are offloaded.
+    """
 
     def __init__(self, llm: LoadedLlm, dtype: str) -> None:
         self._passes = Passes(llm)
+        self._passes.keeps_on_device = not is_offloaded(llm)
+        self.device = llm.device if self._passes.keeps_on_device else CPU
         self.batcher = Batcher(self._passes, causal=True)
         self._llm = llm
         self._dtype = dtype
@@ -83,18 +92,19 @@ class Patcher:
         if has_heads:
             reads += [_read_heads(pair.twin_ids) for pair in pairs]
         states = self.batcher.states(reads)
-        shape = (len(pairs), len(SITES) * len(spans[0]) + self._heads, self._layers)
-        is_run = torch.zeros(shape, dtype=torch.bool)
-        trials = []
-        for at, (pair, own_spans) in enumerate(zip(pairs, spans, strict=True)):
-            own = [_trial(pair)]
-            for place, edits in enumerate(self._patches(pair, own_spans, states)):
-                is_run[at, place, : sum(edit.turns for edit in edits)] = True
-                own += [_trial(pair, edit) for edit in edits]
-            trials.append(own)
+        patches = [list(self._patches(*each, states)) for each in zip(pairs, spans, strict=True)]
+        trials = [
+            [_trial(pair), *(_trial(pair, edit) for edit in chain(*own))]
+            for pair, own in zip(pairs, patches, strict=True)
+        ]
         odds, _ = self._log_odds(pairs, trials)
-        shifts = torch.zeros(shape, dtype=torch.float64)
-        shifts[is_run] = torch.cat([own[1:] - own[0] for own in odds])
+        is_run = torch.tensor([list(map(bool, own)) for own in patches])
+        shifts = torch.zeros(*is_run.shape, self._layers, dtype=torch.float64)
+        shifts[is_run] = torch.cat([own[1:] - own[0] for own in odds]).view(-1, self._layers)
+        for pair, own in zip(pairs, shifts, strict=True):
+            # No layer is left that would carry these to the last token, so they are only rounding.
+            is_early = [tokens.stop < len(pair.ids) for tokens, _ in pair.spans] * len(SITES)
+            own[: len(is_early), -1][is_early] = 0
         is_patched = [site in sites for site in SITES for _ in spans[0]] + [has_heads] * self._heads
         shifts[:, ~torch.tensor(is_patched)] = torch.nan
         return shifts.flatten(1)
@@ -103,7 +113,7 @@ class Patcher:
         """[pairs, channels]: these heads' outputs at each row's last token, side by side."""
         states = self.batcher.stacked([[_read_heads(pair.ids)] for pair in pairs])
         rows = [torch.cat([self._output(own, head) for head in heads]) for own in states]
-        return torch.stack(rows).double()
+        return torch.stack(rows).cpu().double()
 
     def together(self, pairs: Sequence[TwinPair], heads: Sequence[Head], means: Tensor) -> Tensor:
         """[pairs, 2]: the shifts when all these heads are patched, and when they are knocked out.
@@ -173,7 +183,7 @@ class Patcher:
     ) -> Iterator[list[Edit]]:
         """For each site and span, and then for each head, the edits that patch it layer by layer.
 
-        The layers in which a patch can change nothing are left out.
+        There are none where a patch is not possible, or can change nothing.
         """
         sites, has_heads = self.patchable
         for site, (own, theirs) in product(SITES, spans):
@@ -181,20 +191,20 @@ class Patcher:
                 yield []
                 continue
             donated = torch.stack([states[_read(pair.twin_ids, at, site)] for at in theirs], dim=1)
-            # After the last layer, nothing is left that would carry a patch to the last token.
-            layers = self._layers if own.stop == len(pair.ids) else self._layers - 1
-            yield [self._edit(site, run, own, donated) for run in self._of_one_width(site, layers)]
-        if has_heads:
-            donated = states[_read_heads(pair.twin_ids)][:, None]
-            runs = self._of_one_width(ATTENTION_HEADS, self._layers)
-            last = (len(pair.ids) - 1,)
-            for number in range(self._heads):
-                yield [self._edit(ATTENTION_HEADS, run, last, donated, number) for run in runs]
+            yield [self._edit(site, run, own, donated) for run in self._of_one_width(site)]
+        if not has_heads:
+            yield from [[]] * self._heads
+            return
+        runs = self._of_one_width(ATTENTION_HEADS)
+        donated = states[_read_heads(pair.twin_ids)][:, None]
+        last = (len(pair.ids) - 1,)
+        for number in range(self._heads):
+            yield [self._edit(ATTENTION_HEADS, run, last, donated, number) for run in runs]
 
-    def _of_one_width(self, site: str, layers: int) -> list[range]:
-        """Cuts the first `layers` into runs, in each of which a site has one width."""
-        runs = (list(run) for _, run in groupby(range(layers), self._llm.widths(site).__getitem__))
-        return [range(run[0], run[-1] + 1) for run in runs]
+    def _of_one_width(self, site: str) -> list[range]:
+        """Cuts the layers into runs, in each of which a site has one width."""
+        lengths = (len(list(run)) for _, run in groupby(self._llm.widths(site)))
+        return list(starmap(range, pairwise(accumulate(lengths, initial=0))))
 
     def _edit(
         self,

@@ -115,8 +115,9 @@ def patched_chunks(
     extractor: Extractor, patch: Patch, per_layer: int, llm: LoadedLlm, pairs: list[TwinPair]
 ) -> Iterator[tuple[list[TwinPair], Tensor]]:
     """Yields groups of pairs with their results, [pairs, 1, results]."""
+    patcher = Patcher(llm, extractor.llm.settings.dtype)
     vector_bytes = extractor.width * llm.tower.dtype.itemsize
-    most_vectors = extractor.memory() / (vector_bytes * len(llm.layers))
+    most_vectors = extractor.memory(patcher.device) / (vector_bytes * len(llm.layers))
 
     def cost(pair: TwinPair) -> Cost:
         length = max(len(pair.ids), len(pair.twin_ids)) + max(map(len, pair.answers))
@@ -124,7 +125,6 @@ def patched_chunks(
         vectors = VECTORS_PER_TOKEN * length + 3 * reads
         return Cost(length, reads + len(pair.ids) // 2, vectors / most_vectors)
 
-    patcher = Patcher(llm, extractor.llm.settings.dtype)
     for chunk in in_chunks(llm, pairs, cost, CPU_TOKENS_AT_ONCE, GPU_TOKENS_AT_ONCE):
         yield chunk, patch(patcher, chunk)[:, None]
 

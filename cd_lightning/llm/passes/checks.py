@@ -176,7 +176,7 @@ class SpotCheck:
                 # Kernels tend to go wrong at the end of a batch, in a tile that is not full.
                 for request in dict.fromkeys([chance.choice(candidates), candidates[-1]]):
                     turn = chance.randrange(request.turns)
-                    found = batch.states[request].chunk(request.turns)[turn]
+                    found = batch.states[request].chunk(request.turns)[turn].cpu()
                     self._compare(strategy, request.at_turn(turn), found)
                     credit -= self._size.cost_of_pass(len(request.ids))
             credits[account] = credit

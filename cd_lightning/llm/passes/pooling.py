@@ -39,12 +39,13 @@ class Pool:
             pooled = embedding_bag(indices, values.float(), starts, mode=self._pooling)
         self._layers.append(pooled.to(device, dtype))
 
-    def states(self) -> tuple[dict[Request, Tensor], Callable[[], None]]:
-        """Starts to copy each request's states, [layers, width], to the CPU.
+    def states(self, on_device: bool) -> tuple[dict[Request, Tensor], Callable[[], None]]:
+        """Starts to copy each request's states, [layers, width], to the CPU, unless `on_device`.
 
         Call the returned function to wait for the copy, before reading them.
         """
-        states, wait = to_host(torch.stack(self._layers, dim=1))
+        states = torch.stack(self._layers, dim=1)
+        states, wait = (states, lambda: None) if on_device else to_host(states)
         by_request: Iterable[Tensor] = states
         if self._pooling == "each":
             by_request = states[..., 0].T.split(self._lengths, dim=1)

@@ -81,7 +81,7 @@ class Batch:
 
     @property
     def states(self) -> dict[Request, Tensor]:
-        """Each finished request's states, [layers, width], on the CPU."""
+        """Each finished request's states, [layers, width], by default on the CPU."""
         for wait in self._waits:
             wait()
         return self._states
@@ -110,6 +110,7 @@ class Passes:
             `forked` ignores it.
 
     Attributes:
+        keeps_on_device: Whether states stay on the LLM's device, for a caller that uses them there.
         check_tokens: The tokens that checks have sent through the LLM so far.
         check_seconds: The time that those have taken.
     """
@@ -118,6 +119,7 @@ class Passes:
         self.llm = llm
         self.layers = layers
         self.layers_to_speed_up = layers_to_speed_up(llm.tower)
+        self.keeps_on_device = False
         self.check_tokens = 0
         self.check_seconds = 0.0
         self._most_prompts = max_prompts
@@ -131,7 +133,9 @@ class Passes:
         """The requests' states, counted as a check's work. It may come in the middle of a `run`."""
         started = time.monotonic()
         found: dict[Request, Tensor] = {}
-        for batch in copy.copy(self).run(strategy, requests, batch_tokens):
+        checking = copy.copy(self)
+        checking.keeps_on_device = False
+        for batch in checking.run(strategy, requests, batch_tokens):
             self.check_tokens += batch.tokens
             found |= batch.states
         self.check_seconds += time.monotonic() - started
@@ -356,7 +360,7 @@ class Passes:
         states: dict[Request, Tensor] = {}
         waits = []
         for pool in chain(*pools.values()):
-            pooled, wait = pool.states()
+            pooled, wait = pool.states(self.keeps_on_device)
             states |= pooled
             waits.append(wait)
         seconds = time.monotonic() - started
