@@ -17,13 +17,14 @@ from cd_lightning.config.settings import ProbeSettings
 from cd_lightning.data import geography
 from cd_lightning.experiments.edits import scores
 from cd_lightning.experiments.trace.run import run_trace
+from cd_lightning.llm.generation import generator
 from cd_lightning.llm.saved import reusing_llms
 from cd_lightning.llm.weights import loading
 from cd_lightning.runs.fitting import Fitting
 from cd_lightning.runs.plan import Context
 from cd_lightning.runs.scores import stored_scores
 from cd_lightning.runs.settings import data_settings
-from cd_lightning.store import computing
+from cd_lightning.store import computing, extraction
 from tests import pretend_device, shortcuts, tiny
 from tests.plain_generation import OPTIONS, questions, write_rows
 from tests.processes import FORKS
@@ -257,3 +258,24 @@ def test_the_llm_answers_on_a_device_as_on_the_cpu(elsewhere, llama, tmp_path):
     found, operations = elsewhere(responses, tmp_path, llama)
     assert operations
     assert found == pytest.approx([row["confidence"] for row in questions(20)], abs=1e-4)
+
+
+def budgets_of_generation(device, llm):
+    """The types of the devices whose memory the generator was given."""
+    given = []
+    start = generator.Generator.__init__
+
+    def watched(made, loaded, ending, max_new_tokens, memory):
+        given.append("cpu" if memory == 1e9 else device.type)
+        start(made, loaded, ending, max_new_tokens, memory)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(extraction, "budget_bytes", lambda _, at: 2e9 if at == device else 1e9)
+        patch.setattr(generator.Generator, "__init__", watched)
+        responses(device, llm)
+    return set(given)
+
+
+@pytest.mark.parametrize("elsewhere", ["with float64"], indirect=True)
+def test_generation_takes_the_budget_of_its_device(elsewhere, llama, tmp_path):
+    assert elsewhere(budgets_of_generation, tmp_path, llama)[0] == {pretend_device.NAME}

@@ -11,8 +11,15 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from cd_lightning import InputError, load, probe, trace
+from cd_lightning.llm.answers import AnswerScorer, answer_prefixes
+from cd_lightning.llm.architecture import HEAD
+from cd_lightning.llm.layout import LoadedLlm
+from cd_lightning.llm.passes.batching import Batcher
+from cd_lightning.llm.passes.strategies import Passes
+from cd_lightning.llm.requests import Read, Request
 from tests import tiny
 from tests.first_letters import QUIET, TEXTS
+from tests.oracles import answer_scores
 from tests.run_folders import plan_of, scores
 from tests.tables import labelled
 
@@ -82,6 +89,27 @@ def test_the_gap_is_that_of_the_whole_texts(make, template, answers):
     rows = FRAME.head(8).to_dict("records")
     texts = [[(template + answer).format(**row) for answer in answers] for row in rows]
     assert found.causal.gap == pytest.approx(whole_gap(model, tokenizer, texts), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "opt"])
+def test_long_answers_run_no_layer_again_and_bring_only_their_own_tokens_to_the_host(
+    family, monkeypatch
+):
+    model = tiny.model(family)
+    ids = (5, 6, 7)
+    answers = [(8, 9, 10), (8, 11), (12,)]
+    llm = LoadedLlm(model)
+    requests = [Request(ids + stem, Read(HEAD)) for stem in answer_prefixes(answers)]
+    states = Batcher(Passes(llm), causal=True).stacked([requests])
+    expected = answer_scores(model, ids, answers)
+    scorer = AnswerScorer(llm)
+    scorer.likeliest_tokens(states)
+    runs = []
+    copied = []
+    llm.layers[0].register_forward_hook(lambda *_: runs.append(1))
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda values: copied.append(values.shape) or values)
+    assert scorer.scores(states, [answers])[0][0].tolist() == pytest.approx(expected, abs=1e-4)
+    assert (runs, copied) == ([], [(3, 5)])
 
 
 def test_an_assistants_turn_that_has_begun_goes_on():

@@ -98,6 +98,24 @@ def test_a_model_that_misreads_padding_answers_one_prompt_at_a_time():
     assert [each.code for each in made.notices] == ["slow_path"]
 
 
+@pytest.mark.parametrize("key_heads", [1, 4])
+def test_a_batch_of_long_responses_fills_most_of_the_budget_with_its_true_cache(key_heads):
+    model = tiny.model(num_key_value_heads=key_heads, num_hidden_layers=32, head_dim=8)
+    new_tokens = 200
+    row_bytes = 32 * 2 * key_heads * 8 * 4 * (3 + new_tokens)  # Keys and values, in float32.
+    ends_at_once = Ending(tiny.tokenizer(), range(tiny.VOCABULARY), stops=())
+    made = Generator(LoadedLlm(model), ends_at_once, new_tokens, 20 * row_bytes)
+    first = next(made.batches([(5, 6, last) for last in range(240)]))
+    assert 14 <= len(first) <= 20
+
+
+def test_the_state_of_recurrent_layers_counts_against_the_budget():
+    model = tiny.model("mamba", state_size=512)
+    row_bytes = 3 * model.config.intermediate_size * 512 * 4
+    first = next(generator(model, 4 * row_bytes).batches([(5, 6, last) for last in range(12)]))
+    assert 2 <= len(first) <= 4
+
+
 def test_batches_shrink_to_the_budget_and_after_running_out_of_memory():
     model = tiny.model()
     assert 1 < max(map(len, generator(model, memory=300_000).batches(prompts()))) < 8

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 
+from cd_lightning.llm.architecture import HEAD
 from cd_lightning.llm.layout import LoadedLlm
 from cd_lightning.llm.passes import attention, tree
 from cd_lightning.llm.passes.batching import Batcher
@@ -79,6 +80,30 @@ def test_any_mix_of_reads_and_edits_equals_plain_hooks(strategy, seed, monkeypat
         assert relative_error(states, by_hand(model, request)) < 1e-4
 
 
+@pytest.mark.parametrize("strategy", ["forked", "tree", "padded", "plain"])
+@pytest.mark.parametrize("seed", range(3))
+def test_an_edit_with_turns_equals_an_edit_at_each_of_its_layers(strategy, seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    model = tiny.model(num_hidden_layers=5)
+    requests = []
+    for ids in 2 * branching_prompts(seed, count=6):
+        first = rng.randrange(4)
+        vectors = torch.randn(rng.randint(2, 5 - first), 32)
+        site = rng.choice(["residual", "mlp_input"])
+        edit = Edit(first, (rng.randrange(len(ids)),), vectors, site, turns=len(vectors))
+        requests += [Request(ids + stem, Read(HEAD), (edit,)) for stem in [(), (9,)]]
+    passes = Passes(LoadedLlm(model))
+    found = passes.for_check(BatchingStrategy(strategy), requests, [5, 23, 1000][seed])
+    assert found.keys() == set(requests)
+    for (ids, _, (edit,)), states in found.items():
+        expected = []
+        for layer, vector in enumerate(edit.vector, edit.layer):
+            single = (Edit(layer, edit.positions, vector, edit.site),)
+            expected.append(by_hand(model, Request(ids, Read("residual"), single))[-1])
+        assert relative_error(states, model.model.norm(torch.stack(expected)).detach()) < 1e-4
+
+
 def test_an_edit_changes_its_own_request_from_its_layer_on_and_no_other():
     model = tiny.model()
     ids = (3, 4, 5, 6)
@@ -138,6 +163,7 @@ def doubling_site(spoiled_site):
         Request((1, 2), Read(positions=())),
         Request((1, 2), edits=(Edit(0, (2,), torch.ones(32)),)),
         Request((1, 2), edits=(Edit(3, (0,), torch.ones(32)),)),
+        Request((1, 2), edits=(Edit(2, (0,), torch.ones(2, 32), turns=2),)),
     ],
 )
 def test_a_place_that_does_not_exist_is_refused(request_):
