@@ -6,13 +6,16 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.speed.extraction import BATCH_TOKENS
 from benchmarks.speed.extractors import LLM
 from benchmarks.speed.lines import Line, note
 from benchmarks.speed.workers import Bench, prompts_and_labels
 from cd_lightning.base.products import product_dtype
+from cd_lightning.config.settings import DataSettings
+from cd_lightning.data.loading import load_rows
 
-ROWS = 512
+ROWS = 800
+BATCH = 32
+TURNS = 3
 OVER_HOOKS = 1.25
 ROUNDING = 5e-2
 FEW = 5
@@ -21,30 +24,37 @@ OVER_PLAIN = 1.2
 
 
 def in_bfloat16(bench: Bench) -> list[Line]:
+    """STSA's prompts, which share little, and its sentences alone, which are shorter."""
     if product_dtype(torch.empty(0, dtype=torch.bfloat16, device=bench.device)) != torch.bfloat16:
         note("This CPU lacks the instructions for bfloat16.")
         return []
     tokenizer = transformers.AutoTokenizer.from_pretrained(LLM)
-    lengths = {p: len(tokenizer(p)["input_ids"]) for p in prompts_and_labels("stsa", ROWS)[0]}
-    prompts = sorted(lengths, key=lengths.__getitem__)
-    usual = median(lengths.values())
-    sizes = [round(tokens / usual) for tokens in BATCH_TOKENS[bench.device.type]]
+    loaded = load_rows(DataSettings(dataset="stsa", limit=ROWS))
+    kinds = {
+        "prompts": [loaded.template.render(row.texts) for row in loaded.rows],
+        "sentences": [row.texts[0] for row in loaded.rows],
+    }
+    lines = []
     with (
         bench.worker("extractors", "ours in bfloat16") as ours,
         bench.worker("extractors", "hooks in bfloat16") as hooks,
     ):
         ours(list("abcdef"), 0), hooks(list("abcdef"), 2)  # The first call sets things up.
-        heat = prompts[len(prompts) // 2 :][: 2 * sizes[-1]]
-        size = min(sizes, key=lambda each: hooks(heat, each)[0])
-        before, expected = hooks(prompts, size)
-        own, found = ours(prompts, 0)
-        own = (own + ours(prompts, 0)[0]) / 2
-        after = hooks(prompts, size)[0]
-    errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    if not np.median(errors) < ROUNDING:
-        raise SystemExit(f"Our states in bfloat16 are off by {np.median(errors):.1e}.")
-    work = f"stsa, {len(prompts)} rows in bfloat16"
-    return [Line(work, f"hooks, batch {size}", (before + after) / 2, own, OVER_HOOKS)]
+        for kind, texts in kinds.items():
+            texts.sort(key=lambda text: len(tokenizer(text)["input_ids"]))
+            times = []
+            for _ in range(TURNS):
+                theirs, expected = hooks(texts, BATCH)
+                own, found = ours(texts, 0)
+                times.append((theirs, own))
+            note(kind, times)
+            errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+            if not np.median(errors) < ROUNDING:
+                raise SystemExit(f"Our states in bfloat16 are off by {np.median(errors):.1e}.")
+            theirs, own = map(median, zip(*times, strict=True))
+            work = f"stsa, {len(texts)} {kind} in bfloat16"
+            lines.append(Line(work, f"hooks, batch {BATCH}", theirs, own, OVER_HOOKS))
+    return lines
 
 
 def later_calls(bench: Bench) -> list[Line]:

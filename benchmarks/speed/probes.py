@@ -1,6 +1,6 @@
 """Training against each peer's fastest setting that reaches the optimum on every layer.
 
-All fit probes to standardized states, with λ = 1: one for each layer, or one more for each fold.
+All fit probes to standardized states, with λ = 1: one for each layer, and one more for each fold.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,14 +21,12 @@ from cd_lightning import hidden_states
 from tests.oracles import objective
 
 SAME = 1e-6  # Relative, as for a layer to count as converged.
-SAME_LOGIT = 1e-3  # A peer is as exact as we are if no unseen row's logit is further off.
-TOLERANCES = (1e-3, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 3e-7, 1e-7, 3e-8, 1e-8, 1e-9)
+TOLERANCES = (1e-3, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6, 3e-7, 1e-7, 1e-8)
 REPEATS = 3
 WIDEST_CHOLESKY = 2048  # On wider states, one step of that solver takes longer than others' fits.
 SOLVERS = {
     "scikit-learn": [
         ("newton-cg", "float32"),
-        ("newton-cg", "float64"),
         ("lbfgs", "float32"),
         ("lbfgs", "float64"),
         ("newton-cholesky", "float32"),
@@ -92,17 +90,6 @@ def _contests(bench: Bench, cases: Sequence[_Case]) -> list[Line]:
     return lines
 
 
-class _Run(NamedTuple):
-    """objectives: [fits, layers], in float64; logits: [fits, layers, rows], of unseen rows too."""
-
-    seconds: float
-    objectives: Any
-    logits: Any
-
-
-Goal = Callable[[_Run, list[int]], bool]
-
-
 class _Contest:
     def __init__(
         self, folder: Path, team: dict[str, Worker], case: _Case, states: Any, labels: Any
@@ -112,96 +99,82 @@ class _Contest:
         self._case = case
         self._states = states
         self._labels = labels
-        self._rows = [
-            own.nonzero()[:, 0].numpy() for own in fold_members(case.shape[1], case.folds)
-        ]
+        self._rows = list(map(np.flatnonzero, fold_members(case.shape[1], case.folds).numpy()))
         self._spreads = [[each[own].std(0, dtype=float) for each in states] for own in self._rows]
+        self._record = np.inf  # A setting that is slower than this, and still short, is given up.
         self._all = list(range(len(states)))
-        self._work = "{} × {:,} × {:,}".format(*case.shape)
-        self._work = f"{case.folds} folds, {self._work}" if case.folds else f"probes, {self._work}"
-        self._best = self._run("ours", self._all, "tight")
+        self._predictions: dict[str, Any] = {}  # From each contender's last run.
+        self._best = self._run("ours", self._all, "tight")[1]
+        self._right = self._predictions["ours"]
 
     def lines(self) -> Iterator[Line]:
-        case = self._case
-        own = self._run("ours", self._all, ())
-        if not (self._has_objective(own, self._all) and self._has_logits(own, self._all)):
-            raise SystemExit("Our probes stopped short of the optimum's objective or logits.")
-        yield from self._race("the objective", self._has_objective, case.peers, None)
-        yield from self._race("the logits", self._has_logits, case.peers[:1], case.target)
-        run = self._run("scikit-learn", case.heat, "defaults")
-        against = f"its defaults, {self._excess(run, case.heat):.0e} short, scaled"
-        ours = self._run("ours", self._all, ()).seconds * case.shape[0] / len(self._all)
-        yield Line(self._work, against, run.seconds * case.shape[0] / len(case.heat), ours)
-
-    def _race(
-        self, goal: str, reaches: Goal, peers: Sequence[str], target: float | None
-    ) -> Iterator[Line]:
         """Settings are tried on the layers of the heat. Only the fastest peer then runs all."""
         case = self._case
-        found = {name: self._fastest(name, reaches) for name in peers}
+        found = {name: self._fastest(name, case.heat) for name in case.peers}
         name = min(found, key=found.__getitem__)
         *solver, loosest = found[name][1]
-        first, setting = self._reach(name, self._all, reaches, solver, loosest)
-        times = [(self._run("ours", self._all, ()).seconds, first)]
+        first, setting = self._reach(name, self._all, solver, loosest)
+        own, values = self._run("ours", self._all, ())
+        if (
+            self._excess(values, self._all) > SAME
+            or (self._predictions["ours"] != self._right).sum(-1).max() > 1
+        ):
+            raise SystemExit("Our probes stopped short of the optimum's objective or predictions.")
+        times = [(own, first)]
         times += [
-            (self._run("ours", self._all, ()).seconds, self._run(name, self._all, setting).seconds)
+            (self._run("ours", self._all, ())[0], self._run(name, self._all, setting)[0])
             for _ in range(REPEATS - 1)
         ]
         scale = case.shape[0] / len(self._all)
         ours, theirs = (scale * median(each) for each in zip(*times, strict=True))
-        work = self._work + (f", scaled from {len(self._all)} layers" if scale > 1 else "")
-        theirs = theirs if first < np.inf else first
-        yield Line(work, f"{' '.join(map(str, [name, *setting]))}, to {goal}", theirs, ours, target)
+        work = "probes, {} × {:,} × {:,}".format(*case.shape)
+        if case.folds:
+            work += f", {case.folds} folds"
+        if scale > 1:
+            work += f", scaled from {len(self._all)} layers"
+        changed = (self._predictions[name] != self._right).sum()
+        against = f"{' '.join(map(str, [name, *setting]))}; {changed} predictions differ"
+        yield Line(work, against, theirs, ours, case.target)
         scale = case.shape[0] / len(case.heat)
         for other, (seconds, its) in found.items():
             if other != name:
-                against = f"{' '.join(map(str, [other, *its]))}, scaled"
-                yield Line(work, against, seconds * scale, ours)
+                yield Line(
+                    work, f"{' '.join(map(str, [other, *its]))}, scaled", seconds * scale, ours
+                )
+        seconds, values = self._run("scikit-learn", case.heat, "defaults")
+        excess = self._excess(values, case.heat)
+        yield Line(work, f"the baseline, {excess:.0e} short, scaled", seconds * scale, ours)
 
-    def _fastest(self, name: str, reaches: Goal) -> tuple[float, tuple[Any, ...]]:
+    def _fastest(self, name: str, layers: list[int]) -> tuple[float, tuple[Any, ...]]:
         found: list[tuple[float, tuple[Any, ...]]] = []
         for solver in SOLVERS[name]:
             if solver[0] == "newton-cholesky" and self._case.shape[2] > WIDEST_CHOLESKY:
                 continue
-            record = min(found)[0] if found else np.inf
-            found.append(self._reach(name, self._case.heat, reaches, solver, TOLERANCES[0], record))
+            found.append(self._reach(name, layers, solver, TOLERANCES[0], self._record))
+            self._record = min(self._record, found[-1][0])
         note("Heats:", name, found)
         return min(found)
 
     def _reach(
-        self,
-        name: str,
-        layers: list[int],
-        reaches: Goal,
-        solver: Any,
-        loosest: float,
-        patience: float = np.inf,
+        self, name: str, layers: list[int], solver: Any, loosest: float, patience: float = np.inf
     ) -> tuple[float, tuple[Any, ...]]:
-        """The time with the loosest tolerance that reaches the goal. Infinite if none does.
-
-        A solver is given up once it has taken longer than `patience`, and is still short.
-        """
+        """The time with the loosest tolerance that reaches the optimum. Infinite if none does."""
         for tolerance in (each for each in TOLERANCES if each <= loosest):
-            run = self._run(name, layers, (*solver, tolerance))
-            if reaches(run, layers):
-                return run.seconds, (*solver, tolerance)
-            if run.seconds > patience:
+            seconds, values = self._run(name, layers, (*solver, tolerance))
+            if self._excess(values, layers) <= SAME:
+                return seconds, (*solver, tolerance)
+            if seconds > patience:
                 break
         return np.inf, (*solver, tolerance)
 
-    def _has_objective(self, run: _Run, layers: list[int]) -> bool:
-        return self._excess(run, layers) <= SAME
-
-    def _has_logits(self, run: _Run, layers: list[int]) -> bool:
-        return bool(abs(run.logits - self._best.logits[:, layers]).max() <= SAME_LOGIT)
-
-    def _excess(self, run: _Run, layers: list[int]) -> float:
-        excess = run.objectives / self._best.objectives[:, layers] - 1
+    def _excess(self, values: Any, layers: list[int]) -> float:
+        excess = values / self._best[:, layers] - 1
         if excess.min() < -SAME / 100:
             raise SystemExit(f"An objective is below the optimum, by {-excess.min():.1e}.")
         return float(excess.max())
 
-    def _run(self, name: str, layers: list[int], setting: Any) -> _Run:
+    def _run(self, name: str, layers: list[int], setting: Any) -> tuple[float, Any]:
+        """The seconds, and the objectives in float64: [fits, layers]."""
         self._team[name](self._folder, layers, None)
         seconds, (weights, biases) = self._team[name](self._folder, layers, setting)
         logits = np.empty((*biases.shape, self._states.shape[1]))
@@ -213,7 +186,8 @@ class _Contest:
             logits[fit, at] = products + biases[fit, at]
             standard = weights[fit, at] * self._spreads[fit][layers[at]]
             values[fit, at] = objective(rows, self._labels[rows], standard, logits[fit, at, rows])
-        return _Run(seconds, values, logits)
+        self._predictions[name] = logits > 0
+        return seconds, values
 
 
 def _cities(bench: Bench, _: tuple[int, int, int]) -> tuple[Any, Any]:

@@ -14,9 +14,11 @@ from benchmarks.speed.workers import Bench
 from cd_lightning import Result, load
 
 REPEATS = 3
-WARM_SECONDS = 3
+WARM_SECONDS = 5
+FOLDS_OVER_SPLIT = 3
 FEW_ROWS, GROWTH = 200, 11
 FIXED = ("--data.dtype=float32",)
+ONE_SPLIT = "--data.folds=none"
 
 
 def measure(bench: Bench) -> list[Line]:
@@ -51,6 +53,15 @@ def measure(bench: Bench) -> list[Line]:
     against, most = f"importing Lightning's CLI, + {WARM_SECONDS} s", 1 + WARM_SECONDS / importing
     lines.append(Line("cities, a rerun's process", against, importing, warm, at_most=most))
     lines.append(Line("cities, a rerun's process", "the first run's", cold, warm))
+
+    for dataset in ("agreement", "geography"):
+        times = [
+            [fit(dataset, dataset, *flags)[1].training.seconds for flags in ([], [ONE_SPLIT])]
+            for _ in range(REPEATS)
+        ]
+        folds, split = map(median, zip(*times, strict=True))
+        work = f"{dataset}, training with folds"
+        lines.append(Line(work, "with one split", split, folds, at_most=FOLDS_OVER_SPLIT))
 
     # Without the start of the process, which would hide the growth.
     runs = (fit(f"{n}", "common_claim", f"--data.limit={n}")[1] for n in (FEW_ROWS, 10 * FEW_ROWS))

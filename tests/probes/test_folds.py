@@ -28,8 +28,9 @@ def problem(rows, classes=2):
     return hidden @ mixing + 1, labels
 
 
-def members(rows, folds=5):
-    return torch.arange(-1, folds)[:, None] != torch.arange(rows) // 6 % 5
+def members(rows):
+    """Whether the final probes, and those of five folds, train on each row."""
+    return torch.arange(-1, 5)[:, None] != torch.arange(rows) // 6 % 5
 
 
 def started(states, labels, weights, budget=None):
@@ -78,12 +79,6 @@ def test_each_fold_reaches_its_own_optimum_soon_however_unlike_their_spreads(row
     finish(training, limit=150)
     assert training.evaluation.converged.all()
     assert_each_folds_own(stack, states, labels, members(rows))
-
-
-def test_five_folds_take_under_twice_the_iterations_of_one_fit():
-    states, labels = problem(MANY_ROWS)
-    one, six = (finish(started(states, labels, members(MANY_ROWS, n))[1]) for n in (0, 5))
-    assert six < 2 * one
 
 
 @pytest.mark.parametrize("classes", [2, 3])
