@@ -398,8 +398,8 @@ class DataSettings(RecordedSettings):
     memory_gb: float | None = setting(
         None,
         Tag.MACHINE,
-        "The memory that each rank may use for states and training, beside the LLM. What does not "
-        "fit streams from disk. By default 4, or half of a GPU's free memory.",
+        "The memory that each rank may use for states, generation and training, beside the LLM. "
+        "States that do not fit stream from disk. By default 4, or half of a GPU's free memory.",
         parse=checks.positive(float, "gigabytes"),
     )
     data_dir: Path = setting(
