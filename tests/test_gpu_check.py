@@ -88,6 +88,7 @@ def test_on_a_cpu_it_fails_for_wrong_states_that_the_self_check_cannot_see(monke
     # Every comparison with the plain pass fails, and nothing else does.
     checks = ("states", "token scores", "edits", "log-probabilities")
     checks += ("trace, spans", "trace, parts", "trace, heads", "trace, lens")
+    checks += ("were not patched",)  # The trace itself finds that its parts do not add up.
     assert failed == [line for line in lines if any(check in line for check in checks)]
     assert all(any(check in line for line in failed) for check in checks)
 
