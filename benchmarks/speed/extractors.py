@@ -4,9 +4,11 @@ States are [prompts, layers, width], of the last token, at the input of the feed
 """
 
 import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import count
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -152,14 +154,24 @@ def _batched(batch: Callable[[list[str]], Tensor]) -> Extract:
     return extract
 
 
-def _with_our_products() -> AbstractContextManager[Any]:
-    """Sends every linear layer to the library that we would choose."""
+@contextmanager
+def _with_our_products() -> Iterator[None]:
+    """Sends every linear layer to the library that we would choose.
+
+    Replacing `Linear.forward` would not do, since nnsight holds on to the one that it first saw.
+    """
     from cd_lightning.base.products import fastest_linear
 
-    def forward(layer: Any, states: Tensor) -> Tensor:
-        return fastest_linear(states, layer.weight, layer.bias)
+    calls = count()
 
-    return patch.object(torch.nn.Linear, "forward", forward)
+    def linear(*given: Tensor) -> Tensor:
+        next(calls)
+        return fastest_linear(*given)
+
+    with patch("torch.nn.modules.linear.F", SimpleNamespace(linear=linear)):
+        yield
+    if not next(calls):
+        raise SystemExit("A peer did not get our library for its products.")
 
 
 CONTENDERS = {
