@@ -1,6 +1,6 @@
 """Scores candidate answers to a prompt, from the states that enter the LLM's head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
@@ -57,7 +57,8 @@ class AnswerScorer:
     def log_probs(self, states: Tensor, tokens: Sequence[int]) -> Tensor:
         """states: [rows, width] -> [rows, tokens], in float64 and on the CPU."""
         parts = []
-        for logits in self._logits(states):
+        for rows in states.split(ROWS_AT_ONCE):
+            logits = self._logits(rows)
             columns = to_device(torch.tensor(tokens), logits.device)
             wide = torch.promote_types(logits.dtype, torch.float32)
             parts.append(logits.log_softmax(1, wide).index_select(1, columns))
@@ -66,7 +67,8 @@ class AnswerScorer:
     def likeliest_tokens(self, states: Sequence[Tensor]) -> list[int]:
         """Each prompt's likeliest next token. The first of its `states`, [any, width], is read."""
         at_ends = torch.stack([own[0] for own in states])
-        return torch.cat([logits.argmax(1) for logits in self._logits(at_ends)]).tolist()
+        parts = [self._logits(rows).argmax(1) for rows in at_ends.split(ROWS_AT_ONCE)]
+        return torch.cat(parts).tolist()
 
     def _of_single_tokens(self, states: Tensor, tokens: list[int]) -> Tensor:
         """Answers of one token share the softmax's divisor, so only their own logits are needed."""
@@ -74,8 +76,7 @@ class AnswerScorer:
             self._can_slice_head = self._sliced_head_agrees(states[:4], tokens)
         if not self._can_slice_head:
             return self.log_probs(states, tokens)
-        (logits,) = self._logits(states, tokens)
-        return logits.cpu().double()
+        return self._logits(states, tokens).cpu().double()
 
     def _of_several_tokens(self, states: Tensor, answers: Sequence[TokenIds]) -> Tensor:
         stems = answer_prefixes(answers)
@@ -94,18 +95,18 @@ class AnswerScorer:
         """
         if type(self._head) is not nn.Linear or "forward" in vars(self._head):
             return False
-        (whole,) = self._logits(states)
+        whole = self._logits(states)
         tolerance = 8 * torch.finfo(states.dtype).eps
         try:
-            (sliced,) = self._logits(states, tokens)
+            sliced = self._logits(states, tokens)
         except (RuntimeError, IndexError):  # What follows the head may need the whole vocabulary.
             return False
         if sliced.shape != (len(states), len(tokens)):
             return False
         return sliced.allclose(whole[:, tokens], rtol=tolerance, atol=max(tolerance, 1e-4))
 
-    def _logits(self, states: Tensor, tokens: list[int] | None = None) -> Iterator[Tensor]:
-        """states: [rows, width] -> blocks of logits on the device: [rows, vocabulary or `tokens`].
+    def _logits(self, states: Tensor, tokens: list[int] | None = None) -> Tensor:
+        """states: [rows, width] -> logits on the device: [rows, vocabulary or `tokens`].
 
         The model is called on one dummy token, and `states` replace that token's input to the head.
         So any cap or scale that the model applies to its logits is applied here too. Its layers run
@@ -114,8 +115,8 @@ class AnswerScorer:
         head = self._head
         forward = head.forward
 
-        def head_on_rows(dummy_states: Tensor) -> Tensor:
-            inputs = to_device(rows[None], dummy_states.device).to(dummy_states.dtype)
+        def head_on_states(dummy_states: Tensor) -> Tensor:
+            inputs = to_device(states[None], dummy_states.device).to(dummy_states.dtype)
             if tokens is None:
                 return forward(inputs)  # type: ignore[no-any-return]
             bias = None if head.bias is None else head.bias[tokens]
@@ -125,13 +126,12 @@ class AnswerScorer:
             self._body_output = self._body_output or [run_body(*args, **kwargs)]
             return self._body_output[0]
 
-        for rows in states.split(len(states) if tokens else ROWS_AT_ONCE):  # noqa: B007
-            with replaced_forward(head, head_on_rows), ExitStack() as stack:
-                if self._body is not None:
-                    run_body = self._body.forward
-                    stack.enter_context(replaced_forward(self._body, body_once))
-                logits = plain_pass(self._llm.tower, [0], self._llm.device).logits[0]
-            yield logits
+        with replaced_forward(head, head_on_states), ExitStack() as stack:
+            if self._body is not None:
+                run_body = self._body.forward
+                stack.enter_context(replaced_forward(self._body, body_once))
+            logits: Tensor = plain_pass(self._llm.tower, [0], self._llm.device).logits[0]
+        return logits
 
     @cached_property
     def _body(self) -> nn.Module | None:

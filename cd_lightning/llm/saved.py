@@ -169,12 +169,14 @@ class SavedLlm(Llm):
 
     def _ready(self) -> AbstractContextManager[LoadedLlm]:
         key = (self.fingerprint, self._placement, self._with_head)
-        holder = _LAST_LOADED.get() or self._own
-        return nullcontext(holder.get_or_load(key, self._load()))
+        return nullcontext(self._holder().get_or_load(key, self._load()))
+
+    def _holder(self) -> _LastLoaded:
+        return _LAST_LOADED.get() or self._own
 
     def _load_early(self) -> None:
         """Loads weights that were never hashed here, and so hardly have states in the cache."""
-        (_LAST_LOADED.get() or self._own).clear()
+        self._holder().clear()
         with suppress(InputError):  # It is raised again if the run does need them.
             self._early = self._read_weights()
 

@@ -68,9 +68,8 @@ class Question:
         if page := self.page:
             plan.context.group.on_first(lambda: check_writable(page))
             scan = scan_of(plan)
-            scan.keeps_all_layers = len(rows_that_fit(scan.rows, len(stack.centre))) == len(
-                scan.rows
-            )
+            on_page = rows_that_fit(scan.rows, len(stack.centre))
+            scan.keeps_all_layers = len(on_page) == len(scan.rows)
         if self.rate is None:
             return None
         if self.negatives:
