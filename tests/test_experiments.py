@@ -73,7 +73,7 @@ def copy():
 
 
 def from_docs(containing):
-    text = (ROOT / "docs/architecture.md").read_text()
+    text = (ROOT / "docs/reference/architecture.md").read_text()
     (code,) = (
         each for each in re.findall(r"```python\n(.*?)```", text, re.S) if containing in each
     )
@@ -102,7 +102,7 @@ def with_copy(folder, variables, commands):
 
 def blank_files(picture):
     """Drawing is quick. Saving a figure is not."""
-    png = (ROOT / "docs/spans.png").read_bytes()
+    png = (ROOT / "docs/images/spans.png").read_bytes()
     return {f"{picture.name}.png": png, f"{picture.name}.pdf": b""}
 
 

@@ -30,7 +30,7 @@ class Result(RunRecord):
     """A concept-depth curve and its points.
 
     Each key of results.json is an attribute, such as `accuracy`, `peak` or `verdict`.
-    The experiments add methods, which docs/python.md lists.
+    The experiments add methods, which docs/guides/python.md lists.
 
     Attributes:
         rows_in_memory: The run's rows, if they have no file.

@@ -1,6 +1,6 @@
 """Costly tensors on disk, each found by a hash of what it was computed from.
 
-docs/cache.md has the format.
+docs/reference/cache.md has the format.
 """
 
 import hashlib

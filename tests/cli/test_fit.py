@@ -201,7 +201,7 @@ def test_help_explains_every_flag(capsys):
     with pytest.raises(SystemExit):
         main(["fit", "--help", "all"])
     text = " ".join(capsys.readouterr().out.split())
-    reference = (ROOT / "docs/command-line.md").read_text()
+    reference = (ROOT / "docs/reference/command-line.md").read_text()
     for prefix, kind in (("data", HiddenStateDataModule), ("model", LayerProbes)):
         for name in inspect.signature(kind).parameters.keys() - LOADER_OPTIONS:
             explanation = text.split(f" --{prefix}.{name} ")[1].split("(type:")[0]

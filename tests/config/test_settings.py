@@ -33,7 +33,7 @@ def test_a_run_records_every_setting_that_the_cache_or_the_probes_depend_on():
 
 def test_the_flag_reference_has_these_flags_with_their_defaults_and_choices_and_no_others():
     rows = re.findall(
-        r"^\| (`--.*?) \|(.*?)\|(.*)", (ROOT / "docs/command-line.md").read_text(), re.M
+        r"^\| (`--.*?) \|(.*?)\|(.*)", (ROOT / "docs/reference/command-line.md").read_text(), re.M
     )
     documented = {flag: rest for flags, *rest in rows for flag in re.findall("`(.*?)`", flags)}
     assert documented.keys() == SETTINGS.keys()

@@ -7,7 +7,7 @@ from tests.conftest import ROOT
 
 
 def test_every_documented_warning_has_a_place():
-    table = (ROOT / "docs/results.md").read_text().partition("| Warning |")[2].partition("\n\n")[0]
+    table = (ROOT / "docs/reference/results.md").read_text().partition("| Warning |")[2].partition("\n\n")[0]
     codes = re.findall("`(.*?)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.M)))
     assert sorted(codes) == sorted(severities())
 
