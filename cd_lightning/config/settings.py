@@ -38,17 +38,18 @@ class RecordedSettings:
     llm: str = setting(
         "HuggingFaceTB/SmolLM2-135M",
         Tag.STATES | Tag.NAME | Tag.LOADING,
-        "A model's name on the Hugging Face Hub, or its folder.",
+        "The model to probe: its name on the Hugging Face Hub, or its folder.",
         departure=None,
     )
     dataset: str = setting(
         "geography",
         Tag.ROWS | Tag.NAME,
-        "Your file (CSV, TSV, JSON, JSON Lines, Parquet, xlsx, CoNLL-U, or lines of a label and a "
-        "text), a saved dataset's folder, an owner/name on the Hub, an embedded one (geography, "
-        "agreement, indirect_object, countries), or one of the paper's: cities, common_claim, "
-        "counterfact, stsa, imdb, sarcasm, hateeval, strategyqa, coinflip. A list, such as "
-        "[a.csv,b.csv], is their union.",
+        "Your file, a dataset on the Hub (owner/name), or a built-in dataset's name. Files may be "
+        "CSV, TSV, JSON, JSON Lines, Parquet, xlsx, CoNLL-U, text with a label on each line, or a "
+        "saved dataset's folder. Built in are geography, agreement, indirect_object, countries, "
+        "and those of the Concept Depth paper: cities, common_claim, counterfact, stsa, imdb, "
+        "sarcasm, hateeval, strategyqa, coinflip. A list, such as [a.csv,b.csv], combines their "
+        "rows.",
         accepts=str | list[str],
         parse=checks.datasets,
     )
@@ -62,138 +63,144 @@ class RecordedSettings:
         None,
         Tag.STATES | Tag.PORTABLE,
         "The prompt, with {text} where a row's text goes, and other columns' names in braces. By "
-        "default the dataset's own, and for a file the text alone.",
+        "default a built-in dataset's own template, and otherwise {text}.",
         parse=checks.template,
         departure=None,
     )
     noise: bool = setting(
         False,
         Tag.STATES | Tag.PORTABLE,
-        'Put "aaa " or "bbb " before each text, as in the paper\'s ablation.',
+        'Put "aaa " or "bbb " at random before each text, as in the Concept Depth paper\'s '
+        "ablation.",
         departure="noise",
     )
     dtype: str = setting(
         "auto",
         Tag.STATES | Tag.PORTABLE | Tag.LOADING,
-        "What the LLM computes in. auto is float32 on a CPU, and the checkpoint's on a GPU.",
+        "The precision that the model runs in. auto is float32 on a CPU, and the checkpoint's own "
+        "dtype on a GPU.",
         accepts=Literal["auto", "float32", "bfloat16", "float16"],
         departure=None,
     )
     quantization: Literal["int8", "nf4"] | None = setting(
         None,
         Tag.STATES | Tag.LOADING,
-        "Quantize the LLM's weights with bitsandbytes.",
+        "Quantize the model's weights with bitsandbytes.",
         departure="{value}",
     )
     site: str = setting(
         None,
         Tag.STATES | Tag.READ,
-        "Where each layer is read: mlp_input (the input of its feed-forward block, as in the "
-        "paper), residual (its output), or a submodule's name, for that one's output. By "
-        "default mlp_input, and with answers residual.",
+        "Where in each layer the hidden state is read: mlp_input (the input of the MLP, or "
+        "feed-forward block), residual (the residual stream after the layer), or the name of a "
+        "submodule, whose output is read. By default mlp_input, or residual if --data.answers is "
+        "given.",
         accepts=str | None,
         usual=PAPERS_SITE,
     )
     span: str = setting(
         "prompt",
         Tag.STATES | Tag.READ,
-        "The tokens that are read: those of the whole prompt; of a template's field, such as text; "
-        "of a column's value in the row's texts; of the last turn of user or assistant; or of the "
-        "LLM's own response. That last one needs a reference column.",
+        "Which tokens are read: the whole prompt (prompt), a template field such as text, a "
+        "column's value where it occurs in the text, the last turn of a role (user or assistant), "
+        "or the model's own response (response, which needs --data.reference_column).",
     )
     span_start_column: str | None = setting(
         None,
         Tag.STATES | Tag.NAME,
-        "If the span is a column's value, the column with the place of its first character in the "
-        "text, from 0.",
+        "If --data.span names a column: another column, which gives the character offset (from 0) "
+        "at which the span starts in the text.",
         departure=None,
     )
     occurrence: Literal["first", "last"] | None = setting(
         None,
         Tag.STATES | Tag.NAME,
-        "Which one is the span, where a column's value occurs twice in a row's texts. By default "
-        "such a row is refused.",
+        "If --data.span names a column whose value occurs more than once in a text: which "
+        "occurrence to read. By default such a row stops the run.",
         departure=None,
     )
     pooling: Literal["last", "first", "mean", "max"] | None = setting(
         None,
         Tag.STATES | Tag.READ,
-        "How the span's tokens become one state. By default the last token's, as in the paper, and "
-        "for an encoder their mean.",
+        "How the hidden states of the span's tokens are pooled into one vector. By default last, "
+        "or mean for an encoder.",
         departure="{value} pooling",
         usual="last",
     )
     chat_template: bool = setting(
         False,
         Tag.STATES | Tag.PORTABLE,
-        "Send the prompt as a user's turn in the model's chat template.",
+        "Send each prompt as a user message in the model's chat template.",
         departure="chat template",
     )
     chat_arguments: dict[str, Any] | None = setting(
         None,
         Tag.STATES | Tag.PORTABLE,
-        "Values for the model's chat template, such as {enable_thinking: false}.",
+        "Keyword arguments for the model's chat template, such as {enable_thinking: false}.",
         parse=checks.by_name,
     )
     special_tokens: Literal["standard", "keep_eos", "unchanged"] | None = setting(
         None,
         Tag.STATES | Tag.PORTABLE | Tag.NAME,
-        "standard, the default, gives a prompt one BOS if its model expects one, and a decoder's "
-        "prompt no appended EOS. keep_eos keeps that EOS. unchanged takes what the tokenizer or "
-        "the chat template gives.",
+        "Which BOS and EOS tokens a prompt gets. standard, the default, gives it exactly one BOS "
+        "if the model expects one, and drops an EOS that a decoder's tokenizer appends. keep_eos "
+        "keeps that EOS. unchanged keeps whatever the tokenizer or the chat template produces.",
         departure=None,
     )
     max_tokens: int | None = setting(
         None,
         Tag.STATES | Tag.PORTABLE,
-        "Cut texts so that a prompt has at most this many tokens. By default the LLM's context.",
+        "Truncate texts so that a prompt has at most this many tokens. By default the model's "
+        "context length.",
         parse=checks.positive(int, "tokens"),
         departure=None,
     )
     max_new_tokens: int | None = setting(
         None,
         Tag.STATES | Tag.PORTABLE,
-        "With a reference column, the most tokens of a response. By default 32, and the run is "
-        "refused if that cuts off many answers.",
+        "With --data.reference_column, the most tokens to generate for a response. By default 32, "
+        "but the run stops and asks for a value if 32 cuts off many answers.",
         parse=checks.positive(int, "tokens"),
         usual=DEFAULT_NEW_TOKENS,
     )
     stop: list[str] | None = setting(
         None,
         Tag.STATES | Tag.PORTABLE,
-        "With a reference column, the text or texts at which a response ends. By default its first "
-        "line end, and in a chat none.",
+        "With --data.reference_column, the stop string or strings that end a response. By default "
+        "the first newline after some text, and in a chat none.",
         accepts=str | list[str] | None,
         parse=checks.stops,
     )
     random_weights: bool = setting(
         False,
         Tag.STATES | Tag.LOADING,
-        "As a control, use the LLM's architecture with untrained weights.",
+        "As a control, use the model's architecture with random, untrained weights.",
         departure=None,
     )
     text_column: str | None = setting(
         None,
         Tag.ROWS,
-        "The column of the texts. By default text, or another usual name.",
+        "The column that holds the texts. By default it is found by its name, such as text.",
     )
     label_column: str | list[str] | None = setting(
         None,
         Tag.ROWS,
-        "The column of the labels. By default label, or another usual name. Regression takes "
-        "several too, such as [latitude,longitude].",
+        "The column that holds the labels. By default it is found by its name, such as label. "
+        "Regression also takes a list, such as [latitude,longitude].",
         parse=checks.columns,
     )
     baseline_column: str | None = setting(
         None,
         Tag.ROWS | Tag.SPLIT,
-        "A column with a score of your own, such as a judge's, to compare the probes with.",
+        "A column with your own score for each row, such as a judge model's, as a baseline for "
+        "the probes.",
     )
     task: Literal["classification", "regression"] | None = setting(
         None,
         Tag.ROWS,
         "Whether the labels are classes, or numbers for ridge regression to predict. By default "
-        "classes, but labels that look like quantities, sets or slips are then refused.",
+        "classes, but labels that look like quantities, sets of labels or typos then stop the run "
+        "until you pass this flag.",
     )
     classes: list[str] | None = setting(
         None,
@@ -205,10 +212,11 @@ class RecordedSettings:
     answers: str | dict[str, str | list[str]] | None = setting(
         None,
         Tag.ROWS | Tag.SPLIT,
-        'How the LLM would go on for each label, such as {singular: " is", plural: " are"}, or '
-        "auto for the dataset's own. An answer may name columns in braces. `fit` then edits each "
-        "layer, to find where the concept is used. `trace` also takes one answer for rows without "
-        'labels, such as " {capital}".',
+        'The model\'s expected continuation for each label, such as {singular: " is", plural: '
+        '" are"}. With it, `fit` also edits the hidden states at each layer, to find where the '
+        "model uses the concept. auto takes a built-in dataset's answers. An answer may name "
+        "columns in braces. For rows without labels, `trace` takes a single answer, such as "
+        '" {capital}".',
         # str comes first, so that " Yes" stays a string. The other types are accepted only so that
         # the check, and not the parser, refuses them and says what to do.
         accepts=dict[Any, Label | list[Label] | dict[Any, Any]] | list[Any] | str | None,
@@ -217,8 +225,8 @@ class RecordedSettings:
     subset: str | None = setting(
         None,
         Tag.ROWS,
-        "A workbook's sheet, a JSON file's list of rows, or a dataset's configuration, split, or "
-        "configuration/split.",
+        "Which part of the source to read: a sheet of a workbook, the key of a list in a JSON "
+        "file, or a Hub dataset's configuration, split, or configuration/split.",
     )
     limit: int | None = setting(
         None,
@@ -229,40 +237,42 @@ class RecordedSettings:
     test_size: float | None = setting(
         None,
         Tag.ROWS | Tag.SPLIT,
-        "Make one split, with this share of the rows for testing. Without folds, a split has 0.2.",
+        "Use one train/test split instead of cross-validation, with this fraction of the rows for "
+        "testing. A single split has 0.2 by default.",
         parse=checks.share,
     )
     group_column: str | None = setting(
         None,
         Tag.ROWS | Tag.SPLIT,
-        "Rows with the same value in this column stay on one side of the split. By default the "
-        "dataset's own groups; none splits by row, as the paper does.",
+        "Rows with the same value in this column stay on one side of the train/test split. By "
+        "default the dataset's own groups, if it has any. Pass none to split row by row.",
     )
     split_column: str | None = setting(
         None,
         Tag.ROWS | Tag.SPLIT,
-        "A column of train and test, to use as the split in place of a random one.",
+        "A column that marks each row as train or test, to use instead of a random split.",
     )
     folds: int | Literal["auto"] | None = setting(
         "auto",
         Tag.ROWS | Tag.SPLIT,
-        "Cross-validate with this many folds, so that every row is tested once. auto is five for "
-        "under 5,000 rows in under 2,000 groups. none makes one split, as the paper does.",
+        "Cross-validate with this many folds, so that every row is tested once. The default, "
+        "auto, uses 5 folds if there are under 5,000 rows and under 2,000 groups, and otherwise "
+        "one train/test split. Pass none to always use one split.",
         accepts=int | str | None,
         parse=checks.folds,
     )
     repeats: int | None = setting(
         None,
         Tag.ROWS | Tag.SPLIT,
-        "Split the rows this many times, with the seed and those after it, to see how the concept "
-        "depth moves with the training rows.",
+        "Train and test on this many random splits, with consecutive seeds, to see how much the "
+        "concept depth depends on the split.",
         parse=checks.repeats,
     )
     seed: int = setting(
         None,
         Tag.ROWS,
-        "Seeds the sample, the split, the resamples and the controls. By default the seed of "
-        "seed_everything.",
+        "The seed for sampling, splitting, the bootstrap and the controls. By default the value "
+        "of --seed_everything.",
         accepts=int | None,
         parse=checks.seed,
     )
@@ -340,15 +350,16 @@ class DataSettings(RecordedSettings):
     positive_label: str | None = setting(
         None,
         Tag.ROWS,
-        "Of two labels, the one that F1, the probabilities and a false-positive rate are of. By "
-        "default the one that says yes, or else the later one.",
+        "Which of two labels is the positive class, for F1, probabilities and false-positive "
+        "rates. By default the label that means yes, such as 1 or true, and otherwise the one "
+        "that comes last in order.",
         accepts=Label | None,
     )
     rename: dict[str, str] | None = setting(
         None,
         Tag.ROWS,
-        "New names for columns, such as {prompt: question}. Other flags then use the new ones. In "
-        "a file without a header, a column is named by its place: {1: question}.",
+        "Rename columns, such as {prompt: question}. Other flags then use the new names. In a "
+        "file without a header, give the column's number: {1: question}.",
         accepts=dict[Any, str] | None,
         parse=checks.by_name,
     )
@@ -356,64 +367,69 @@ class DataSettings(RecordedSettings):
         None, Tag.ROWS, "A text file's encoding. By default it is detected."
     )
     decimal_mark: Literal[".", ","] | None = setting(
-        None, Tag.ROWS, "The decimal mark of a regression's targets, where the cells do not tell."
+        None,
+        Tag.ROWS,
+        "The decimal mark in a regression's targets, needed only if the numbers are ambiguous.",
     )
     missing_value: str | None = setting(
         None,
         Tag.ROWS,
-        "The number that stands for a missing target in a regression, such as -100; or none, if "
-        "every number is a value. With none, a reference such as n/a is an answer too.",
+        "The number that marks a missing target in a regression, such as -100. Pass none if every "
+        "number is a real value. With none, a reference answer such as n/a is also kept.",
         accepts=str | int | float | None,
         parse=checks.missing_value,
     )
     prompt_column: str | None = setting(
         None,
         Tag.ROWS,
-        "Of contrast pairs, the column with what comes before both texts. By default prompt, or "
-        "another usual name. none leaves it out.",
+        "For contrast pairs (a good and a bad text in each row), the column with the prompt that "
+        "precedes both texts. By default it is found by its name, such as prompt. Pass none to "
+        "use no prompt.",
     )
     subject_column: str | None = setting(
         None,
         Tag.ROWS,
-        "If the texts have {} in them, the column that fills it. By default subject. With none, "
-        "the braces stay.",
+        "If the texts contain {}, the column whose value replaces it. By default subject. Pass "
+        "none to keep the braces.",
     )
     answers_are_endings: bool = setting(
         False,
         Tag.ROWS | Tag.SPLIT,
-        "Allow answers without a space before them, which go on with the prompt's last word.",
+        "Allow --data.answers without a leading space, which continue the prompt's last word.",
     )
     trust_remote_code: bool | None = setting(
         None,
         Tag.MACHINE,
-        "Run the Python code that comes with the model. Read it first. With false, a model of a "
-        "type that transformers knows runs as that type, whatever its own code would do.",
+        "Run the Python code that comes with the model. Read that code first. With false, "
+        "transformers' own class for the model's type is used instead.",
     )
     device_map: DeviceMap | None = setting(
         None,
         Tag.MACHINE | Tag.LOADING,
-        "Spread a large LLM over several GPUs, the CPU and the disk: auto, another of "
-        "transformers' ways, or a mapping from modules to devices.",
+        "Spread a large model over several GPUs, the CPU and the disk. It takes what "
+        "transformers' device_map takes: a strategy such as auto, or a mapping from modules to "
+        "devices.",
     )
     memory_gb: float | None = setting(
         None,
         Tag.MACHINE,
-        "The memory that each rank may use for states, generation and training, beside the LLM. "
-        "States that do not fit stream from disk. By default 4, or half of a GPU's free memory.",
+        "The gigabytes that each process may use for hidden states, generation and probe "
+        "training, not counting the model's weights. States that do not fit are streamed from "
+        "disk. By default 4, or half of a GPU's free memory.",
         parse=checks.positive(float, "gigabytes"),
     )
     data_dir: Path = setting(
         None,
         Tag.MACHINE,
-        "The folder of the datasets' files, which are downloaded there if absent. By default "
-        "CD_LIGHTNING_DATA, or else a folder in your cache folder.",
+        "The folder for the built-in datasets' files, which are downloaded if missing. By default "
+        "the environment variable CD_LIGHTNING_DATA, or else a folder in your user cache.",
         accepts=str | Path | None,
     )
     cache_dir: Path = setting(
         None,
         Tag.MACHINE,
-        "The folder of cached hidden states. By default CD_LIGHTNING_CACHE, or else your cache "
-        "folder.",
+        "The folder for cached hidden states. By default the environment variable "
+        "CD_LIGHTNING_CACHE, or else a folder in your user cache.",
         accepts=str | Path | None,
     )
 
@@ -453,65 +469,66 @@ class ProbeSettings:
     probe: str = setting(
         "logistic",
         Tag.PROBES,
-        "Logistic regression, as in the paper; an MLP with one hidden layer; or the difference of "
-        "the class means.",
+        "The kind of probe: logistic regression, an MLP with one hidden layer, or the difference "
+        "of the class means.",
         accepts=Literal[tuple(PROBES)],
         departure="{value} probe",
     )
     standardize: bool = setting(
         None,
         Tag.PROBES,
-        "Scale every feature to unit variance on the training rows, so that the size of a layer's "
-        "states cannot sway its score. By default true for logistic and ridge probes. The paper "
-        "has false.",
+        "Scale every feature to unit variance on the training rows, so that a layer's score does "
+        "not depend on the scale of its hidden states. By default true for logistic and ridge "
+        "probes. The Concept Depth paper does not standardize.",
         accepts=bool | None,
         departure=None,
     )
     l2: float | list[float] | None = setting(
         None,
         Tag.PROBES,
-        "The paper's lambda, in mean cross-entropy + lambda/(2n) * |weights|^2. It equals 1/C in "
-        "scikit-learn, and in regression alpha. From a list, each layer takes the one that does "
-        "best in cross-validation on the training rows. By default 1, and for regression a wide "
-        "list.",
+        "The L2 penalty lambda, in mean cross-entropy + lambda/(2n) * |weights|^2. It equals "
+        "scikit-learn's 1/C, or Ridge's alpha in regression. Given a list, each layer takes the "
+        "value that does best in cross-validation on the training rows. By default 1, and for "
+        "regression a list from 1e-4 to 1e8.",
         parse=checks.penalties,
     )
     l2_per_target: bool = setting(
         True,
         Tag.PROBES,
-        "In a regression of several targets, choose lambda for each. With false they share one, "
-        "which then suits the target with the largest numbers.",
+        "In a regression with several targets, choose the L2 penalty separately for each. With "
+        "false they share one, which then suits the target with the largest scale.",
         departure="one l2 for all targets",
     )
     class_weight: ClassWeight | None = setting(
         "auto",
         Tag.PROBES,
-        "How much each label's rows count in the loss: balanced, so that all labels count alike, "
-        "weights by label, or null, so that all rows count alike, as in the paper. auto is "
-        "balanced where the labels are imbalanced, and else null.",
+        "Class weights in the loss: balanced (every label counts equally), a weight for each "
+        "label, or null (every row counts equally). auto is balanced if the labels are "
+        "imbalanced, and otherwise null.",
         parse=checks.class_weight,
         departure=None,
     )
     choose_layer: bool = setting(
         False,
         Tag.PROBES,
-        "Choose the layer for predict by cross-validation on the training rows, as a list of l2 "
-        "does too.",
+        "Choose the default layer for `predict` by cross-validation on the training rows, instead "
+        "of taking the layer with the best test score. Passing a list as --model.l2 also does "
+        "this.",
         departure=None,
     )
     metric: str = setting(
         "auto",
         Tag.PROBES | Tag.PORTABLE,
-        "The curve that the concept depth, the verdict and the layer for predict are read from, "
-        "such as auc. auto is accuracy, balanced_accuracy where the labels are imbalanced, auc "
-        "for the LLM's own answers, and r2 for regression.",
+        "The score that determines the concept depth, the verdict and the default layer for "
+        "`predict`, such as auc. auto is accuracy, but balanced_accuracy for imbalanced labels, "
+        "auc for the model's own answers, and r2 for regression.",
         departure="by {value}",
     )
     statistics: bool = setting(
         True,
         Tag.PROBES | Tag.PORTABLE,
-        "Add intervals, the significant jump, the onset, a text baseline, a control with shuffled "
-        "labels, and a verdict.",
+        "Compute confidence intervals, significance tests, a bag-of-words baseline, a control "
+        "with shuffled labels, and the verdict. Pass false to save time.",
         departure=None,
     )
     optimizer: str = setting(  # The flag takes an optimizer, and a run records its class's name.

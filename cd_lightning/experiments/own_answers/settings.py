@@ -19,28 +19,30 @@ class AnswerSettings(RecordedSettings):
     reference_column: str | None = setting(
         None,
         Tag.ROWS,
-        "The column of each row's right answer, or of a list of them. The LLM then answers each "
-        "prompt, and the labels are wrong and right.",
+        "The column with each row's correct answer, or a list of correct answers. The model then "
+        "answers each prompt, and the probes predict whether its response is right or wrong.",
     )
     reference_separator: str | None = setting(
         None,
         Tag.ROWS | Tag.NAME,
-        'What parts several right answers in one cell, such as "; ". With none, nothing does.',
+        'The separator between several correct answers in one cell, such as "; ". Pass none to '
+        "read each cell as one answer.",
     )
     choices_column: str | list[str] | None = setting(
         None,
         Tag.ROWS,
-        "For multiple choice, the column with each row's list of options, or a column for each, "
-        "such as [A,B,C,D]. {choices} in the template lists them, and the LLM's response is its "
-        "likeliest letter.",
+        "For multiple choice, the column with each row's list of options, or one column per "
+        "option, such as [A,B,C,D]. {choices} in the template lists the options, and the model's "
+        "response is the most likely option letter.",
         accepts=str | list[str | int] | None,
         parse=checks.columns,
     )
     grader: GraderName = setting(
         "auto",
         Tag.ROWS,
-        "How a response is compared with its reference: math for numbers and formulas, options for "
-        "a few answers that all rows share, or words for any text. auto goes by the references.",
+        "How a response is compared with the correct answer: math for numbers and formulas, "
+        "options for a few answers that all rows share, or words for free text. auto chooses by "
+        "looking at the correct answers.",
     )
 
     @staticmethod
