@@ -20,17 +20,21 @@ COLOURS = (
     *("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000"),
     *("#8A63D2", "#8C8C1E"),
 )
-DASHES = ((), (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2), (8, 2))
+DASHES = (
+    *((), (4, 1.5), (1, 1.2), (5, 1.2, 1, 1.2), (9, 2)),
+    *((2.2, 3), (1, 1, 1, 3.5), (9, 1.2, 3, 1.2), (1, 3.5)),
+)
 BLUE, RED, GREY = "#0072B2", "#D55E00", "#555555"
 DIVERGING = "RdBu_r"
 MARKS = "os^Dv<>PXp"
-WIDTH = 6.9  # Of a page with two columns, in inches.
-COLUMN = 3.3  # The width of one column, in inches.
-COLUMN_LETTERS = 44  # The characters of a title that fit across a column.
+WIDTH = 6.29  # In inches: the 16 cm of a page with two columns, as in ACL's template.
+COLUMN = 3.03  # One of those columns.
+COLUMN_LETTERS = 40  # The characters of a title that fit across a column.
+PAGE_LETTERS = 92
 SMALLEST = 7  # The smallest font size that publishers accept, in points.
 DPI = 300
 LINE_HEIGHT = 0.17  # Of a legend's row or a footer's line, in inches.
-FOOTER_LETTERS = 110
+FOOTER_LETTERS = 17  # In an inch.
 Item = TypeVar("Item")
 _SETTINGS = {
     "font.size": 8,
@@ -94,11 +98,10 @@ class LineStyle:
 
     @property
     def dashes(self) -> tuple[float, ...]:
-        if self.pattern is None:
-            return DASHES[self.number % len(DASHES)]
-        if self.pattern < len(DASHES):
-            return DASHES[self.pattern]
-        dots = 2 + self.pattern - len(DASHES)
+        pattern = self.number if self.pattern is None else self.pattern
+        if pattern < len(DASHES):
+            return DASHES[pattern]
+        dots = 2 + pattern - len(DASHES)
         return (4, 1.2) + (1, 1.2) * dots
 
     @property
@@ -127,7 +130,7 @@ def panels(count: int, most: int, height: float, **shared: Any) -> tuple[Figure,
     """A figure with `count` panels, at `most` so many to a row, each `height` inches high."""
     rows = math.ceil(count / most)
     columns = math.ceil(count / rows)
-    figure = Figure(figsize=(WIDTH, rows * height + 0.7), layout="constrained")
+    figure = Figure(figsize=(WIDTH, rows * height + 0.55), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
     for unused in axes[count:]:
         unused.remove()
@@ -163,9 +166,9 @@ def add_legend(figure: Figure, looks: Mapping[str, Mapping[str, Any]]) -> None:
     handles = [Line2D([], [], **look) for look in looks.values()]
     names = [folded(name, 50) for name in looks]
     longest = max(len(line) for name in names for line in name.splitlines() or [""])
-    columns = max(1, min(len(names), 110 // (longest + 8)))
+    columns = max(1, min(len(names), 100 // (longest + 8)))
     legend = figure.legend(
-        handles, ["?"] * len(names), loc="outside upper center", ncols=columns, handlelength=3
+        handles, ["?"] * len(names), loc="outside upper center", ncols=columns, handlelength=3.6
     )
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set_text(name)
@@ -174,11 +177,13 @@ def add_legend(figure: Figure, looks: Mapping[str, Mapping[str, Any]]) -> None:
 
 
 def add_footer(figure: Figure, *paragraphs: str) -> None:
-    """Writes beneath all panels, such as an axis's label and a note. Empty ones are left out."""
-    lines = [line for each in paragraphs for line in textwrap.wrap(each, FOOTER_LETTERS)]
+    """Writes beneath all panels and any earlier footer. Empty paragraphs are left out."""
+    letters = int(FOOTER_LETTERS * figure.get_figwidth())
+    lines = [line for each in paragraphs for line in textwrap.wrap(each, letters)]
     if lines:
-        figure.supxlabel("\n".join(lines), fontsize=8)
-        figure.set_figheight(figure.get_figheight() + LINE_HEIGHT * (len(lines) - 1))
+        earlier = figure.get_supxlabel().splitlines()
+        figure.supxlabel("\n".join(earlier + lines), fontsize=SMALLEST)
+        figure.set_figheight(figure.get_figheight() + LINE_HEIGHT * len(lines))
 
 
 def heights(values: Sequence[float | None]) -> list[float]:

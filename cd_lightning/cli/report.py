@@ -15,6 +15,7 @@ def run(args: list[str]) -> None:
     # Slow to import, so the arguments are checked first.
     from cd_lightning.report.assembly import PAGE, make_report, report_files, write_report
     from cd_lightning.report.collecting import collect
+    from cd_lightning.report.overview import Entry
     from cd_lightning.report.study import tally
 
     study = collect(asked.runs)
@@ -26,18 +27,19 @@ def run(args: list[str]) -> None:
     report = make_report(study, [by_folder[each] for each in wanted])
     files = report_files(report)
     write_report(output, files)
-    for finding in report.findings:
-        _show(finding.title, [f"- {subject}: {words}" for subject, words in finding.items])
+    entries = [Entry(run, name) for name, runs in study.rows.items() for run in runs]
+    if entries:
+        _show("Concept depth (95% interval)", [f"- {entry.line}" for entry in entries])
     for section in report.sections:
-        warnings = (f"Warning: {each.message}" for each in section.warnings)
-        _show(section.title, [section.sentence, *section.remarks, *warnings])
+        source = section.source
+        _show(f"{section.kind}: {source.title}", [section.sentence, source.caveats_in_words])
     sources = ", ".join(tally(study.probed + study.unprobed))
     made = f"{counted(len(files), 'file')} from {sources}"
     terminal.show([*report.notes, f"Wrote {made}. Open {output / PAGE}"])
 
 
 def _show(title: str, lines: list[str]) -> None:
-    heading, *printable = (shown(line, len(line)) for line in (title, *lines))
+    heading, *printable = (shown(line, len(line)) for line in (title, *lines) if line)
     terminal.show([heading, *terminal.wrapped(printable), ""])
 
 
@@ -48,7 +50,7 @@ def _parser() -> ArgumentParser:
         nargs="*",
         default=["lightning_logs"],
         metavar="FOLDER",
-        help="searched for runs, traces, anchors and the authors' files; by default lightning_logs",
+        help="folders to search for results; by default lightning_logs",
     )
     parser.add_argument("--output", default="report", help="the report's folder; by default report")
     parser.add_argument(
@@ -56,6 +58,7 @@ def _parser() -> ArgumentParser:
         action="append",
         default=[],
         metavar="RUN",
-        help="a run for figure 1, any number of times; by default the one with the highest peak",
+        help="a run whose hidden states figure1 shows in two dimensions; can be repeated; by "
+        "default the run with the highest score",
     )
     return parser

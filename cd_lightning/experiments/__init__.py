@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from cd_lightning.report.chapters import Chapter
     from cd_lightning.runs.parts import Part
     from cd_lightning.runs.plan import DraftPlan, Plan
-    from cd_lightning.runs.severity import Severity
+    from cd_lightning.runs.severity import WarningKind
 
 EXPERIMENTS = [
     "own_answers",
@@ -55,7 +55,7 @@ class Experiment:
         methods: By name, functions and properties that a `Result` gets. They take the result first.
         record: The type of a result that is no run, and has a folder of its own.
         chapter: Gives what the experiment adds to a report, beyond what its part does.
-        warnings: The severity of the experiment's own warnings, by code.
+        warnings: The severity and the label of each of the experiment's own warnings, by code.
     """
 
     settings: "type[RecordedSettings] | None" = None
@@ -66,7 +66,7 @@ class Experiment:
     methods: Mapping[str, Callable[..., Any] | property] = field(default_factory=dict)
     record: type[Record] | None = None
     chapter: "Callable[[], Chapter] | None" = None
-    warnings: "Mapping[str, Severity]" = field(default_factory=dict)
+    warnings: "Mapping[str, WarningKind]" = field(default_factory=dict)
 
 
 def experiments() -> list[Experiment]:

@@ -13,10 +13,11 @@ from cd_lightning.config.errors import InputError
 from cd_lightning.config.wording import listed
 from cd_lightning.report.chapters import Report, Section, chapters
 from cd_lightning.report.contrasts import contrasts, differences_table
-from cd_lightning.report.figures import Pens, footnote, numbered, target_figures
+from cd_lightning.report.figures import Pens, numbered, target_figures
 from cd_lightning.report.heat_maps import heat_maps, span_maps
+from cd_lightning.report.overview import overview_table
 from cd_lightning.report.page import page
-from cd_lightning.report.study import Run, Study, grouped
+from cd_lightning.report.study import Named, Run, Study, grouped
 from cd_lightning.report.tables import run_tables
 from cd_lightning.runs.figure import curve_figure
 from cd_lightning.runs.pictures import curve_caption, run_pictures
@@ -29,12 +30,11 @@ MANIFEST = ".report-files"
 
 def make_report(study: Study, projected: Sequence[Run] = ()) -> Report:
     """A report's contents, with nothing drawn yet. `projected` is from `--project`."""
-    paired = contrasts(study)
-    tables = [*run_tables(study), differences_table(paired)]
-    report = Report(study, Pens(study), paired, projected, list(study.notes), tables)
+    tables = [overview_table(study), *run_tables(study), differences_table(contrasts(study))]
+    report = Report(study, Pens(study), projected, list(study.notes), tables)
+    report.sections.extend(_sections_of_parts(study, report.pens))
     for chapter in chapters():
         chapter.add_to(report)
-    report.sections.extend(_sections_of_parts(study, report.pens))
     return report
 
 
@@ -46,7 +46,7 @@ def report_files(report: Report) -> dict[str, bytes]:
         files |= table.files()
     captions = {}
     with style.house_style():
-        of_sections = (section.draw() for section in report.sections)
+        of_sections = (_with_caveats(section.draw(), section.source) for section in report.sections)
         for picture in chain(of_sections, pictures(report)):  # One at a time, since each is large.
             files |= picture.files()
             captions[picture.name] = picture.caption
@@ -57,13 +57,20 @@ def pictures(report: Report) -> Iterator[Picture]:
     """Draws the figures that are in no section. Iterate inside `style.house_style`."""
     study = report.study
     if result := study.only_result:
-        yield from run_pictures(_titled(result, study.runs[0].model, study.runs[0].dataset))
+        (run,) = study.runs
+        for picture in run_pictures(_titled(result, run.model, run.dataset)):
+            yield _with_caveats(picture, run)
     yield from span_maps(study)
     yield from chain(*report.pictures)
     if study.runs and not result:
         yield from heat_maps(study)
     yield from target_figures(study, report.pens)
     yield from chain(*report.last_pictures)
+
+
+def _with_caveats(picture: Picture, source: Named) -> Picture:
+    style.add_footer(picture.figure, source.caveats_in_words)
+    return picture
 
 
 class _Titled(Result):
@@ -97,9 +104,8 @@ def _sections_of_parts(study: Study, pens: Pens) -> Iterator[Section]:
                 draw = partial(part.picture, run.result, name, run.title)
             yield Section(
                 **vars(replace(text, name=name)),
-                title=f"{text.kind} of {run.title}",
+                source=run,
                 draw=draw,
-                warnings=run.warnings,
                 is_narrow=not part.picture_name,
             )
 
@@ -108,7 +114,8 @@ def _run_picture(name: str, run: Run, note: str, colour: str) -> Picture:
     assert run.result is not None
     figure = curve_figure(run.result, colour=colour)
     figure.axes[0].title.set_text(style.folded(run.title, style.COLUMN_LETTERS))
-    caption = [curve_caption(run.result), note, footnote([run], lambda run: run.variant)]
+    settings = ", ".join(run.departures_beyond(run.variant))
+    caption = [curve_caption(run.result), note, settings and f"Settings: {settings}."]
     return Picture(name, " ".join(filter(None, caption)), figure)
 
 

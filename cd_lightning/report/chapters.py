@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cd_lightning.base.style import Picture
-from cd_lightning.config.errors import Notice
 from cd_lightning.experiments import experiments
-from cd_lightning.report.contrasts import Contrast
 from cd_lightning.report.figures import Pens
 from cd_lightning.report.study import Named, Run, Study
 from cd_lightning.report.tables import Table
@@ -25,26 +23,17 @@ class FileKind:
 
 @dataclass(frozen=True, kw_only=True)
 class Section(SectionText):
-    """A sentence with its evidence.
+    """What an experiment has found in one result: a sentence with its evidence.
 
     Attributes:
         draw: Makes the figure. Figures are large, so only one exists at a time.
         is_narrow: Whether the figure is as wide as one column of a paper, and not two.
     """
 
-    title: str
+    source: Named
     draw: Callable[[], Picture]
-    warnings: Sequence[Notice]
     tables: Sequence[Table] = ()
     is_narrow: bool = False
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A section of the findings. `items` are each a subject, and what was found of it."""
-
-    title: str
-    items: list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
@@ -59,12 +48,10 @@ class Report:
 
     study: Study
     pens: Pens
-    contrasts: list[Contrast]
     projected: Sequence[Run]
     notes: list[str]
     tables: list[Table]
     sections: list[Section] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
     pictures: list[Iterable[Picture]] = field(default_factory=list)
     last_pictures: list[Iterable[Picture]] = field(default_factory=list)
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from cd_lightning.config.errors import InputError
+from cd_lightning.report import caveats
 from cd_lightning.report.chapters import FileKind, chapters
-from cd_lightning.report.naming import family_of, model_name, shown_warnings, with_distinct_names
+from cd_lightning.report.naming import family_of, model_name, with_distinct_names
 from cd_lightning.report.study import USUAL, Concept, Run, Study, Target
 from cd_lightning.report.variants import as_variants, departures
 from cd_lightning.runs.cell_names import CellNames
@@ -94,7 +95,7 @@ def _run(path: Path) -> Run:
         points=result.points,
         path=path,
         result=replace(result, files=files),
-        warnings=shown_warnings(result.warnings, settings.llm, settings.dataset),
+        warnings=caveats.of_run(result),
         own_labels=next(filter(None, own_labels), None),
         concept_depth=result.concept_depth,
         targets=_scored_targets(result),

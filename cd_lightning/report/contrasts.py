@@ -68,11 +68,12 @@ def differences_table(found: Sequence[Contrast]) -> Table:
     for title in ("concept depth", peak, "saturation", "converge"):
         header += [title, f"{title} low", f"{title} high"]
     caption = (
-        "The second run minus the first, with the ends of the 95% interval where both were tested "
-        "on the same rows. The intervals are not corrected for their number. Saturation and "
-        "converge are points of accuracy."
+        "The second run minus the first, with a 95% interval where both were tested on the same "
+        "rows. The intervals are not corrected for multiple comparisons. Concept depth, saturation "
+        "and converge are depths (layer over number of layers), the last two of accuracy."
     )
-    return Table("differences", caption, header, rows, n_keys=4)
+    table = Table("differences", caption, header, rows, n_keys=4)
+    return table.with_caveats([(each.first, each.second) for each in found])
 
 
 def _pairs(study: Study) -> Iterator[tuple[PairKind, Run, Run]]:

@@ -9,12 +9,21 @@ from matplotlib.axes import Axes
 from cd_lightning.base import style
 from cd_lightning.base.style import LineStyle, Picture, styles_for
 from cd_lightning.config.wording import capitalized, listed
-from cd_lightning.report.study import Run, Study, by_dataset, by_model, grouped, score_words
-from cd_lightning.runs.figure import LOWEST_R2
+from cd_lightning.report.study import (
+    Run,
+    Study,
+    by_dataset,
+    by_model,
+    caveats_of,
+    grouped,
+    score_words,
+)
+from cd_lightning.runs.figure import LABEL, LOWEST_R2
 
 MOST_NAMED = 6
 MOST_PANELS = 12
 MOST_BANDS = 2  # More would blend into grey, so their intervals are drawn as bars.
+DAGGER = "†"
 DEPTH = "Depth (layer / number of layers)"
 
 
@@ -46,8 +55,38 @@ def score_name(runs: Iterable[Run]) -> str:
 
 def footnote(runs: Sequence[Run], name_of: Callable[[Run], str] = attrgetter("model")) -> str:
     """What a figure must say of its runs, beyond their names and their datasets' headings."""
-    notes = [_metrics_note(runs), _settings_note(runs, name_of), _labels_note(runs)]
+    notes = [scores_note(runs), _settings_note(runs, name_of), caveats_note(runs)]
     return " ".join(filter(None, notes))
+
+
+def scores_note(runs: Sequence[Run]) -> str:
+    """Says where the runs' scores are not of one metric, or not of the same labels."""
+    return f"{_metrics_note(runs)} {_labels_note(runs)}".strip() if runs else ""
+
+
+def caveats_note(runs: Sequence[Run]) -> str:
+    clauses = []
+    for label in caveats_of(runs):
+        having = [run for run in runs if label in run.caveats]
+        clauses.append(f"{label} ({_subjects(having, runs)})")
+    return f"{DAGGER} Caveats: {'; '.join(clauses)}." if clauses else ""
+
+
+def mark_caveat(panel: Axes, run: Run, x: float, y: float) -> None:
+    """Puts a dagger above a run's point, if the run has a caveat."""
+    if run.caveats:
+        panel.annotate(DAGGER, (x, y), (0, 3.5), ha="center", zorder=6, **LABEL)
+
+
+def _subjects(some: Sequence[Run], runs: Sequence[Run]) -> str:
+    """Names `some` of the runs: by their dataset, where they are all of that dataset's."""
+    if len(some) == len(runs):
+        return "all runs"
+    datasets = by_dataset(runs)
+    subjects = []
+    for dataset, own in by_dataset(some).items():
+        subjects += [dataset] if len(own) == len(datasets[dataset]) else [run.title for run in own]
+    return _first_few(subjects)
 
 
 def _labels_note(runs: Sequence[Run]) -> str:
@@ -55,7 +94,7 @@ def _labels_note(runs: Sequence[Run]) -> str:
     for words, alike in grouped(runs, lambda run: run.own_labels and run.own_labels.words).items():
         datasets = [name for name, own in by_dataset(alike).items() if len(by_model(own)) > 1]
         if words and datasets:
-            sentences.append(f"On {_first_few(datasets)}, each model's labels are {words}.")
+            sentences.append(f"On {_first_few(datasets)}, the labels differ by model: {words}.")
     return " ".join(sentences)
 
 
@@ -63,16 +102,8 @@ def _metrics_note(runs: Sequence[Run]) -> str:
     """Says which score each run has, if they differ in that."""
     by_words = grouped(runs, lambda run: run.score_words)
     commonest = max(by_words, key=lambda words: len(by_words[words]))
-    datasets = by_dataset(runs)
-    others = []
-    for words, own in by_words.items():
-        if words == commonest:
-            continue
-        subjects = []
-        for dataset, of_dataset in by_dataset(own).items():
-            is_whole = len(of_dataset) == len(datasets[dataset])
-            subjects += [dataset] if is_whole else [run.title for run in of_dataset]
-        others.append(f"{words} for {_first_few(subjects)}")
+    del by_words[commonest]
+    others = [f"{words} for {_subjects(own, runs)}" for words, own in by_words.items()]
     return f"The score is {commonest}, but {'; '.join(others)}." if others else ""
 
 
@@ -124,7 +155,7 @@ def curve_pictures(
         figure, axes = style.panels(len(own), 3, 1.75 if len(own) > 2 else 2.6, sharey=True)
         for panel, runs in zip(axes, own, strict=True):
             _draw_panel(panel, runs, style_of)
-            panel.set_title(style.folded(title_of(runs[0])))
+            panel.set_title(style.folded(title_of(runs[0]), 28))
         chances = (0.5 if run.curve.chance is None else run.curve.chance for run in drawn)
         floor = min(axes[0].get_ylim()[0], *(chance - 0.05 for chance in chances))
         axes[0].set_ylim(max(floor, LOWEST_R2), 1.01)
@@ -166,6 +197,7 @@ def _draw_panel(panel: Axes, runs: Sequence[Run], style_of: Callable[[Run], Line
             )
         if point := run.concept_depth:
             panel.plot(point.depth, point.score, "o", color=line_style.colour, mec="black", mew=0.6)
+            mark_caveat(panel, run, point.depth, point.score)
         for layer in run.unconverged:
             panel.plot(run.depths[layer], scores[layer], "x", color="red")
     for chance in {run.curve.chance for run in runs} - {None}:
@@ -190,7 +222,7 @@ def _caption(subject: str, panels: Sequence[Sequence[Run]]) -> str:
         interval_marks.append("bands")
     if any(size > MOST_BANDS for size in sizes):
         interval_marks.append("bars")
-    sentences = [f"{score_name(drawn)} of {subject}, by depth."]
+    sentences = [f"{score_name(drawn)} of the probes by depth, for {subject}."]
     if any(run.concept_depth for run in drawn):
         sentences.append("Dots mark the concept depth.")
     if interval_marks:

@@ -13,14 +13,14 @@ from cd_lightning.base import style
 from cd_lightning.base.style import Picture
 from cd_lightning.config.fields import Tag
 from cd_lightning.config.settings import PAPERS_SITE
-from cd_lightning.report.figures import DEPTH, footnote, numbered, score_name
+from cd_lightning.report.figures import DAGGER, DEPTH, caveats_note, footnote, numbered, score_name
 from cd_lightning.report.study import USUAL, Run, Study, by_model, grouped
 from cd_lightning.report.variants import setting_departures
 
 MOST_ROWS = 36  # With the panels' titles, as many fit on a page.
 TITLE_ROWS = 1.5  # The room that a panel's title takes, in rows.
 ROW_HEIGHT = 0.2  # Inches.
-LABEL_LETTERS = 44
+LABEL_LETTERS = 40
 COLOURS = "viridis"
 
 
@@ -49,6 +49,7 @@ def span_maps(study: Study) -> Iterator[Picture]:
         floor = _colour_floor(runs)
         for name, own in style.pages(map_name, runs, MOST_ROWS):
             figure = _heat_map({title: own}, _span_row, floor, by_layer=True)
+            style.add_footer(figure, caveats_note(own))
             caption = f"{score_name(own)} by layer and by where the prompt is read."
             yield Picture(name, caption + _note_on_dots(own), figure)
 
@@ -98,10 +99,14 @@ def _heat_map(
     for panel, (title, runs) in zip(axes, titled.items(), strict=True):
         for row, run in enumerate(runs):
             _draw_row(panel, row, run, norm, by_layer)
-        labels = [style.folded(name_of(run), LABEL_LETTERS, lines=2) for run in runs]
+        labels = [
+            style.folded(name_of(run), LABEL_LETTERS, lines=2)
+            + (f" {DAGGER}" if run.caveats else "")
+            for run in runs
+        ]
         panel.set_yticks(np.arange(len(runs)) + 0.5, labels, linespacing=0.9)
         panel.set_ylim(len(runs), 0)
-        panel.set_title(style.folded(title, 80), loc="left")
+        panel.set_title(style.folded(title, 64), loc="left")
     axes[-1].set_xlabel("Layer" if by_layer else DEPTH)
     label = score_name(run for runs in titled.values() for run in runs)
     aspect = min(35, 3 * sum(sizes))
@@ -111,8 +116,8 @@ def _heat_map(
 
 
 def _draw_row(panel: Axes, row: int, run: Run, scale: Normalize, by_layer: bool) -> None:
-    layers = np.arange(run.n_layers + 1.0)
-    edges = layers - 0.5 if by_layer else layers / run.n_layers
+    unit = 1 if by_layer else 1 / run.n_layers
+    edges = unit * (np.arange(run.n_layers + 1) - 0.5)
     panel.pcolormesh(
         edges,
         [row, row + 1],
@@ -123,5 +128,4 @@ def _draw_row(panel: Axes, row: int, run: Run, scale: Normalize, by_layer: bool)
         linewidth=0.2,
     )
     if point := run.concept_depth:
-        middle = edges[point.layer : point.layer + 2].mean()
-        panel.plot(middle, row + 0.5, "o", color="white", markeredgecolor="black")
+        panel.plot(unit * point.layer, row + 0.5, "o", color="white", markeredgecolor="black")

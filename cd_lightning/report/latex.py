@@ -1,9 +1,10 @@
-"""Sets a table in LaTeX for a paper with two columns, by splitting it and not by shrinking it."""
+"""Sets a table in LaTeX for a paper with two columns, in type of at least 7 points."""
 
 import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from cd_lightning.config.wording import shown
 
@@ -12,7 +13,8 @@ TYPE_SIZE = 8
 LINE = 9.5
 TEXT_WIDTH = 450  # ACL's template has 455, and LaTeX's own article 469.
 TEXT_HEIGHT = 530  # That article has 550.
-GAP = 8  # Between two columns.
+LEAST_SIZE = 7  # To which a table is shrunk if it then needs no splitting.
+GAP = 6  # Between two columns.
 RULES = 26  # The height that a table's rules take, with the space to the next.
 KEYS_WIDTH = 280  # The most that the repeated columns take together.
 CELL_WIDTH = 130
@@ -42,7 +44,6 @@ _ESCAPES = {
     "²": "$^2$",
 }
 _PIECE = re.compile(r"[^ /_-]*[/_-]* *")  # A line may break after each.
-_BELONGS_TO_PREVIOUS = re.compile(r"(.* )?(low|high)|p \(.*")
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,11 @@ def as_latex(name: str, caption: str, cells: list[list[str]], sides: str, n_keys
     limits = [_key_limit(texts[:n_keys])] * n_keys + [CELL_WIDTH] * (len(texts) - n_keys)
     columns = [_column(*each) for each in zip(texts, sides, limits, strict=True)]
     keys = columns[:n_keys]
-    groups = _groups(cells[0][n_keys:], columns[n_keys:])
     caption = _plain(caption)
     room = TEXT_HEIGHT - CAPTION_LINE * (1 + math.ceil(len(caption) / CAPTION_LETTERS))
-    parts = _even_parts(groups, TEXT_WIDTH - _span(keys))
+    parts = [columns[n_keys:]]
+    if _span(columns) > TEXT_WIDTH * TYPE_SIZE / LEAST_SIZE:
+        parts = _even_parts(columns[n_keys:], TEXT_WIDTH - _span(keys))
     blocks = [block for part in parts for block in _blocks([*keys, *part], room)]
 
     # Floats, since longtable does not work in two columns.
@@ -102,10 +104,14 @@ def _key_limit(keys: Sequence[Sequence[str]]) -> float:
 
 
 def _column(texts: Sequence[str], side: str, limit: float) -> _Column:
-    """Wraps the cells at `limit`, and the heading at the width of the cells or of its words."""
-    heading, *body = texts
-    widest = max(map(_width, [*body, *heading.split()]), default=0)
-    cells = [_wrapped(text, min(limit, widest)) for text in texts]
+    """Wraps the cells at `limit`, and the heading at the width of the cells or of its words.
+
+    A line also ends where a cell has a semicolon.
+    """
+    heading, *body = (text.split("; ") for text in texts)
+    widest = max(map(_width, chain(*body, _PIECE.findall(" ".join(heading)))))
+    limit = min(limit, widest)
+    cells = [[line for each in cell for line in _wrapped(each, limit)] for cell in (heading, *body)]
     width = max(_width(line) for cell in cells for line in cell)
     return _Column(cells, {"<": "l", ">": "r"}[side], width)
 
@@ -123,23 +129,13 @@ def _wrapped(text: str, limit: float) -> list[str]:
     return [line.strip() for line in lines]
 
 
-def _groups(headings: Sequence[str], columns: Sequence[_Column]) -> list[list[_Column]]:
-    """The columns that stay together: a value, with its interval or its p."""
-    groups: list[list[_Column]] = []
-    for heading, column in zip(headings, columns, strict=True):
-        if not (groups and _BELONGS_TO_PREVIOUS.fullmatch(heading)):
-            groups.append([])
-        groups[-1].append(column)
-    return groups
-
-
-def _even_parts(groups: Sequence[list[_Column]], room: float) -> list[list[_Column]]:
+def _even_parts(columns: Sequence[_Column], room: float) -> list[list[_Column]]:
     """The fewest parts that fit into `room`, of about one width."""
-    widths = list(map(_span, groups))
+    widths = [column.width + GAP for column in columns]
     fewest = len(_packed(widths, room))
     while room > 0 and len(_packed(widths, room - 1)) == fewest:
         room -= 1
-    return [[column for at in part for column in groups[at]] for part in _packed(widths, room)]
+    return [[columns[at] for at in part] for part in _packed(widths, room)]
 
 
 def _packed(sizes: Sequence[float], room: float) -> list[list[int]]:
@@ -163,7 +159,6 @@ def _blocks(columns: Sequence[_Column], room: float) -> Iterator[_Block]:
     frame = RULES + LINE * max(map(len, heading))
     for places in _packed(heights, room - frame):
         lines = [
-            # It shrinks only where a paper is narrower, or its font wider, than was reckoned.
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\fontsize{{{TYPE_SIZE}}}{{{LINE}}}\selectfont\setlength\tabcolsep{{{GAP // 2}pt}}%",
             rf"\begin{{tabular}}{{{sides}}}",

@@ -1,6 +1,6 @@
 """Names for models, datasets and variants, such that things which differ never share one.
 
-A report is made to be sent on, so no name and no warning keeps the author's folders.
+A report is made to be sent on, so no name keeps the author's folders.
 """
 
 import re
@@ -10,19 +10,12 @@ from dataclasses import asdict, replace
 from pathlib import Path, PurePath
 from typing import Any
 
-from cd_lightning.config.checks import members
-from cd_lightning.config.errors import Notice
 from cd_lightning.report.study import Named, grouped
-from cd_lightning.runs.severity import gravest_first
 
 SIZE = re.compile(
     r"[-_](?:(\d+(?:\.\d+)?)([mb])|tiny|small|base|medium|large|x+l)(?![a-z\d])", re.I
 )
-
-
 _SEPARATOR = re.compile(r"[\\/]+")
-_FOLDERS = re.compile(r"""(?<![^\s"'(\[=`])(?:[A-Za-z]:)?[\\/](?:[^\s\\/]+[\\/])+""")
-_ABSOLUTE_FOLDER = re.compile(r"(?:[A-Za-z]:)?[\\/].+[\\/]")
 
 
 def with_distinct_names(found: list[Named]) -> list[Named]:
@@ -99,7 +92,8 @@ def disambiguated(
 
 
 def _fact(key: str, value: object) -> str:
-    return f"no {key}" if value is None else f"{key} {value}".strip()
+    words = key.replace("_", " ")
+    return f"no {words}" if value is None else f"{words} {value}".strip()
 
 
 def with_folders(given: Sequence[str], folders: Sequence[Path]) -> list[str]:
@@ -138,23 +132,3 @@ def tails(paths: Iterable[str]) -> dict[str, str]:
             if counts[end] == 1 or length >= len(parts[path]):
                 found.setdefault(path, end)
     return found
-
-
-def without_folders(message: str, sources: Iterable[str] = ()) -> str:
-    """A message in which each absolute path is cut down to its last part.
-
-    `sources` are the run's LLM and dataset. Their folders are found even if they hold spaces.
-    """
-    paths = (path for source in sources for path in members(source))
-    folders = [found[0] for path in paths if (found := _ABSOLUTE_FOLDER.match(path))]
-    for folder in sorted(folders, key=len, reverse=True):
-        message = message.replace(folder, "")
-    return _FOLDERS.sub("", message)
-
-
-def shown_warnings(notices: Iterable[Notice], llm: str, dataset: str) -> list[Notice]:
-    """The warnings about an LLM on a dataset as a report gives them, the gravest first."""
-    return [
-        replace(each, message=without_folders(each.message, (llm, dataset)))
-        for each in gravest_first(notices)
-    ]

@@ -20,17 +20,23 @@ function ticked(id, names) {
 
 const pen = (run) => ({ stroke: run.colour, "stroke-dasharray": run.dashes, "stroke-width": 2, fill: "none" });
 
-function frame(x, y, floor) {
+const sample = (run) => svg("svg", { class: "sample" }, svg("path", { d: "M0,5H44", ...pen(run) }));
+
+// The axis counts layers if all lines have the same number of `layers`. Otherwise that is null.
+function frame(x, y, floor, layers) {
   const parts = [];
   for (let tenth = Math.round(floor * 10); tenth <= 10; tenth++) {
     const at = y(tenth / 10);
     parts.push(svg("line", { x1: BOX.left, x2: BOX.right, y1: at, y2: at, class: "grid" }));
     parts.push(svg("text", { x: BOX.left - 6, y: at + 4, "text-anchor": "end" }, (tenth / 10).toFixed(1)));
   }
-  for (const depth of [0, 0.25, 0.5, 0.75, 1]) {
-    parts.push(svg("text", { x: x(depth), y: BOX.bottom + 15, "text-anchor": "middle" }, `${depth}`));
+  const step = [1, 2, 5, 10, 20, 50].find((each) => layers / each <= 9) ?? 100;
+  const ticks = layers ? Array.from({ length: Math.ceil(layers / step) }, (_, at) => at * step) : [0, 0.25, 0.5, 0.75, 1];
+  for (const tick of ticks) {
+    parts.push(svg("text", { x: x(tick / (layers ?? 1)), y: BOX.bottom + 15, "text-anchor": "middle", class: "tick" }, `${tick}`));
   }
-  parts.push(svg("text", { x: x(0.5), y: BOX.height - 5, "text-anchor": "middle" }, "Depth"));
+  const title = layers ? `Layer (of ${layers}, from 0)` : "Depth (layer / number of layers)";
+  parts.push(svg("text", { x: x(0.5), y: BOX.height - 5, "text-anchor": "middle" }, title));
   return parts;
 }
 
@@ -54,45 +60,57 @@ function shapes(run, x, y) {
   return svg("g", {}, ...parts);
 }
 
-const chancesOf = (runs) => [...new Set(runs.map((run) => curveOf(run).chance))].filter((v) => v !== null);
+const distinct = (values) => [...new Set(values)].filter((value) => value !== null);
+const chancesOf = (runs) => distinct(runs.map((run) => curveOf(run).chance));
+const bagsOf = (runs) => distinct(runs.map((run) => (metricOf(run) === run.metric ? run.bagOfWords : null)));
 
-function chanceLines(runs, y) {
-  const levels = chancesOf(runs);
-  const line = (level) => svg("line", { x1: BOX.left, x2: BOX.right, y1: y(level), y2: y(level), class: "chance" });
-  const name = () => svg("text", { x: BOX.right, y: y(Math.min(...levels)) + 11, "text-anchor": "end" }, "chance");
-  return levels.length ? [...levels.map(line), name()] : [];
+function baselines(runs, y) {
+  const line = (level, kind) => svg("line", { x1: BOX.left, x2: BOX.right, y1: y(level), y2: y(level), class: `level ${kind}` });
+  return [...chancesOf(runs).map((level) => line(level, "chance")), ...bagsOf(runs).map((level) => line(level, "bag"))];
 }
 
-function reading(run, depth) {
-  const { values, band, points } = curveOf(run);
-  const layer = Math.min(values.length - 1, Math.round(depth * values.length));
-  const ends = band?.[layer];
-  const interval = ends ? ` (${ends[0].toFixed(3)} to ${ends[1].toFixed(3)})` : "";
-  const value = `layer ${layer}: ${values[layer]?.toFixed(3) ?? "undefined"}${interval}`;
-  return [value, ...(points[layer] ?? [])].join(", ");
+// Shows a layer's values in a box that floats above or below the chart, so that nothing else moves.
+function showReading(runs, depth, plot) {
+  const line = (run) => {
+    const { readings } = curveOf(run);
+    const layer = Math.min(readings.length - 1, Math.round(depth * readings.length));
+    return html("div", {}, sample(run), runs.length > 1 ? `${run.name}, ` : "", readings[layer]);
+  };
+  const box = field("reading");
+  box.replaceChildren(...runs.map(line));
+  box.hidden = false;
+  const { left, top, bottom } = plot.getBoundingClientRect();
+  const { clientWidth, clientHeight } = document.documentElement;
+  const fitsBelow = bottom + box.offsetHeight <= clientHeight;
+  box.style.left = `${Math.max(0, Math.min(left, clientWidth - box.offsetWidth))}px`;
+  box.style.top = `${Math.max(0, fitsBelow ? bottom : top - box.offsetHeight)}px`;
 }
+const hideReading = () => (field("reading").hidden = true);
 
 function chart(heading, runs) {
+  const counts = distinct(runs.map((run) => curveOf(run).values.length));
+  const layers = counts.length === 1 ? counts[0] : null;
   const scores = runs.flatMap((run) => [curveOf(run).values, ...(curveOf(run).band ?? [])].flat());
-  const lowest = Math.min(0.5, ...chancesOf(runs).map((level) => level - 0.06), ...scores.filter((v) => v !== null));
+  const levels = [...chancesOf(runs), ...bagsOf(runs)];
+  const lowest = Math.min(0.5, ...levels.map((level) => level - 0.01), ...distinct(scores));
   const floor = Math.max(-0.5, Math.floor(10 * lowest) / 10);
   const x = (depth) => BOX.left + depth * (BOX.right - BOX.left);
   const y = (value) => BOX.bottom - ((Math.max(value, floor) - floor) / (1 - floor)) * (BOX.bottom - BOX.top);
-  const cursor = svg("line", { y1: BOX.top, y2: BOX.bottom, class: "chance", visibility: "hidden" });
+  const cursor = svg("line", { y1: BOX.top, y2: BOX.bottom, class: "level", visibility: "hidden" });
   const drawn = runs.map((run) => shapes(run, x, y));
   const plot = svg(
     "svg",
     { viewBox: `0 0 ${BOX.width} ${BOX.height}`, role: "img", tabindex: 0, "aria-label": heading },
-    ...frame(x, y, floor),
-    ...chanceLines(runs, y),
+    ...frame(x, y, floor, layers),
+    ...baselines(runs, y),
     ...drawn,
     cursor,
   );
-  const readings = runs.map(() => html("span", {}));
-  const sample = (run) => svg("svg", {}, svg("path", { d: "M0,5H40", ...pen(run) }));
   const titles = new Set(runs.map((run) => curveOf(run).title));
-  const remark = (run) => html("small", {}, ...[titles.size > 1 && curveOf(run).title, run.settings].filter(Boolean).map((each) => ` (${each})`));
-  const legend = runs.map((run, place) => html("li", {}, html("button", { type: "button" }, sample(run), run.name), remark(run), readings[place]));
+  const remarks = (run) => [titles.size > 1 && curveOf(run).title, ...run.remarks].filter(Boolean).join("; ");
+  const legend = runs.map((run) =>
+    html("li", {}, html("button", { type: "button" }, sample(run), run.name), run.hasCaveat ? " †" : "", html("small", {}, remarks(run) && ` (${remarks(run)})`)),
+  );
   let chosen = null;
   legend.forEach((entry, place) =>
     entry.addEventListener("click", () => {
@@ -105,10 +123,11 @@ function chart(heading, runs) {
 
   let depth = 0;
   function point(at) {
-    depth = Math.max(0, Math.min(1, at));
+    const most = Math.max(...counts);
+    depth = Math.max(0, Math.min(most - 1, Math.round(at * most))) / most;
     for (const name of ["x1", "x2"]) cursor.setAttribute(name, x(depth));
     cursor.setAttribute("visibility", "visible");
-    runs.forEach((run, place) => (readings[place].textContent = reading(run, depth)));
+    showReading(runs, depth, plot);
   }
   for (const kind of ["pointerdown", "pointermove"]) {
     plot.addEventListener(kind, (event) => {
@@ -118,12 +137,15 @@ function chart(heading, runs) {
   }
   plot.addEventListener("keydown", (event) => {
     const way = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    if (way) point(depth + way / Math.max(...runs.map((run) => curveOf(run).values.length)));
+    if (way) point(depth + way / Math.max(...counts));
   });
+  plot.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && hideReading());
+  plot.addEventListener("blur", hideReading);
   return html("figure", {}, html("h3", {}, heading, html("small", {}, ` ${[...titles].join(" or ")}`)), plot, html("ul", {}, ...legend));
 }
 
 function draw() {
+  hideReading();
   const models = ticked("models", data.models.map((each) => each.name));
   const datasets = ticked("datasets", data.datasets);
   const runs = data.runs.filter(
@@ -142,4 +164,5 @@ for (const button of document.querySelectorAll("fieldset button")) {
   });
 }
 document.querySelector("form").addEventListener("change", draw);
+document.addEventListener("scroll", hideReading);
 draw();

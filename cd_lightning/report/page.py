@@ -1,9 +1,7 @@
 """index.html: one page that needs no other file and no connection."""
 
 import base64
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
 
@@ -14,21 +12,22 @@ from cd_lightning.config import VERSION
 from cd_lightning.config.wording import capitalized, counted, listed
 from cd_lightning.report.chapters import Report
 from cd_lightning.report.figures import Pens
-from cd_lightning.report.study import Named, Run, Study, by_dataset, by_model, grouped, tally
-from cd_lightning.report.tables import Table
+from cd_lightning.report.overview import Overview, score_text, what_was_probed
+from cd_lightning.report.study import RAW, Run, Study, by_dataset, by_model, grouped, tally
+from cd_lightning.report.tables import DEFINITION, Table
 from cd_lightning.runs.conclusion import conclusion
-from cd_lightning.runs.result import Result
-from cd_lightning.runs.severity import Severity, rank_of, severity_of
+from cd_lightning.runs.severity import Severity
+from cd_lightning.stats.curve import Curve
 from cd_lightning.stats.metrics import METRICS
 
 TITLES = {
     Severity.MAY_BE_WRONG: "The numbers may be wrong",
-    Severity.SHOWS_LESS: "The numbers show less than they seem to",
+    Severity.SHOWS_LESS: "Quote the numbers only with this caveat",
     Severity.HARMLESS: "The numbers are not affected",
 }
-MARKS = {Severity.MAY_BE_WRONG: "!", Severity.SHOWS_LESS: "?"}
-MOST_TARGETS = 4
 PIXELS_PER_DASH = 2  # A figure's dashes count in widths of the line.
+Warnings = dict[tuple[Severity, str], dict[str, list[str]]]
+"""By severity and label, each distinct message with the titles of the results that have it."""
 
 
 def page(
@@ -36,12 +35,8 @@ def page(
 ) -> bytes:
     """Renders index.html. `captions` are by figure name, and `files` are embedded as downloads."""
     study = report.study
-    only = study.only_result
-    warnings = _cautions(study)
+    warnings = _warnings(study)
     in_sections = {section.name for section in report.sections}
-    are_summed_up = sum(section.sums_up_run for section in report.sections) == len(study.runs)
-    if are_summed_up:
-        in_sections.add("curve")
     template = jinja2.Template(
         _read_asset("page.html"),
         trim_blocks=True,
@@ -51,24 +46,25 @@ def page(
     text: str = template.render(
         version=VERSION,
         counts=_counts(study),
-        answer=_answer(only) if only and not are_summed_up else [],
-        sections_lead=len(study.runs) == 1 or are_summed_up,
-        headings=[runs[0].heading for runs in by_dataset(study.runs).values()],
-        overview={name: by_dataset(runs) for name, runs in study.rows.items()},
-        remarks=_remarks,
-        marks_of=_marks(warnings),
+        definition=DEFINITION,
+        overview=Overview.of(study),
+        answer=_answer(report),
+        has_raw_states=any(RAW in run.departures for run in study.runs),
+        probed=what_was_probed(study),
         warnings=warnings,
-        marks=MARKS,
+        number_of={key: number for number, key in enumerate(warnings)},
         severities=TITLES,
+        harmless=Severity.HARMLESS,
         data=_chart_data(study, report.pens),
         has_variants=bool(study.varied),
+        has_few_lines=len(study.rows) <= 3,
         metrics=_charted_metrics(study),
-        findings=[] if only and not study.unprobed else report.findings,
-        sections=report.sections,
+        experiments=grouped(report.sections, lambda section: section.kind),
         captions=captions,
         figures=[name for name in captions if name not in in_sections],
         tables=tables,
         notes=report.notes,
+        capitalized=capitalized,
         encoded=lambda name: base64.b64encode(files[name]).decode(),
         style=_read_asset("page.css"),
         script=_read_asset("page.js"),
@@ -80,8 +76,11 @@ def _read_asset(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
-def _answer(result: Result) -> list[str]:
-    """The run's answer, with any repeats, and the names of several targets."""
+def _answer(report: Report) -> list[str]:
+    """The answer of a study's only run, unless a section gives it, and the names of its targets."""
+    result = report.study.only_result
+    if result is None or conclusion(result) in (section.sentence for section in report.sections):
+        return []
     lines = [conclusion(result), *(result.repeats.lines(result) if result.repeats else [])]
     if len(targets := result.settings.label_columns) > 1:
         lines.append(f"These scores are the mean over the targets: {listed(targets)}.")
@@ -96,55 +95,14 @@ def _counts(study: Study) -> str:
     return ", ".join(counts + tally(study.unprobed))
 
 
-@dataclass(frozen=True)
-class Caution:
-    """Warnings of one severity, and all the results that have just these."""
-
-    severity: Severity
-    messages: Sequence[str]
-    subjects: list[Named] = field(default_factory=list)
-
-
-def _cautions(study: Study) -> list[Caution]:
+def _warnings(study: Study) -> Warnings:
     """All warnings, the gravest first."""
-    found: dict[tuple[int, tuple[str, ...]], Caution] = {}
+    found: Warnings = {}
     for named in [*study.runs, *study.others]:
-        for severity, own in grouped(named.warnings, severity_of).items():
-            messages = tuple(each.message for each in own)
-            caution = found.setdefault((rank_of(own[0]), messages), Caution(severity, messages))
-            caution.subjects.append(named)
-    return [found[key] for key in sorted(found, key=lambda key: key[0])]
-
-
-def _marks(cautions: Sequence[Caution]) -> dict[Named, list[int]]:
-    """For each result, the places of the cautions that bear on its numbers."""
-    marks = defaultdict(list)
-    for at, caution in enumerate(cautions):
-        for named in caution.subjects if caution.severity in MARKS else ():
-            marks[named].append(at)
-    return marks
-
-
-def _remarks(run: Run, row: str) -> list[str]:
-    """The lines beneath a run's concept depth in the overview."""
-    point = run.concept_depth
-    score = [f"{run.score_words} {point.score:z.3f}"] if point else []
-    remarks = [", ".join(filter(None, [*score, run.verdict]))]
-    if point:
-        remarks += _targets_at(run, point.layer)
-    remarks += [part.remark(result) for part, result in run.parts]
-    remarks.append(", ".join(run.differences_from(row)))
-    return [each for each in remarks if each]
-
-
-def _targets_at(run: Run, layer: int) -> list[str]:
-    scores = []
-    for own in run.by_target(MOST_TARGETS):
-        value = own.curve.values[layer]
-        scores.append(f"{own.target} {'undefined' if value is None else f'{value:z.3f}'}")
-    if len(run.targets) > MOST_TARGETS:
-        scores.append("the others are in the table targets")
-    return scores
+        for each in named.warnings:
+            messages = found.setdefault((each.severity, each.label), {})
+            messages.setdefault(each.message, []).append(named.title)
+    return dict(sorted(found.items(), key=lambda pair: pair[0][0]))
 
 
 def _chart_data(study: Study, pens: Pens) -> dict[str, Any]:
@@ -169,23 +127,36 @@ def _curve(run: Run, is_main: bool, pens: Pens) -> dict[str, Any]:
         "dataset": run.dataset,
         "heading": run.heading,
         "name": run.name,
-        "settings": ", ".join(run.departures_beyond(run.variant)),
+        "remarks": run.departures_beyond(run.variant),
+        "hasCaveat": bool(run.caveats),
         "isMain": is_main,
         **_pen(pens.of_variant(run)),
         "metric": run.metric,
         "depth": run.concept_depth and run.concept_depth.layer,
+        "bagOfWords": run.result.baselines.text_score if run.result and not run.target else None,
         "metrics": {
             name: {
                 "title": capitalized(run.words_for(name)),
                 "chance": curve.chance,
                 "values": curve.values,
                 "band": curve.interval,
-                "points": _points(run, name),
+                "readings": _readings(curve, _points(run, name)),
             }
             for name, curve in run.metrics.items()
             if not METRICS[name].has_unit
         },
     }
+
+
+def _readings(curve: Curve, points: Mapping[int, list[str]]) -> list[str]:
+    """What a chart says of each layer. JavaScript would round a tie otherwise than the tables."""
+    readings = []
+    for layer, value in enumerate(curve.values):
+        score = score_text(value)
+        if ends := curve.interval_at(layer):
+            score += f" ({' to '.join(map(score_text, ends))})"
+        readings.append(", ".join([f"layer {layer}: {score}", *points.get(layer, [])]))
+    return readings
 
 
 def _pen(pen: LineStyle) -> dict[str, str]:
@@ -201,13 +172,10 @@ def _points(run: Run, metric: str) -> dict[int, list[str]]:
         points.append(("concept_depth", run.concept_depth))
         for part, _ in run.parts:
             points += part.points().items()
-    if metric == "accuracy":  # The paper's points are of accuracy, whatever the run's metric.
-        points += [(name, point) for name, point in run.points.named() if name != "peak"]
     found: dict[int, list[str]] = {}
     for name, point in points:
         if point is not None:
-            shown = run.result.shown_name(name) if run.result else name
-            found.setdefault(point.layer, []).append(shown.replace("_", " "))
+            found.setdefault(point.layer, []).append(name.replace("_", " "))
     if (peak := run.metrics[metric].peak) is not None:
         found.setdefault(peak, []).append(f"peak {run.words_for(metric)}")
     return found

@@ -8,10 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from cd_lightning.config.errors import Notice
 from cd_lightning.config.wording import counted
+from cd_lightning.report.caveats import Caveat
 from cd_lightning.runs.parts import OwnLabels, Part
 from cd_lightning.runs.result import Result
+from cd_lightning.runs.severity import Severity
 from cd_lightning.stats.curve import Curve
 from cd_lightning.stats.metrics import METRICS
 from cd_lightning.stats.points import Points, ScorePoint
@@ -50,7 +51,7 @@ class Named:
     Attributes:
         noun: What a report counts it as.
         result: Its record, with `settings` and `provenance`, if cd_lightning has probed the LLM.
-        warnings: Those for the page's list of warnings, as `shown_warnings` gives them.
+        warnings: All of them, the gravest first.
         own_labels: What the labels are, if they are not the dataset's.
     """
 
@@ -61,12 +62,22 @@ class Named:
     source: Concept
     path: Path
     result: Any = None
-    warnings: Sequence[Notice] = ()
+    warnings: Sequence[Caveat] = ()
     own_labels: OwnLabels | None = None
 
     @property
     def title(self) -> str:
         return f"{self.model} on {self.dataset}"
+
+    @property
+    def caveats(self) -> list[str]:
+        """The labels of the warnings that bear on its numbers."""
+        grave = (each for each in self.warnings if each.severity != Severity.HARMLESS)
+        return list(dict.fromkeys(each.label for each in grave))
+
+    @property
+    def caveats_in_words(self) -> str:
+        return f"Caveats: {'; '.join(self.caveats)}." if self.caveats else ""
 
     @property
     def knows_source(self) -> bool:
@@ -90,7 +101,7 @@ class Run(Named):
     Attributes:
         departures: How it differs from the paper's usual run, such as "noise".
         of_dataset: Those of the departures that are its dataset's own, and not its variant's.
-        metric: The name of the curve, among `metrics`, that figures and findings read.
+        metric: The name of the curve, among `metrics`, that figures and tables read.
         family: The model's name without its size.
         targets: Each one's scores, if `metrics` are the mean over several.
         target: The name of the one target that `metrics` are of, in what `by_target` gives.
@@ -314,6 +325,11 @@ def score_words(runs: Iterable[Run]) -> str:
     """What the runs' curves measure, such as "accuracy". It is "score" if they differ in that."""
     words = {run.score_words for run in runs}
     return words.pop() if len(words) == 1 else "score"
+
+
+def caveats_of(found: Iterable[Named]) -> list[str]:
+    """The caveats that any of some results has, each once."""
+    return list(dict.fromkeys(label for each in found for label in each.caveats))
 
 
 def tally(found: Iterable[Named]) -> list[str]:

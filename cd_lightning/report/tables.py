@@ -1,29 +1,38 @@
 """A report's tables of runs, and any table as CSV, Markdown, LaTeX and plain text."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from string import ascii_letters
 
-from cd_lightning.config.wording import aligned, shown
+from cd_lightning.config.wording import aligned, capitalized, shown
 from cd_lightning.data.writers import Cell, as_csv
 from cd_lightning.report.latex import as_latex
-from cd_lightning.report.study import Run, Study, score_words
+from cd_lightning.report.study import Named, Run, Study, caveats_of, score_words
 from cd_lightning.runs.record import part_kinds
-from cd_lightning.runs.severity import grave
+from cd_lightning.runs.severity import Severity
 from cd_lightning.stats.metrics import METRICS
 
 MOST_CLASSES = 50
+CAVEATS = "caveats"
+DEFINITION = (
+    "the first layer, counted from 0, at which the probes' smoothed score is halfway from chance "
+    "to its peak"
+)
 _POINTS = ("jump", "significant_jump", "comprehension", "saturation", "converge")
 _OPTIONAL = ("mean of", "other settings")  # Columns that are left out where they are empty.
+_FOR_PROGRAMS = "warning"  # A column of codes.
 Row = dict[str, Cell]
 """A row's cells by their headings."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """A table, and the `name` of its files. The CSV has every digit, and the others three.
+    """A table, and the `name` of its files. The CSV has every column and every digit.
 
-    The first `n_keys` columns say what a row is of.
+    Attributes:
+        n_keys: The first so many columns say what a row is of.
+        caveats: The labels that its cells have.
     """
 
     name: str
@@ -31,33 +40,69 @@ class Table:
     header: list[str]
     rows: list[list[Cell]]
     n_keys: int = 1
+    caveats: Sequence[str] = ()
 
     @property
-    def columns(self) -> list[list[Cell]]:
-        return [[row[at] for row in self.rows] for at in range(len(self.header))]
+    def columns(self) -> dict[str, list[Cell]]:
+        columns = {name: [row[at] for row in self.rows] for at, name in enumerate(self.header)}
+        assert len(columns) == len(self.header), "two columns have one name"
+        return columns
 
     @property
     def sides(self) -> str:
         """The alignment of each column: "<" for text, and ">" for numbers."""
-        return "".join(
-            "<" if any(isinstance(c, str) for c in each) else ">" for each in self.columns
-        )
+        columns = self.columns.values()
+        return "".join("<" if any(isinstance(c, str) for c in each) else ">" for each in columns)
 
     def cells(self, escape: Callable[[str], str] = str) -> list[list[str]]:
         """The header and the rows, as text."""
         rows = ([_formatted(cell, escape) for cell in row] for row in self.rows)
         return [list(map(escape, self.header)), *rows]
 
+    def with_caveats(self, sources: Sequence[Sequence[Named]]) -> "Table":
+        """The table with a last column of caveats. `sources` has the results behind each row."""
+        pairs = zip(self.rows, sources, strict=True)
+        rows = [[*row, ", ".join(caveats_of(own)) or None] for row, own in pairs]
+        labels = caveats_of(each for own in sources for each in own)
+        return replace(self, header=[*self.header, CAVEATS], rows=rows, caveats=labels)
+
+    def for_reading(self) -> "Table":
+        """The table as a page or a paper shows it.
+
+        An interval stands beside its value, and a letter for a caveat. Empty columns are left
+        out, and the caption says what all rows have in common.
+        """
+        keys = [*self.header[: self.n_keys], CAVEATS]
+        columns = {}
+        shared = []
+        for name, cells in _with_intervals(self.columns).items():
+            texts = {_formatted(cell) for cell in cells}
+            if texts <= {""} or name == _FOR_PROGRAMS:
+                continue
+            if len(texts) == 1 and (name in keys or len(cells) > 1):
+                shared.append(f"{capitalized(name)}: {texts.pop()}.")
+            else:
+                columns[name] = cells
+        letters = dict(zip(self.caveats, ascii_letters, strict=False))
+        rows = []
+        header = sorted(columns, key=lambda name: name not in keys)
+        for row in zip(*map(columns.get, header), strict=True):
+            rows.append([_abbreviated(cell, letters) for cell in row])
+        if letters and (CAVEATS in columns or CAVEATS not in self.header):
+            legend = "; ".join(f"({letter}) {label}" for label, letter in letters.items())
+            shared.append(f"Caveats: {legend}.")
+        n_keys = sum(name in keys for name in header)
+        return Table(self.name, " ".join([self.caption, *shared]), header, rows, n_keys)
+
     def as_text(self) -> list[str]:
         return aligned(self.cells(lambda text: shown(text, 60)), self.sides)
 
     def files(self) -> dict[str, bytes]:
-        columns = dict(zip(self.header, self.columns, strict=True))
-        assert len(columns) == len(self.header), "two columns have one name"
-        latex = as_latex(self.name, self.caption, self.cells(), self.sides, self.n_keys)
+        read = self.for_reading()
+        latex = as_latex(self.name, read.caption, read.cells(), read.sides, read.n_keys)
         return {
-            f"{self.name}.csv": as_csv(columns),
-            f"{self.name}.md": self._markdown().encode(errors="replace"),
+            f"{self.name}.csv": as_csv(self.columns),
+            f"{self.name}.md": read._markdown().encode(errors="replace"),
             f"{self.name}.tex": latex.encode(errors="replace"),
         }
 
@@ -68,7 +113,30 @@ class Table:
         return "\n".join([_for_markdown(self.caption), "", *lines, ""])
 
 
-def _formatted(cell: Cell, escape: Callable[[str], str]) -> str:
+def _with_intervals(columns: dict[str, list[Cell]]) -> dict[str, list[Cell]]:
+    """Joins a value to the columns after it that hold its interval's ends, or its p."""
+    joined: dict[str, list[Cell]] = {}
+    for name, cells in columns.items():
+        kind = "p" if name.startswith("p (") else name.rpartition(" ")[2]
+        form = {"low": "{} ({}", "high": "{} to {})", "p": "{} (p = {})"}.get(kind)
+        if form is None or not joined:
+            joined[name] = cells
+            continue
+        last = next(reversed(joined))
+        joined[last] = [
+            value if end is None else form.format(_formatted(value), _formatted(end))
+            for value, end in zip(joined[last], cells, strict=True)
+        ]
+    return joined
+
+
+def _abbreviated(cell: Cell, letters: dict[str, str]) -> Cell:
+    for label, letter in letters.items():
+        cell = cell.replace(label, letter) if isinstance(cell, str) else cell
+    return cell
+
+
+def _formatted(cell: Cell, escape: Callable[[str], str] = str) -> str:
     if isinstance(cell, str):
         return escape(cell)
     if cell is None:
@@ -101,10 +169,9 @@ def _part_table(study: Study, key: str, name: str, caption: str) -> Table:
 
 def _depths_table(study: Study) -> Table:
     caption = (
-        "The concept depth: the first layer at which the curve, with its bumps levelled, is "
-        "halfway from chance to the peak, and the ends of its 95% interval. It is empty where the "
-        "peak may be mere chance. Then come the layer where the rise ends, the first that beats "
-        "a bag of words, and the gravest warning that bears on the numbers."
+        f"Each run's concept depth: {DEFINITION}, with its 95% interval. Depth is that layer over "
+        "the number of layers, score is the probes' score there, and peak their highest score. "
+        "Then come the layer where the curve's rise ends, and the first that beats a bag of words."
     )
     return table_of_runs("depths", caption, study.runs, _depth_rows)
 
@@ -112,7 +179,7 @@ def _depths_table(study: Study) -> Table:
 def _depth_rows(run: Run) -> Iterator[Row]:
     rise = run.result.rise if run.result else None
     beats = run.result.beats["text"] if run.result else None
-    unsafe = (each.code for each in grave(run.warnings))
+    codes = (each.code for each in run.warnings if each.severity != Severity.HARMLESS)
     yield {
         "layers": run.n_layers,
         **_concept_depth(run),
@@ -122,7 +189,7 @@ def _depth_rows(run: Run) -> Iterator[Row]:
         "metric": METRICS[run.metric].words,
         "mean of": mean_of(run),
         "verdict": run.verdict,
-        "warning": next(unsafe, None),
+        _FOR_PROGRAMS: next(filter(None, codes), None),
     }
 
 
@@ -146,8 +213,8 @@ def _concept_depth(run: Run) -> Row:
 
 def _targets_table(study: Study) -> Table:
     caption = (
-        "Each target of a regression alone: its concept depth and its peak, each with the ends of "
-        "its 95% interval. The other tables have the mean over the targets."
+        "Each target of a regression alone: the layer of its concept depth, and its highest score "
+        "(peak), with 95% intervals. The other tables have the mean over the targets."
     )
     return table_of_runs("targets", caption, study.runs, _target_rows, n_own_keys=1)
 
@@ -171,9 +238,11 @@ def _points_table(study: Study) -> Table:
     runs = [run for run in study.runs if "accuracy" in run.metrics]
     peak_heading = f"peak {score_words(runs)}"
     caption = (
-        "Each run's peak in its own metric, beside a bag of words, and the depth of that peak. "
-        "Then the paper's points, which are of accuracy, as depths. An empty cell is a point that "
-        "the curve lacks. One is meaningless if guessing the commonest label gets as far."
+        "Each run's highest score (peak), and the points of Jin et al. 2025 on its accuracy curve, "
+        "as depths (layer over number of layers). Jump: the first gain of 10%. Comprehension: the "
+        "first accuracy of 0.7, for two labels. Saturation: the first within 3% of the highest. "
+        "Converge: the last change of under 3%. A point is meaningless if always guessing the "
+        "commonest label reaches it."
     )
     return table_of_runs("points", caption, runs, lambda run: _point_rows(run, peak_heading))
 
@@ -190,7 +259,7 @@ def _point_rows(run: Run, peak_heading: str) -> Iterator[Row]:
         "metric": run.score_words,
         "bag of words": result.baselines.text_score if result else None,
         peak_heading: float(curve.array[curve.peak]),
-        "peak": run.depths[curve.peak],
+        "peak depth": run.depths[curve.peak],
     }
     for name in _POINTS:
         point = getattr(run.points, name)
@@ -236,14 +305,17 @@ def table_of_runs(
 ) -> Table:
     """A table in which each of a run's rows starts with the run's names.
 
-    If any run has settings that its variant's name does not give, a last column has them.
+    If any run has settings that its variant's name does not give, a further column has them.
     """
     rows = []
+    sources = []
     for run in runs:
         names: Row = {"dataset": run.dataset, "model": run.model, "variant": run.variant}
         settings = ", ".join([*run.of_dataset, *run.departures_beyond(run.variant)])
-        rows += [names | row | {"other settings": settings or None} for row in rows_of(run)]
+        for row in rows_of(run):
+            rows.append(names | row | {"other settings": settings or None})
+            sources.append([run])
     unused = [heading for heading in _OPTIONAL if not any(row.get(heading) for row in rows)]
     header = [heading for heading in (rows[0] if rows else ()) if heading not in unused]
     cells = [[row[heading] for heading in header] for row in rows]
-    return Table(name, caption, header, cells, n_keys=3 + n_own_keys)
+    return Table(name, caption, header, cells, n_keys=3 + n_own_keys).with_caveats(sources)

@@ -48,7 +48,7 @@ def setting_departures(result: Result, tags: Tag) -> list[str]:
     usual = {each.name: each.metadata["usual"] for each in fields(result.settings)}
     usual |= non_default(result.task.with_defaults(ProbeSettings()), Tag.PROBES)
     return [
-        words[name].format(name=name, value=value)
+        words[name].format(name=name.replace("_", " "), value=value)
         for name, value in non_default(result.settings, tags).items()
         if name in words and value != usual[name]
     ]

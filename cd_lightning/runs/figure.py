@@ -103,8 +103,8 @@ def _comparable_baselines(result: RunRecord) -> list[Baseline]:
 def _draw_levels_with_margin(axes: Axes, levels: dict[str, float], kinds: list[Baseline]) -> None:
     """Draws more lines than can be labelled in place. Their labels stand apart, on the right."""
     low, high = axes.get_ylim()
-    looks = {"chance": (GREY, "-"), "bag of words": (GREY, "--")}
-    looks |= {each.label: (RED if each.is_stressed else GREY, each.dashes) for each in kinds}
+    looks: dict[str, Any] = {"chance": (GREY, "-"), "bag of words": (GREY, "--")}
+    looks |= {each.label: (RED if each.is_stressed else GREY, (0, each.dashes)) for each in kinds}
     ordered = sorted(levels, key=levels.__getitem__)
     gap = MARGIN_LABEL_HEIGHT * (high - low)
     steps = gap * np.arange(len(ordered))
@@ -166,10 +166,12 @@ def layer_bars(result: RunRecord, before_layer: str = "from layer") -> list[tupl
     if rise is not None and rise.end > 0 and not is_noise:
         layers = f"layers {rise.start} to {rise.end}" if rise.layers > 1 else f"layer {rise.end}"
         bars.append((f"rise: {layers}", rise.start, rise.end))
-    beaten = {"text": "the words"} | {each.name: each.bar for each in _comparable_baselines(result)}
+    beaten = {"text": "bag of words"} | {
+        each.name: each.bar for each in _comparable_baselines(result)
+    }
     for key, name in beaten.items():
         if name and (beats := result.beats[key]):
-            bars.append((f"beats {name}: {before_layer} {beats.layer}", beats.layer, beats.layer))
+            bars.append((f"beats {name} {before_layer} {beats.layer}", beats.layer, beats.layer))
     return bars
 
 

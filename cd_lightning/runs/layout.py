@@ -1,4 +1,7 @@
-"""How a run's record is laid out in results.json and layers.csv. docs/reference/results.md has the keys."""
+"""How a run's record is laid out in results.json and layers.csv.
+
+docs/reference/results.md has the keys.
+"""
 
 from dataclasses import fields
 from types import SimpleNamespace

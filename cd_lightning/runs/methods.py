@@ -11,7 +11,7 @@ from cd_lightning.tasks import task_for
 
 _SITES = {
     "residual": "the residual stream after each",
-    PAPERS_SITE: "the input of the feed-forward block in each",
+    PAPERS_SITE: "the input of the MLP block in each",
 }
 _POOLINGS = {"mean": ", averaged", "max": ", taking each feature's maximum"}
 
@@ -19,9 +19,8 @@ _POOLINGS = {"mean": ", averaged", "max": ", taking each feature's maximum"}
 def run_methods(run: RunRecord) -> str:
     """The paragraph of a `fit` or a `test`."""
     settings = run.settings
-    tokens = settings.tokens_in_words + _POOLINGS.get(str(settings.pooling), "")
     sentences = [
-        on_states(settings, run.provenance, run.n_layers, tokens),
+        on_states(settings, run.provenance, run.n_layers, tokens_in_words(settings)),
         on_prompts(settings, run.n_truncated),
         *(part.methods(run) for part in run.parts.values() if part.explains_labels),
         on_probes(settings, "layer"),
@@ -60,11 +59,21 @@ def on_states(settings: Settings, provenance: Provenance, layers: int, tokens: s
         facts.append(f"quantized to {settings.quantization}")
     if settings.random_weights:
         facts.append("with untrained weights")
-    site = _SITES.get(settings.site, f'the output of the module "{settings.site}" in each')
+    site = site_in_words(settings)
     return (
         f"We ran {short(settings.llm)} ({', '.join(facts)}) on {short(settings.dataset)}, and read "
         f"{site} of its {counted(layers, 'layer')}, at {tokens}."
     )
+
+
+def site_in_words(settings: Settings) -> str:
+    """Where the states are read, in words that "layer" can follow."""
+    return _SITES.get(settings.site, f'the output of the module "{settings.site}" in each')
+
+
+def tokens_in_words(settings: Settings) -> str:
+    """The tokens that are read and how they are pooled, in words that can follow "at"."""
+    return settings.tokens_in_words + _POOLINGS.get(str(settings.pooling), "")
 
 
 def on_prompts(settings: Settings, n_truncated: int) -> str:

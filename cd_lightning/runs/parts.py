@@ -25,6 +25,7 @@ class Baseline:
         name: Its key under `baselines` in results.json, which also has `beats_<name>`.
         words: Its name in a sentence. `method` is its name in methods.txt.
         heading: Its name in a list of scores. `label` is its name beside its line in a figure.
+        in_caveat: Its name after "not significantly above", if that is not `words`.
         bar: Its name on the bar that marks the first layer to beat it. Without one, it has no bar.
         is_in_metric: Whether the test is in the run's metric, and not in the one that ranks.
         is_always_told: Whether the answer names it even where it is beaten by the concept depth.
@@ -37,7 +38,8 @@ class Baseline:
     heading: str
     label: str
     bar: str = ""
-    dashes: str = "-."
+    in_caveat: str = ""
+    dashes: tuple[float, ...] = (5, 1.2, 1, 1.2)
     is_in_metric: bool = False
     is_always_told: bool = True
     is_stressed: bool = False
@@ -63,7 +65,7 @@ class OwnLabels:
 
     Attributes:
         name: What a report adds to the dataset's name, beside a run on the dataset's labels.
-        words: What they are, in words that can follow "each model's labels are".
+        words: What they are, in words that can follow "Labels:".
         settings: By name, those that decide the labels.
     """
 
@@ -78,18 +80,18 @@ class SectionText:
 
     Attributes:
         name: The name of its figure's files. Several sections of one name are numbered.
-        kind: What the page's links call all such sections.
+        kind: The heading under which the page has all such sections.
+        introduction: What the experiment does, for a reader who does not know it.
         remarks: What else to say after the sentence.
         note: What to add to the caption of a run's figure.
-        sums_up_run: Whether it has the run's whole verdict, which the page then need not repeat.
     """
 
     name: str
     kind: str
     sentence: str
+    introduction: str = ""
     remarks: Sequence[str] = ()
     note: str = ""
-    sums_up_run: bool = False
 
 
 class Part:

@@ -49,7 +49,7 @@ def curve_caption(result: RunRecord) -> str:
     if result.concept_depth is not None:
         sentences.append("The dot marks the concept depth.")
     if layer_bars(result):
-        sentences.append("The bars beneath mark the layers that they name.")
+        sentences.append("Bars mark where it rises, and where it first beats a baseline.")
     sentences += [f"Below: {part.caption(result)}." for part in result.drawn_parts]
     return " ".join(sentences)
 
@@ -61,7 +61,9 @@ def details_picture(result: RunRecord) -> style.Picture:
     """
     figure = style.NotebookFigure(figsize=(style.WIDTH, 3.0), layout="constrained")
     left, right = figure.subplots(1, 2)
-    figure.suptitle(style.folded(result.title + variant_suffix(result), 100), fontsize=8)
+    figure.suptitle(
+        style.folded(result.title + variant_suffix(result), style.PAGE_LETTERS), fontsize=8
+    )
     _draw_scores(left, result)
     errors = [curve for name, curve in result.metrics.items() if METRICS[name].has_unit]
     if errors:
@@ -117,8 +119,8 @@ def _draw_points(axes: Axes, result: RunRecord) -> None:
     names = []
     for row, (name, point) in enumerate(points):
         words = result.shown_name(name).replace("_", " ")
-        if name == "peak" and result.metric != "accuracy":
-            words = "peak accuracy"
+        if name == "peak":
+            words = "layer of peak accuracy"
         names.append(capitalized(words.replace(" (", "\n(")))
         if point is None:
             axes.text(0, row, "none", va="center", color=GREY, fontsize=style.SMALLEST)

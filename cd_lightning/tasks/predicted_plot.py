@@ -34,7 +34,9 @@ def predicted_figure(scores: Scores, names: list[str], layer: int, title: str) -
     title += f": the test rows at layer {layer}"
     if shown < len(names):
         title += f", the first {shown} targets"
-    figure.suptitle(style.folded(title, 46 if count == 1 else 100), fontsize=8)
+    figure.suptitle(
+        style.folded(title, style.COLUMN_LETTERS if count == 1 else style.PAGE_LETTERS), fontsize=8
+    )
     return figure
 
 

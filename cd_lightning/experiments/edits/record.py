@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from cd_lightning.config.settings import WHOLE_PROMPT
 from cd_lightning.data.writers import Cell
-from cd_lightning.runs.parts import Part
+from cd_lightning.runs.parts import Part, SectionText
 from cd_lightning.runs.record import RunRecord
 from cd_lightning.stats.points import Place
 
@@ -50,10 +50,11 @@ class Use(Part):
     files = (MEANS,)
     table = (
         "causal",
-        "The layer from which the concept can be read, and the first and the last at which an edit "
-        "moves the LLM's answers at least halfway, with the ends of their 95% intervals. Other "
-        "layers may use the concept at other tokens. Without twins, an edit also swaps all else "
-        "that differs between the labels.",
+        "The layer from which the concept can be read, and the first and the last layer at which "
+        "an edit moves the model's answer at least halfway to the other label's, with 95% "
+        "intervals. Own accuracy is the model's without edits, and gap the distance between the "
+        "labels' mean log-odds. Without twins (pairs of prompts that differ only in the label), an "
+        "edit also swaps all else that differs between the labels.",
     )
 
     answers: list[str]
@@ -132,10 +133,35 @@ class Use(Part):
         draw_effects(axes, run, self)
 
     def caption(self, run: RunRecord) -> str:
-        return f"how far an edit at {run.settings.tokens_in_words} moves the LLM's answers"
+        return f"the effect of an edit at {run.settings.tokens_in_words}, and of its control"
 
-    def section(self, run: RunRecord) -> None:
-        """A report has edits only in its overview and in their table."""
+    def section(self, run: RunRecord) -> SectionText:
+        return SectionText(
+            name="edits",
+            kind="Edits",
+            introduction="A probe shows that a concept can be read, and an edit tests whether the "
+            "model uses it. At one layer, the residual stream is moved along the difference "
+            "between the labels' mean states, to the other label's side. An effect of 1 changes "
+            "the model's answer as much as a prompt of the other label does. The concept counts "
+            f"as used where the effect is at least {USED}. The control is a move of the same "
+            "length in a random direction.",
+            sentence=" ".join([self.sentence(run), *self._effect_and_control(run)]),
+            remarks=self.lines(run),
+        )
+
+    def _effect_and_control(self, run: RunRecord) -> list[str]:
+        effect = run.curves["effect"]
+        if not self.has_behaviour or effect.peak is None:
+            return []
+        layer = self.used_from.layer if self.used_from else effect.peak
+        value, low, high = effect.with_ends(layer)
+        control = run.curves["random_effect"].array
+        subject = "effect" if self.used_from else "largest effect"
+        return [
+            f"The {subject} is {value:z.2f} at layer {layer} (95% interval {low:z.2f} to "
+            f"{high:z.2f}). That of the control is {control[layer]:z.2f} there, and at most "
+            f"{abs(control).max():.2f} in size at any layer."
+        ]
 
     def remark(self, run: RunRecord) -> str:
         if not self.has_behaviour or self.used_from is None:

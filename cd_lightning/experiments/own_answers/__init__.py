@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from cd_lightning.experiments import Experiment
 from cd_lightning.experiments.own_answers.record import ResponseSummary
 from cd_lightning.experiments.own_answers.settings import AnswerSettings
-from cd_lightning.runs.severity import Severity
+from cd_lightning.runs.severity import Severity, WarningKind
 
 if TYPE_CHECKING:
     from cd_lightning.runs.plan import DraftPlan
@@ -26,5 +26,7 @@ EXPERIMENT = Experiment(
     settings=AnswerSettings,
     step=step,
     part=ResponseSummary,
-    warnings={"responses_cut_off": Severity.MAY_BE_WRONG},
+    warnings={
+        "responses_cut_off": WarningKind(Severity.MAY_BE_WRONG, "many responses were cut off"),
+    },
 )

@@ -22,7 +22,7 @@ REFERENCE = Baseline(
     method="a model of the reference answer alone",
     heading="reference alone",
     label="reference alone",
-    dashes=":",
+    dashes=(1, 1.5),
     is_always_told=False,
 )
 CONFIDENCE = Baseline(
@@ -32,7 +32,8 @@ CONFIDENCE = Baseline(
     heading="the model's confidence",
     label="confidence",
     bar="confidence",
-    dashes="--",
+    in_caveat="its confidence",
+    dashes=(8, 2),
     is_stressed=True,
 )
 BY_LETTER = "choices"
@@ -163,25 +164,27 @@ class ResponseSummary(Part):
         return ["own answers"]
 
     def section(self, run: RunRecord) -> SectionText:
-        sentence = conclusion(run)
-        if run.significance.verdict is None:
-            sentence += " Whether the probe beats the model's confidence was not tested."
         return SectionText(
             name="answers",
             kind="Own answers",
-            sentence=sentence,
+            introduction="Does the model know when it will be wrong? The model answers each "
+            "question, and the probes predict whether its response is right, that is, matches the "
+            "reference answer. They are compared with the model's confidence, which is the "
+            "log-probability of its response, and with a guess from the reference answer alone.",
+            sentence=conclusion(run),
             remarks=[self.tally],
             note="The labels are whether the model's own response is right.",
-            sums_up_run=True,
         )
 
     def remark(self, run: RunRecord) -> str:
-        if run.baselines.confidence is None or not run.settings.statistics:
+        if run.baselines.confidence is None:
             return ""
-        confidence = f"its confidence (AUC {run.baselines.confidence:.3f})"
+        words = f"the model's confidence has AUC {run.baselines.confidence:.3f}"
+        if run.metric != "auc":
+            words += f", against the probes' peak of {run.curves['auc'].top:.3f}"
         if beats := run.beats[CONFIDENCE.name]:
-            return f"beats {confidence} from layer {beats.layer}"
-        return f"not above {confidence}"
+            words += f", and is beaten from layer {beats.layer}"
+        return words
 
     def table_row(self, run: RunRecord) -> dict[str, Cell]:
         row: dict[str, Cell] = {
@@ -202,6 +205,6 @@ class ResponseSummary(Part):
     def own_labels(self, run: RunRecord) -> OwnLabels:
         return OwnLabels(
             name="own answers",
-            words="the grades of its own answers",
+            words="whether the model's own response is right",
             settings={"reference_column": AnswerSettings.of(run.settings).reference_column},
         )

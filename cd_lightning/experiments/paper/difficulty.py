@@ -12,13 +12,14 @@ from cd_lightning.config.wording import counted
 from cd_lightning.data.writers import Cell
 from cd_lightning.experiments.paper import published
 from cd_lightning.experiments.paper.anchor.record import Anchor, load_anchor
-from cd_lightning.report.naming import disambiguated, marks, model_name, shown_warnings, tails
+from cd_lightning.report.caveats import from_warnings
+from cd_lightning.report.naming import disambiguated, marks, model_name, tails
 from cd_lightning.report.study import Named, Study, by_model, grouped
 from cd_lightning.report.tables import Table
 from cd_lightning.runs.cell_names import CellNames
 from cd_lightning.runs.record import short
 
-PAPERS = "the paper's table 5"
+PAPERS = "Jin et al. 2025"
 FEWEST_DATASETS = 3
 PERMUTATIONS = 9999
 NEVER = 1.0  # Deeper than any layer: the depth of a point that a curve does not reach.
@@ -47,7 +48,7 @@ def read_anchor(path: Path) -> NamedAnchor:
         dataset=typed.dataset or short(anchor.source.dataset),
         source=anchor.source,
         path=path,
-        warnings=shown_warnings(anchor.warnings, anchor.llm, anchor.source.dataset),
+        warnings=from_warnings(anchor.warnings, anchor.llm, anchor.source.dataset),
         anchor=anchor,
     )
 
@@ -79,9 +80,17 @@ def table_2(study: Study) -> Table:
         for name, source, mean, count in _hardest_first(study)
     ]
     caption = (
-        "The anchors' mean accuracy, from the hardest dataset on, beside that in Jin et al. 2025."
+        "The datasets from hardest to easiest, by the mean accuracy of the anchors: models that "
+        "were asked each dataset's question. The column paper has that mean in Jin et al. 2025."
     )
-    return Table("table2", caption, ["dataset", "accuracy", "anchors", "paper"], rows)
+    table = Table("table2", caption, ["dataset", "accuracy", "anchors", "paper"], rows)
+    return _with_caveats(table, study)
+
+
+def _with_caveats(table: Table, study: Study) -> Table:
+    """Adds the anchors' caveats to a table that has a row for each dataset."""
+    anchors = grouped(study.of_kind(NamedAnchor), lambda each: each.dataset)
+    return table.with_caveats([anchors[str(dataset)] for dataset, *_ in table.rows])
 
 
 def table_5(study: Study) -> Table:
@@ -99,12 +108,11 @@ def table_5(study: Study) -> Table:
         mark = f" ({number})" if len(models) > 1 else ""
         header += [f"{model} accuracy{mark}", f"AUC{mark}", f"rows{mark}", f"unreadable{mark}"]
     caption = (
-        "Each anchor's accuracy, beside those in Jin et al. 2025. An unreadable reply counts as "
-        "not right."
+        "The accuracy of each anchor, a model that was asked each dataset's question, beside those "
+        "in Jin et al. 2025. A reply that is no clear answer (unreadable) counts as wrong."
     )
-    return Table(
-        "table5", caption, [*header, *(f"paper: {each}" for each in published.ANCHORS)], rows
-    )
+    header += [f"paper: {each}" for each in published.ANCHORS]
+    return _with_caveats(Table("table5", caption, header, rows), study)
 
 
 def correlations(study: Study) -> Table:
@@ -116,6 +124,7 @@ def correlations(study: Study) -> Table:
     theirs = {run.dataset: published.mean_accuracy(run.source.dataset) for run in probed}
     rankings[PAPERS] = {name: value for name, value in theirs.items() if value is not None}
     rows: list[list[Cell]] = []
+    sources = []
     models = by_model(probed)
     for anchor, accuracies in rankings.items():
         for model, runs in models.items():
@@ -127,17 +136,19 @@ def correlations(study: Study) -> Table:
             for name in _MEASURES:
                 row += spearman(of_anchor, [run.value_of(name, NEVER) for run in shared])
             rows.append(row)
+            sources.append(shared)
     header = ["anchor", "probed model", "datasets"]
     for name in _MEASURES:
         title = name.replace("_", " ")
         header += [title, f"p ({title})"]
     caption = (
-        "Spearman's rank correlation, over the datasets, of an anchor's accuracy with the probes' "
-        "peak score and with four depths, each with its two-sided p. A depth that is never "
-        f"reached counts as the deepest. It takes {FEWEST_DATASETS} datasets."
+        "Are easier datasets read better, or earlier? Spearman's correlation, over the datasets, "
+        "of an anchor's accuracy when it is asked the question with the probes' peak score and "
+        "with four depths. p is two-sided. A depth that is never reached counts as the deepest."
     )
     doubts = (f" {model} {words}" for model, words in (*one_sided(study), *mixed_runs(study, rows)))
-    return Table("correlations", caption + "".join(doubts), header, rows, n_keys=2)
+    table = Table("correlations", caption + "".join(doubts), header, rows, n_keys=2)
+    return table.with_caveats(sources)
 
 
 def mixed_runs(study: Study, rows: Sequence[Sequence[Cell]]) -> list[tuple[str, str]]:

@@ -46,9 +46,9 @@ def figure_1(run: Run, name: str) -> Picture:
         panel.set(xticks=[], yticks=[])
         panel.spines[:].set(visible=True, color="#BBBBBB", linewidth=0.5)
         value = run.curve.values[layer]
-        score = "" if value is None else f": {value:z.2f}"
+        score = "" if value is None else f": {value:z.3f}"
         panel.set_title(f"Layer {layer}{score}", fontsize=style.SMALLEST, pad=2)
-    figure.supxlabel(style.folded(run.title, 100), fontsize=8)
+    style.add_footer(figure, run.title, run.caveats_in_words)
     if not classes:
         target = str(run.source.label_column).partition(", ")[0]
         figure.colorbar(dots, ax=axes, label=style.folded(target), fraction=0.02)
@@ -57,8 +57,8 @@ def figure_1(run: Run, name: str) -> Picture:
         style.add_legend(figure, {each: pen.mark | {"linestyle": ""} for each, pen in pairs})
     caption = (
         f"The first two principal components of {len(labels)} test rows' states, with each layer's "
-        f"{run.score_words}. A probe uses all directions, so it may part what looks "
-        "mixed."
+        f"{run.score_words}. A probe uses all directions, so it may separate labels that "
+        "overlap here."
     )
     if has_outliers:
         caption += " Far outliers are drawn at the edge."

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from cd_lightning.base import style
 from cd_lightning.base.style import LineStyle, Picture
-from cd_lightning.report.figures import footnote
+from cd_lightning.report.figures import footnote, mark_caveat
 from cd_lightning.report.study import Run, by_dataset, by_model, grouped, score_words
 from cd_lightning.runs.figure import LOWEST_R2
 
@@ -58,8 +58,8 @@ def _figure_4(file: str, runs: Sequence[Run], styles: Mapping[str, LineStyle]) -
     style.add_footer(figure, footnote(runs))
     has_lines = len(models) > len({run.family for run in runs})
     lines = " A line joins a family, from small to large." if has_lines else ""
-    caption = f"Depths and peak by model.{lines}{_about_marks(runs)}{_sizes(models)}"
-    return Picture(file, caption, figure)
+    caption = "Depths (layer over number of layers) and peak score, by dataset and model."
+    return Picture(file, caption + lines + _about_marks(runs) + _sizes(models), figure)
 
 
 def shared_datasets(runs: Sequence[Run]) -> list[str]:
@@ -101,9 +101,8 @@ def figure_6(runs: Sequence[Run], styles: Mapping[str, LineStyle]) -> Iterator[P
         panel.set_title(title, pad=16 + 9 * headings[0].count("\n"))
     style.add_legend(figure, {name: styles[name].line | styles[name].mark for name in models})
     style.add_footer(figure, footnote(runs))
-    yield Picture(
-        "figure6", f"Depths and peak on the datasets in common.{_about_marks(runs)}", figure
-    )
+    caption = "Depths (layer over number of layers) and peak score, on the models' shared datasets."
+    yield Picture("figure6", caption + _about_marks(runs), figure)
 
 
 def _measures(runs: Sequence[Run]) -> dict[str, str]:
@@ -119,10 +118,13 @@ def _about_marks(runs: Sequence[Run]) -> str:
     if any(run.curve.interval for run in runs):
         text += " Bars are 95% intervals."
     measures = _measures(runs)
-    if "saturation" in measures and any(run.metric != "accuracy" for run in runs):
-        text += " Converge and saturation are points of accuracy."
+    if "saturation" in measures:
+        text += (
+            " Converge is the last layer at which accuracy changes by under 3%, and saturation "
+            "the first within 3% of the highest accuracy."
+        )
     if any(not run.measure(name) for run in runs for name in measures):
-        text += " A point that is absent or meaningless has no mark."
+        text += " A run that lacks a point has no mark for it."
     return text
 
 
@@ -132,6 +134,7 @@ def _draw_point(panel: Axes, at: float, run: Run, measure: str, pen: LineStyle) 
         if interval:
             panel.plot([at, at], interval, color=pen.colour, linewidth=0.8, marker="")
         panel.plot(at, value, **pen.mark, markersize=3.5)
+        mark_caveat(panel, run, at, value)
 
 
 def _floor(runs: Sequence[Run], measure: str) -> float:

@@ -14,12 +14,6 @@ TABLE_5 = {
     "strategyqa": (0.7035, 0.8803, 0.5069),
     "coinflip": (0.5080, 0.7620, 0.5060),
 }
-# The paper's remark 1, in the words of our verdicts.
-TYPES = {
-    **dict.fromkeys(("cities", "stsa", "imdb", "sarcasm"), "sudden"),
-    **dict.fromkeys(("common_claim", "hateeval"), "early"),
-    **dict.fromkeys(("counterfact", "strategyqa", "coinflip"), "hard"),
-}
 
 
 def mean_accuracy(dataset: str) -> float | None:

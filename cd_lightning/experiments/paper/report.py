@@ -14,7 +14,6 @@ from cd_lightning.experiments.paper.figures import (
     figure_7,
     like_sized,
 )
-from cd_lightning.experiments.paper.findings import findings
 from cd_lightning.experiments.paper.point_figures import (
     FEWEST_SPOKES,
     MOST_DATASETS,
@@ -37,15 +36,12 @@ def _add_to(report: Report) -> None:
     correlations = difficulty.correlations(study)
     tables = [difficulty.table_2(study), difficulty.table_5(study), correlations, table_3(study)]
     report.tables.extend(tables)
-    report.findings.extend(findings(study, report.contrasts, correlations))
     if study.runs:
         if not study.only_result:
             _add_figures_3_to_7(report)
         _add_figure_1(report)
-    elif not study.probed:
-        report.notes.append("Figures need runs of `fit` or `trace`.")
     if len(study.runs) > 1 and not study.of_kind(difficulty.NamedAnchor):
-        report.notes.append("Tables 2 and 5 need runs of `anchor`.")
+        report.notes.append("No table2 or table5: no model was asked the datasets' questions.")
 
 
 def _add_figure_1(report: Report) -> None:
@@ -56,7 +52,7 @@ def _add_figure_1(report: Report) -> None:
     runs = report.projected or sorted(candidates, key=lambda run: run.value_of("peak", 0))[-1:]
     report.last_pictures.append(map(figure_1, runs, numbered("figure1", len(runs))))
     if not runs:
-        report.notes.append("Figure 1 needs a run with its projection.csv.")
+        report.notes.append("No figure1: no run has its projection.csv.")
 
 
 def _add_figures_3_to_7(report: Report) -> None:
@@ -68,18 +64,18 @@ def _add_figures_3_to_7(report: Report) -> None:
     if alike:
         report.pictures.append(figure_5(alike, pens))
     else:
-        report.notes.append("Figure 5 needs models of two families and about one size.")
+        report.notes.append("No figure5: it needs models of two families and about one size.")
     for runs in (alike, study.main):
         if FEWEST_SPOKES <= len(shared_datasets(runs)) <= MOST_DATASETS:
             report.pictures.append(figure_6(runs, pens.models))
             break
     else:
         needed = f"{FEWEST_SPOKES} to {MOST_DATASETS} datasets"
-        report.notes.append(f"Figure 6 needs {needed} that the models have in common.")
+        report.notes.append(f"No figure6: it needs {needed} that the models have in common.")
     if study.varied:
         report.pictures.append(figure_7(study, pens))
     else:
-        report.notes.append("Figure 7 needs variants of one model on one dataset.")
+        report.notes.append("No figure7: it needs several runs of one model on one dataset.")
 
 
 def layers_at(n_layers: int) -> list[int]:
@@ -88,7 +84,7 @@ def layers_at(n_layers: int) -> list[int]:
 
 
 def table_3(study: Study) -> Table:
-    caption = "The scores at six depths. The last column has their layers, from 0."
+    caption = "The probes' scores at six depths, and the layers at those depths, counted from 0."
     return table_of_runs("table3", caption, study.runs, _score_rows, n_own_keys=1)
 
 

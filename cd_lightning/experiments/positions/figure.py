@@ -27,7 +27,7 @@ def positions_picture(part: AlongSpan, run: RunRecord, name: str, title: str) ->
 
     height = 1.1 + ROW_HEIGHT * np.clip(len(positions), 5, MOST_LABELS)
     figure = style.NotebookFigure(figsize=(style.WIDTH, height), layout="constrained")
-    figure.suptitle(style.folded(title, 100), fontsize=8)
+    figure.suptitle(style.folded(title, style.PAGE_LETTERS), fontsize=8)
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=(1, 11))
     draw_cells(left, baselines, "Greens", scale)
     mesh = draw_cells(right, scores, "Greens", scale)

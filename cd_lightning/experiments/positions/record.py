@@ -119,7 +119,13 @@ class AlongSpan(Part):
 
     def section(self, run: RunRecord) -> SectionText:
         return SectionText(
-            name="positions", kind="Positions", sentence=self.sentence(run), remarks=self.lines(run)
+            name="positions",
+            kind="Positions",
+            introduction="How far into a text can the labels be read? Probes are trained on single "
+            "tokens at evenly spaced positions. Each position's baseline is a bag of the words up "
+            "to that token, with their number.",
+            sentence=self.sentence(run),
+            remarks=self.lines(run),
         )
 
     def table_row(self, run: RunRecord) -> dict[str, Cell]:

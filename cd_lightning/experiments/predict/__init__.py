@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from cd_lightning.experiments import Experiment
 from cd_lightning.runs.result import Result
-from cd_lightning.runs.severity import Severity
+from cd_lightning.runs.severity import Severity, WarningKind
 
 if TYPE_CHECKING:
     import torch
@@ -97,5 +97,8 @@ def plot_tokens(result: Result, text: Any, **options: Any) -> "Figure":
 EXPERIMENT = Experiment(
     step=step,
     methods={"predict": predict, "token_scores": token_scores, "plot_tokens": plot_tokens},
-    warnings={"too_long": Severity.MAY_BE_WRONG, "windows": Severity.MAY_BE_WRONG},
+    warnings={
+        "too_long": WarningKind(Severity.MAY_BE_WRONG, "far longer than the training rows"),
+        "windows": WarningKind(Severity.MAY_BE_WRONG, "long rows are flagged too often"),
+    },
 )

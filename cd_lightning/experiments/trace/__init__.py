@@ -10,7 +10,7 @@ from cd_lightning.config.fields import Tag, setting
 from cd_lightning.config.settings import RecordedSettings
 from cd_lightning.experiments import Experiment
 from cd_lightning.experiments.trace.record import Trace
-from cd_lightning.runs.severity import Severity
+from cd_lightning.runs.severity import Severity, WarningKind
 
 if TYPE_CHECKING:
     from cd_lightning.report.chapters import Chapter
@@ -37,13 +37,17 @@ EXPERIMENT = Experiment(
     record=Trace,
     chapter=chapter,
     warnings={
-        "spans_cut": Severity.MAY_BE_WRONG,
-        "twins_drawn": Severity.SHOWS_LESS,
-        "unequal_spans": Severity.SHOWS_LESS,
-        "later_tokens": Severity.SHOWS_LESS,
-        "prompts_recur": Severity.SHOWS_LESS,
-        "no_heads": Severity.SHOWS_LESS,
-        "no_parts": Severity.SHOWS_LESS,
-        "rows_without_twin": Severity.HARMLESS,
+        "spans_cut": WarningKind(Severity.MAY_BE_WRONG, "spans were patched only in part"),
+        "twins_drawn": WarningKind(
+            Severity.SHOWS_LESS, "paired prompts differ in more than the label"
+        ),
+        "unequal_spans": WarningKind(Severity.SHOWS_LESS, "pairs of unequal length were left out"),
+        "later_tokens": WarningKind(
+            Severity.SHOWS_LESS, "much of the effect is on later answer tokens"
+        ),
+        "prompts_recur": WarningKind(Severity.SHOWS_LESS, "prompts recur in many pairs"),
+        "no_heads": WarningKind(Severity.SHOWS_LESS, "attention heads could not be patched"),
+        "no_parts": WarningKind(Severity.SHOWS_LESS, "attention and MLP could not be patched"),
+        "rows_without_twin": WarningKind(Severity.HARMLESS, "unpaired rows were left out"),
     },
 )

@@ -20,7 +20,7 @@ LOWER_HEIGHT = 2.0
 MOST_SPANS_HEIGHT = 3.0
 LABEL_LETTERS = 26
 _EFFECT = "Effect of patching"
-_TITLES = {"residual": "Residual stream", "attention": "Attention", "mlp": "Feed-forward block"}
+_TITLES = {"residual": "Residual stream", "attention": "Attention", "mlp": "MLP block"}
 
 
 def trace_picture(
@@ -36,7 +36,7 @@ def trace_picture(
     with style.house_style():
         size = (style.WIDTH, maps_height + LOWER_HEIGHT + 0.3)
         figure = style.NotebookFigure(figsize=size, layout="constrained")
-        figure.suptitle(style.folded(title or trace.title, 100), fontsize=8)
+        figure.suptitle(style.folded(title or trace.title, style.PAGE_LETTERS), fontsize=8)
         lower: Any = figure
         if n_maps:
             grid = figure.add_gridspec(2, 1, height_ratios=(maps_height, LOWER_HEIGHT))

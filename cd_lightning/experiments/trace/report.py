@@ -1,7 +1,8 @@
 """Each trace's section of a report: its sentence, its figure, and its clear effects."""
 
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,16 +13,17 @@ from cd_lightning.experiments.trace.figure import trace_picture
 from cd_lightning.experiments.trace.record import Trace
 from cd_lightning.experiments.trace.route import NOTABLE, USED, Effect
 from cd_lightning.experiments.trace.sentence import PART_WORDS, head_name
+from cd_lightning.report.caveats import from_warnings
 from cd_lightning.report.chapters import Chapter, FileKind, Report, Section
 from cd_lightning.report.figures import numbered
 from cd_lightning.report.naming import (
     disambiguated,
     marks,
     model_name,
-    shown_warnings,
     with_folders,
 )
-from cd_lightning.report.study import Concept, Named
+from cd_lightning.report.overview import labels_and_prompt
+from cd_lightning.report.study import Concept, Named, Study
 from cd_lightning.report.tables import Table
 from cd_lightning.runs.record import short
 from cd_lightning.stats.metrics import METRICS
@@ -29,6 +31,12 @@ from cd_lightning.stats.warnings import layer_ranges
 
 _IN_NAMES = ("llm", "revision", "dataset")
 _HEADER = ("span", "clear at", "largest at layer", "effect", "low", "high")
+_INTRODUCTION = (
+    "Activation patching shows where the model takes a concept from. Each prompt has a twin, a "
+    "similar prompt with another answer. Activations from the twin replace the prompt's own, at "
+    "one layer and one span of tokens. An effect of 1, or 100%, moves the logit difference between "
+    "the two answers as far as swapping the whole prompt does. L8H10 is head 10 of layer 8."
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,6 +44,11 @@ class NamedTrace(Named):
     noun = "trace"
 
     result: Trace
+    distinct_title: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.distinct_title or super().title
 
 
 def _read(path: Path) -> NamedTrace:
@@ -47,36 +60,44 @@ def _read(path: Path) -> NamedTrace:
         source=Concept.of(settings, settings.classes or []),
         path=path,
         result=trace,
+        warnings=from_warnings(trace.warnings, settings.llm, settings.dataset),
     )
 
 
 def _add_sections(report: Report) -> None:
     traces = report.study.of_kind(NamedTrace)
-    names = numbered("trace", len(traces))
-    for name, title, named in zip(names, _titles(traces), traces, strict=True):
+    for name, named in zip(numbered("trace", len(traces)), traces, strict=True):
         trace = named.result
+        title = named.title
         tables = [make(name, title, trace) for make in (_spans_table, _parts_table, _heads_table)]
         section = Section(
             name=name,
             kind="Traces",
-            title=f"Trace of {title}",
-            sentence=trace.sentence,
+            introduction=_INTRODUCTION,
+            source=named,
+            # Earlier releases stored a span's name between backticks.
+            sentence=re.sub("`(.*?)`", r'the span "\1"', trace.sentence),
+            remarks=[" ".join(labels_and_prompt(named))],
             draw=partial(trace_picture, trace, title, report.pens.models[named.model].colour, name),
-            warnings=shown_warnings(trace.warnings, trace.settings.llm, trace.settings.dataset),
-            tables=[table for table in tables if table.rows],
+            tables=[each.with_caveats([[named]] * len(each.rows)) for each in tables if each.rows],
         )
         report.sections.append(section)
 
 
-def _titles(traces: list[NamedTrace]) -> list[str]:
+def _with_titles(study: Study) -> Study:
     """Names the traces of one model and dataset by how they differ."""
+    traces = study.of_kind(NamedTrace)
     titles = []
     facts = []
     for each in traces:
         settings = vars(each.result.settings)
         titles.append(", ".join([each.title, *marks(settings)]))
         facts.append({key: value for key, value in settings.items() if key not in _IN_NAMES})
-    return with_folders(disambiguated(titles, facts), [each.path.parent for each in traces])
+    titles = with_folders(disambiguated(titles, facts), [each.path.parent for each in traces])
+    titled = [
+        replace(each, distinct_title=title) for each, title in zip(traces, titles, strict=True)
+    ]
+    return replace(study, others=[each for each in study.others if each not in traces] + titled)
 
 
 def _clear_effects(trace: Trace, effects: list[Effect]) -> Iterator[tuple[list[Cell], Cell]]:
@@ -104,11 +125,11 @@ def _spans_table(name: str, title: str, trace: Trace) -> Table:
         header.append(f"probe's {METRICS[trace.metric].words}")
         rows = [[*cells, score] for cells, score in found]
     caption = (
-        f"{title}: the spans whose patch has a clear effect: at least {NOTABLE} in size and "
-        f"outside the 95% band for all cells at once, or at least {USED} with an interval above "
-        f"{NOTABLE}. Each has its largest effect, with its 95% interval. An effect of 1 is "
-        "as much as swapping the whole prompt for its twin, which changes the logit difference by "
-        f"{trace.gap or 0:.2f} on {trace.n_patched:,} rows."
+        f"Patching the residual stream of {title}: the layers with a clear effect, and the largest "
+        f"effect with its 95% interval. An effect is clear if it is at least {NOTABLE} in size and "
+        f"significant after correction for all spans and layers, or at least {USED} with its whole "
+        f"interval above {NOTABLE}. An effect of 1 is a change of {trace.gap or 0:.2f} in the "
+        f"logit difference, on {trace.n_patched:,} rows."
     )
     return Table(f"{name}-spans", caption, header, rows)
 
@@ -120,8 +141,8 @@ def _parts_table(name: str, title: str, trace: Trace) -> Table:
         for cells, _ in _clear_effects(trace, effects)
     ]
     caption = (
-        f"{title}: the clear effects of patching only what one layer's attention or feed-forward "
-        "block adds to the residual stream, with the ends of their 95% intervals."
+        f"Patching only the output of one layer's attention or MLP block of {title}: the layers "
+        "with a clear effect, and the largest effect with its 95% interval."
     )
     return Table(f"{name}-parts", caption, ["part", *_HEADER], rows)
 
@@ -137,14 +158,15 @@ def _heads_table(name: str, title: str, trace: Trace) -> Table:
         rows.append(["those together", None, None, *route.together.with_ends(0)])
     rows += [row(*place) for place in route.opposing_heads]
     caption = (
-        f"{title}: the heads with the largest clear effects at the last token, with the ends "
-        "of their 95% intervals. Effects do not add up, so the heads that help are also patched "
-        "together."
+        f"Patching attention heads of {title} at the last token: the largest clear effects, with "
+        "95% intervals. Effects do not add up, so the positive heads are also patched together."
     )
     header = ["name", "layer", "head", "effect", "low", "high"]
     return Table(f"{name}-heads", caption, header, rows)
 
 
 CHAPTER = Chapter(
-    add_to=_add_sections, kinds=[FileKind("trace", lambda path: path.name == Trace.file, _read)]
+    add_to=_add_sections,
+    kinds=[FileKind("trace", lambda path: path.name == Trace.file, _read)],
+    tidied=_with_titles,
 )

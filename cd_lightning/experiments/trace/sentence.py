@@ -9,7 +9,7 @@ from cd_lightning.config.wording import capitalized
 from cd_lightning.experiments.trace.route import NOTABLE, USED, Effect, Head, Route
 from cd_lightning.stats.arrays import Flags
 
-PART_WORDS = {"attention": "attention", "mlp": "feed-forward block"}
+PART_WORDS = {"attention": "attention", "mlp": "MLP block"}
 MOST_MINOR_SPANS = 3
 _AROUND_DIFFERENCE = {
     "difference": "the differing tokens",
@@ -165,7 +165,7 @@ def _place(name: str) -> str:
     """A span in words that can follow "at". A stretch of fixed text has its own quotes."""
     if name[0] == "(":
         return f"the {name.strip('()')}"
-    return name if name[0] == '"' else f"`{name}`"
+    return name if name[0] == '"' else f'the span "{name}"'
 
 
 def _joined(parts: Sequence[str], last_joint: str) -> str:

@@ -44,7 +44,7 @@ def rank_datasets(
         [*_summary(anchors), f"Asked {n_asked:,} new questions. The results are in {logs}."]
     )
     if runs:
-        table = difficulty.correlations(collect([*runs, *anchors]))
+        table = difficulty.correlations(collect([*runs, *anchors])).for_reading()
         terminal.show(["", *terminal.wrapped([table.caption]), "", *table.as_text()])
 
 
