@@ -59,7 +59,7 @@ class ConvergenceBar(ProgressBar):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         converged = int(trainer.callback_metrics.get("converged", 0))
-        self._bar.set_postfix_str(f"{converged} at the optimum", refresh=False)
+        self._bar.set_postfix_str(f"{converged} layers converged", refresh=False)
         self._bar.update()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

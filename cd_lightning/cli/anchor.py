@@ -49,7 +49,7 @@ def run(args: list[str]) -> None:
 def _parser() -> ArgumentParser:
     parser = parser_for("anchor")
     add = parser.add_argument
-    add("--datasets", nargs="+", help="Several, in place of --data.dataset. paper is its nine.")
+    add("--datasets", nargs="+", help="Several datasets. The name paper stands for nine.")
     add(
         "--answers",
         nargs="+",

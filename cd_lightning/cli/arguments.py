@@ -12,11 +12,11 @@ from cd_lightning.config.errors import InputError
 CONFIG_FLAGS = ("-c", "--config")
 COMMANDS = {
     "fit": (
-        "Probe every layer of an LLM, and draw its curve.",
+        "Train a probe on every layer of a model, and plot the scores.",
         "[--config FILE] [--FLAG VALUE ...]",
     ),
     "trace": (
-        "Find the tokens, layers, parts and heads that an LLM takes a concept from.",
+        "Patch activations, to find the tokens, layers and heads behind an answer.",
         "[--config FILE] [--output FOLDER] [--FLAG VALUE ...]",
     ),
     "test": (
@@ -24,7 +24,7 @@ COMMANDS = {
         "--ckpt_path RUN [--data.dataset OTHER] [--FLAG VALUE ...]",
     ),
     "predict": (
-        "Write each row's probability at one layer.",
+        "Apply a run's probe to new rows, and write their probabilities.",
         "--ckpt_path RUN --data.dataset NEW [--layer N] [--output FILE] [--FLAG VALUE ...]",
     ),
     "sweep": (
@@ -32,11 +32,11 @@ COMMANDS = {
         "--config FILE [--name NAME] [--slice I/N] [--dry_run] [--FLAG VALUE ...]",
     ),
     "anchor": (
-        "Ask an LLM each row's question, and score its answers.",
+        "Ask a model each row's question, to rank datasets by difficulty.",
         "[--data.llm LLM] [--datasets NAME ...] [--FLAG VALUE ...]",
     ),
     "report": (
-        "Make the paper's figures and tables, and a page, from folders of runs.",
+        "Make a web page, figures and tables from folders of runs.",
         "[FOLDER ...] [--output FOLDER] [--project RUN]",
     ),
     "compare": (

@@ -72,7 +72,7 @@ def _listing(root: Path, stored: list[Entry]) -> str:
     total = size_in_words(sum(entry.size for entry in stored))
     lines = [f"{total} of states in {root}" if stored else f"No states are stored in {root}"]
     if stored:
-        rows = [("id", "size", "prompts", "last used", "states", "llm"), *map(_row, stored)]
+        rows = [("id", "size", "prompts", "last used", "settings", "llm"), *map(_row, stored)]
         lines = [*aligned(rows, "<>><<<"), "", *lines]
     if scratch := inventory.scratch_size(root):
         lines.append(f"{size_in_words(scratch)} of temporary files, from running or killed runs")

@@ -23,8 +23,8 @@ class PredictCLI(ConceptDepthCLI):
         add(
             "--layer",
             type=int | None,
-            help="The layer whose probe answers, counted from 0. By default the one that the "
-            "run chose, or else its peak.",
+            help="The layer whose probe is used, counted from 0. By default the one that the "
+            "run chose by cross-validation, or else the one with the highest score.",
         )
         add(
             "--false_positive_rate",
@@ -42,14 +42,14 @@ class PredictCLI(ConceptDepthCLI):
         add(
             "--window",
             type=int | None,
-            help="With a linear probe of mean pooling, score every row by its highest so many "
-            "consecutive tokens. By default only rows far longer than any training row are, in "
-            "windows as long as the median training row's span.",
+            help="Score each row by its highest-scoring window of this many tokens. It needs a "
+            "linear probe with mean pooling. By default only rows far longer than any training "
+            "row are scored so, in windows as long as the median training row's span.",
         )
         add(
             "--page",
             type=str | None,
-            help="Also write this HTML file: the highest rows, with tokens shaded by their scores.",
+            help="Also write this HTML file: the highest-scoring rows, with shaded tokens.",
         )
         add(
             "--output",

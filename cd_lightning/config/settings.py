@@ -92,7 +92,7 @@ class RecordedSettings:
         None,
         Tag.STATES | Tag.READ,
         "Where in each layer the hidden state is read: mlp_input (the input of the MLP, or "
-        "feed-forward block), residual (the residual stream after the layer), or the name of a "
+        "MLP block), residual (the residual stream after the layer), or the name of a "
         "submodule, whose output is read. By default mlp_input, or residual if --data.answers is "
         "given.",
         accepts=str | None,

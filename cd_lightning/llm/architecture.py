@@ -204,7 +204,7 @@ def _site_in_layer(layer: nn.Module, number: int, site: str) -> nn.Module:
     if site == "mlp_input":
         # The layer's direct children come before modules that are nested deeper.
         names = sorted(_FEED_FORWARD, key=lambda name: name not in inside)
-        lacking = "feed-forward block, whose input is the default site"
+        lacking = "MLP block, whose input is the default site"
     else:
         names = [site]
         lacking = f"site {site!r}"

@@ -65,28 +65,14 @@ def scores_note(runs: Sequence[Run]) -> str:
 
 
 def caveats_note(runs: Sequence[Run]) -> str:
-    clauses = []
-    for label in caveats_of(runs):
-        having = [run for run in runs if label in run.caveats]
-        clauses.append(f"{label} ({_subjects(having, runs)})")
-    return f"{DAGGER} Caveats: {'; '.join(clauses)}." if clauses else ""
+    labels = "; ".join(caveats_of(runs))
+    return labels and f"{DAGGER} Has one or more of these caveats (see the overview): {labels}."
 
 
 def mark_caveat(panel: Axes, run: Run, x: float, y: float) -> None:
     """Puts a dagger above a run's point, if the run has a caveat."""
     if run.caveats:
         panel.annotate(DAGGER, (x, y), (0, 3.5), ha="center", zorder=6, **LABEL)
-
-
-def _subjects(some: Sequence[Run], runs: Sequence[Run]) -> str:
-    """Names `some` of the runs: by their dataset, where they are all of that dataset's."""
-    if len(some) == len(runs):
-        return "all runs"
-    datasets = by_dataset(runs)
-    subjects = []
-    for dataset, own in by_dataset(some).items():
-        subjects += [dataset] if len(own) == len(datasets[dataset]) else [run.title for run in own]
-    return _first_few(subjects)
 
 
 def _labels_note(runs: Sequence[Run]) -> str:
@@ -102,8 +88,16 @@ def _metrics_note(runs: Sequence[Run]) -> str:
     """Says which score each run has, if they differ in that."""
     by_words = grouped(runs, lambda run: run.score_words)
     commonest = max(by_words, key=lambda words: len(by_words[words]))
-    del by_words[commonest]
-    others = [f"{words} for {_subjects(own, runs)}" for words, own in by_words.items()]
+    datasets = by_dataset(runs)
+    others = []
+    for words, own in by_words.items():
+        if words == commonest:
+            continue
+        subjects = []
+        for dataset, of_dataset in by_dataset(own).items():
+            is_whole = len(of_dataset) == len(datasets[dataset])
+            subjects += [dataset] if is_whole else [run.title for run in of_dataset]
+        others.append(f"{words} for {_first_few(subjects)}")
     return f"The score is {commonest}, but {'; '.join(others)}." if others else ""
 
 
@@ -197,7 +191,8 @@ def _draw_panel(panel: Axes, runs: Sequence[Run], style_of: Callable[[Run], Line
             )
         if point := run.concept_depth:
             panel.plot(point.depth, point.score, "o", color=line_style.colour, mec="black", mew=0.6)
-            mark_caveat(panel, run, point.depth, point.score)
+        marked = point.layer if point else run.curve.peak or 0
+        mark_caveat(panel, run, run.depths[marked], scores[marked])
         for layer in run.unconverged:
             panel.plot(run.depths[layer], scores[layer], "x", color="red")
     for chance in {run.curve.chance for run in runs} - {None}:

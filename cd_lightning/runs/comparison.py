@@ -62,14 +62,16 @@ class Comparison:
         rows["(peak score)"] = self.peak_score
         footnotes = []
         if self.meaningless:
-            footnotes.append("* Meaningless: guessing the commonest label gets as far.")
+            footnotes.append("* Meaningless: guessing the commonest label reaches it.")
         return "\n".join(
             [
                 f"A: {self.first}",
                 f"B: {self.second}",
                 f"Paired on {self.n_test:,} test rows. The score is {METRICS[self.metric].words}.",
+                "Points are relative depths (layer / number of layers). The last column is the",
+                "share of bootstrap resamples in which both runs have the point.",
                 "",
-                f"{'depth of':<16}      A      B   B - A  {'95% interval':>16}  in resamples",
+                f"{'point':<16}      A      B   B - A  {'95% interval':>16}  in resamples",
                 *(_row(name, each) for name, each in rows.items()),
                 *footnotes,
                 "",
@@ -205,7 +207,7 @@ def _conclusion(each: Difference) -> str:
     elif high < 0:
         how = "deeper in A"
     else:
-        how = "not told apart"
+        how = "not significantly different"
     return (
         f"The concept depth is {how}: B - A is {each.difference:+.3f} ({low:+.3f} to {high:+.3f})."
     )

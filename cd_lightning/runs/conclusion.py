@@ -1,8 +1,10 @@
 """A run's answer in at most three sentences, and the warnings that a reader needs beside it."""
 
+import re
 from dataclasses import replace
 
 from cd_lightning.config.errors import Notice
+from cd_lightning.config.wording import capitalized
 from cd_lightning.runs.record import RunRecord
 from cd_lightning.runs.severity import grave
 from cd_lightning.stats.metrics import METRICS
@@ -43,6 +45,8 @@ def cautions(run: RunRecord) -> list[Notice]:
 def _with_parts(run: RunRecord, sentences: str) -> str:
     """The sentences on the curve, after the parts' openings and before one more sentence."""
     parts = run.parts.values()
+    for labels in filter(None, (part.own_labels(run) for part in parts)):
+        sentences = re.sub("^The labels", capitalized(labels.words), sentences)
     first = _joined([*(part.opening() for part in parts), sentences])
     last = _joined([_against_baselines(run), *(part.sentence(run) for part in parts)])
     return f"{first} {last}".strip()

@@ -35,7 +35,7 @@ def show_device(llm: "Llm | None", context: "Context") -> None:
 def _lines(llm: "Llm | None", device: torch.device, ranks: int, devices: int) -> list[str]:
     line = f"Device: {_name(device)}"
     if ranks > 1:
-        line += f", on the first of {ranks} ranks"
+        line += f", in the first of {ranks} processes"
     place = device if llm is None else llm.weights_device
     if llm is not None:
         line += f", with the LLM in {llm.settings.dtype}"

@@ -197,7 +197,7 @@ def _plan_of(draft: DraftPlan) -> Plan:
         tokenizer = llm.tokenizer_fingerprint()
         of_keys = keys_fingerprint(keys.values())
         ids, read, _ = request_for(keys[used[0].id], llm.settings)
-        first_rows.append(f"read at [[ ]]: {llm.prompt_preview(ids, read.tokens(len(ids)))}")
+        first_rows.append(f"probed at [[ ]]: {llm.prompt_preview(ids, read.tokens(len(ids)))}")
     notices = [*loaded.row_log.all_notices(), *draft.notices]
     if draft.splitter is split_rows:
         notices += _contradictions(loaded, keys)

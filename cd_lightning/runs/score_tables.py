@@ -35,7 +35,7 @@ def curve_picture(result: RunRecord) -> list[str]:
         axis = axis.ljust(layer * columns // layers) + str(layer)
     lines.append(f"layer  {axis}")
     if point := result.concept_depth:
-        shape = f" ({result.verdict_type})" if result.verdict_type in SHAPES else ""
+        shape = f" ({result.verdict_type} rise)" if result.verdict_type in SHAPES else ""
         lines.append(f"{'':{7 + point.layer * columns // layers}}^ concept depth{shape}")
     return lines
 
@@ -64,7 +64,7 @@ def point_notes(result: RunRecord) -> list[str]:
     """The footnotes of `point_table`."""
     notes = []
     if result.metric != result.task.plain_metric and result.named_points():
-        notes.append(f"concept_depth reads {result.metric_words}, and the others accuracy.")
+        notes.append(f"concept_depth is of {result.metric_words}, and the others of accuracy.")
     if result.meaningless:
-        notes.append("A point is meaningless if guessing the commonest label gets as far.")
+        notes.append("A point is meaningless if guessing the commonest label reaches it.")
     return notes

@@ -58,7 +58,7 @@ def account(settings: RecordedSettings, rows: RowReport) -> list[str]:
             names = [named] if isinstance(named, str) else named
             columns += [f'{role} "{shown(name)}"' for name in names]
     if settings.text_column is None:
-        columns.insert(0, "those of the template")
+        columns.insert(0, "the template's fields")
     lines = [
         f"Rows: {rows.n_used:,} of the {rows.n_rows:,} in {settings.dataset}",
         f"Columns: {', '.join(columns)}",
@@ -67,7 +67,7 @@ def account(settings: RecordedSettings, rows: RowReport) -> list[str]:
         pairs = zip(classes[:MOST_LABELS], rows.class_counts, strict=False)
         labels = ", ".join(f'"{shown(name)}" ({count:,})' for name, count in pairs)
         if len(classes) == 2:
-            labels += f'. The positive one is "{shown(classes[1])}".'
+            labels += f'. The positive label is "{shown(classes[1])}".'
         elif len(classes) > MOST_LABELS:
             labels += f" and {len(classes) - MOST_LABELS:,} more"
         lines.append(f"Labels: {labels}")
@@ -128,9 +128,9 @@ def papers_points(result: RunRecord) -> list[str]:
     first = f"jump at layer {jump.layer}" if jump else "no jump"
     if jump and result.settings.statistics and (tested is None or tested.layer != jump.layer):
         first += " (not significant)"
-    second = f"converge at layer {converge.layer}" if converge else "no converge"
+    second = f"converge at layer {converge.layer}" if converge else "no converge point"
     metric = "" if result.metric == result.task.plain_metric else ", on accuracy"
-    return [f"The paper's points{metric}: {first}, {second}."]
+    return [f"Points of Jin et al.{metric}: {first}, {second}."]
 
 
 def brief(result: RunRecord) -> str:
@@ -160,11 +160,13 @@ def summary(result: RunRecord, said: Collection[str] = ()) -> list[str]:
 
 def work(extraction: ExtractionSummary, ranks: int, noun: str = "prompts") -> str:
     """Says how many prompts, or spans of them, went through the LLM, and how fast."""
-    on_ranks = f" on {ranks} ranks" if ranks > 1 else ""
+    on_ranks = f" by {ranks} processes" if ranks > 1 else ""
     text = (
         f"States: {extraction.computed:,} of {extraction.prompts:,} {noun} computed "
         f"({extraction.tokens:,} tokens){on_ranks}, in {extraction.seconds:.1f} s"
     )
+    if not extraction.computed:
+        text += ". All were in the cache."
     if speed := extraction.speed():
         text += f"\nSpeed: {speed}"
     return text

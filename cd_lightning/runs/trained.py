@@ -249,7 +249,7 @@ def _with_the_runs_llm(plan: Plan, trained: CheckpointInfo) -> Plan:
     then = vars(trained.settings)
     changed = differences(values(plan.settings, Tag.PORTABLE), then)
     changes = [f"--data.{name} was {shown(str(then[name]))!r}" for name in changed]
-    message = f"The states are not made as in training, where {' and '.join(changes)}."
+    message = f"These rows are not read as in training. There, {' and '.join(changes)}."
     notices = [Notice("other_settings", message)] if changes else []
     return replace(plan, notices=plan.notices + notices)
 

@@ -51,7 +51,8 @@ def most_gain_over(curve: Curve, baseline: Curve) -> float:
     peak = curve.peak or 0
     gains = curve.bootstrap.draws[:, [peak]] - baseline.bootstrap.draws
     # As Agresti and Min (2005) adjust it, so that a few rows that all agree prove nothing.
-    variance = variance_of(gains)[0] + 1 / (len(curve.bootstrap.units) + 2) ** 2
+    variance = curve.bootstrap.variance_factor * variance_of(gains)[0]
+    variance += 1 / (len(curve.bootstrap.units) + 2) ** 2
     gain = curve.array[peak] - baseline.array[0]
     return float(gain + NormalDist().inv_cdf(1 - ALPHA) * np.sqrt(variance))
 

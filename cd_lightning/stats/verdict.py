@@ -121,7 +121,7 @@ def _reading(curve: Curve, point: ScorePoint, text: Curve | None) -> str:
         better = "no better" if _words_do_as_well(curve, text) else "not significantly better"
         return f"{words}, {'and' if weakly else 'but'} {better} than from a bag of words"
     if len(before) and reaches(before.max(), _halfway_score(curve)):
-        return f"{words}, after a bump at layer {before.argmax()} that does not last"
+        return f"{words}, after a temporary rise at layer {before.argmax()}"
     return words
 
 

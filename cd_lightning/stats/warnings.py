@@ -21,10 +21,10 @@ ENOUGH_ROWS = 100
 ENOUGH_UNITS = 30
 WIDEST = 0.2  # A wider interval of a score means too few rows.
 _CAUSES = {
-    "by row": "Most likely, twins (similar rows with opposite labels) lie on both sides of the "
-    "split. Name the column that they share as --data.group_column.",
-    "by group": "Words that occur exactly as often with each label cause that, and so do twins in "
-    "different groups. Keep any twins together with --data.group_column.",
+    "by row": "Most likely, similar rows with opposite labels are split between training and test. "
+    "Name the column that such rows share as --data.group_column.",
+    "by group": "That happens if each word is equally common with every label, or if similar rows "
+    "with opposite labels are in different groups. If they are, pass another --data.group_column.",
     "transfer": "What the probes have learned means the opposite here, or the labels are swapped.",
 }
 
@@ -47,7 +47,7 @@ def chance_warnings(
     if not low:
         return []
     layers = [layer for layer in low if layer < len(accuracy)]
-    who = f"Accuracy at {layer_ranges(layers)}" if layers else "The text baseline"
+    who = f"Accuracy at {layer_ranges(layers)}" if layers else "The bag of words"
     return [Notice("below_chance", f"{who} is significantly below chance. {_CAUSES[rows]}")]
 
 
@@ -59,8 +59,8 @@ def curve_warnings(curve: Curve, text: Curve | None, all_tested: bool) -> list[N
         message = (
             f"No layer is significantly better than a bag of words, whose "
             f"{METRICS[curve.name].words} is {text.array[0]:.3f} against the peak's "
-            f"{curve.array[curve.peak or 0]:.3f}. So the curve does not show that the LLM knows "
-            "more than the words give away."
+            f"{curve.array[curve.peak or 0]:.3f}. So the probes may detect only which words "
+            "occur."
         )
         notices.append(Notice("text_baseline", message))
     count = units.n_rows
@@ -69,7 +69,7 @@ def curve_warnings(curve: Curve, text: Curve | None, all_tested: bool) -> list[N
         cure = "Add rows of new groups" if grouped else "Add rows"
         if not all_tested:
             cure += ", or test them all with --data.folds 5"
-        message = f"Too few test rows to place a point well: {count:,}{grouped}. {cure}."
+        message = f"Too few test rows for a precise concept depth: {count:,}{grouped}. {cure}."
         notices.append(Notice("few_test_rows", message))
     return notices
 
@@ -88,9 +88,9 @@ def training_warnings(converged: Sequence[bool], constant_layers: Sequence[int])
         notices.append(
             Notice(
                 "not_converged",
-                f"Training stopped short of the optimum at {layer_ranges(short)}, so the curve "
-                "there partly measures the optimizer. Raise --trainer.max_epochs or --model.l2, or "
-                "leave out --model.optimizer if you set one.",
+                f"The probes did not converge at {layer_ranges(short)}, so the scores there are "
+                "unreliable. Raise --trainer.max_epochs or --model.l2, or leave out "
+                "--model.optimizer if you set one.",
             )
         )
     if constant_layers:
@@ -98,7 +98,7 @@ def training_warnings(converged: Sequence[bool], constant_layers: Sequence[int])
             Notice(
                 "constant_layer",
                 f"Every prompt has the same state at {layer_ranges(constant_layers)}, so a rise "
-                "from there is not counted as a jump. Try --data.site residual.",
+                "from there shows nothing about the concept. Try --data.site residual.",
             )
         )
     return notices

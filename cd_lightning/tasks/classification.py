@@ -141,9 +141,9 @@ class Classification(Task):
             notices.append(Notice("label_untested", message))
         if is_imbalanced(counts):
             message = (
-                f"The labels are imbalanced: always answering the commonest scores {majority:.3f}. "
-                f"The concept depth reads the {METRICS[metric].words}, and the paper's points "
-                "read plain accuracy. "
+                f"The labels are imbalanced: always guessing the commonest scores {majority:.3f}. "
+                f"The concept depth is computed from {METRICS[metric].words}, and the jump and "
+                "converge points from plain accuracy. "
             )
             if weighted:
                 message += "The labels are weighted, so the probabilities overstate the rare ones."

@@ -84,7 +84,7 @@ def edit_along(states: LabelStates, loader: StateLoader) -> tuple[Effects, list[
     found = effects(rows, answers, seed)
     if found.lack:
         message = (
-            f"Without edits, {found.lack}. So there is no use of the concept to explain. Try other "
+            f"Without edits, {found.lack}. So edits cannot show a use of the concept. Try other "
             "--data.answers, or a --data.template that leads up to them."
         )
         notices.append(Notice("no_behaviour", message))

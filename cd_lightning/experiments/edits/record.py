@@ -27,7 +27,7 @@ class UsedPoint(Place):
     @property
     def words(self) -> str:
         low, high = self.interval
-        return f"layer {self.layer} ({low} to {high})"
+        return f"layer {self.layer} (95% interval {low} to {high})"
 
 
 @dataclass(frozen=True)
@@ -84,14 +84,14 @@ class Use(Part):
     def sentence(self, run: RunRecord) -> str:
         """Where edits change the LLM's answer."""
         if not self.has_behaviour:
-            return "The LLM's own answers do not follow the labels, so there is no use to explain."
+            return "The model's answers do not follow the labels, so edits show nothing."
         settings = run.settings
         tokens = settings.tokens_in_words
         first = self.used_from
         last = self.used_until
         if first is None or last is None:
             return (
-                f"No edit at {tokens} moves the answer halfway; the LLM may hold the concept at "
+                f"No edit at {tokens} moves the answer halfway; the model may hold the concept at "
                 "other tokens, or in another form."
             )
         where = f"from {first.words}"
@@ -113,8 +113,8 @@ class Use(Part):
         if not self.has_behaviour or self.gap is None:
             return []
         return [
-            f"Without edits, the LLM gives the label's answer on {self.own_accuracy:.0%} of "
-            f"{self._rows(run)}, and the labels' log-odds lie {self.gap:.2f} apart{self._within}."
+            f"Without edits, the model prefers the right answer on {self.own_accuracy:.0%} of "
+            f"{self._rows(run)}. Changing the label changes the logit difference by {self.gap:.2f}."
         ]
 
     def methods(self, run: RunRecord) -> str:

@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 RESPONSES = "responses.csv"
 REFERENCE = Baseline(
     name="reference",
-    words="a guess from the reference alone",
+    words="a guess from the reference answer alone",
     method="a model of the reference answer alone",
     heading="reference alone",
     label="reference alone",
+    in_caveat="a guess from the reference",
     dashes=(1, 1.5),
     is_always_told=False,
 )
@@ -73,8 +74,7 @@ class ResponseSummary(Part):
         "own-answers",
         "Runs on the model's own answers: the share of its responses that are right, and the "
         "probes' peak AUC. Then come the AUC of the model's confidence and of a guess from the "
-        "reference alone, each with the first layer that is significantly above it. Each model has "
-        "its own labels.",
+        "reference answer alone, each with the first layer that is significantly above it.",
     )
 
     n_rows: int
@@ -113,7 +113,7 @@ class ResponseSummary(Part):
     def opening(self) -> str:
         from scipy.stats import binom  # Slow to import.
 
-        verb = "contain a reference" if self.grader == "words" else "are right"
+        verb = "contain the reference answer" if self.grader == "words" else "are right"
         words = f"{self.share_right:.0%} of the model's {self.n_rows:,} responses {verb}"
         if self.chance is None or binom.sf(self.n_right - 1, self.n_rows, self.chance) < ALPHA:
             return words
@@ -129,7 +129,7 @@ class ResponseSummary(Part):
         generated = counted(self.generated, "response")
         return [
             self.tally,
-            f"Generated: {generated} that the cache lacked, in {self.seconds:.1f} s",
+            f"Generated: {generated} in {self.seconds:.1f} s. Any others were in the cache.",
         ]
 
     def brief(self, run: RunRecord) -> list[str]:
@@ -205,6 +205,6 @@ class ResponseSummary(Part):
     def own_labels(self, run: RunRecord) -> OwnLabels:
         return OwnLabels(
             name="own answers",
-            words="whether the model's own response is right",
+            words="whether the model's response is right",
             settings={"reference_column": AnswerSettings.of(run.settings).reference_column},
         )

@@ -205,10 +205,10 @@ def threshold_in_words(threshold: Threshold | None, classes: Sequence[str]) -> l
     negative, positive = map(shown, classes)
     above = _above_logit(threshold.logit)
     share = f"at most {100 * threshold.false_positive_rate:g}% of the {threshold.n_negatives:,}"
-    passes = f"That passes {share} rows of --negatives."
+    passes = f"It flags {share} rows of --negatives."
     if threshold.recall is not None:
         passes = (
-            f'Out of fold, that passes {share} "{negative}" training rows, and '
+            f'In cross-validation, it flags {share} "{negative}" training rows, and '
             f'{threshold.recall:.0%} of the "{positive}" ones.'
         )
     return wrapped([f'Threshold: "{positive}" is {above}. {passes}'])

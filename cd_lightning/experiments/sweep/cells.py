@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from cd_lightning.base.files import writing_to
 from cd_lightning.base.process_group import ProcessGroup
 from cd_lightning.callbacks.concept_depth import SilentDepth
-from cd_lightning.config.errors import InputError, Notice
+from cd_lightning.config.errors import InputError
 from cd_lightning.config.fields import Tag, differences, values
 from cd_lightning.config.wording import counted
 from cd_lightning.experiments.paper.anchor.evaluation import AnchorEvaluation
@@ -21,6 +21,7 @@ from cd_lightning.experiments.paper.anchor.record import write_anchor
 from cd_lightning.experiments.paper.anchor.settings import AnchorSettings
 from cd_lightning.experiments.sweep.grid import Cell
 from cd_lightning.llm.passes.tree import build_tree
+from cd_lightning.report.caveats import Caveat, from_warnings, of_run
 from cd_lightning.runs.baselines import check_twins
 from cd_lightning.runs.cell_names import CellNames
 from cd_lightning.runs.checkpoints import find_checkpoint
@@ -29,6 +30,7 @@ from cd_lightning.runs.plan import Context
 from cd_lightning.runs.planning import NotStoredError, draft_fit, finished, plan_fit
 from cd_lightning.runs.record import RunRecord, facts
 from cd_lightning.runs.scores import stored_scores
+from cd_lightning.runs.severity import Severity
 from cd_lightning.stats.metrics import METRICS
 from cd_lightning.trainer import rank
 
@@ -173,7 +175,7 @@ class AnchorCell:
         write_anchor(self.folder, anchor, answers)
         self.cell.typed.write(self.folder)
         summary = f"accuracy {anchor.accuracy:.3f} on {counted(anchor.n_rows, 'row')}"
-        return summary + _warning_codes(anchor.warnings), anchor.n_asked > 0
+        return summary + _in_brief(from_warnings(anchor.warnings, "", "")), anchor.n_asked > 0
 
     def preview(self) -> Preview:
         """A hosted LLM's tokens are unknown, as are a local one's answers without its weights."""
@@ -201,13 +203,12 @@ def _summary(result: RunRecord) -> str:
     if peak is not None:
         parts.append(f"peak {METRICS[result.metric].words} {peak:.3f}")
     parts += [words for part in result.parts.values() for words in part.brief(result)]
-    if verdict := result.verdict_type:
-        parts.append(verdict)
-    return ", ".join(parts) + _warning_codes(result.warnings)
+    return ", ".join(parts) + _in_brief(of_run(result))
 
 
-def _warning_codes(warnings: list[Notice]) -> str:
-    return f", warnings: {' '.join(each.code for each in warnings)}" if warnings else ""
+def _in_brief(caveats: list[Caveat]) -> str:
+    labels = [each.label for each in caveats if each.severity != Severity.HARMLESS]
+    return "".join(f"; {label}" for label in labels)
 
 
 def _unrecorded_flags(config: str | bytes) -> list[object]:

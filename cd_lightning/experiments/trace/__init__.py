@@ -21,8 +21,8 @@ class TraceSettings(RecordedSettings):
     unequal_spans: Literal["leave_out", "last"] = setting(
         "leave_out",
         Tag.ROWS | Tag.SPLIT,
-        "In a trace, what becomes of twins whose spans differ in their number of tokens. They are "
-        "left out, or with last, as many last tokens are patched as both have.",
+        "What a trace does if a span's length differs between a prompt and its twin: leave_out "
+        "drops the pair, and last patches as many final tokens as both have.",
     )
 
 

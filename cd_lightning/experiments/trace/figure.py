@@ -63,8 +63,7 @@ def _caption(trace: Trace) -> str:
         above.append(f"the {metric} of probes on {trace.n_test:,} test rows")
     if route.spans:
         above.append(
-            "the effect of patching in the twin's activations, where 1 is as much as swapping the "
-            "whole prompt"
+            "the effect of activation patching, where 1 is as much as swapping the whole prompt"
         )
     sentences = [f"Above, by span of an example prompt: {', and '.join(above)}"] if above else []
     sentences.append(f"{'Below: the' if above else 'The'} logit lens with its 95% interval")

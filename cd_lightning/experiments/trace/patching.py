@@ -34,7 +34,7 @@ NO_HEADS = Notice(
 )
 NO_PARTS = Notice(
     "no_parts",
-    "Attention and the feed-forward blocks were not patched. That needs layers that each have one "
+    "Attention and the MLP blocks were not patched. That needs layers that each have one "
     "of both, and nothing else that mixes tokens.",
 )
 

@@ -127,7 +127,7 @@ def _probe_spans(
     if not unconverged:
         return curves, fitting.notices
     message = (
-        f"Training stopped short of the optimum at the spans {listed(unconverged)}, so their "
+        f"The probes did not converge at the spans {listed(unconverged)}, so their "
         "probes' scores partly measure the optimizer. Raise --trainer.max_epochs or --model.l2."
     )
     return curves, [*fitting.notices, Notice("not_converged", message)]

@@ -33,11 +33,11 @@ def route_in_words(
         )
     phrases = _AROUND_DIFFERENCE if "difference" in names else {}  # Else `after` is a user's field.
     places = [*(phrases.get(name) or _place(name) for name in names[:-1]), "the last token"]
-    twin = "a twin prompt, which has another answer,"
+    twin = "a twin prompt (one with another answer)"
     if twins_are_drawn:
-        twin = "a prompt with another label, which may differ in much else,"
+        twin = "a prompt with another label (which may differ in much else)"
     spans = _span_effects(route.spans, places, ends_prompt)
-    sentences = [f"Patching in the residual stream of {twin} {spans}."]
+    sentences = [f"Patching the residual stream from {twin} {spans}."]
     if route.parts:
         clauses = [
             _part_effects(name, own, places, ends_prompt) for name, own in route.parts.items()
@@ -47,7 +47,11 @@ def route_in_words(
         sentences.append(_head_sentence(route))
     if knockout := route.knockout:
         first, *others = knockout.heads
-        heads = f"the {len(knockout.heads)} heads that help" if others else head_name(first)
+        heads = (
+            f"the {len(knockout.heads)} heads with a positive effect"
+            if others
+            else head_name(first)
+        )
         left = _share(knockout.left, knockout.left_interval)
         sentences.append(
             f"Mean-ablating {heads} leaves {left} of the logit difference between the right "
@@ -86,11 +90,11 @@ def _span_effects(spans: Sequence[Effect], places: list[str], ends_prompt: Seque
             minor[f"an uncertain {share} at {place} in layer {layer}"] = values[layer]
         elif effect.notable[layer]:
             minor[f"{values[layer]:.0%} at {place} in layer {layer}"] = abs(values[layer])
-    change = f"{USED:.0%} of the change in the answer"
+    change = f"{USED:.0%} of the change in logit difference"
     words = f"nowhere clearly reproduces {change}"
     if main:
         in_order = sorted(main, key=main.__getitem__)
-        words = f"reproduces at least {change} {_joined(in_order, ', and ')}"
+        words = f"reproduces at least {change} when done {_joined(in_order, ', and ')}"
     if minor:
         largest = sorted(minor, key=minor.__getitem__, reverse=True)[:MOST_MINOR_SPANS]
         words += f"; it reaches {_joined(largest, ', and ')}"

@@ -44,7 +44,7 @@ def ending(trace: "Trace") -> list[str]:
         gap = f"{trace.gap:.2f} (95% interval {ends[0]:.2f} to {ends[1]:.2f})"
         lines.append(f"Swapping a prompt for its twin changes the logit difference by {gap}.")
     if (share := trace.top_answer_share) is not None:
-        lines.append(f"The model's likeliest token begins the right answer in {share:.0%} of rows.")
+        lines.append(f"The model's top token starts the right answer in {share:.0%} of rows.")
     return [*terminal.wrapped([*lines, trace.sentence]), *terminal.warnings(trace.warnings)]
 
 
@@ -63,8 +63,12 @@ def _span_table(trace: "Trace") -> list[str]:
             columns[-1].append(
                 f"{values[layer]:.0%} ({layer})" if round(values[layer], 2) else "0%"
             )
-    legend = "The largest value at each span, with its layer. Effects are in percent."
-    return [legend, *aligned(list(zip(*columns, strict=True)), "<")]
+    probes = "the probes' best score, and " if trace.has_probes else ""
+    legend = (
+        f"For each span: {probes}the largest effect of each kind of patch. The layer is in "
+        'brackets. The span "prompt" is the last token.'
+    )
+    return [*terminal.wrapped([legend]), *aligned(list(zip(*columns, strict=True)), "<")]
 
 
 def trace_methods(trace: "Trace") -> str:
@@ -94,7 +98,7 @@ def _on_patches(trace: "Trace") -> list[str]:
     route = trace.route
     places = "at each span and layer"
     if route.parts:
-        places += ", at what attention and the feed-forward block each add there"
+        places += ", at what attention and the MLP block each add there"
     if route.heads:
         places += ", and at each attention head's output at the last token"
     sentences = [
