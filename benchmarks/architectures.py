@@ -2,7 +2,7 @@
 
     python -m benchmarks.architectures [MODEL_TYPE ...]
 
-It prints each outcome and then the lists of docs/reference/models.md, and fails if a state is wrong.
+It prints each outcome and the lists of docs/reference/models.md, and fails if a state is wrong.
 """
 
 import logging

@@ -32,7 +32,9 @@ def rows():
 
 def docs_module():
     """The module of docs/guides/python.md, which also notes the batches that it is given."""
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/python.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/python.md").read_text(), re.DOTALL
+    )
     (code,) = (each for each in blocks if "class LayerMix" in each)
     assert len(code[code.index("class LayerMix") :].splitlines()) <= 20
     names = {}

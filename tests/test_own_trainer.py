@@ -24,7 +24,9 @@ def train(data, flags=None, **options):
 
 
 def test_the_docs_examples_run(llama, llama_truth, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/python.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/guides/python.md").read_text(), re.DOTALL
+    )
     names = {}
     exec("".join(blocks).replace("HuggingFaceTB/SmolLM2-135M", llama), names)
     result, depth = names["result"], names["depth"]

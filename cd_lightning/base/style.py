@@ -166,7 +166,7 @@ def add_legend(figure: Figure, looks: Mapping[str, Mapping[str, Any]]) -> None:
     handles = [Line2D([], [], **look) for look in looks.values()]
     names = [folded(name, 50) for name in looks]
     longest = max(len(line) for name in names for line in name.splitlines() or [""])
-    columns = max(1, min(len(names), 100 // (longest + 8)))
+    columns = max(1, min(len(names), 88 // (longest + 11)))
     legend = figure.legend(
         handles, ["?"] * len(names), loc="outside upper center", ncols=columns, handlelength=3.6
     )

@@ -100,7 +100,7 @@ def check_enough(
     rarest = min(rows, key=lambda row: counts[row.label])
     name = shown(classes[rarest.label])
     count = counts[rarest.label]
-    cure = "Mend it, add rows, or list the labels to keep in --data.classes."
+    cure = "Fix it, add rows, or list the labels to keep in --data.classes."
     if len(classes) > MANY_NUMBERS and are_numbers(classes) and not has_answers:
         cure += " For quantities, pass --data.task regression."
     if count == 1:
@@ -118,7 +118,7 @@ def check_enough(
         row_log.notices.append(Notice("many_labels", message))
     elif count < RARE_ROWS:
         message = f'Only {count} rows have the label "{name}", such as {table.place(rarest.id)}.'
-        row_log.notices.append(Notice("rare_label", f"{message} If it is a slip: {cure.lower()}"))
+        row_log.notices.append(Notice("rare_label", f"{message} If it is a typo: {cure.lower()}"))
     if lost := set(range(len(classes))) - {row.label for row in chosen}:
         raise InputError(
             f'No row with the label "{shown(classes[min(lost)])}" is left for the run. Raise '
@@ -194,8 +194,8 @@ def _check_no_typos(counts: Mapping[str, int], where: str) -> None:
         common = {label_key(other): other for other in counts if counts[other] >= 10 * count}
         if near := get_close_matches(label_key(name), common, n=1, cutoff=0.85):
             raise InputError(
-                f'{where} has "{shown(name)}" in {counted(count, "row")}, which may be a slip for '
-                f'"{shown(common[near[0]])}". Mend it, list the labels to keep in --data.classes, '
+                f'{where} has "{shown(name)}" in {counted(count, "row")}, which may be a typo for '
+                f'"{shown(common[near[0]])}". Fix it, list the labels to keep in --data.classes, '
                 f"or pass {_AS_CLASSES} to keep it as a class."
             )
 

@@ -66,7 +66,7 @@ def renamed(table: Table, names: Mapping[str, str]) -> Table:
     new_names = {}
     for old, new in names.items():
         if matching(table.columns, old) or not table.has_header or new not in table.columns:
-            new_names[named_column(table, old, "Mend --data.rename")] = new
+            new_names[named_column(table, old, "Fix --data.rename")] = new
     columns = [new_names.get(name, name) for name in table.columns]
     for new in new_names.values():
         if columns.count(new) > 1:

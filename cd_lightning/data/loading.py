@@ -190,7 +190,7 @@ def _resolve_columns(
     group = column("group", group, ", or none") if labelled and group not in NONE else None
     side = column("split", settings.split_column)
     fields = {
-        name: named_column(table, name, "Mend --data.template")
+        name: named_column(table, name, "Fix --data.template")
         for name in template.fields
         if name != TEXT
     }

@@ -105,7 +105,7 @@ def _at_start(value: str, field: int, text: str, typed: str, given: str, where: 
         raise InputError(
             f'The span "{shown(value)}" does not begin at character {shown(given)} of the text in '
             f"{where}. --data.span_start_column counts characters, from 0, and not words or "
-            "bytes. Mend it, or pass --data.occurrence instead."
+            "bytes. Fix it, or pass --data.occurrence instead."
         )
     # Another form of the word may stand there, as "carried" for "carry".
     if text[start : start + SAME_STEM].lower() != value[:SAME_STEM].lower():

@@ -200,7 +200,7 @@ def with_baseline_scores(table: Table, rows: Sequence[Example], column: str) -> 
         if not math.isfinite(number):
             raise InputError(
                 f"{table.cited(column, row.id)}. --data.baseline_column needs a plain number in "
-                "every row, such as -0.25. Mend that row, or remove it."
+                "every row, such as -0.25. Fix that row, or remove it."
             )
         scored.append(replace(row, baseline=number))
     return scored

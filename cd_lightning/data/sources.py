@@ -20,7 +20,7 @@ from cd_lightning.data.spellings import label_key
 from cd_lightning.data.table import IN_MEMORY, ReaderHints, Table
 from cd_lightning.data.template import TEXT, braced, with_items
 
-_CURE = "Mend the file, or remove it to have it downloaded again."
+_CURE = "Fix the file, or remove it to have it downloaded again."
 
 
 @dataclass(frozen=True)

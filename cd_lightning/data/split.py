@@ -142,14 +142,14 @@ def user_split(
         if row.group and label_key(row.group) in groups:
             raise InputError(
                 f"The group of {row_log.table.where(row.id)} is on both sides of "
-                "--data.split_column. Mend the split, or leave out --data.group_column."
+                "--data.split_column. Fix the split, or leave out --data.group_column."
             )
     seen = {prompts[row.id] for row in train}
     repeats = (row.id for row in test if prompts[row.id] in seen)
     row_log.leave_out("in the test split with a training row's prompt", repeats)
     result = Split(train, [row for row in test if prompts[row.id] not in seen])
     if side := _side_without_labels(result, classes):
-        raise InputError(f"--data.split_column leaves the {side}. Mend it, or leave it out.")
+        raise InputError(f"--data.split_column leaves the {side}. Fix it, or leave it out.")
     return result
 
 

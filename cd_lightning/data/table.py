@@ -155,7 +155,7 @@ class Table:
             if text is not checked and _SURROGATE.search(text):
                 raise InputError(
                     f"{self.cell_name(column, row)} holds half of a character (a lone surrogate). "
-                    "Mend it."
+                    "Fix it."
                 )
             checked = text
             texts.append(text)

@@ -69,7 +69,7 @@ class ChatTemplate:
         self._is_open = is_open
         self.has_rewritten = False
         if for_conversations:
-            self._advice = "Mend the conversations' roles, or pass another --data.llm"
+            self._advice = "Fix the conversations' roles, or pass another --data.llm"
         else:
             self._advice = (
                 "Leave out --data.chat_template, and write the chat's markers into --data.template"

@@ -18,6 +18,7 @@ GAP = 6  # Between two columns.
 RULES = 26  # The height that a table's rules take, with the space to the next.
 KEYS_WIDTH = 280  # The most that the repeated columns take together.
 CELL_WIDTH = 130
+NARROW_WIDTHS = (CELL_WIDTH, 80, 60, 40)  # At which cells wrap, if that spares splitting.
 CAPTION_LETTERS = 85  # In a line of a caption.
 CAPTION_LINE = 14
 FLOATS = 10  # LaTeX holds only so many floats that wait for a page.
@@ -43,7 +44,7 @@ _ESCAPES = {
     "|": r"\textbar{}",
     "²": "$^2$",
 }
-_PIECE = re.compile(r"[^ /_-]*[/_-]* *")  # A line may break after each.
+_PIECE = re.compile(r"\(?-?[^ /_-]*[/_-]* *")  # A line may break after each, but not a minus.
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,9 @@ def as_latex(name: str, caption: str, cells: list[list[str]], sides: str, n_keys
     A wide table is split into parts, each of which repeats the first `n_keys` columns.
     """
     texts = [list(map(_plain, column)) for column in zip(*cells, strict=True)]
-    limits = [_key_limit(texts[:n_keys])] * n_keys + [CELL_WIDTH] * (len(texts) - n_keys)
-    columns = [_column(*each) for each in zip(texts, sides, limits, strict=True)]
-    keys = columns[:n_keys]
     caption = _plain(caption)
     room = TEXT_HEIGHT - CAPTION_LINE * (1 + math.ceil(len(caption) / CAPTION_LETTERS))
-    parts = [columns[n_keys:]]
-    if _span(columns) > TEXT_WIDTH * TYPE_SIZE / LEAST_SIZE:
-        parts = _even_parts(columns[n_keys:], TEXT_WIDTH - _span(keys))
-    blocks = [block for part in parts for block in _blocks([*keys, *part], room)]
+    blocks = [block for part in _parts(texts, sides, n_keys) for block in _blocks(part, room)]
 
     # Floats, since longtable does not work in two columns.
     lines = ["% Needs the packages booktabs and graphicx."]
@@ -92,6 +87,20 @@ def as_latex(name: str, caption: str, cells: list[list[str]], sides: str, n_keys
         if number > 0 and number % FLOATS == 0:
             lines.append(r"\clearpage")
     return "\n".join([*lines, ""])
+
+
+def _parts(texts: Sequence[Sequence[str]], sides: str, n_keys: int) -> list[list[_Column]]:
+    """The columns of each part. There is one part if wrapping and a little shrinking allow it."""
+    longest_words = [max(map(_width, _PIECE.findall(" ".join(each)))) for each in texts]
+    for narrow in NARROW_WIDTHS:
+        limits = [min(CELL_WIDTH, max(narrow, word)) for word in longest_words]
+        columns = list(map(_column, texts, sides, limits))
+        if _span(columns) <= TEXT_WIDTH * TYPE_SIZE / LEAST_SIZE:
+            return [columns]
+    limits = [_key_limit(texts[:n_keys])] * n_keys + [CELL_WIDTH] * (len(texts) - n_keys)
+    columns = list(map(_column, texts, sides, limits))
+    keys = columns[:n_keys]
+    return [keys + part for part in _even_parts(columns[n_keys:], TEXT_WIDTH - _span(keys))]
 
 
 def _key_limit(keys: Sequence[Sequence[str]]) -> float:

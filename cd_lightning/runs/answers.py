@@ -101,9 +101,7 @@ def _filled(rows: LabelledRows, answer: str) -> list[list[str]]:
     names = (
         rows.settings.text_column or TEXT if name == TEXT else name for name in template.fields
     )
-    columns = [
-        options_in(table, named_column(table, name, "Mend --data.answers")) for name in names
-    ]
+    columns = [options_in(table, named_column(table, name, "Fix --data.answers")) for name in names]
     strips = table.padded and not _has_own_answers(rows)
     filled = []
     for row in rows.rows:

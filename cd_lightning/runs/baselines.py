@@ -83,7 +83,7 @@ def check_twins(plan: Plan) -> None:
     if chance - score >= CERTAIN * error:
         raise InputError(
             f"Split by row, a bag of words scores {score:.2f} on {settings.dataset}, far below "
-            f"chance ({chance:.2f}). So twins, like texts with opposite labels, lie on both sides "
+            f"chance ({chance:.2f}). So similar texts with opposite labels lie on both sides "
             "of the split, and would drag the curve down. Name the column that twins share as "
             "--data.group_column, or pass --data.group_column none to split by row all the same."
         )

@@ -85,6 +85,8 @@ def introduction(plan: "Plan") -> list[str]:
 
 
 def split_sizes(result: RunRecord) -> str:
+    if result.transfer:
+        return counted(result.n_test, "test row")
     if folds := result.settings.folds:
         return f"{counted(result.n_test, 'row')} in {folds} folds"
     return f"{counted(result.n_train, 'training row')}, {counted(result.n_test, 'test row')}"

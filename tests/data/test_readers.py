@@ -19,7 +19,7 @@ from cd_lightning.data.readers import sheets
 from tests.run_folders import loaded, rows_of
 from tests.tables import LABELS, ROWS, TEXTS, write_csv
 
-CELL_LIMIT = 1_000_000  # As docs/guides/your-data.md has it.
+CELL_LIMIT = 1_000_000  # As docs/reference/data.md has it.
 FRAME = pd.DataFrame({"text": TEXTS, "label": LABELS})
 RECORDS = FRAME.to_dict("records")
 FILLER = "".join(f"row {i},{i % 2}\n" for i in range(10))

@@ -193,7 +193,9 @@ def test_slices_take_every_cell_once(count):
 
 
 def test_the_shipped_sweeps_and_the_docs_example_are_valid(monkeypatch):
-    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/guides/many-runs.md").read_text(), re.DOTALL)
+    (example,) = re.findall(
+        r"```yaml\n(.*?)```", (ROOT / "docs/guides/many-runs.md").read_text(), re.DOTALL
+    )
     Path("example.yaml").write_text(example)
     files = {**shipped(), "example": Path("example.yaml")}
     for name in ("gemma2b_stsa", "agreement", "indirect_object", "own_answers"):

@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 
 from cd_lightning.config.errors import Notice
+from cd_lightning.experiments.paper.published import TABLE_5
 from cd_lightning.runs.cell_names import CellNames
 from cd_lightning.runs.files import claim_version, write_run
+from cd_lightning.runs.severity import warning_kinds
 from tests.planted import planted, probed
 
 RISE = (0, 0.3, 1.5, 2.5, 2.6, 2.4)
@@ -58,3 +60,23 @@ def store(llm="m", dataset="cities", run=None, variant=None, size=None, warnings
     write_run(folder, copy, {})
     CellNames(variant=variant).write(folder)
     return folder
+
+
+def deep(layers):
+    """A run whose labels can be read from a third of its layers on."""
+    return classified(tuple(np.interp(np.arange(layers) / layers, [0.2, 0.5], [0, 2.5])))
+
+
+def store_large_study():
+    """Models of 24 to 40 layers on nine datasets, with variants and every kind of warning."""
+    codes = list(warning_kinds())
+    for number, llm in enumerate(PAPERS_MODELS):
+        run = deep((24, 32, 40)[number % 3])
+        for dataset in TABLE_5:
+            said = "Something is amiss. Run `fit` with --data.limit 9. Or do not."
+            warnings = [Notice(codes.pop(), said)] if codes else []
+            own = {"max_tokens": 256} if dataset == "imdb" else {}
+            store(llm, dataset, run, size=PAPERS_MODELS[llm], warnings=warnings, **own)
+    store(llm, run=run, size=PAPERS_MODELS[llm], noise=True)
+    store(llm, run=run, size=PAPERS_MODELS[llm], site="residual")
+    assert not codes

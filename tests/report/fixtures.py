@@ -1,6 +1,7 @@
 """Fixtures for the tests of a report, wherever they are."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from cd_lightning.cli import main
+from cd_lightning.runs.severity import warning_kinds
 
 
 @pytest.fixture(scope="module")
@@ -45,3 +47,11 @@ def opened(browser, without_figures):
     for context in browser.contexts:
         context.close()
     assert not errors
+
+
+def assert_needs_no_program(page):
+    """No text of a page, folded or not, has a backtick, a flag or a warning's code."""
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    text = page.inner_text("body")
+    codes = "|".join(code for code in warning_kinds() if "_" in code)
+    assert re.findall(rf".*(?:`|--\w|{codes}).*", text) == []

@@ -49,7 +49,7 @@ def test_other_weights_under_one_name_are_other_models():
 
 def test_other_labels_of_one_file_are_other_datasets():
     store(dataset="/a/b/f.csv"), store(dataset="/a/b/f.csv", label_column="mood")
-    assert names("dataset") == ["f.csv (label_column label)", "f.csv (label_column mood)"]
+    assert names("dataset") == ["f.csv (label column label)", "f.csv (label column mood)"]
 
 
 def test_the_usual_run_is_the_main_one_and_no_other_passes_for_it():
@@ -93,7 +93,9 @@ def test_a_family_is_a_name_without_its_size():
 
 
 def test_text_stays_text_in_each_kind_of_table():
-    files = Table("t", "50%", ["a_b", "n"], [["=x|<b>y</b> & 50% \\z\n[1]", 0.12345]]).files()
+    files = Table(
+        "t", "50%", ["a_b", "n"], [["=x|<b>y</b> & 50% \\z\n[1]", 0.12345], ["b", 1.0]]
+    ).files()
     assert "\"'=x|" in files["t.csv"].decode()
     assert rb"| =x\|\<b\>y\</b\> \& 50% \\z\\n\[1\] | 0.123 |" in files["t.md"]
     assert (

@@ -40,9 +40,9 @@ def test_a_part_with_a_curve_and_a_sentence_gets_a_section(monkeypatch, without_
     monkeypatch.setattr(experiments, "EXPERIMENTS", [*experiments.EXPERIMENTS, "norms"])
     store(run=probed(*planted(RISE, rows=100)))
     main(["report", "logs"])
-    assert "State norms of m on cities\nThe norm peaks at layer 2." in capsys.readouterr().out
+    assert "State norms: m on cities\nThe norm peaks at layer 2." in capsys.readouterr().out
     page = Path("report/index.html").read_text()
-    section = re.search(r'<section id="section-state_norms".*?</section>', page, re.S)[0]
+    section = re.search(r'<article id="section-state_norms".*?</article>', page, re.S)[0]
     assert "The norm peaks at layer 2." in html.unescape(section)
     assert "<img" in section
 

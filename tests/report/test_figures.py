@@ -13,7 +13,8 @@ from cd_lightning.cli import main
 from cd_lightning.report.assembly import make_report, pictures
 from cd_lightning.report.collecting import collect
 from cd_lightning.report.contrasts import contrasts
-from tests.report.copies import classified, regressed, store
+from tests.experiments.trace.test_report import store_trace
+from tests.report.copies import PAPERS_MODELS, classified, deep, regressed, store
 from tests.report.test_collecting import theirs
 from tests.run_folders import table
 
@@ -104,6 +105,48 @@ def test_the_papers_nine_models_have_nine_colours_and_any_variants_their_own_das
     assert len({style.LineStyle(0, pattern).dashes for pattern in range(20)}) == 20
 
 
+def test_at_16_cm_all_type_has_7_points_and_is_inside_and_all_lines_differ_in_grey():
+    for number, (llm, size) in enumerate(PAPERS_MODELS.items()):
+        for dataset in DATASETS:
+            own = ["text_baseline"] if dataset == "stsa" else []
+            store(llm, dataset, deep((24, 32, 40)[number % 3]), size=size, warnings=own)
+    store(llm, "stsa", deep(40), size=size, site="residual", warnings=["text_baseline"])
+    store_trace("trace")
+    report = make_report(collect(["logs"]))
+    with style.house_style():
+        drawn = [*pictures(report), *(section.draw() for section in report.sections)]
+        assert {"figure4", "figure5", "figure6", "figure7", "trace"} < {p.name for p in drawn}
+        for picture in drawn:
+            figure = picture.figure
+            figure.draw_without_rendering()
+            scale = min(1, 16 / 2.54 / figure.get_figwidth())
+            assert min(text.get_size() for text in figure.findobj(Text)) * scale >= 7, picture.name
+            ink = figure.get_tightbbox()
+            assert ink.x0 >= 0, picture.name
+            assert ink.x1 <= figure.get_figwidth(), picture.name
+            if figure.legends:  # Only the colour is lost in grey.
+                lines = legend(figure).values()
+                looks = {repr((line._unscaled_dash_pattern, line.get_marker())) for line in lines}
+                assert len(looks) == len(lines), picture.name
+            if picture.name not in ("figure1", "trace"):
+                assert "does not clearly beat a bag of words" in words(figure), picture.name
+                assert words(figure).count("†") > 1, picture.name
+    assert len({style.LineStyle(number).dashes for number in range(12)}) == 12
+
+
+def test_a_runs_dot_is_at_one_depth_in_every_figure():
+    run = deep(24)
+    store("a", run=run)
+    store("b", run=run)
+    drawn = figures()
+    depth = run.concept_depth.layer / 24
+    for name in ("figure3", "heatmap"):
+        dot, *_ = (line for line in drawn[name].axes[0].lines if line.get_marker() == "o")
+        assert dot.get_xdata() == pytest.approx([depth])
+    edges = drawn["heatmap"].axes[0].collections[0].get_coordinates()[0, :, 0]
+    assert edges[run.concept_depth.layer :][:2].mean() == pytest.approx(depth)
+
+
 @pytest.mark.parametrize("raw", ["by a flag", "by its probe", "of the authors"])
 def test_raw_and_standardized_probes_are_never_compared_without_saying_so(raw, without_figures):
     store("a-1b", size=1e9, variant="mine")
@@ -151,13 +194,12 @@ def test_the_peak_and_its_label_follow_the_metric(capsys, monkeypatch):
     monkeypatch.setattr("cd_lightning.report.assembly.pictures", lambda *_: ())
     main(["report", "logs"])
     row = table("report/points.csv")[0]
-    assert (float(row["peak AUC"]), float(row["peak"])) == (max(run.auc), layer / 6)
+    assert (float(row["peak AUC"]), float(row["peak depth"])) == (max(run.auc), layer / 6)
     assert [key for key in table("report/differences.csv")[0] if "peak" in key] == [
         *("peak AUC", "peak AUC low", "peak AUC high")
     ]
     printed = " ".join(capsys.readouterr().out.split())
-    assert f"peak AUC {max(run.auc):.2f})" in printed
-    assert "The peak AUC is" in printed
+    assert f"AUC {run.concept_depth.score:.3f} there, peak {max(run.auc):.3f}" in printed
     assert "accuracy" not in printed
 
 
@@ -188,7 +230,7 @@ def test_a_regression_of_two_targets_gives_each_ones_score(monkeypatch):
     for name in ("depths", "table3"):
         assert table(f"report/{name}.csv")[0]["mean of"] == "2 targets"
     at_depth = expected[:, load(folder).concept_depth.layer]
-    assert f"east {at_depth[1]:z.3f}<" in Path("report/index.html").read_text()
+    assert f"east {at_depth[1]:z.3f} there<" in Path("report/index.html").read_text()
 
     (folder / "test_scores.csv").unlink()
     assert "only the mean of its targets" in collect(["logs"]).notes[0]

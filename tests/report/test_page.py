@@ -2,6 +2,8 @@
 
 import base64
 import re
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +12,15 @@ import pytest
 from cd_lightning.cli import main
 from cd_lightning.config.errors import Notice
 from cd_lightning.experiments.paper.anchor.record import Anchor, write_anchor
-from cd_lightning.report.naming import tails, without_folders
+from cd_lightning.report.caveats import without_folders
+from cd_lightning.report.naming import tails
 from cd_lightning.report.study import Concept
+from cd_lightning.runs.severity import Severity, warning_kinds
+from tests.conftest import ROOT
 from tests.experiments.trace.test_report import store_trace
-from tests.report.copies import classified, store
+from tests.planted import planted, probed
+from tests.report.copies import classified, deep, store, store_large_study
+from tests.report.fixtures import assert_needs_no_program
 from tests.report.test_figures import TWO_PEAKS
 from tests.run_folders import table
 
@@ -31,22 +38,69 @@ def test_a_dataset_with_its_own_setting_leaves_each_model_one_row(opened):
     assert others == ["", "", "cut to 64 tokens", "cut to 64 tokens"]
 
 
-def test_a_mark_on_an_unsafe_cell_leads_to_its_warning_and_the_gravest_is_first(opened):
+def test_an_unsafe_cell_names_its_caveats_which_lead_to_their_warnings(opened):
     store("a", warnings=["slow_path"])
     store("b", warnings=["slow_path", "few_test_rows", "truncated"])
     store("c", warnings=["few_test_rows", "text_baseline", "below_chance"])
     page = opened()
-    codes = ["below_chance", "truncated", "text_baseline", *["few_test_rows"] * 2, "slow_path"]
-    assert page.locator("#warnings p").all_inner_texts() == [f"About {code}." for code in codes]
-    assert page.locator("#warnings small").last.inner_text() == "a on cities; b on cities"
+    expected = [
+        [],
+        ["some texts were truncated", "too few test rows"],
+        [
+            "below chance at some layers",
+            "does not clearly beat a bag of words",
+            "too few test rows",
+        ],
+    ]
     cells = page.locator("#overview td")
-    assert [cell.locator("a").all_inner_texts() for cell in cells.all()] == [[], *[["!", "?"]] * 2]
-    cells.nth(1).locator("a").first.click()
+    assert [cell.locator("a").all_inner_texts() for cell in cells.all()] == expected
+    cells.nth(1).locator("a").last.click()
     target = page.locator(":target")
-    assert target.locator("*").all_inner_texts() == ["b on cities", "About truncated."]
-    assert 0 <= target.bounding_box()["y"] < 650
+    assert target.locator("p").all_inner_texts() == [
+        "b on cities; c on cities. About few_test_rows."
+    ]
+    assert 0 <= target.locator("p").bounding_box()["y"] < 650
+    assert page.locator("#warnings summary").last.inner_text() == "the run used a slower method"
     gravest = [row["warning"] for row in table("report/depths.csv")]
     assert gravest == ["", "truncated", "below_chance"]
+    for name in ("depths", "points", "table3", "classes"):
+        found = {row["model"]: row["caveats"] for row in table(f"report/{name}.csv")}
+        assert list(found.values()) == [", ".join(each) for each in expected]
+
+
+def test_a_caveat_that_the_answer_gives_is_in_the_cell_though_it_is_no_warning(opened):
+    run = classified()
+    later = replace(run.concept_depth, layer=run.concept_depth.layer + 2)
+    store("a", run=replace(run, beats=run.beats | {"text": later}))
+    store("b", run=probed(*planted((0, 0.5, 0.5), rows=1500)))
+    store("c", run=classified(metric="auc"), warnings=["imbalanced"])
+    store("d", warnings=["imbalanced"])
+    assert [
+        cell.locator("a").all_inner_texts() for cell in opened().locator("#overview td").all()
+    ] == [
+        ["beats a bag of words only at a later layer"],
+        ["the peak is only a little above chance"],
+        [],
+        ["the labels are imbalanced"],
+    ]
+
+
+def test_each_dataset_has_a_line_on_what_was_probed(opened):
+    run = classified()
+    prints = replace(run.provenance.fingerprints, tokenizer="t")
+    run = replace(run, provenance=replace(run.provenance, fingerprints=prints))
+    flags = {"classes": ["no", "<b>yes"], "label_column": "mood", "template": "So {text}?"}
+    store("a", "moods.csv", run, site="mlp_input", pooling="last", **flags)
+    store("a", "moods.csv", run, site="residual", pooling="mean", span="text", **flags)
+    usual, other = opened().locator("#probed dd div").all_inner_texts()
+    assert usual == (
+        'Labels in "mood": "no", "<b>yes". Prompt: "So {text}?". Probed: the input of the MLP '
+        "block in each layer, at the last token. Data: 300 rows in 5 folds."
+    )
+    assert other.endswith(
+        'the residual stream after each layer, at all tokens of "text", averaged.'
+    )
+    assert "Labels" not in other
 
 
 @pytest.mark.parametrize("others", [[], ["n"]])
@@ -60,10 +114,6 @@ def test_all_variants_are_shown_each_with_its_own_line_and_one_name(opened, othe
     names = ["m", "m, int8", "m, aaa", *others]
     assert page.locator("#charts button").all_inner_texts() == names
     assert page.locator("#overview tbody th").all_inner_texts() == names
-    assert page.locator("#findings dt").all_inner_texts() == [
-        *names,
-        *("m, int8 against m", "m, aaa against m"),
-    ]
     assert [row["variant"] for row in table("report/depths.csv")][:3] == ["default", "int8", "aaa"]
     lines = page.locator("#charts .curve").all()[:3]
     assert len({line.get_attribute("stroke-dasharray") for line in lines}) == 3
@@ -79,35 +129,103 @@ def test_one_runs_page_reads_out_a_layers_values_and_the_peak_of_the_shown_metri
         for layer in range(1, run.n_layers):
             page.locator("#charts [role=img]").press("ArrowRight")
             low, high = curve.interval[layer]
-            reading = page.inner_text("#charts li span")
+            reading = page.inner_text("#reading")
             assert f"layer {layer}: {curve.values[layer]:.3f} ({low:.3f} to {high:.3f})" in reading
             assert ("peak" in reading) == (layer == np.argmax(curve.values))
             assert ("peak" in reading) == (f"peak {words}" in reading)
         page.select_option("#metric", "accuracy")
 
 
-def test_on_a_phone_every_value_is_in_view_beneath_its_heading(opened):
-    for llm in ("Llama-2-7b-chat-hf", "a_name_that_has_no_place_to_break" * 2):
-        for dataset in ("cities", "common_claim", "strategyqa"):
-            store(llm, dataset, warnings=["special_token_in_text"])
-    page = opened(width=360)
-    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
-    cells = page.locator("td:not(:empty)").evaluate_all(
-        """cells => cells.map(cell => ({
-            right: cell.getBoundingClientRect().right,
-            cut: cell.scrollWidth > cell.clientWidth,
-            size: parseFloat(getComputedStyle(cell).fontSize),
-            shown: JSON.parse(getComputedStyle(cell, "::before").content),
-            heading: cell.closest("table").rows[0].cells[cell.cellIndex].textContent,
-        }))"""
-    )
-    assert len(cells) > 300
-    for cell in cells:
-        assert cell["right"] <= 360
-        assert not cell["cut"]
-        assert cell["size"] >= 12
-        assert cell["shown"] == cell["heading"]
+def test_a_tie_is_rounded_alike_in_the_overview_the_chart_and_the_tables(opened):
+    run = classified()
+    tied = replace(run.headline, values=[0.5, 0.5, 0.8125, 0.5, 0.5, 0.5])
+    store(run=replace(run, curves=run.curves | {"accuracy": tied}))
+    page = opened()
+    for _ in range(2):
+        page.locator("#charts [role=img]").press("ArrowRight")
+    assert "layer 2: 0.812" in page.inner_text("#reading")
+    assert "peak 0.812" in page.inner_text("#overview")
+    assert "0.812" in Path("report/depths.tex").read_text()
+
+
+def test_the_axis_counts_layers_while_one_model_is_shown(opened):
+    store("a", run=deep(24))
+    store("b", run=deep(40))
+    page = opened()
+    assert page.locator("#charts .tick").all_text_contents() == ["0", "0.25", "0.5", "0.75", "1"]
+    page.locator("#models").get_by_label("b").uncheck()
+    assert page.locator("#charts .tick").all_text_contents() == ["0", "5", "10", "15", "20"]
+    tick = page.locator("#charts .tick").nth(3)
+    tick.hover(force=True)
+    assert "layer 15:" in page.inner_text("#reading")
+
+
+_CELLS = """cells => cells.map(cell => {
+    cell.scrollIntoView({block: "center"});
+    const inView = (each) => {
+        const box = each.getBoundingClientRect();
+        return box.width > 0 && box.left >= 0 && box.right <= innerWidth && box.top >= -1;
+    };
+    const sizeOf = (each) => parseFloat(getComputedStyle(each).fontSize);
+    const heading = cell.closest("table").rows[0].cells[cell.cellIndex];
+    const label = getComputedStyle(cell, "::before").content;
+    return {
+        inView: inView(cell) && cell.scrollWidth <= cell.clientWidth,
+        hasHeading: inView(heading) || label === JSON.stringify(heading.textContent),
+        hasName: inView(cell.parentElement.cells[0]),
+        size: Math.min(...[cell, ...cell.children].map(sizeOf)),
+    };
+})"""
+_BOXES = "charts => charts.map(each => each.getBoundingClientRect().top + scrollY)"
+
+
+def test_a_large_study_can_be_read_on_any_screen(opened, monkeypatch):
+    """One test, since the study takes a while to report."""
+    store_large_study()
+    store_trace("trace", dataset="a_name_that_has_no_place_to_break" * 2)
+    monkeypatch.setattr("cd_lightning.stats.bootstrap.RESAMPLES", 10)
+    page = opened()
+    assert page.locator("h2").all_inner_texts() == ["Curves", "Traces", "Warnings", "Downloads"]
+    assert page.locator("table:visible").count() == 1
+    grave = {each.label for each in warning_kinds().values() if each.severity != Severity.HARMLESS}
+    assert set(page.locator("#overview td a").all_inner_texts()) == grave
+    assert re.fullmatch(r"layer \d+ of 24", page.locator("#overview td b").first.inner_text())
+    assert_needs_no_program(page)
+    assert "Something is amiss." in page.inner_text("#warnings")
+    assert "Or do not" not in page.inner_text("#warnings")
+    for width, height in ((360, 700), (844, 390), (1024, 700), (1280, 700), (1920, 900)):
+        page.set_viewport_size({"width": width, "height": height})
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        cells = page.locator("td:not(:empty)").evaluate_all(_CELLS)
+        assert len(cells) > 100
+        for cell in cells:
+            assert cell.pop("size") >= 12
+            assert all(cell.values()), (width, cell)
+        check_readings(page, width, height)
+
+
+def check_readings(page, width, height):
+    """Pointing at a chart, at the screen's top or bottom, shows all values and moves nothing."""
+    charts = page.locator("#charts [role=img]")
+    before = charts.evaluate_all(_BOXES)
+    for chart, edge in ((charts.first, "end"), (charts.first, "start"), (charts.nth(2), "center")):
+        chart.evaluate(f"chart => chart.scrollIntoView({{block: '{edge}'}})")
+        page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+        plot = chart.bounding_box()
+        page.mouse.move(plot["x"] + plot["width"] / 3, plot["y"] + plot["height"] / 2)
+        box = page.locator("#reading").bounding_box()
+        assert page.locator("#reading div").count() >= 9
+        assert 0 <= box["x"] <= width - box["width"]
+        assert 0 <= box["y"] <= height - box["height"]
+        assert charts.evaluate_all(_BOXES) == before
+
+
+def test_the_page_of_what_every_release_stored_needs_no_program(opened):
+    shutil.copytree(ROOT / "tests/released", "logs", ignore=shutil.ignore_patterns("cache", "llm"))
+    page = opened()
+    assert page.locator("#warnings details").count() > 3
+    assert page.locator("article").count() > 2
+    assert_needs_no_program(page)
 
 
 def test_no_path_of_the_authors_machine_is_in_a_report(without_figures, tmp_path):

@@ -21,6 +21,7 @@ from cd_lightning.report.contrasts import contrasts
 from cd_lightning.report.figures import Pens
 from cd_lightning.runs.scores import Projection
 from tests import tiny
+from tests.report.fixtures import assert_needs_no_program
 from tests.report.typesetting import smallest_type
 from tests.run_folders import scores, table
 from tests.tables import facts, write_csv
@@ -119,20 +120,14 @@ def check_page(browser, path, run):
     page.goto(path.as_uri())
     titles = page.locator("#charts h3")
     curves = page.locator("#charts .curve")
-    assert page.locator("h2").all_inner_texts() == [
-        "Curves",
-        "Warnings",
-        "Findings",
-        "Figures",
-        "Tables",
-    ]
-    assert f"{ODD} (" in page.text_content("#findings")
-    assert f"peak accuracy {run.peak.accuracy:.2f})" in page.text_content("#findings")
+    assert page.locator("h2").all_inner_texts() == ["Curves", "Warnings", "Downloads"]
+    assert ODD in page.locator("#probed dt").all_inner_texts()
+    assert f"{run.peak.accuracy:.3f}" in page.inner_text("#overview")
+    assert_needs_no_program(page)
     assert page.locator("#overview").bounding_box()["y"] < 150
-    for name in ("figure3.pdf", "figure3.png", "table3.tex"):
-        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    for name in ("figure3.pdf", "figure3.png", "table3.tex", "overview.tex"):
         with page.expect_download() as download:
-            page.click(f"[download='{name}']")
+            page.locator(f"[download='{name}']").first.click()
         assert download.value.path().read_bytes() == Path("report", name).read_bytes()
     page.check("#bands")
     page.uncheck("#variants")
@@ -152,10 +147,10 @@ def check_page(browser, path, run):
     page.select_option("#metric", "auc")
     page.locator("#charts [role=img]").press("ArrowRight")
     low, high = run.statistics.auc_interval[1]
-    assert f"layer 1: {run.auc[1]:.3f} ({low:.3f} to {high:.3f})" in page.inner_text("#charts")
+    assert f"layer 1: {run.auc[1]:.3f} ({low:.3f} to {high:.3f})" in page.inner_text("#reading")
     page.locator("#charts [role=img]").tap(position={"x": 5, "y": 50})
-    assert f"layer 0: {run.auc[0]:.3f}" in page.inner_text("#charts")
-    assert page.locator("#charts text", has_text="chance").count() == 1
+    assert f"layer 0: {run.auc[0]:.3f}" in page.inner_text("#reading")
+    assert page.locator("#charts .chance").count() == 1
     page.check("#variants")
     page.uncheck("#bands")
     assert (curves.count(), page.locator(".band").count()) == (2, 0)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+ACL_TEXT_HEIGHT = 700  # In points.
 START = (
     r"\pdfcompresslevel=0\pdfobjcompresslevel=0\documentclass[twocolumn]{article}"
     r"\usepackage{booktabs,graphicx}\setlength\textwidth{16cm}\begin{document}"  # As ACL's.
@@ -32,6 +33,17 @@ def smallest_type(files):
     assert not re.search(b"Overfull|Float too large", done.stdout)
     streams = re.findall(rb"stream\n(.*?)endstream", Path("paper.pdf").read_bytes(), re.S)
     return min(size for each in streams if b" Tf " in each for size in _sizes(each))
+
+
+def float_height(text):
+    """The height in points of a table's float, with its caption."""
+    body = re.sub(r"\\begin{table\*}.*|\\end{table\*}", "", text)
+    box = r"\makeatletter\def\@captype{table}\setbox0\vbox{\hsize16cm\linewidth16cm " + body + "}"
+    Path("height.tex").write_text(START + box + r"\typeout{height=\the\ht0}\end{document}")
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "height.tex"], capture_output=True, input=b""
+    )
+    return float(re.search(rb"height=([\d.]+)pt", done.stdout)[1])
 
 
 def _sizes(page):

@@ -2,14 +2,19 @@ import re
 
 from cd_lightning.config.errors import Notice
 from cd_lightning.runs import terminal
-from cd_lightning.runs.severity import severities
+from cd_lightning.runs.severity import warning_kinds
 from tests.conftest import ROOT
 
 
 def test_every_documented_warning_has_a_place():
-    table = (ROOT / "docs/reference/results.md").read_text().partition("| Warning |")[2].partition("\n\n")[0]
+    table = (
+        (ROOT / "docs/reference/results.md")
+        .read_text()
+        .partition("| Warning |")[2]
+        .partition("\n\n")[0]
+    )
     codes = re.findall("`(.*?)`", " ".join(re.findall(r"^\| (`.*?) \|", table, re.M)))
-    assert sorted(codes) == sorted(severities())
+    assert sorted(codes) == sorted(warning_kinds())
 
 
 def test_the_gravest_is_printed_first():

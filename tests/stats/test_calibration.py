@@ -1,4 +1,7 @@
-"""The promises of docs/reference/statistics.md, on simulated rows. benchmarks/calibration.py runs more."""
+"""The promises of docs/reference/statistics.md, on simulated rows.
+
+benchmarks/calibration.py runs more.
+"""
 
 import numpy as np
 import pytest

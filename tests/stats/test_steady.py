@@ -1,11 +1,14 @@
 """The concept depth, the rise and the sentence, on curves of known shape."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from sklearn.isotonic import IsotonicRegression
 
 from cd_lightning.stats.depth import halfway_layer, rise_of, steady_curve
 from cd_lightning.stats.points import Rise
+from cd_lightning.stats.significance import most_gain_over
 from cd_lightning.stats.verdict import verdict
 from tests.stats.test_statistics import accuracy_curve, right
 
@@ -76,6 +79,14 @@ def test_a_step_is_sudden_although_its_luckiest_layer_comes_late():
 def test_the_sentence_says_how_the_probe_fares_against_the_words(words, rows, kind, phrase):
     found = judged([0.5, 0.6, 0.7, 0.8, 0.9, 0.9], words, rows)
     assert (found.type, phrase in found.sentence) == (kind, True), found.sentence
+
+
+def test_with_folds_the_gain_over_the_words_has_a_wider_interval():
+    curve, text = (accuracy_curve(right([share], 1000)) for share in (0.8, 0.78))
+    folded = replace(curve, resamples=replace(curve.bootstrap, variance_factor=2))
+    gain = curve.top - text.top
+    margins = [most_gain_over(each, text) - gain for each in (curve, folded)]
+    assert margins[1] == pytest.approx(2**0.5 * margins[0], rel=0.02)
 
 
 def test_a_few_rows_that_all_agree_do_not_make_a_curve_lexical():

@@ -93,9 +93,7 @@ def _from_columns(document: Mapping[Any, Any], name: str) -> Table:
         try:
             rows = [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
         except (TypeError, ValueError) as error:
-            raise InputError(
-                f'The "data" of {name} does not fit its "columns". Mend it.'
-            ) from error
+            raise InputError(f'The "data" of {name} does not fit its "columns". Fix it.') from error
         return from_records(rows, name)
     if values and all(isinstance(each, Mapping) for each in values):
         if not all(str(key).isdecimal() for each in values for key in each):
@@ -153,6 +151,6 @@ def _documents(text: str, name: str) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{name} is not valid JSON in line {error.lineno}, column {error.colno}: "
-                f"{error.msg.removesuffix(' at')}. Mend it there."
+                f"{error.msg.removesuffix(' at')}. Fix it there."
             ) from error
         yield line, document

@@ -54,7 +54,7 @@ def read_treebank(text: str, name: str) -> Table:
     try:
         sentences = conllu.parse(_with_blank_lines(text))
     except conllu.exceptions.ParseException as error:
-        raise InputError(f"{name} is not valid CoNLL-U: {described(error)}. Mend it.") from error
+        raise InputError(f"{name} is not valid CoNLL-U: {described(error)}. Fix it.") from error
     lines = iter(numbered)
     rows = []
     numbers = []
@@ -68,7 +68,7 @@ def read_treebank(text: str, name: str) -> Table:
                 raise InputError(
                     f"The word in line {line} of {name} has the number {token['id']}, where "
                     f"{expected} is due. CoNLL-U numbers a sentence's words from 1, with no blank "
-                    "line among them. Mend it."
+                    "line among them. Fix it."
                 )
             features = {f"feats.{key}": value for key, value in (token["feats"] or {}).items()}
             fields = {key: None if token[key] == "_" else token[key] for key in _FIELDS}
@@ -224,7 +224,7 @@ def _table(sentences: Sentences, width: int, name: str) -> Table:
         if len(cells) != width:
             raise InputError(
                 f"Line {number} of {name} has {len(cells)} columns, where most have {width}: a "
-                "word and its tags. Mend it, with tabs between columns if a word holds a space."
+                "word and its tags. Fix it, with tabs between columns if a word holds a space."
             )
     columns = [[cells[at] for _, cells in rows] for at in range(width)]
     word_column = max(range(width), key=lambda at: _variety(columns[at]))

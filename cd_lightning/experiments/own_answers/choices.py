@@ -55,7 +55,7 @@ def choices_in(table: Table, given: str | list[str]) -> list[Choices]:
     if _OWN_CHOICES in table.columns and label_key(str(given)) == CHOICES:
         given = _OWN_CHOICES
     if isinstance(given, list):
-        columns = [table.texts(named_column(table, name, f"Mend {_FLAG}")) for name in given]
+        columns = [table.texts(named_column(table, name, f"Fix {_FLAG}")) for name in given]
         texts = [list(row) for row in zip(*columns, strict=True)]
     elif nested := _lists(table, f"{given}.text"):
         texts = nested

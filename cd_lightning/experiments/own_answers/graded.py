@@ -45,7 +45,7 @@ class OwnAnswers:
         if len(said) > 36:  # The answer comes last.
             said = f"{said[:11]}...{said[-22:]}"
         wanted = shown(" | ".join(map(final_answer, row.references)), 24)
-        return f'answered "{shown(said)}": {self.label(row)}, for "{wanted}"'
+        return f'answered "{shown(said)}": {self.label(row)} (reference: "{wanted}")'
 
     def as_csv(self, split: Split | None = None) -> bytes:
         """responses.csv. A row that is on neither side of the `split` has an empty cell there.

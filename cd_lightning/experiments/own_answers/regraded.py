@@ -91,6 +91,6 @@ def given_grades(table: Table, column: str) -> list[bool | None]:
             raise InputError(
                 f"{table.cited(column, row)}. "
                 "Beside --data.reference_column, labels are your grades of the LLM's responses: "
-                "right or wrong. Mend it, or pass --data.label_column none to grade them anew."
+                "right or wrong. Fix it, or pass --data.label_column none to grade them anew."
             )
     return grades

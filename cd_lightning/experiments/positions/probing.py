@@ -77,8 +77,8 @@ def with_positions(run: RunRecord, states: StateLoader) -> RunRecord:
     notices = [*states.coverage.notices, *fitting.notices]
     if not all(outcome.converged):
         message = (
-            f"Of the probes along the span, {outcome.converged.count(False)} stopped short of the "
-            "optimum, so their scores partly measure the optimizer. Raise --model.l2."
+            f"Of the probes along the span, {outcome.converged.count(False)} did not converge, "
+            "so their scores are unreliable. Raise --model.l2."
         )
         notices.append(Notice("not_converged", message))
     run = replace(run, files=run.files | {TABLE: as_csv(part.columns())})

@@ -75,7 +75,7 @@ class AlongSpan(Part):
         return next((pair for pair in numbered if pair[1].layers_above_baseline), None)
 
     def sentence(self, run: RunRecord) -> str:
-        baseline = "a baseline of the words and the length so far"
+        baseline = "a baseline (a bag of the words so far, with their number)"
         count = len(self.positions)
         if self.first is None:
             return (

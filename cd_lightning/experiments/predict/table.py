@@ -84,9 +84,9 @@ def _too_long(
     notices = []
     if scan.rows and threshold is None:
         message = (
-            f"The highest window of {counted(scan.size, 'token')} gives the probability of "
-            f"{some_rows(plan, scan.rows)}. The highest of many windows is high by chance too, so "
-            "the column prediction flags too many long rows. Compare rows of like length, or pass "
+            f"The highest-scoring window of {counted(scan.size, 'token')} gives the probability of "
+            f"{some_rows(plan, scan.rows)}. Among many windows one is often high by chance, so "
+            "the column prediction has many false positives. Compare rows of like length, or pass "
             "--false_positive_rate with --negatives."
         )
         notices.append(Notice("windows", message))

@@ -127,8 +127,8 @@ def _probe_spans(
     if not unconverged:
         return curves, fitting.notices
     message = (
-        f"The probes did not converge at the spans {listed(unconverged)}, so their "
-        "probes' scores partly measure the optimizer. Raise --trainer.max_epochs or --model.l2."
+        f"The probes did not converge at the spans {listed(unconverged)}, so their scores are "
+        "unreliable. Raise --trainer.max_epochs or --model.l2."
     )
     return curves, [*fitting.notices, Notice("not_converged", message)]
 

@@ -11,10 +11,13 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from cd_lightning import InputError, load, probe
+from cd_lightning.base import style
 from cd_lightning.data.examples import Example
 from cd_lightning.experiments.edits import editing, scores
 from cd_lightning.experiments.edits.editing import rows_to_edit
 from cd_lightning.llm.passes import forks
+from cd_lightning.report.assembly import make_report
+from cd_lightning.report.collecting import collect
 from cd_lightning.runs import terminal
 from tests import tiny
 from tests.first_letters import QUIET
@@ -167,11 +170,11 @@ def test_a_feature_that_is_read_early_is_found_where_it_is_used():
     assert "read from layer 0 of 5" in last.verdict.sentence
     assert last.verdict.sentence.endswith(
         "Swapping the labels' mean difference at the last token changes the answer from layer 2 "
-        "(2 to 2); earlier layers may do so at other tokens."
+        "(95% interval 2 to 2); earlier layers may do so at other tokens."
     )
     assert planted_run(span="verb", groups="city").verdict.sentence.endswith(
-        "The concept is used from layer 0 (0 to 0) until layer 1 (1 to 1) at the last token of "
-        '"verb"; later layers may use it at other tokens.'
+        "The concept is used from layer 0 (95% interval 0 to 0) until layer 1 (95% interval 1 to "
+        '1) at the last token of "verb"; later layers may use it at other tokens.'
     )
     assert (at_verb.causal.used_from.layer, at_verb.causal.used_until.layer) == (0, 1)
     assert at_verb.causal.flipped == [1, 1, 0, 0, 0]
@@ -180,13 +183,27 @@ def test_a_feature_that_is_read_early_is_found_where_it_is_used():
     assert unused.causal.used_from is None
 
 
+def test_a_report_gives_the_effect_and_its_control_in_a_section():
+    found = planted_run(root_dir="logs")
+    (section,) = make_report(collect(["logs"])).sections
+    control = found.causal.random_effect
+    assert section.kind == "Edits"
+    assert f"The effect is {found.causal.effect[2]:.2f} at layer 2" in section.sentence
+    assert f"control is {control[2]:z.2f} there" in section.sentence
+    assert f"at most {max(map(abs, control)):.2f}" in section.sentence
+    with style.house_style():
+        _, lower = section.draw().figure.axes
+    drawn = {line.get_label(): list(line.get_ydata()) for line in lower.lines}
+    assert (drawn["Effect"], drawn["Random direction"]) == (found.causal.effect, control)
+
+
 def test_a_model_that_cannot_do_the_task_has_no_use_to_explain():
     found = planted_run(answers={"is": " the", "of": " France"})
     assert (found.causal.used_from, found.causal.used_until) == (None, None)
     assert "no_behaviour" in [each.code for each in found.warnings]
-    assert "no use to explain" in found.verdict.sentence
+    assert "edits show nothing" in found.verdict.sentence
     assert len(found.plot().axes) == 1
-    assert not re.search("effect|log-odds lie|used", "\n".join(terminal.summary(found)))
+    assert not re.search("effect|logit difference|used", "\n".join(terminal.summary(found)))
 
 
 def test_steering_adds_the_distance_between_the_means_and_leaves_the_model_as_it_was():

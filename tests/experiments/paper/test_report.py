@@ -27,7 +27,7 @@ def test_the_authors_files_are_named_by_their_file_names():
     assert (first.dataset, first.model) == ("common_claim", "Qwen-1.8B (authors' code)")
     assert (first.n_parameters, first.points.jump.layer) == (1.8e9, 1)
     assert (second.dataset, second.variant) == ("stsa", "8-bit, noise, random forest")
-    assert [row[3:5] + row[-2:-1] for row in table_3(study).rows[:3]] == [
+    assert [row[3:5] + row[9:10] for row in table_3(study).rows[:3]] == [
         ["Accuracy", 0.5, 0.9],
         ["F1", 0.4, 0.8],
         ["AUC", None, 1.0],
@@ -94,11 +94,12 @@ def test_anchors_meet_the_probes_and_the_paper_by_dataset():
             write_anchor(Path("logs", name, f"{llm}{rows}"), anchor, b"")
     study = collect(["logs"])
     assert len(study.notes) == 3
-    assert difficulty.table_2(study).cells()[1] == ["cities", "0.550", "2", "0.920"]
+    one_sided = "nearly always gives the same answer"
+    assert difficulty.table_2(study).cells()[1] == ["cities", "0.550", "2", "0.920", one_sided]
     ours = ["cities", 0.5, 0.8, 10, 1, 0.6, 0.8, 10, 1]
-    assert difficulty.table_5(study).rows[0] == [*ours, 0.7687, 0.9973, 0.9953]
+    assert difficulty.table_5(study).rows[0] == [*ours, 0.7687, 0.9973, 0.9953, one_sided]
     assert difficulty.correlations(study).caption.endswith(
-        "datasets. b gives nearly always one answer on 3 of 3 datasets, so its ranking says little."
+        "deepest. b gives nearly always one answer on 3 of 3 datasets, so its ranking says little."
     )
     by_anchor = {row[0]: row[3:8:4] for row in difficulty.correlations(study).rows}
     assert by_anchor["a"] == pytest.approx([-1, 1])

@@ -64,17 +64,20 @@ def test_traces_alone_make_a_report_in_which_each_opens_with_its_sentence(capsys
     traces = [store_trace("a"), store_trace("b", gap=0, dataset="stsa")]
     main(["report", "logs"])
     printed = " ".join(capsys.readouterr().out.split())
-    assert f"Trace of m on cities {traces[0].sentence} Warning: <b>Cut" in printed
-    assert f"Trace of m on stsa {traces[1].sentence}" in printed
+    assert (
+        f"Traces: m on cities {traces[0].sentence} Caveats: some texts were truncated." in printed
+    )
+    assert f"Traces: m on stsa {traces[1].sentence}" in printed
     assert "from 2 traces." in printed
 
     page = Path("report/index.html").read_text()
-    sections = re.findall(r"<section.*?</section>", page, re.S)
+    sections = re.findall(r"<article.*?</article>", page, re.S)
     for section, trace in zip(sections, traces, strict=True):
-        assert html.unescape(re.search(r"</h2>\s*<p.*?>(.*?)</p>", section)[1]) == trace.sentence
-    places = [sections[0].index(each) for each in ("<img", "Cut&lt;/b", "was slow", "<table")]
+        assert html.unescape(re.search(r"</h3>\s*<p.*?>(.*?)</p>", section)[1]) == trace.sentence
+    places = [sections[0].index(each) for each in ("were truncated", "<img", "<table")]
     assert places == sorted(places)
     assert "<i>name" not in page
+    assert "&lt;b&gt;Cut&lt;/b&gt; texts." in page
     assert Path("report/trace-2.pdf").exists()
     assert "<table" not in sections[1]
 
@@ -85,10 +88,11 @@ def test_traces_alone_make_a_report_in_which_each_opens_with_its_sentence(capsys
         ("last token", "layers 2-3", "3"),
     ]
     parts = table("report/trace-1-parts.csv")
-    assert {row["part"] for row in parts} == {"feed-forward block"}
+    assert {row["part"] for row in parts} == {"MLP block"}
     assert [float(row["effect"]) for row in parts] == pytest.approx([0.5, -0.15, 0.5], abs=0.02)
     heads = table("report/trace-1-heads.csv")
     assert [row["name"] for row in heads] == ["L2H0", "L1H1", "those together", "L3H1"]
+    assert {row["caveats"] for row in spans + parts + heads} == {"some texts were truncated"}
     effects = [float(row["effect"]) for row in spans + heads]
     assert effects == pytest.approx([1, -0.3, 1, 0.5, 0.3, 0.7, -0.2], abs=0.02)
     stored = table("logs/a/heads.csv")[4]  # Layer 2, head 0.
@@ -103,7 +107,7 @@ def test_traces_and_runs_share_their_models_names_and_no_two_traces_share_a_titl
     store_trace("d", weights="1", revision="aaa")
     study = collect(["logs"])
     assert [run.model for run in study.runs] == ["m (revision aaa)"]
-    assert [each.title.removeprefix("Trace of ") for each in make_report(study).sections] == [
+    assert [each.source.title for each in make_report(study).sections] == [
         "m (revision aaa) on cities (seed 1)",
         "m (revision aaa) on cities (seed 0) [c]",
         "m (revision aaa) on cities (seed 0) [d]",
