@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from string import ascii_letters
 
-from cd_lightning.config.wording import aligned, capitalized, shown
+from cd_lightning.config.wording import aligned, shown
 from cd_lightning.data.writers import Cell, as_csv
 from cd_lightning.report.latex import as_latex
 from cd_lightning.report.study import Named, Run, Study, caveats_of, score_words
@@ -61,9 +61,10 @@ class Table:
 
     def with_caveats(self, sources: Sequence[Sequence[Named]]) -> "Table":
         """The table with a last column of caveats. `sources` has the results behind each row."""
-        pairs = zip(self.rows, sources, strict=True)
-        rows = [[*row, ", ".join(caveats_of(own)) or None] for row, own in pairs]
         labels = caveats_of(each for own in sources for each in own)
+        rows = []
+        for row, own in zip(self.rows, sources, strict=True):
+            rows.append([*row, ", ".join(sorted(caveats_of(own), key=labels.index)) or None])
         return replace(self, header=[*self.header, CAVEATS], rows=rows, caveats=labels)
 
     def for_reading(self) -> "Table":
@@ -80,7 +81,7 @@ class Table:
             if texts <= {""} or name == _FOR_PROGRAMS:
                 continue
             if len(texts) == 1 and (name in keys or len(cells) > 1):
-                shared.append(f"{capitalized(name)}: {texts.pop()}.")
+                shared.append(f"{name}: {texts.pop()}")
             else:
                 columns[name] = cells
         letters = dict(zip(self.caveats, ascii_letters, strict=False))
@@ -88,11 +89,12 @@ class Table:
         header = sorted(columns, key=lambda name: name not in keys)
         for row in zip(*map(columns.get, header), strict=True):
             rows.append([_abbreviated(cell, letters) for cell in row])
+        caption = self.caption + (f" In every row, {'; '.join(shared)}." if shared else "")
         if letters and (CAVEATS in columns or CAVEATS not in self.header):
             legend = "; ".join(f"({letter}) {label}" for label, letter in letters.items())
-            shared.append(f"Caveats: {legend}.")
+            caption += f" Caveats: {legend}."
         n_keys = sum(name in keys for name in header)
-        return Table(self.name, " ".join([self.caption, *shared]), header, rows, n_keys)
+        return Table(self.name, caption, header, rows, n_keys)
 
     def as_text(self) -> list[str]:
         return aligned(self.cells(lambda text: shown(text, 60)), self.sides)

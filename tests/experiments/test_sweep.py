@@ -194,7 +194,7 @@ def test_slices_take_every_cell_once(count):
 
 def test_the_shipped_sweeps_and_the_docs_example_are_valid(monkeypatch):
     (example,) = re.findall(
-        r"```yaml\n(.*?)```", (ROOT / "docs/guides/many-runs.md").read_text(), re.DOTALL
+        r"<<'END'\n(.*?)END", (ROOT / "docs/guides/many-runs.md").read_text(), re.DOTALL
     )
     Path("example.yaml").write_text(example)
     files = {**shipped(), "example": Path("example.yaml")}
@@ -241,9 +241,9 @@ def test_the_papers_sweeps_use_raw_states_and_no_weights(name):
         assert (cell.flags["model.standardize"], cell.flags["model.class_weight"]) == (False, None)
 
 
-def test_so_does_each_fit_that_the_readme_gives_for_repeating_the_paper(capsys):
-    section = (ROOT / "README.md").read_text().partition("repeat its experiments")[2]
-    commands = re.findall("cd-lightning (fit .*)", section.partition("Gemma and Llama")[0])
+def test_so_does_each_fit_that_the_docs_give_for_repeating_the_paper(capsys):
+    section = (ROOT / "docs/guides/paper.md").read_text().partition("## With the paper's")[2]
+    commands = re.findall("cd-lightning (fit .*)", section.partition("## The anchor")[0])
     assert len(commands) == 2
     for command in commands:
         with pytest.raises(SystemExit):

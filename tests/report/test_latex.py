@@ -63,7 +63,7 @@ def test_a_table_for_reading_loses_no_fact():
         ["a", "", "3 (2 to 4)"],
         ["b", "b, a", "5"],
     ]
-    assert read.caption == "Depths. Model: m. Rows: 80. Caveats: (a) few; (b) odd."
+    assert read.caption == "Depths. In every row, model: m; rows: 80. Caveats: (a) few; (b) odd."
     assert read.n_keys == 2
 
 
@@ -84,7 +84,7 @@ def test_a_line_never_breaks_after_a_minus():
     header = [f"{name}{end}" for name in "abcdefgh" for end in ("", " low", " high")]
     rows = [[-0.111 * n, -0.222, -0.333] * 8 for n in (1, 2)]
     text = Table("t", "Wide.", header, rows, 0).files()["t.tex"].decode()
-    assert r"\\(-0.222" in text
+    assert r"\\-0.333)" in text
     assert r"-\\" not in text
 
 

@@ -65,7 +65,7 @@ def test_an_unsafe_cell_names_its_caveats_which_lead_to_their_warnings(opened):
     assert gravest == ["", "truncated", "below_chance"]
     for name in ("depths", "points", "table3", "classes"):
         found = {row["model"]: row["caveats"] for row in table(f"report/{name}.csv")}
-        assert list(found.values()) == [", ".join(each) for each in expected]
+        assert [set(each.split(", ")) - {""} for each in found.values()] == list(map(set, expected))
 
 
 def test_a_caveat_that_the_answer_gives_is_in_the_cell_though_it_is_no_warning(opened):

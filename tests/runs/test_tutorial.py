@@ -15,7 +15,7 @@ def test_the_tutorial_gives_the_verdict_and_the_methods_that_it_quotes(command):
     page = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
     exec(blocks["python"], {})
-    folder = command(*shlex.split(blocks["sh"].replace("\\\n", ""))[1:])
+    folder = command(*shlex.split(blocks["console"].splitlines()[0])[2:])
     quoted = " ".join(page.replace("\n>", "").split())
 
     def without_intervals(text):  # One row that rounds the other way can move them.

@@ -70,7 +70,7 @@ class Sweep:
                 where = f", in {job.folder.parents[2]}"
                 _say(f"  {summary} ({took})")
         done = len(self._cells) - len(self._failures)
-        _say(f"{done} of {counted(len(self._cells), 'cell')} done{where}")
+        _say(f"{done} of {counted(len(self._cells), 'run')} done{where}")
         self._raise_failures()
 
     def preview(self) -> None:
