@@ -145,7 +145,7 @@ def test_the_docs_experiment_gets_a_flag_a_curve_a_sentence_and_a_section(llama)
     sentence = f"The labels are shortest to describe at layer {np.argmin(bits)}."
     assert found["verdict"]["sentence"].endswith(sentence)
     page = Path("report/index.html").read_text()
-    section = re.search(r'<section id="section-description_length".*?</section>', page, re.S)[0]
+    section = re.search(r'<article id="section-description_length".*?</article>', page, re.S)[0]
     assert sentence in section
     assert "<img" in section
     assert results(RUN.with_name("version_1"))["description_length"] == part

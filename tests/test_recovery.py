@@ -134,7 +134,7 @@ def test_a_run_that_stops_short_says_so_and_resumes_with_its_settings(fit, llama
     flags = ["--model.l2", 3, "--seed_everything", 4, "--data.group_column", "none"]
     short = fit("--trainer.max_epochs", 2, *flags)
     assert faults(short) == ["not_converged"]
-    assert "stopped short of the optimum at layers 0-2" in capsys.readouterr().out
+    assert "did not converge at layers 0-2" in capsys.readouterr().out
     resumed = fit("--ckpt_path", short, llm=None)
     assert results(resumed)["settings"] == results(short)["settings"]
     assert_equals_sklearn(resumed, *llama_truth, l2=3)

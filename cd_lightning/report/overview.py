@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cd_lightning.config.settings import PAPERS_SITE
 from cd_lightning.config.wording import listed, shown
 from cd_lightning.data.catalogue import CATALOGUE
 from cd_lightning.data.template import PLAIN
@@ -17,10 +18,11 @@ from cd_lightning.report.study import (
     score_words,
 )
 from cd_lightning.report.tables import DEFINITION, Table
-from cd_lightning.runs.methods import site_in_words, tokens_in_words
+from cd_lightning.runs.methods import tokens_in_words
 from cd_lightning.runs.terminal import split_sizes
 
 MOST_TARGETS = 4
+_SITES = {"residual": "the residual stream", PAPERS_SITE: "the MLP block's input"}
 TEMPLATE_LETTERS = 70  # Of a long template, so many are shown from each end.
 
 
@@ -157,7 +159,8 @@ def labels_and_prompt(named: Named) -> list[str]:
 def _states_and_rows(run: Run) -> list[str]:
     assert run.result is not None
     settings = run.result.settings
-    states = f"Probed: {site_in_words(settings)} layer, at {tokens_in_words(settings)}."
+    site = _SITES.get(settings.site, f'the output of the module "{settings.site}"')
+    states = f"Probed: {site}, at {tokens_in_words(settings)}."
     if not run.result.provenance.fingerprints.tokenizer:
         states = "Probed: hidden states that were computed elsewhere."
     return [states, f"Data: {split_sizes(run.result)}."]

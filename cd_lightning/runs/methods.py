@@ -11,7 +11,7 @@ from cd_lightning.tasks import task_for
 
 _SITES = {
     "residual": "the residual stream after each",
-    PAPERS_SITE: "the input of the MLP block in each",
+    PAPERS_SITE: "the input of the feed-forward block in each",
 }
 _POOLINGS = {"mean": ", averaged", "max": ", taking each feature's maximum"}
 
@@ -59,16 +59,11 @@ def on_states(settings: Settings, provenance: Provenance, layers: int, tokens: s
         facts.append(f"quantized to {settings.quantization}")
     if settings.random_weights:
         facts.append("with untrained weights")
-    site = site_in_words(settings)
+    site = _SITES.get(settings.site, f'the output of the module "{settings.site}" in each')
     return (
         f"We ran {short(settings.llm)} ({', '.join(facts)}) on {short(settings.dataset)}, and read "
         f"{site} of its {counted(layers, 'layer')}, at {tokens}."
     )
-
-
-def site_in_words(settings: Settings) -> str:
-    """Where the states are read, in words that "layer" can follow."""
-    return _SITES.get(settings.site, f'the output of the module "{settings.site}" in each')
 
 
 def tokens_in_words(settings: Settings) -> str:

@@ -44,7 +44,7 @@ def test_a_topic_is_a_section_or_a_flag(help_of):
     assert "--data.site" not in trainer
     for spelling in ("site", "data.site", "--data.site"):
         site = help_of("fit", spelling)
-        assert "feed-forward" in site
+        assert "MLP block" in site
         assert len(site.splitlines()) < SCREEN
 
 

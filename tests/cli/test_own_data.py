@@ -36,7 +36,7 @@ def test_a_messy_file_gives_a_clean_ones_result_and_an_account_of_its_rows(fit, 
         "Device: CPU, with the LLM in float32",
         "Rows: 150 of the 152 in messy.csv",
         'Columns: text "Statement", label "Label"',
-        'Labels: "No" (75), "YES" (75). The positive one is "YES".',
+        'Labels: "No" (75), "YES" (75). The positive label is "YES".',
         "Left out: 1 above the header (line 1); 1 without a label (line 153)",
     ]
     assert results(messy)["data"]["left_out"][1]["first"] == ["line 153"]

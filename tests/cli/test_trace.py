@@ -120,7 +120,7 @@ def test_a_trace_that_was_stopped_while_it_renamed_its_files_finishes(run, monke
         ("answers=[in,city]", "a text in quotes for each label"),
         ("answers= in", "a text in quotes for each label"),
         ("answers={clean: {a: b}}", "for each label"),
-        ("rename=a:b", "New names for columns"),
+        ("rename=a:b", "Rename columns"),
         ("unequal_spans=first", "'leave_out', 'last'"),
     ],
 )

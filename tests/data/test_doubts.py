@@ -28,7 +28,7 @@ AGES = np.random.default_rng(0).binomial(24, 0.5, 4000).clip(6, 18) - 6
         (["joy|fear", "fear", "joy"] * 5, "set of labels", AS_CLASSES, 3),
         ([*range(1990, 2010)] * 9, "task regression", AS_CLASSES, 20),
         (AGES, "task regression", AS_CLASSES, 13),
-        (["positive", "negative"] * 30 + ["postive"] * 2, 'slip for "positive"', AS_CLASSES, 3),
+        (["positive", "negative"] * 30 + ["postive"] * 2, 'typo for "positive"', AS_CLASSES, 3),
     ],
 )
 def test_ambiguous_labels_are_refused_until_a_flag_settles_them(labels, named, flags, classes):

@@ -94,12 +94,10 @@ def test_each_dataset_has_a_line_on_what_was_probed(opened):
     store("a", "moods.csv", run, site="residual", pooling="mean", span="text", **flags)
     usual, other = opened().locator("#probed dd div").all_inner_texts()
     assert usual == (
-        'Labels in "mood": "no", "<b>yes". Prompt: "So {text}?". Probed: the input of the MLP '
-        "block in each layer, at the last token. Data: 300 rows in 5 folds."
+        'Labels in "mood": "no", "<b>yes". Prompt: "So {text}?". Probed: the MLP '
+        "block's input, at the last token. Data: 300 rows in 5 folds."
     )
-    assert other.endswith(
-        'the residual stream after each layer, at all tokens of "text", averaged.'
-    )
+    assert other.endswith('the residual stream, at all tokens of "text", averaged.')
     assert "Labels" not in other
 
 

@@ -62,7 +62,7 @@ def test_predictions_of_probes_that_were_stopped_short_come_with_a_warning(fit, 
     run = fit(*SMALL, "--trainer.max_epochs", 1)
     capsys.readouterr()
     command("predict", "--ckpt_path", run, "--data.dataset", labelled([0, 1]))
-    assert "stopped short of the optimum" in capsys.readouterr().out
+    assert "did not converge" in capsys.readouterr().out
 
 
 def test_on_another_file_with_a_split_only_its_test_rows_are_scored(fit, command):

@@ -36,10 +36,10 @@ def test_all_further_baselines_and_parts_share_the_third_sentence(run):
     first, second, third = with_whole_answer(many).verdict.sentence.split(". ")
     assert f"{first}. {second}." == run.verdict.sentence
     assert third == (
-        'The probe beats a guess from the reference alone (AUC 0.70) from layer 3 and "judge" '
-        "(accuracy 0.55) from layer 2, but does not significantly beat the model's own confidence "
-        "(AUC 0.90); no edit at the last token moves the answer halfway; the LLM may hold the "
-        "concept at other tokens, or in another form."
+        "The probe beats a guess from the reference answer alone (AUC 0.70) from layer 3 and "
+        '"judge" (accuracy 0.55) from layer 2, but does not significantly beat the '
+        "model's own confidence (AUC 0.90); no edit at the last token moves the answer halfway; "
+        "the model may hold the concept at other tokens, or in another form."
     ).replace("last", str(run.settings.pooling))
 
 

@@ -57,7 +57,7 @@ def test_further_gpus_are_counted_but_not_those_of_a_device_map(llama, monkeypat
     settings = DataSettings(llm=llama, dtype="float16", quantization="nf4")
     device_lines.show_device(SavedLlm(settings, gpu), context)
     assert printed(capsys) == (
-        "Device: cuda:0 (H100), on the first of 2 ranks, with the LLM in float16 and nf4 "
+        "Device: cuda:0 (H100), in the first of 2 processes, with the LLM in float16 and nf4 "
         "2 more GPUs present and unused. To use all, pass --trainer.devices 4."
     )
     device_lines.show_device(SavedLlm(replace(settings, device_map="auto"), gpu), context)

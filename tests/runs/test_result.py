@@ -93,7 +93,7 @@ def test_the_curve_is_drawn_in_any_terminal(encoding, bars, tmp_path, monkeypatc
         f" 0.50 |      {bars[1]}",
         "layer  0     1     2     3",
         "             ^ concept depth",
-        "The paper's points: jump at layer 1, no converge.",
+        "Points of Jin et al.: jump at layer 1, no converge point.",
         f"Saved in {tmp_path}",
         "Warning: Short of the optimum.",
         "",
@@ -148,7 +148,7 @@ def test_a_notebook_shows_the_curve_and_the_users_text_as_text():
     assert "<td>jump</td><td>1</td><td>0.25</td><td>0.600</td>" in page
     assert "Short of the optimum." in page
     picture = base64.b64decode(page.split("base64,")[1].split('"')[0])
-    assert imread(io.BytesIO(picture)).shape[:2] == (459, 561)
+    assert imread(io.BytesIO(picture)).shape[:2] == (459, 515)
     assert "jump at layer 1" in repr(RESULT)
     assert RESULT.plot()._repr_png_().startswith(b"\x89PNG")
 

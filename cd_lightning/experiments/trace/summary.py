@@ -98,7 +98,7 @@ def _on_patches(trace: "Trace") -> list[str]:
     route = trace.route
     places = "at each span and layer"
     if route.parts:
-        places += ", at what attention and the MLP block each add there"
+        places += ", at what attention and the feed-forward block each add there"
     if route.heads:
         places += ", and at each attention head's output at the last token"
     sentences = [

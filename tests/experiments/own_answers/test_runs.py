@@ -81,12 +81,12 @@ def test_one_command_answers_grades_and_compares_with_the_confidence(ask, capsys
     assert (result.responses.n_right, result.responses.n_cut_off) == (30, 60)
     assert "responses_cut_off" in [each.code for each in result.warnings]
     assert result.verdict.sentence.startswith(
-        "50% of the model's 60 responses contain a reference;"
+        "50% of the model's 60 responses contain the reference answer;"
     )
     assert "the response contains a reference" in result.methods
     printed = capsys.readouterr().out
     assert "30 of 60 are right (50%). 60 were cut off, and 0 are empty." in printed
-    assert re.search(r'answered ".*": wrong, for "qqq', printed)
+    assert re.search(r'answered ".*": wrong \(reference: "qqq', printed)
 
 
 def test_after_folds_the_sides_of_the_responses_still_serve_as_a_split(ask, fit):
@@ -208,7 +208,7 @@ def test_a_run_with_nearly_all_wrong_stops_and_saves_the_responses(ask):
     path = re.search(r"are in (.*)\.$", str(stop.value))[1]
     assert [row["label"] for row in table(path)] == ["wrong"] * 60
     assert re.search(
-        rf'In \w+ \d the LLM answered ".+": wrong, for "{NEVER_SAID}"', str(stop.value)
+        rf'In \w+ \d the LLM answered ".+": wrong \(reference: "{NEVER_SAID}"', str(stop.value)
     )
 
 

@@ -174,7 +174,7 @@ def test_the_run_has_a_map_and_the_report_a_section(llama):
     assert dots == [each.layers_above_baseline for each in part.positions]
     main(["report", "lightning_logs"])
     page = Path("report/index.html").read_text()
-    section = re.search(r'<section id="section-positions".*?</section>', page, re.S)[0]
+    section = re.search(r'<article id="section-positions".*?</article>', page, re.S)[0]
     assert "at position 6 of 8" in section
     assert "by position and layer" in section
     assert pd.read_csv("report/first-positions.csv")["first position"].tolist() == [6]

@@ -57,7 +57,7 @@ def test_a_loaded_result_gives_the_table_of_the_command(fit, command, capsys):
     pd.testing.assert_frame_equal(table, pd.read_parquet("out.parquet"))
     assert table.too_long.tolist() == [False] * len(NEW) + [None, True]
     printed = " ".join(capsys.readouterr().out.split())
-    assert "passes at most 10% of the 60" in printed
+    assert "flags at most 10% of the 60" in printed
     assert "too_long marks 1 row" in printed
 
 

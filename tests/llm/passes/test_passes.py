@@ -153,7 +153,7 @@ def test_a_users_shortcuts_in_precision_do_not_reach_the_states(device):
     ("family", "site", "message"),
     [
         ("llama", "ffn_out", "no site 'ffn_out'.*self_attn.q_proj"),
-        ("mamba", "mlp_input", "no feed-forward block.* --data.site residual"),
+        ("mamba", "mlp_input", "no MLP block.* --data.site residual"),
         ("gpt2", "c_proj", "ambiguous. Pass one of: attn.c_proj, mlp.c_proj"),
         ("gpt2", "attn.attn_dropout", "does not run once in every layer"),
     ],
