@@ -93,8 +93,8 @@ class RecordedSettings:
         Tag.STATES | Tag.READ,
         "Where in each layer the hidden state is read: mlp_input (the input of the MLP, or "
         "MLP block), residual (the residual stream after the layer), or the name of a "
-        "submodule, whose output is read. By default mlp_input, or residual if --data.answers is "
-        "given.",
+        "submodule, whose output is read. By default mlp_input, or residual in a run with "
+        "edits.",
         accepts=str | None,
         usual=PAPERS_SITE,
     )

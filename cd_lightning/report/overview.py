@@ -128,9 +128,9 @@ def what_was_probed(study: Study) -> dict[str, list[str]]:
         usual, *others = alike
         lines[runs[0].heading] = own = [" ".join(usual)]
         for sentences in others:
-            names = "; ".join(run.name for run in alike[sentences])
+            names = listed((f'"{run.name}"' for run in alike[sentences]), show=str)
             differing = (each for each in sentences if each not in usual)
-            own.append(f"Except for {names}. {' '.join(differing)}")
+            own.append(f"Different in {names}: {' '.join(differing)}")
     return lines
 
 

@@ -204,7 +204,7 @@ def test_help_explains_every_flag(capsys):
     reference = (ROOT / "docs/reference/command-line.md").read_text()
     for prefix, kind in (("data", HiddenStateDataModule), ("model", LayerProbes)):
         for name in inspect.signature(kind).parameters.keys() - LOADER_OPTIONS:
-            explanation = text.split(f" --{prefix}.{name} {name.upper()} ")[1].split("(type:")[0]
+            explanation = text.split(f" --{prefix}.{name} ")[1].split("(type:")[0]
             assert len(explanation.split()) > 5, name
             assert f"`--{prefix}.{name}`" in reference
 

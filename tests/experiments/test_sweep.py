@@ -205,7 +205,7 @@ def test_the_shipped_sweeps_and_the_docs_example_are_valid(monkeypatch):
         "paper": 81,
         "ablation": 8,
         "laptop": 18,
-        "example": 4,
+        "example": 8,
     }
     assert {cell.name.split("/")[1] for cell in cells["paper"]} == set(CATALOGUE) - {
         "geography",

@@ -84,7 +84,7 @@ def test_a_line_never_breaks_after_a_minus():
     header = [f"{name}{end}" for name in "abcdefgh" for end in ("", " low", " high")]
     rows = [[-0.111 * n, -0.222, -0.333] * 8 for n in (1, 2)]
     text = Table("t", "Wide.", header, rows, 0).files()["t.tex"].decode()
-    assert r"\\-0.333)" in text
+    assert r"\begin{tabular}[t]" in text  # The cells are wrapped.
     assert r"-\\" not in text
 
 

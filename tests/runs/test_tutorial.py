@@ -19,7 +19,7 @@ def test_the_tutorial_gives_the_verdict_and_the_methods_that_it_quotes(command):
     quoted = " ".join(page.replace("\n>", "").split())
 
     def without_intervals(text):  # One row that rounds the other way can move them.
-        return re.sub(r" \([^)]*\)|\d\.\d\d|peaks at .*? at layer \d+", "", text)
+        return re.sub(r" \([^)]*\)|\d\.\d\d", "", text)
 
     assert without_intervals(results(folder)["verdict"]["sentence"]) in without_intervals(quoted)
     methods = (folder / "methods.txt").read_text().strip()

@@ -36,7 +36,7 @@ def test_depth_and_rise_equal_those_on_scikit_learns_isotonic_fit(seed):
         (
             [0.5, 0.85, 0.5, 0.5, 0.5, 0.5, 0.99, 0.99],
             "sudden",
-            ["read from layer 6 of 8", "after a bump at layer 1 that does not last."],
+            ["read from layer 6 of 8", "after a temporary rise at layer 1."],
         ),
         (np.linspace(0.5, 0.98, 13), "gradual", ["is 0.74 there and peaks at 0.98, against 0.50"]),
         ([0.9] * 4, "early", ["Accuracy peaks there, at 0.90, against 0.50 by chance."]),

@@ -54,7 +54,7 @@ def test_a_long_row_gets_its_highest_window_and_a_short_one_its_mean(result, cap
         passage = tiny.tokenizer().decode(ids_of(texts[row])[start : start + size])
         assert logits(table)[row] == pytest.approx(logit, **CLOSE)
         assert table.passage[row] == passage.strip()
-    assert f"highest window of {size} tokens gives the probability of 5 rows" in caplog.text
+    assert f"highest-scoring window of {size} tokens gives the probability of 5 rows" in caplog.text
 
 
 @pytest.mark.parametrize("window", [1, 4, 10_000])

@@ -44,11 +44,12 @@ def test_the_sentence_tells_the_route_the_parts_and_the_heads_for_and_against():
     route = route_of([EARLY, LATE], heads, parts=parts, noise=0)
     route = replace(route, knockout=Knockout([(3, 0)], 0.25, [0.2, 0.3]))
     assert words(route) == (  # L4H0 is certain, but under a tenth.
-        "Patching in the residual stream of a twin prompt, which has another answer, reproduces at "
-        "least 50% of the change in the answer at `giver` in layers 0 to 2, and at the last token "
-        "in layers 3 to 5. Patching only one layer's attention reproduces 40% at the last token "
-        "(layer 3) and 20% at `giver` (layer 1), and patching only one layer's feed-forward block "
-        "reproduces at most 0%. At the last token, patching the attention head L3H0 "
+        "Patching the residual stream from a twin prompt (one with another answer) reproduces at "
+        'least 50% of the change in logit difference when done at the span "giver" in layers 0 to '
+        "2, and at the last token in layers 3 to 5. Patching only one layer's attention reproduces "
+        '40% at the last token (layer 3) and 20% at the span "giver" (layer 1), and patching only '
+        "one layer's MLP block reproduces at most 0%. At the last token, patching the attention "
+        "head L3H0 "
         "reproduces 60% (95% interval 60% to 60%), while L4H1 pushes the other way. Mean-ablating "
         "L3H0 leaves 25% (95% interval 20% to 30%) of the logit difference between the right "
         "answer and the twin's."
@@ -62,13 +63,13 @@ def test_a_large_effect_is_named_by_its_own_interval_though_the_gaps_differ_much
     shifts = gaps[:, None, None] * np.array([EARLY, LATE])
     heads = generator.normal(size=(12, 12, LAYERS))
     route = rows.with_effects(replace(rows.route(shifts[:, 0]), lack=None), shifts, heads)
-    assert "at `giver` in layers 0 to 2" in words(route)
+    assert 'at the span "giver" in layers 0 to 2' in words(route)
     assert route.spans[0].notable == [True] * 3 + [False] * 3
 
 
 def test_a_span_has_one_range_of_layers_which_is_its_longest():
     sentence = words(route_of([[0.9, 0.3, 0.8, 0.8, 0, -0.3], LATE]))
-    assert (sentence.count("giver"), "`giver` in layers 2 to 3," in sentence) == (1, True)
+    assert (sentence.count("giver"), 'the span "giver" in layers 2 to 3,' in sentence) == (1, True)
 
 
 def test_a_large_effect_that_the_rows_cannot_tell_from_0_is_not_named():
@@ -82,7 +83,7 @@ def test_a_large_effect_that_the_rows_cannot_tell_from_0_is_not_named():
 def test_a_parts_largest_effect_is_not_denied_where_it_is_only_uncertain():
     route = route_of([EARLY, LATE], parts={"mlp": [[0.9, 0, 0, 0, 0, 0], [0, 0, 0, 0.2, 0, 0]]})
     route.parts["mlp"][0].notable[0] = False
-    expected = "an uncertain 90% at `giver` (layer 0) and 20% at the last token (layer 3)."
+    expected = 'an uncertain 90% at the span "giver" (layer 0) and 20% at the last token (layer 3).'
     assert words(route).endswith(expected)
 
 
@@ -91,8 +92,8 @@ def test_a_large_but_uncertain_effect_is_told_as_such_and_not_by_a_smaller_one()
     route.spans[0].curve.interval[:3] = [[0.05, 1.5]] * 3
     assert route.spans[0].notable[3]
     assert words(route).endswith(
-        "in layers 3 to 5; it reaches an uncertain 100% (95% interval 5% to 150%) at `giver` in "
-        "layer 0."
+        "in layers 3 to 5; it reaches an uncertain 100% (95% interval 5% to 150%) at the span "
+        '"giver" in layer 0.'
     )
 
 
@@ -101,13 +102,15 @@ def test_a_span_that_ends_the_prompt_is_named_only_for_what_it_adds_to_the_last_
     at_end = (False, True, True)
     assert "object" not in words(route_of([EARLY, LATE, LATE]), names, at_end)
     more = [0, 0.8, 0.9, 0.7, 1, 1]
-    assert "`object` in layers 1 to 2" in words(route_of([EARLY, more, LATE]), names, at_end)
+    assert 'the span "object" in layers 1 to 2' in words(
+        route_of([EARLY, more, LATE]), names, at_end
+    )
 
 
 @pytest.mark.parametrize("size", [0.3, -0.3])
 def test_a_span_with_a_small_part_is_named_with_its_size(size):
     route = route_of([[0, 0.2, size, 0, -0.2, 0], LATE])
-    assert f"it reaches {size:.0%} at `giver` in layer 2." in words(route)
+    assert f'it reaches {size:.0%} at the span "giver" in layer 2.' in words(route)
 
 
 def test_drawn_twins_are_owned_up_to():
@@ -145,4 +148,4 @@ def test_among_many_cells_without_an_effect_one_is_seldom_named(groups):
 def test_the_spans_around_a_difference_are_named_in_words_and_a_field_by_its_name():
     route = route_of([EARLY, LATE])
     assert "at the differing tokens in" in words(route, ("difference", "prompt"))
-    assert "at `after` in" in words(route, ("after", "prompt"))
+    assert 'at the span "after" in' in words(route, ("after", "prompt"))
