@@ -19,6 +19,8 @@ RULES = 26  # The height that a table's rules take, with the space to the next.
 KEYS_WIDTH = 280  # The most that the repeated columns take together.
 CELL_WIDTH = 130
 NARROW_WIDTHS = (CELL_WIDTH, 80, 60, 40)  # At which cells wrap, if that spares splitting.
+HEADING_LINES = 2.5  # A long heading widens its column, so as to take about so many lines.
+ROW_GAP = 2  # Between rows, so that one of several lines stands apart.
 CAPTION_LETTERS = 85  # In a line of a caption.
 CAPTION_LINE = 14
 FLOATS = 10  # LaTeX holds only so many floats that wait for a page.
@@ -119,7 +121,7 @@ def _column(texts: Sequence[str], side: str, limit: float) -> _Column:
     """
     heading, *body = (text.split("; ") for text in texts)
     widest = max(map(_width, chain(*body, _PIECE.findall(" ".join(heading)))))
-    limit = min(limit, widest)
+    limit = min(limit, max(widest, _width(heading[0]) / HEADING_LINES))
     cells = [[line for each in cell for line in _wrapped(each, limit)] for cell in (heading, *body)]
     width = max(_width(line) for cell in cells for line in cell)
     return _Column(cells, {"<": "l", ">": "r"}[side], width)
@@ -164,7 +166,7 @@ def _blocks(columns: Sequence[_Column], room: float) -> Iterator[_Block]:
     """A tabular for each page's worth of the rows."""
     heading, *rows = zip(*(column.cells for column in columns), strict=True)
     sides = "".join(column.side for column in columns)
-    heights = [LINE * max(map(len, row)) for row in rows]
+    heights = [ROW_GAP + LINE * max(map(len, row)) for row in rows]
     frame = RULES + LINE * max(map(len, heading))
     for places in _packed(heights, room - frame):
         lines = [
@@ -174,7 +176,7 @@ def _blocks(columns: Sequence[_Column], room: float) -> Iterator[_Block]:
             r"\toprule",
             _row(heading, sides, "b"),
             r"\midrule",
-            *(_row(rows[at], sides, "t") for at in places),
+            *(rf"{_row(rows[at], sides, 't')}\addlinespace[{ROW_GAP}pt]" for at in places),
             r"\bottomrule",
             r"\end{tabular}}\par\medskip",
         ]

@@ -72,7 +72,7 @@ def test_a_split_table_keeps_every_value_beside_its_rows_name_and_its_interval()
     rows = [[f"row {row}", *(row + at / 100 for at in range(42))] for row in range(70)]
     text = Table("t", "Wide.", header, rows).files()["t.tex"].decode()
     found = {}
-    for name, *cells in (line.split(" & ") for line in re.findall(r"^(row .*) \\\\$", text, re.M)):
+    for name, *cells in (line.split(" & ") for line in re.findall(r"^(row .*) \\\\", text, re.M)):
         assert len(cells) < 14
         for cell in cells:
             numbers = re.fullmatch(r"(\S+) \((\S+) to (\S+)\)", cell).groups()
