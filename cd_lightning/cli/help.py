@@ -40,6 +40,8 @@ def answer_help(command: str, parser: argparse.ArgumentParser, args: Sequence[st
         return
     # argparse has no public list of a parser's flags.
     flags = {each.dest: each for each in parser._actions if each.help != argparse.SUPPRESS}
+    if "config" in flags:
+        flags["config"].help = "A YAML file of flags, or a built-in one's name, such as agreement."
     topic = args[at + 1].lstrip("-") if args[at + 1 :] else ""
     if topic:
         _print_topic(parser, flags, topic)

@@ -46,5 +46,5 @@ def _parser() -> ArgumentParser:
     add(*CONFIG_FLAGS, required=True, help="a file, or paper, ablation or laptop")
     add("--name", help="the sweep's folder in lightning_logs; by default the file's")
     add("--slice", default="0/1", metavar="I/N", help="only part I of N, from 0")
-    add("--dry_run", "--dry-run", action="store_true", help="list the cells, with tokens and space")
+    add("--dry_run", "--dry-run", action="store_true", help="list the runs, with tokens and space")
     return parser

@@ -22,7 +22,7 @@ def run(args: list[str]) -> None:
         "--match_positive",
         type=bool,
         default=False,
-        help="where runs have unlike labels, take one's positive label for the other's",
+        help="if the runs' labels have different names, match their positive labels",
     )
     for name in ("data_dir", "cache_dir"):
         add(f"--data.{name}", metavar="FOLDER", help="by default that of each run")
@@ -36,7 +36,9 @@ def run(args: list[str]) -> None:
     rows = [["trained on", "layer", *(shown(pair.tested_on, 20) for pair in matrix[0])]]
     for row in matrix:
         rows.append([shown(row[0].trained_on), str(row[0].layer), *map(_cell, row)])
-    title = "Accuracy (AUC) on each run's test rows, at the probes' own concept depth or peak:"
+    title = (
+        "Accuracy (and AUC) on each dataset. A row's layer is its concept depth, or else its peak:"
+    )
     terminal.show([title, "", *aligned(rows, "<"), "", f"Saved in {output}"])
 
 

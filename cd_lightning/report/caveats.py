@@ -20,7 +20,6 @@ _ABSOLUTE_FOLDER = re.compile(r"(?:[A-Za-z]:)?[\\/].+[\\/]")
 _SENTENCE_END = re.compile(r"(?<=\.) ")
 _FLAG_OR_COMMAND = re.compile(r"--[a-z]|`")
 _VERDICTS = {
-    "hard": "the peak is only a little above chance",
     "inverted": "the probes rank these rows the wrong way round",
     "shifted": "the probes' threshold or scale is off for these rows",
 }
@@ -64,10 +63,13 @@ def _limits(run: RunRecord) -> Iterator[tuple[str, str]]:
         return
     depth = run.concept_depth
     verdict = run.verdict_type
-    if verdict in _VERDICTS and (depth or verdict != "hard"):
+    if verdict in _VERDICTS:
         yield _VERDICTS[verdict], conclusion(run)
     if depth is None:
         return
+    if verdict == "hard":
+        message = f"The peak is {run.headline.top:z.3f}, and chance is {run.metric_chance:z.3f}."
+        yield "the peak is only a little above chance", message
     baselines = {"text": "a bag of words"}
     for kind in run.baseline_kinds:
         baselines[kind.name] = name = kind.in_caveat or kind.words
@@ -76,8 +78,11 @@ def _limits(run: RunRecord) -> Iterator[tuple[str, str]]:
             yield f"not significantly above {name}", message
     for key, name in baselines.items():
         if (beats := run.beats[key]) and beats.layer > depth.layer:
-            message = f"That is layer {beats.layer}. The concept depth is layer {depth.layer}."
-            yield f"beats {name} only at a later layer", message
+            yield (
+                f"beats {name} only after the concept depth",
+                f"The concept depth is layer {depth.layer}, but the probes are significantly above "
+                f"this baseline only from layer {beats.layer}.",
+            )
 
 
 def without_folders(message: str, sources: Iterable[str] = ()) -> str:

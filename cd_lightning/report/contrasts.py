@@ -70,7 +70,8 @@ def differences_table(found: Sequence[Contrast]) -> Table:
     caption = (
         "The second run minus the first, with a 95% interval where both were tested on the same "
         "rows. The intervals are not corrected for multiple comparisons. Concept depth, saturation "
-        "and converge are depths (layer over number of layers), the last two of accuracy."
+        "and converge are depths (layer over number of layers), the last two of accuracy. "
+        "Converge is often the last layer, and then differs only by the models' numbers of layers."
     )
     table = Table("differences", caption, header, rows, n_keys=4)
     return table.with_caveats([(each.first, each.second) for each in found])

@@ -18,7 +18,7 @@ from cd_lightning.report.study import (
     grouped,
     score_words,
 )
-from cd_lightning.runs.figure import LABEL, LOWEST_R2
+from cd_lightning.runs.figure import LOWEST_R2
 
 MOST_NAMED = 6
 MOST_PANELS = 12
@@ -70,9 +70,9 @@ def caveats_note(runs: Sequence[Run]) -> str:
 
 
 def mark_caveat(panel: Axes, run: Run, x: float, y: float) -> None:
-    """Puts a dagger above a run's point, if the run has a caveat."""
+    """Puts a dagger beside a run's point, if the run has a caveat."""
     if run.caveats:
-        panel.annotate(DAGGER, (x, y), (0, 3.5), ha="center", zorder=6, **LABEL)
+        panel.annotate(DAGGER, (x, y), (2.5, 2), textcoords="offset points", size=style.SMALLEST)
 
 
 def _labels_note(runs: Sequence[Run]) -> str:
@@ -98,7 +98,7 @@ def _metrics_note(runs: Sequence[Run]) -> str:
             is_whole = len(of_dataset) == len(datasets[dataset])
             subjects += [dataset] if is_whole else [run.title for run in of_dataset]
         others.append(f"{words} for {_first_few(subjects)}")
-    return f"The score is {commonest}, but {'; '.join(others)}." if others else ""
+    return f"The score is {commonest}, but {', and '.join(others)}." if others else ""
 
 
 def _settings_note(runs: Sequence[Run], name_of: Callable[[Run], str]) -> str:
@@ -219,7 +219,7 @@ def _caption(subject: str, panels: Sequence[Sequence[Run]]) -> str:
         interval_marks.append("bars")
     sentences = [f"{score_name(drawn)} of the probes by depth, for {subject}."]
     if any(run.concept_depth for run in drawn):
-        sentences.append("Dots mark the concept depth.")
+        sentences.append("Filled dots mark the concept depth.")
     if interval_marks:
         sentences.append(f"{capitalized(' and '.join(interval_marks))} are 95% intervals.")
     if any(run.curve.chance is not None for run in drawn):

@@ -101,7 +101,7 @@ class Overview:
             title = f"{name}; {counts} layers" if with_layers else name
             rows[title] = list(map(entries.get, datasets))
         if len(headings) <= len(rows):
-            return cls(["model", *headings], rows)
+            return cls(["probed model", *headings], rows)
         turned = map(list, zip(*rows.values(), strict=True))
         return cls(["dataset", *rows], dict(zip(headings, turned, strict=True)))
 
@@ -149,7 +149,9 @@ def labels_and_prompt(named: Named) -> list[str]:
     if named.result.provenance.fingerprints.tokenizer:
         template = str(settings.template)
         if len(template) > 3 * TEMPLATE_LETTERS:
-            template = f"{template[:TEMPLATE_LETTERS]} […] {template[-TEMPLATE_LETTERS:]}"
+            start = template[:TEMPLATE_LETTERS].rsplit(" ", 1)[0]
+            end = template[-TEMPLATE_LETTERS:].split(" ", 1)[-1]
+            template = f"{start} […] {end}"
         prompt = "the text alone" if template == PLAIN else f'"{shown(template, len(template))}"'
         chat = ", in the model's chat template" if settings.chat_template else ""
         sentences.append(f"Prompt: {prompt}{chat}.")

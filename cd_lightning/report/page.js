@@ -74,7 +74,7 @@ function showReading(runs, depth, plot) {
   const line = (run) => {
     const { readings } = curveOf(run);
     const layer = Math.min(readings.length - 1, Math.round(depth * readings.length));
-    return html("div", {}, sample(run), runs.length > 1 ? `${run.name}, ` : "", readings[layer]);
+    return html("div", {}, sample(run), runs.length > 1 ? `${run.name}, ` : "", readings[layer], bagsOf(runs).length > 1 ? run.bagReading : "");
   };
   const box = field("reading");
   box.replaceChildren(...runs.map(line));
@@ -85,7 +85,11 @@ function showReading(runs, depth, plot) {
   box.style.left = `${Math.max(0, Math.min(left, clientWidth - box.offsetWidth))}px`;
   box.style.top = `${Math.max(0, fitsBelow ? bottom : top - box.offsetHeight)}px`;
 }
-const hideReading = () => (field("reading").hidden = true);
+
+function hideReading() {
+  field("reading").hidden = true;
+  for (const cursor of document.querySelectorAll(".cursor")) cursor.setAttribute("visibility", "hidden");
+}
 
 function chart(heading, runs) {
   const counts = distinct(runs.map((run) => curveOf(run).values.length));
@@ -96,7 +100,7 @@ function chart(heading, runs) {
   const floor = Math.max(-0.5, Math.floor(10 * lowest) / 10);
   const x = (depth) => BOX.left + depth * (BOX.right - BOX.left);
   const y = (value) => BOX.bottom - ((Math.max(value, floor) - floor) / (1 - floor)) * (BOX.bottom - BOX.top);
-  const cursor = svg("line", { y1: BOX.top, y2: BOX.bottom, class: "level", visibility: "hidden" });
+  const cursor = svg("line", { y1: BOX.top, y2: BOX.bottom, class: "level cursor", visibility: "hidden" });
   const drawn = runs.map((run) => shapes(run, x, y));
   const plot = svg(
     "svg",
@@ -109,7 +113,7 @@ function chart(heading, runs) {
   const titles = new Set(runs.map((run) => curveOf(run).title));
   const remarks = (run) => [titles.size > 1 && curveOf(run).title, ...run.remarks].filter(Boolean).join("; ");
   const legend = runs.map((run) =>
-    html("li", {}, html("button", { type: "button" }, sample(run), run.name), run.hasCaveat ? " †" : "", html("small", {}, remarks(run) && ` (${remarks(run)})`)),
+    html("li", {}, html("button", { type: "button" }, sample(run), run.name), run.hasCaveat ? "\u00a0†" : "", html("small", {}, remarks(run) && ` (${remarks(run)})`)),
   );
   let chosen = null;
   legend.forEach((entry, place) =>
@@ -125,6 +129,7 @@ function chart(heading, runs) {
   function point(at) {
     const most = Math.max(...counts);
     depth = Math.max(0, Math.min(most - 1, Math.round(at * most))) / most;
+    hideReading();
     for (const name of ["x1", "x2"]) cursor.setAttribute(name, x(depth));
     cursor.setAttribute("visibility", "visible");
     showReading(runs, depth, plot);
@@ -140,7 +145,8 @@ function chart(heading, runs) {
     if (way) point(depth + way / Math.max(...counts));
   });
   plot.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && hideReading());
-  plot.addEventListener("blur", hideReading);
+  // A tap on another chart has shown that one's values before this one loses the focus.
+  plot.addEventListener("blur", () => cursor.getAttribute("visibility") === "visible" && hideReading());
   return html("figure", {}, html("h3", {}, heading, html("small", {}, ` ${[...titles].join(" or ")}`)), plot, html("ul", {}, ...legend));
 }
 

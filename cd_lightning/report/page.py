@@ -23,7 +23,7 @@ from cd_lightning.stats.metrics import METRICS
 TITLES = {
     Severity.MAY_BE_WRONG: "The numbers may be wrong",
     Severity.SHOWS_LESS: "Quote the numbers only with this caveat",
-    Severity.HARMLESS: "The numbers are not affected",
+    Severity.HARMLESS: "The scores are not affected",
 }
 PIXELS_PER_DASH = 2  # A figure's dashes count in widths of the line.
 Warnings = dict[tuple[Severity, str], dict[str, list[str]]]
@@ -88,11 +88,11 @@ def _answer(report: Report) -> list[str]:
 
 
 def _counts(study: Study) -> str:
-    counts = tally(study.probed)
-    if study.probed:
-        counts.append(counted(len({each.model for each in study.probed}), "model"))
-        counts.append(counted(len({each.dataset for each in study.probed}), "dataset"))
-    return ", ".join(counts + tally(study.unprobed))
+    counts = tally([*study.runs, *study.others])
+    if study.runs:
+        models = counted(len(by_model(study.runs)), "model")
+        counts[0] += f" of {models} on {counted(len(by_dataset(study.runs)), 'dataset')}"
+    return ", ".join(counts)
 
 
 def _warnings(study: Study) -> Warnings:
@@ -122,6 +122,7 @@ def _charted_metrics(study: Study) -> dict[str, str]:
 
 
 def _curve(run: Run, is_main: bool, pens: Pens) -> dict[str, Any]:
+    bag = run.result.baselines.text_score if run.result and not run.target else None
     return {
         "model": run.model,
         "dataset": run.dataset,
@@ -133,7 +134,8 @@ def _curve(run: Run, is_main: bool, pens: Pens) -> dict[str, Any]:
         **_pen(pens.of_variant(run)),
         "metric": run.metric,
         "depth": run.concept_depth and run.concept_depth.layer,
-        "bagOfWords": run.result.baselines.text_score if run.result and not run.target else None,
+        "bagOfWords": bag,
+        "bagReading": "" if bag is None else f"; bag of words {score_text(bag)}",
         "metrics": {
             name: {
                 "title": capitalized(run.words_for(name)),

@@ -16,12 +16,16 @@ from cd_lightning.stats.metrics import METRICS
 MOST_CLASSES = 50
 CAVEATS = "caveats"
 DEFINITION = (
-    "the first layer, counted from 0, at which the probes' smoothed score is halfway from chance "
-    "to its peak"
+    "the first layer, counted from 0, at which the probes' score, smoothed so that it never falls, "
+    "is halfway from chance to its peak"
+)
+_VERDICTS = (
+    "The verdict is early if the concept depth is in the first quarter of the layers, and else "
+    "sudden or gradual by the steepness of the rise. It is lexical if a bag of words does as well, "
+    "and hard or undecided if the peak is low."
 )
 _POINTS = ("jump", "significant_jump", "comprehension", "saturation", "converge")
 _OPTIONAL = ("mean of", "other settings")  # Columns that are left out where they are empty.
-_FOR_PROGRAMS = "warning"  # A column of codes.
 Row = dict[str, Cell]
 """A row's cells by their headings."""
 
@@ -33,6 +37,7 @@ class Table:
     Attributes:
         n_keys: The first so many columns say what a row is of.
         caveats: The labels that its cells have.
+        only_in_csv: The columns that are meant for programs.
     """
 
     name: str
@@ -41,6 +46,7 @@ class Table:
     rows: list[list[Cell]]
     n_keys: int = 1
     caveats: Sequence[str] = ()
+    only_in_csv: Sequence[str] = ()
 
     @property
     def columns(self) -> dict[str, list[Cell]]:
@@ -78,7 +84,7 @@ class Table:
         shared = []
         for name, cells in _with_intervals(self.columns).items():
             texts = {_formatted(cell) for cell in cells}
-            if texts <= {""} or name == _FOR_PROGRAMS:
+            if texts <= {""} or name in self.only_in_csv:
                 continue
             if len(texts) == 1 and (name in keys or len(cells) > 1):
                 shared.append(f"{name}: {texts.pop()}")
@@ -121,7 +127,7 @@ def _with_intervals(columns: dict[str, list[Cell]]) -> dict[str, list[Cell]]:
     for name, cells in columns.items():
         kind = "p" if name.startswith("p (") else name.rpartition(" ")[2]
         form = {"low": "{} ({}", "high": "{} to {})", "p": "{} (p = {})"}.get(kind)
-        if form is None or not joined:
+        if form is None or not any(isinstance(cell, int | float) for cell in cells):
             joined[name] = cells
             continue
         last = next(reversed(joined))
@@ -173,9 +179,11 @@ def _depths_table(study: Study) -> Table:
     caption = (
         f"Each run's concept depth: {DEFINITION}, with its 95% interval. Depth is that layer over "
         "the number of layers, score is the probes' score there, and peak their highest score. "
-        "Then come the layer where the curve's rise ends, and the first that beats a bag of words."
+        "Then come the layer where the curve's rise ends, and the first that beats a bag of words. "
+        + _VERDICTS
     )
-    return table_of_runs("depths", caption, study.runs, _depth_rows)
+    table = table_of_runs("depths", caption, study.runs, _depth_rows)
+    return replace(table, only_in_csv=["warning"])
 
 
 def _depth_rows(run: Run) -> Iterator[Row]:
@@ -191,7 +199,7 @@ def _depth_rows(run: Run) -> Iterator[Row]:
         "metric": METRICS[run.metric].words,
         "mean of": mean_of(run),
         "verdict": run.verdict,
-        _FOR_PROGRAMS: next(filter(None, codes), None),
+        "warning": next(filter(None, codes), None),
     }
 
 
@@ -241,10 +249,10 @@ def _points_table(study: Study) -> Table:
     peak_heading = f"peak {score_words(runs)}"
     caption = (
         "Each run's highest score (peak), and the points of Jin et al. 2025 on its accuracy curve, "
-        "as depths (layer over number of layers). Jump: the first gain of 10%. Comprehension: the "
-        "first accuracy of 0.7, for two labels. Saturation: the first within 3% of the highest. "
-        "Converge: the last change of under 3%. A point is meaningless if always guessing the "
-        "commonest label reaches it."
+        "as depths (layer over number of layers). Jump: the first 10% gain in a layer. "
+        "Comprehension: the first accuracy of 0.7, for two labels. Saturation: the first within 3% "
+        "of the highest. Converge: the last change of under 3%. A point is meaningless if always "
+        "guessing the commonest label reaches it. " + _VERDICTS
     )
     return table_of_runs("points", caption, runs, lambda run: _point_rows(run, peak_heading))
 

@@ -59,7 +59,8 @@ class Comparison:
             (f"{name} *" if name in self.meaningless else name): each
             for name, each in self.depths.items()
         }
-        rows["(peak score)"] = self.peak_score
+        rows = {name.replace("peak", "peak depth"): each for name, each in rows.items()}
+        rows["peak score"] = self.peak_score
         footnotes = []
         if self.meaningless:
             footnotes.append("* Meaningless: guessing the commonest label reaches it.")
@@ -69,7 +70,8 @@ class Comparison:
                 f"B: {self.second}",
                 f"Paired on {self.n_test:,} test rows. The score is {METRICS[self.metric].words}.",
                 "Points are relative depths (layer / number of layers). The last column is the",
-                "share of bootstrap resamples in which both runs have the point.",
+                "share of bootstrap resamples in which both runs have the point. The one to quote",
+                "is concept_depth. The others are defined in the docs on method and statistics.",
                 "",
                 f"{'point':<16}      A      B   B - A  {'95% interval':>16}  in resamples",
                 *(_row(name, each) for name, each in rows.items()),

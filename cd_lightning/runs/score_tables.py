@@ -12,7 +12,8 @@ BLOCKS = " ▁▂▃▄▅▆▇█"
 HEIGHT = 4  # In lines.
 MOST_COLUMNS = 72
 WIDEST_LAYER = 6  # In columns.
-SHAPES = ("early", "sudden", "gradual")  # The answer itself tells the other types.
+# The answer itself tells the other types.
+SHAPES = {"early": " (early)", "sudden": " (sudden rise)", "gradual": " (gradual rise)"}
 
 
 def curve_picture(result: RunRecord) -> list[str]:
@@ -35,7 +36,7 @@ def curve_picture(result: RunRecord) -> list[str]:
         axis = axis.ljust(layer * columns // layers) + str(layer)
     lines.append(f"layer  {axis}")
     if point := result.concept_depth:
-        shape = f" ({result.verdict_type} rise)" if result.verdict_type in SHAPES else ""
+        shape = SHAPES.get(str(result.verdict_type), "")
         lines.append(f"{'':{7 + point.layer * columns // layers}}^ concept depth{shape}")
     return lines
 

@@ -57,7 +57,7 @@ def curve_warnings(curve: Curve, text: Curve | None, all_tested: bool) -> list[N
     notices = []
     if text is not None and not above_layer(curve, text).any():
         message = (
-            f"No layer is significantly better than a bag of words, whose "
+            f"No layer is significantly better than both chance and a bag of words, whose "
             f"{METRICS[curve.name].words} is {text.array[0]:.3f} against the peak's "
             f"{curve.array[curve.peak or 0]:.3f}. So the probes may detect only which words "
             "occur."

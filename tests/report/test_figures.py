@@ -182,6 +182,20 @@ def test_a_ranking_of_datasets_over_raw_and_standardized_runs_says_so(without_fi
     assert "stsa (raw states)" in " ".join(capsys.readouterr().out.split())
 
 
+def test_a_run_that_is_not_ranked_casts_no_doubt_on_a_ranking(without_figures):
+    for dataset in (*DATASETS, "mine.csv"):
+        store("a", dataset, standardize=dataset in DATASETS)
+    main(["report", "logs"])
+    assert "is ranked over" not in Path("report/correlations.md").read_text()
+
+
+def test_no_line_joins_two_sizes_that_were_probed_differently():
+    for size, pooling in ((1, "last"), (2, "last"), (3, "mean")):
+        store(f"a-{size}b", size=size * 1e9, pooling=pooling)
+    joins = [line for line in figures()["figure4"].axes[0].lines if line.get_color() == "#888888"]
+    assert sorted(len(line.get_xdata()) for line in joins) == [1, 2]
+
+
 def test_the_peak_and_its_label_follow_the_metric(capsys, monkeypatch):
     run = classified(TWO_PEAKS, metric="auc")
     layer = int(np.argmax(run.auc))

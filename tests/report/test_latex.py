@@ -50,8 +50,17 @@ def test_the_overview_of_nine_models_by_nine_datasets_takes_half_a_page(
     cell = "{} ({}-{}); {:.3f}".format(
         run.concept_depth.layer, *run.concept_depth.interval, max(run.accuracy)
     )
-    found = {row["model"]: row["stsa"] for row in table("report/overview.csv")}
+    found = {row["probed model"]: row["stsa"] for row in table("report/overview.csv")}
     assert found["Qwen1.5-0.5B; 40 layers"] == cell
+
+
+def test_a_dataset_keeps_its_column_whatever_its_name(without_figures):
+    names = ["cities", "low", "model", "risk high", "warning"]
+    for layers, llm in enumerate("abcde", 6):
+        for dataset in names:
+            store(llm, dataset, deep(layers))
+    main(["report", "logs"])
+    assert f"| probed model | {' | '.join(names)} |" in Path("report/overview.md").read_text()
 
 
 def test_a_table_for_reading_loses_no_fact():

@@ -78,7 +78,7 @@ def test_a_caveat_that_the_answer_gives_is_in_the_cell_though_it_is_no_warning(o
     assert [
         cell.locator("a").all_inner_texts() for cell in opened().locator("#overview td").all()
     ] == [
-        ["beats a bag of words only at a later layer"],
+        ["beats a bag of words only after the concept depth"],
         ["the peak is only a little above chance"],
         [],
         ["the labels are imbalanced"],
@@ -156,6 +156,19 @@ def test_the_axis_counts_layers_while_one_model_is_shown(opened):
     tick = page.locator("#charts .tick").nth(3)
     tick.hover(force=True)
     assert "layer 15:" in page.inner_text("#reading")
+
+
+def test_one_tap_on_another_chart_shows_its_values(opened, browser):
+    store("a", "cities", deep(24))
+    store("a", "stsa", deep(40))
+    url = opened().url
+    page = browser.new_context(has_touch=True, viewport={"width": 844, "height": 1400}).new_page()
+    page.goto(url)
+    for chart, last in zip(page.locator("#charts [role=img]").all(), (23, 39), strict=True):
+        chart.tap(position={"x": chart.bounding_box()["width"] - 2, "y": 50})
+        assert page.locator("#reading").is_visible()
+        assert f"layer {last}:" in page.inner_text("#reading")
+        assert page.locator(".cursor[visibility=visible]").count() == 1
 
 
 _CELLS = """cells => cells.map(cell => {

@@ -33,6 +33,6 @@ def draw_effects(axes: Axes, result: RunRecord, use: Use) -> None:
         score = effect.values[point.layer] or 0
         on_curve = ScorePoint(point.layer, point.depth, score, point.interval)
         mark_point(axes, on_curve, f"{claim} {end}", layers, is_falling=end == "until")
-    axes.set_ylabel("Effect (1 swaps the answer)")
+    axes.set_ylabel("Effect on logit difference")
     title = f"Edits at {result.settings.tokens_in_words}"
     axes.set_title(style.folded(title, style.COLUMN_LETTERS), parse_math=False)

@@ -113,8 +113,8 @@ class Use(Part):
         if not self.has_behaviour or self.gap is None:
             return []
         return [
-            f"Without edits, the model prefers the right answer on {self.own_accuracy:.0%} of "
-            f"{self._rows(run)}. Changing the label changes the logit difference by {self.gap:.2f}."
+            f"Without edits, the model prefers the right answer on {self.own_accuracy:.1%} of "
+            f"{self._rows(run)}. The labels' mean logit differences are {self.gap:.2f} apart."
         ]
 
     def methods(self, run: RunRecord) -> str:

@@ -22,7 +22,7 @@ REFERENCE = Baseline(
     method="a model of the reference answer alone",
     heading="reference alone",
     label="reference alone",
-    in_caveat="a guess from the reference",
+    in_caveat="the reference-only baseline",
     dashes=(1, 1.5),
     is_always_told=False,
 )
@@ -170,7 +170,8 @@ class ResponseSummary(Part):
             introduction="Does the model know when it will be wrong? The model answers each "
             "question, and the probes predict whether its response is right, that is, matches the "
             "reference answer. They are compared with the model's confidence, which is the "
-            "log-probability of its response, and with a guess from the reference answer alone.",
+            "log-probability of its response, and with a baseline that guesses from the reference "
+            "answer alone, since some answers are easier than others.",
             sentence=conclusion(run),
             remarks=[self.tally],
             note="The labels are whether the model's own response is right.",

@@ -14,7 +14,7 @@ from cd_lightning.experiments.paper import published
 from cd_lightning.experiments.paper.anchor.record import Anchor, load_anchor
 from cd_lightning.report.caveats import from_warnings
 from cd_lightning.report.naming import disambiguated, marks, model_name, tails
-from cd_lightning.report.study import Named, Study, by_model, grouped
+from cd_lightning.report.study import Named, Run, Study, by_model, grouped
 from cd_lightning.report.tables import Table
 from cd_lightning.runs.cell_names import CellNames
 from cd_lightning.runs.record import short
@@ -143,31 +143,30 @@ def correlations(study: Study) -> Table:
         header += [title, f"p ({title})"]
     caption = (
         "Are easier datasets read better, or earlier? Spearman's correlation, over the datasets, "
-        "of an anchor's accuracy when it is asked the question with the probes' peak score and "
-        "with four depths. p is two-sided. A depth that is never reached counts as the deepest."
+        "of ease with the probes' peak score and with four depths. Ease is the accuracy of a model "
+        "(the anchor) that is asked the question, or the mean of those in Jin et al. 2025. p is "
+        "two-sided. A depth that is never reached counts as the deepest."
     )
-    doubts = (f" {model} {words}" for model, words in (*one_sided(study), *mixed_runs(study, rows)))
+    doubts = (f" {model} {words}" for model, words in (*_one_sided(study), *_mixed_runs(sources)))
     table = Table("correlations", caption + "".join(doubts), header, rows, n_keys=2)
     return table.with_caveats(sources)
 
 
-def mixed_runs(study: Study, rows: Sequence[Sequence[Cell]]) -> list[tuple[str, str]]:
-    """The models in the `rows` of `correlations` whose runs are unlike, each with a warning."""
-    ranked = {model for _, model, *_ in rows}
+def _mixed_runs(ranked: Sequence[Sequence[Run]]) -> list[tuple[str, str]]:
+    """The models whose `ranked` runs are unlike, each with a warning."""
     found = []
-    probed = (run for run in study.main if run.model in ranked and not run.own_labels)
-    for model, runs in by_model(probed).items():
+    for runs in ranked:
         mixed = []
         if len({run.is_standardized for run in runs}) > 1:
             mixed.append("raw and standardized states")
         if len({run.metric for run in runs}) > 1:
             mixed.append("several metrics")
         if mixed:
-            found.append((model, f"is ranked over runs with {', and '.join(mixed)}."))
-    return found
+            found.append((runs[0].model, f"is ranked over runs with {', and '.join(mixed)}."))
+    return list(dict.fromkeys(found))
 
 
-def one_sided(study: Study) -> list[tuple[str, str]]:
+def _one_sided(study: Study) -> list[tuple[str, str]]:
     """The anchor models that nearly always give one answer, each with a warning.
 
     Their accuracy reflects only how common that label is in each dataset.

@@ -35,7 +35,7 @@ def _figure_4(file: str, runs: Sequence[Run], styles: Mapping[str, LineStyle]) -
     figure, axes = style.panels(len(measures), 1, 1.45, sharex=True)
     for panel, (measure, title) in zip(axes, measures.items(), strict=True):
         for place, own in enumerate(datasets.values()):
-            for family in grouped(own, lambda run: run.family).values():
+            for family in grouped(own, lambda run: (run.family, *run.departures)).values():
                 places = [place + offsets[run.model] for run in family]
                 panel.plot(
                     places,
@@ -57,7 +57,11 @@ def _figure_4(file: str, runs: Sequence[Run], styles: Mapping[str, LineStyle]) -
     style.add_legend(figure, looks)
     style.add_footer(figure, footnote(runs))
     has_lines = len(models) > len({run.family for run in runs})
-    lines = " A line joins a family, from small to large." if has_lines else ""
+    lines = (
+        " A line joins a family's runs with like settings, from small to large."
+        if has_lines
+        else ""
+    )
     caption = "Depths (layer over number of layers) and peak score, by dataset and model."
     return Picture(file, caption + lines + _about_marks(runs) + _sizes(models), figure)
 

@@ -71,7 +71,7 @@ def _add_figures_3_to_7(report: Report) -> None:
             break
     else:
         needed = f"{FEWEST_SPOKES} to {MOST_DATASETS} datasets"
-        report.notes.append(f"No figure6: it needs {needed} that the models have in common.")
+        report.notes.append(f"No figure6: it needs {needed} that every model was run on.")
     if study.varied:
         report.pictures.append(figure_7(study, pens))
     else:

@@ -51,7 +51,7 @@ def positions_picture(part: AlongSpan, run: RunRecord, name: str, title: str) ->
     figure.colorbar(mesh, ax=right, label=words, extend="min", fraction=0.04)
     caption = (
         f"{words} of probes on single tokens along {span_in_words(run)}, by position and layer. "
-        "The baseline sees only the words up to that token, and their number. A dot marks a layer "
+        "The baseline sees the bag of words and the length up to that token. A dot marks a layer "
         "that is significantly above it, corrected for all positions and layers."
     )
     return style.Picture(name, caption, figure)

@@ -45,8 +45,8 @@ class AlongSpan(Part):
     picture_name = "positions"
     table = (
         "first-positions",
-        "Probes along a span: the first position at which a layer is significantly above a model "
-        "of the words so far and their number, with the first such layer and both scores.",
+        "Probes along a span: the first position at which a layer is significantly above a "
+        "baseline (bag of words and length so far), with the first such layer and both scores.",
     )
 
     positions: list[Position]
@@ -75,7 +75,7 @@ class AlongSpan(Part):
         return next((pair for pair in numbered if pair[1].layers_above_baseline), None)
 
     def sentence(self, run: RunRecord) -> str:
-        baseline = "a baseline (a bag of the words so far, with their number)"
+        baseline = "a baseline (bag of words and length so far)"
         count = len(self.positions)
         if self.first is None:
             return (
@@ -121,9 +121,9 @@ class AlongSpan(Part):
         return SectionText(
             name="positions",
             kind="Positions",
-            introduction="How far into a text can the labels be read? Probes are trained on single "
-            "tokens at evenly spaced positions. Each position's baseline is a bag of the words up "
-            "to that token, with their number.",
+            introduction="How early in a text can the labels be read? Probes are trained on single "
+            "tokens at evenly spaced positions. Each position's baseline sees the bag of words "
+            "and the length of the text up to that token.",
             sentence=self.sentence(run),
             remarks=self.lines(run),
         )

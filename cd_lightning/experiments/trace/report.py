@@ -122,7 +122,7 @@ def _spans_table(name: str, title: str, trace: Trace) -> Table:
     header = list(_HEADER)
     rows = [cells for cells, _ in found]
     if trace.has_probes:
-        header.append(f"probe's {METRICS[trace.metric].words}")
+        header.append(f"probe's {METRICS[trace.metric].words} there")
         rows = [[*cells, score] for cells, score in found]
     caption = (
         f"Patching the residual stream of {title}: the layers with a clear effect, and the largest "

@@ -175,16 +175,16 @@ def _doubts(route: Route, n_units: int) -> list[Notice]:
     notices = []
     if n_units < ENOUGH_UNITS // 2:
         message = (
-            f"The patched rows are in only {counted(n_units, 'independent set')}, so the intervals "
-            "may be too narrow, and true effects may go unnamed. Add pairs with new prompts."
+            f"The patched rows form only {counted(n_units, 'independent group')}, so the intervals "
+            "may be too narrow, and real effects may be missed. Add pairs with new prompts."
         )
         notices.append(Notice("few_test_rows", message))
     # After the last layer, the last token is all that the answers' first token is read from.
     if route.spans and (share := route.spans[-1].curve.array[-1]) < MOST_OF_SHIFT:
         message = (
-            f"Only {share:z.0%} of the change is in the answers' first token. Their later tokens "
-            "get the rest past the prompt's last token, so the effects there and at the heads are "
-            "smaller."
+            f"The answers have several tokens, and the first carries only {share:z.0%} of the "
+            "change. Later ones can attend to the prompt directly, so the effects of patching the "
+            "last token, and its heads, are smaller."
         )
         notices.append(Notice("later_tokens", message))
     return notices
