@@ -37,7 +37,9 @@ class Entry:
     def headline(self) -> str:
         if point := self.run.concept_depth:
             return f"layer {point.layer} of {self.run.n_layers}"
-        return "not significantly above chance" if self.run.result else "not tested against chance"
+        # Other runs may lack it only since their test rows' scores are not there.
+        has_failed = self.run.verdict in ("hard", "undecided", "inverted", "shifted")
+        return "not significantly above chance" if has_failed else "no concept depth"
 
     @property
     def interval(self) -> str:
@@ -55,6 +57,8 @@ class Entry:
             remarks = [f"{run.score_words} {score_text(point.score)} there", f"peak {peak}"]
             for own in run.by_target(MOST_TARGETS):
                 remarks.append(f"{own.target} {score_text(own.curve.values[point.layer])} there")
+            if len(run.targets) > MOST_TARGETS:
+                remarks.append("more targets under Downloads")
         remarks += [part.remark(result) for part, result in run.parts]
         remarks.append(", ".join(run.differences_from(self.row)))
         return [each for each in remarks if each]

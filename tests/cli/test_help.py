@@ -49,7 +49,7 @@ def test_a_topic_is_a_section_or_a_flag(help_of):
 
 
 def test_the_config_flag_is_a_topic_too(help_of):
-    assert "configuration file" in " ".join(help_of("fit", "--config").split())
+    assert "YAML file" in " ".join(help_of("fit", "--config").split())
 
 
 def test_an_unknown_topic_gets_a_suggestion():

@@ -85,6 +85,16 @@ def test_a_caveat_that_the_answer_gives_is_in_the_cell_though_it_is_no_warning(o
     ]
 
 
+def test_only_a_tested_curve_is_said_to_be_at_chance(opened):
+    store("a", run=classified((0, 0, 0)))
+    store("b", run=replace(classified(), concept_depth=None))
+    cells = opened().locator("#overview td").all_inner_texts()
+    assert [cell.splitlines()[0] for cell in cells] == [
+        "not significantly above chance",
+        "no concept depth",
+    ]
+
+
 def test_each_dataset_has_a_line_on_what_was_probed(opened):
     run = classified()
     prints = replace(run.provenance.fingerprints, tokenizer="t")
