@@ -18,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 _BLOCK = re.compile(r"^(?:```console|<!-- run -->\n```(python))\n(.*?)^```", re.M | re.S)
 _COMMAND = re.compile(r"^\$ (.*<<'END'\n(?s:.*?)^END|(?:.*\\\n)*.*)\n", re.M)
-_TIMING = re.compile(r"[\d.,]+ (s|tokens/s)\b")
+_TIMING = re.compile(r"[\d.,]+ s\b")
 
 
 def examples(page: str) -> Iterator[tuple[list[str], str]]:

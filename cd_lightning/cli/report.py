@@ -33,7 +33,7 @@ def run(args: list[str]) -> None:
     for section in report.sections:
         source = section.source
         _show(f"{section.kind}: {source.title}", [section.sentence, source.caveats_in_words])
-    sources = ", ".join(tally(study.probed + study.unprobed))
+    sources = ", ".join(tally(study.results))
     made = f"{counted(len(files), 'file')} from {sources}"
     terminal.show([*report.notes, f"Wrote {made}. Open {output / PAGE}"])
 

@@ -34,6 +34,11 @@ class Caveat:
     message: str
     code: str | None = None
 
+    @property
+    def is_grave(self) -> bool:
+        """Whether it bears on the numbers."""
+        return self.severity != Severity.HARMLESS
+
 
 def from_warnings(notices: Iterable[Notice], llm: str, dataset: str) -> list[Caveat]:
     """The warnings about an LLM on a dataset, the gravest first."""

@@ -54,7 +54,6 @@ def page(
         warnings=warnings,
         number_of={key: number for number, key in enumerate(warnings)},
         severities=TITLES,
-        harmless=Severity.HARMLESS,
         data=_chart_data(study, report.pens),
         has_variants=bool(study.varied),
         has_few_lines=len(study.rows) <= 3,
@@ -88,7 +87,7 @@ def _answer(report: Report) -> list[str]:
 
 
 def _counts(study: Study) -> str:
-    counts = tally([*study.runs, *study.others])
+    counts = tally(study.results)
     if study.runs:
         models = counted(len(by_model(study.runs)), "model")
         counts[0] += f" of {models} on {counted(len(by_dataset(study.runs)), 'dataset')}"
@@ -98,7 +97,7 @@ def _counts(study: Study) -> str:
 def _warnings(study: Study) -> Warnings:
     """All warnings, the gravest first."""
     found: Warnings = {}
-    for named in [*study.runs, *study.others]:
+    for named in study.results:
         for each in named.warnings:
             messages = found.setdefault((each.severity, each.label), {})
             messages.setdefault(each.message, []).append(named.title)

@@ -12,7 +12,6 @@ from cd_lightning.config.wording import counted
 from cd_lightning.report.caveats import Caveat
 from cd_lightning.runs.parts import OwnLabels, Part
 from cd_lightning.runs.result import Result
-from cd_lightning.runs.severity import Severity
 from cd_lightning.stats.curve import Curve
 from cd_lightning.stats.metrics import METRICS
 from cd_lightning.stats.points import Points, ScorePoint
@@ -72,8 +71,7 @@ class Named:
     @property
     def caveats(self) -> list[str]:
         """The labels of the warnings that bear on its numbers."""
-        grave = (each for each in self.warnings if each.severity != Severity.HARMLESS)
-        return list(dict.fromkeys(each.label for each in grave))
+        return list(dict.fromkeys(each.label for each in self.warnings if each.is_grave))
 
     @property
     def caveats_in_words(self) -> str:
@@ -256,8 +254,8 @@ class Study:
         return [*self.runs, *(each for each in self.others if each.result)]
 
     @property
-    def unprobed(self) -> list[Named]:
-        return [each for each in self.others if not each.result]
+    def results(self) -> list[Named]:
+        return [*self.runs, *self.others]
 
     @cached_property
     def cells(self) -> list[list[Run]]:

@@ -10,7 +10,6 @@ from cd_lightning.data.writers import Cell, as_csv
 from cd_lightning.report.latex import as_latex
 from cd_lightning.report.study import Named, Run, Study, caveats_of, score_words
 from cd_lightning.runs.record import part_kinds
-from cd_lightning.runs.severity import Severity
 from cd_lightning.stats.metrics import METRICS
 
 MOST_CLASSES = 50
@@ -189,7 +188,7 @@ def _depths_table(study: Study) -> Table:
 def _depth_rows(run: Run) -> Iterator[Row]:
     rise = run.result.rise if run.result else None
     beats = run.result.beats["text"] if run.result else None
-    codes = (each.code for each in run.warnings if each.severity != Severity.HARMLESS)
+    codes = (each.code for each in run.warnings if each.is_grave)
     yield {
         "layers": run.n_layers,
         **_concept_depth(run),

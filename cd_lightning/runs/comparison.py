@@ -55,11 +55,10 @@ class Comparison:
     meaningless: list[str]
 
     def __repr__(self) -> str:
-        rows = {
-            (f"{name} *" if name in self.meaningless else name): each
-            for name, each in self.depths.items()
-        }
-        rows = {name.replace("peak", "peak depth"): each for name, each in rows.items()}
+        rows = {}
+        for name, each in self.depths.items():
+            title = "peak depth" if name == "peak" else name
+            rows[f"{title} *" if name in self.meaningless else title] = each
         rows["peak score"] = self.peak_score
         footnotes = []
         if self.meaningless:

@@ -33,9 +33,8 @@ PLACES = {"first": 0.0, "25%": 0.25, "50%": 0.5, "67%": 0.67, "83%": 0.83, "last
 
 def _add_to(report: Report) -> None:
     study = report.study
-    correlations = difficulty.correlations(study)
-    tables = [difficulty.table_2(study), difficulty.table_5(study), correlations, table_3(study)]
-    report.tables.extend(tables)
+    makers = (difficulty.table_2, difficulty.table_5, difficulty.correlations, table_3)
+    report.tables.extend(make(study) for make in makers)
     if study.runs:
         if not study.only_result:
             _add_figures_3_to_7(report)

@@ -30,7 +30,6 @@ from cd_lightning.runs.plan import Context
 from cd_lightning.runs.planning import NotStoredError, draft_fit, finished, plan_fit
 from cd_lightning.runs.record import RunRecord, facts
 from cd_lightning.runs.scores import stored_scores
-from cd_lightning.runs.severity import Severity
 from cd_lightning.stats.metrics import METRICS
 from cd_lightning.trainer import rank
 
@@ -207,8 +206,7 @@ def _summary(result: RunRecord) -> str:
 
 
 def _in_brief(caveats: list[Caveat]) -> str:
-    labels = [each.label for each in caveats if each.severity != Severity.HARMLESS]
-    return "".join(f"; {label}" for label in labels)
+    return "".join(f"; {each.label}" for each in caveats if each.is_grave)
 
 
 def _unrecorded_flags(config: str | bytes) -> list[object]:
